@@ -1,0 +1,1 @@
+"""What steps and episodes are made of, with no knowledge of files."""

@@ -1,0 +1,141 @@
+"""Rows in memory, as they pass between writers, shards, tables and rings."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from expstore.schema.columns import Array, Column
+from expstore.schema.nesting import root_of
+
+
+@dataclass
+class Block:
+    """Flat columns of equal length, with nulls.
+
+    A column with no values is absent. One with some nulls has a mask in `present`, and its
+    array in `values` holds only the rows that are present. Each episode's rows are in `t` order,
+    but episodes may interleave.
+    """
+
+    rows: int
+    values: dict[str, Array] = field(default_factory=dict)
+    present: dict[str, Array] = field(default_factory=dict)
+
+    def __getitem__(self, name: str) -> Array:
+        return self.values[name]
+
+    def put(self, name: str, values: Array, present: Array | None = None) -> None:
+        self.present.pop(name, None)
+        if len(values) == 0:
+            self.values.pop(name, None)
+            return
+        self.values[name] = values
+        if present is not None and len(values) < self.rows:
+            self.present[name] = present
+
+    def put_at(self, name: str, values: Array, positions: Array | Sequence[int]) -> None:
+        """Set a column that has values only at these increasing positions."""
+        present = np.zeros(self.rows, bool)
+        present[positions] = True
+        self.put(name, values, present)
+
+    def nullify(self, name: str, rows: Array) -> None:
+        """Make a column null in the rows where the mask is true."""
+        present = self.mask(name)
+        if (rows & present).any():
+            self.put(name, self[name][~rows[present]], present & ~rows)
+
+    def mask(self, name: str) -> Array:
+        """True for the rows that have a value."""
+        if name in self.present:
+            return self.present[name]
+        return np.full(self.rows, name in self.values)
+
+    def is_full(self, name: str) -> bool:
+        return name in self.values and name not in self.present
+
+    def filled(self, column: Column, fill: object) -> Array:
+        """One value a row, with `fill` in place of nulls."""
+        if self.is_full(column.name):
+            return self[column.name]
+        dense = column.empty(self.rows)
+        dense[...] = fill
+        if column.name in self.values:
+            dense[self.present[column.name]] = self[column.name]
+        return dense
+
+    def names_under(self, root: str) -> list[str]:
+        return [name for name in self.values if root_of(name) == root]
+
+    @property
+    def done(self) -> Array:
+        done: Array = self["terminated"] | self["truncated"]
+        return done
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(bytes_held, self.values.values()))
+
+    def select(self, names: Iterable[str]) -> Block:
+        block = Block(self.rows)
+        for name in names:
+            if name in self.values:
+                block.put(name, self[name], self.present.get(name))
+        return block
+
+    def slice(self, start: int, stop: int) -> Block:
+        stop = min(stop, self.rows)
+        block = Block(stop - start)
+        for name, values in self.values.items():
+            if (mask := self.present.get(name)) is None:
+                block.put(name, values[start:stop])
+            else:
+                before, within = np.count_nonzero(mask[:start]), np.count_nonzero(mask[start:stop])
+                block.put(name, values[before : before + within], mask[start:stop])
+        return block
+
+    def take(self, positions: Array) -> Block:
+        block = Block(len(positions))
+        for name, values in self.values.items():
+            if (mask := self.present.get(name)) is None:
+                block.put(name, values.take(positions, axis=0))
+            else:
+                kept = mask[positions]
+                block.put(name, values.take(np.cumsum(mask)[positions[kept]] - 1, axis=0), kept)
+        return block
+
+    def filter(self, keep: Array) -> Block:
+        return self if keep.all() else self.take(np.flatnonzero(keep))
+
+    @staticmethod
+    def concat(blocks: Sequence[Block]) -> Block:
+        if len(blocks) == 1:
+            return blocks[0]
+        joined = Block(sum(block.rows for block in blocks))
+        for name in dict.fromkeys(name for block in blocks for name in block.values):
+            values = np.concatenate([block[name] for block in blocks if name in block.values])
+            masks = [block.mask(name) for block in blocks] if len(values) < joined.rows else None
+            joined.put(name, values, np.concatenate(masks) if masks else None)
+        return joined
+
+    def in_runs(self) -> Block:
+        """The same rows, ordered by (episode, t)."""
+        order = self.run_order()
+        return self if order is None else self.take(order)
+
+    def run_order(self) -> Array | None:
+        """The positions that order the rows by (episode, t), or None if they already are."""
+        episode = self["episode"]
+        return None if (episode[1:] >= episode[:-1]).all() else np.argsort(episode, kind="stable")
+
+
+def bytes_held(values: Array) -> int:
+    """About how much memory an array keeps alive."""
+    if values.dtype.kind == "T":
+        return values.nbytes + int(np.strings.str_len(values).sum())
+    if values.dtype.kind == "O":
+        return 512 * len(values)
+    return values.nbytes

@@ -1,0 +1,161 @@
+"""Which values a column accepts. Every conversion in expstore is decided here."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from expstore.errors import ArgumentError, SchemaError
+from expstore.schema.columns import DTYPES, FLAGS, STRING, Array, Column, DType, dtype_name
+from expstore.schema.nesting import Path, lookup, name_of
+
+_KIND_ORDER = {"b": 0, "i": 1, "u": 1, "f": 2}
+_STORABLE = frozenset(DTYPES.values())
+
+
+class Value(NamedTuple):
+    """An input as an array, which may still share memory with the caller's."""
+
+    array: Array
+    # Python numbers have no dtype of their own, so they take the column's.
+    is_python: bool
+
+
+def as_value(name: str, given: Any) -> Value:
+    """Raises `SchemaError` for what no column can hold."""
+    if type(given) is np.ndarray and given.dtype in _STORABLE:
+        return Value(given, False)
+    if isinstance(given, np.ma.MaskedArray):
+        raise SchemaError(f"column {name!r} is a masked array; call .filled(value) on it first")
+    try:
+        array, is_python = _to_array(given)
+        if array.dtype.kind in "TU":
+            array = array.astype(STRING)
+    except (ValueError, TypeError, OverflowError, RuntimeError) as error:
+        raise SchemaError(f"column {name!r} is not a regular array: {error}") from error
+    dtype = DTYPES.get(dtype_name(array.dtype))
+    if dtype is None:
+        raise SchemaError(
+            f"column {name!r}: expected bool, integers, floats or strings, received "
+            f"{array.dtype}; convert it with .astype(...), or give a dict of arrays for nested data"
+        )
+    return Value(array.astype(dtype, copy=False), is_python)
+
+
+def _to_array(given: Any) -> tuple[Array, bool]:
+    first = given
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    if type(first) not in (bool, int, float) and not isinstance(first, str):
+        array = np.asarray(given)
+        if (
+            isinstance(given, list)
+            and array.dtype.kind == "U"
+            and np.asarray(first).dtype.kind != "U"
+        ):
+            raise TypeError("it mixes strings and numbers")
+        return array, False
+
+    # Left to itself NumPy turns [1, "a"] into text and [1, 2**63] into floats.
+    objects = np.array(given, dtype=object)
+    types = set(map(type, objects.flat))
+    if any(issubclass(kind, str) for kind in types):
+        if not all(issubclass(kind, str) for kind in types):
+            raise TypeError("it mixes strings with other values")
+        return objects.astype(STRING), True
+    if int in types and types <= {bool, int}:
+        return objects.astype(np.uint64 if objects.max() >= 2**63 else np.int64), True
+    return np.asarray(given), types <= {bool, int, float}
+
+
+def declared_dtypes(dtypes: Mapping[str, Any] | None) -> dict[str, DType]:
+    """A user's `dtypes=` argument, checked."""
+    if not isinstance(dtypes, Mapping | None):
+        raise ArgumentError(f"dtypes must be a dict of column name to dtype, got {dtypes!r}")
+    declared = {}
+    for name, given in (dtypes or {}).items():
+        try:
+            declared[name] = DTYPES[given if given == "string" else dtype_name(np.dtype(given))]
+        except (KeyError, TypeError) as error:
+            raise ArgumentError(
+                f"dtypes[{name!r}] is {given!r}; use one of {', '.join(DTYPES)}"
+            ) from error
+    return declared
+
+
+def column_for(
+    path: Path,
+    dtype: DType,
+    shape: tuple[int, ...],
+    known: Mapping[str, Column],
+    declared: Mapping[str, DType],
+) -> Column:
+    """The column that rows of this dtype and shape go to: a known one, or else a new one."""
+    name = name_of(path)
+    wanted = lookup(declared, name)
+    column = known.get(name)
+    if column is None:
+        if wanted is None:
+            wanted = DTYPES["float64"] if name == "reward" and dtype.kind in "biu" else dtype
+        return Column(path, wanted, shape)
+    if wanted is not None and wanted != column.dtype:
+        raise SchemaError(
+            f"column {name!r} is {column} in the store, but is declared as {dtype_name(wanted)}"
+        )
+    return column
+
+
+def check(column: Column, value: Value, *, rounding: bool = False, leading: int = 1) -> None:
+    """Raise `SchemaError` unless `value.array.astype(column.dtype)` is a cast we allow.
+
+    The first `leading` axes count rows. `rounding` permits a narrower dtype, but never a number
+    outside its range, which would wrap around or turn infinite.
+    """
+    array, target = value.array, column.dtype
+    shape = array.shape[leading:]
+    if shape == column.shape and _is_lossless(array.dtype, target):
+        return
+    if shape == column.shape and column.name in FLAGS and np.isin(array, (0, 1)).all():
+        return
+
+    hint = ""
+    if shape == column.shape and _KIND_ORDER.get(array.dtype.kind, 3) <= _KIND_ORDER.get(
+        target.kind, -1
+    ):
+        is_integer_reward = column.name == "reward" and target == np.float64
+        if not (rounding or value.is_python or is_integer_reward):
+            hint = f"; pass dtypes={{{column.name!r}: {target.name!r}}} to permit rounding"
+        elif _is_in_range(array, target):
+            return
+        else:
+            hint = f" with numbers outside the range of {target}"
+    received = dtype_name(array.dtype) + (str(list(shape)) if shape else "")
+    raise SchemaError(f"column {column.name!r}: expected {column}, received {received}{hint}")
+
+
+def convert(column: Column, given: Any, *, rounding: bool = False, leading: int = 1) -> Array:
+    """`given` in the column's dtype, or a `SchemaError`. It may share the caller's memory."""
+    value = as_value(column.name, given)
+    check(column, value, rounding=rounding, leading=leading)
+    return value.array.astype(column.dtype, copy=False)
+
+
+def _is_lossless(source: DType, target: DType) -> bool:
+    if source == target:
+        return True
+    if "T" in (source.kind, target.kind):
+        return False
+    # NumPy calls int64 to float64 safe, but it rounds above 2**53.
+    rounds = source.kind in "iu" and source.itemsize == 8 and target.kind == "f"
+    return np.can_cast(source, target) and not rounds
+
+
+def _is_in_range(array: Array, target: DType) -> bool:
+    finite = np.isfinite(array) if array.dtype.kind == "f" else True
+    ends = array.min(initial=0, where=finite), array.max(initial=0, where=finite)
+    if target.kind == "f":
+        with np.errstate(over="ignore"):
+            return bool(np.isfinite(np.array(ends).astype(target)).all())
+    return bool(np.iinfo(target).min <= int(ends[0]) and int(ends[1]) <= np.iinfo(target).max)

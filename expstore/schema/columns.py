@@ -1,0 +1,184 @@
+"""Step columns and the schema that holds them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from expstore.errors import ArgumentError, NotFoundError, SchemaError
+from expstore.schema.limits import MAX_COLUMNS, MAX_NESTING, MAX_RANK, MAX_ROW_BYTES
+from expstore.schema.nesting import Path, is_under, name_of, root_of
+
+Array = NDArray[Any]
+DType = np.dtype[Any]
+
+STRING: DType = np.dtypes.StringDType()
+DTYPES: dict[str, DType] = {
+    **{name: np.dtype(name) for name in ("bool", "float16", "float32", "float64")},
+    **{
+        f"{kind}{bits}": np.dtype(f"{kind}{bits}")
+        for kind in ("int", "uint")
+        for bits in (8, 16, 32, 64)
+    },
+    "string": STRING,
+}
+
+FLAGS = ("terminated", "truncated")
+# Names that the store or its readers fill in.
+DERIVED = frozenset({"episode", "t", "next_obs", "final_obs", "has_next", "ring_index"})
+_LEADING = ("episode", "t", "obs", "action", "reward", *FLAGS)
+_LARGEST_LIST = 1024
+
+
+def dtype_name(dtype: DType) -> str:
+    return "string" if dtype.kind in "TU" else dtype.name
+
+
+@dataclass(frozen=True)
+class Column:
+    """A step column: where it sits in a batch, and the dtype and shape of one row."""
+
+    path: Path
+    dtype: DType
+    shape: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        if len(self.path) > MAX_NESTING or len(self.shape) > MAX_RANK:
+            raise SchemaError(
+                f"column {self.name!r} has more than {MAX_NESTING} levels or {MAX_RANK} axes"
+            )
+        if not 0 < self.row_bytes <= MAX_ROW_BYTES:
+            raise SchemaError(
+                f"column {self.name!r} has rows of shape {self.shape}; "
+                f"a row must hold between 1 and {MAX_ROW_BYTES:,} bytes"
+            )
+
+    @cached_property
+    def name(self) -> str:
+        return name_of(self.path)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def row_bytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def is_string(self) -> bool:
+        return self.dtype.kind == "T"
+
+    @property
+    def is_binary(self) -> bool:
+        """Images and other large arrays are stored as bytes, which is far faster than lists."""
+        is_image = len(self.shape) >= 2 and self.dtype.itemsize == 1
+        return not self.is_string and (is_image or self.size > _LARGEST_LIST)
+
+    def under(self, root: str) -> Column:
+        return replace(self, path=(root, *self.path[1:]))
+
+    def empty(self, rows: int) -> Array:
+        return np.empty((rows, *self.shape), self.dtype)
+
+    def __str__(self) -> str:
+        return dtype_name(self.dtype) + (str(list(self.shape)) if self.shape else "")
+
+
+EPISODE = Column(("episode",), DTYPES["int64"])
+T = Column(("t",), DTYPES["int64"])
+HAS_NEXT = Column(("has_next",), DTYPES["bool"])
+RING_INDEX = Column(("ring_index",), DTYPES["int64"])
+BUILT_IN = (EPISODE, T, *(Column((flag,), DTYPES["bool"]) for flag in FLAGS))
+
+
+class Schema(Mapping[str, Column]):
+    """A store's step columns by flat name. Immutable; columns are only ever added."""
+
+    def __init__(self, columns: Iterable[Column] = BUILT_IN) -> None:
+        self._columns = {column.name: column for column in sorted(columns, key=_rank)}
+
+    def __getitem__(self, name: str) -> Column:
+        return self._columns[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._columns)
+
+    def __len__(self) -> int:
+        return len(self._columns)
+
+    def __repr__(self) -> str:
+        return f"Schema({', '.join(f'{name!r}: {column}' for name, column in self.items())})"
+
+    def observations(self, root: str = "obs") -> list[Column]:
+        """The leaves of `obs`, renamed to sit under `root`."""
+        return [column.under(root) for column in self.values() if column.path[0] == "obs"]
+
+    @cached_property
+    def stored(self) -> dict[str, Column]:
+        """Every column that a shard may hold."""
+        return {**self, **{column.name: column for column in self.observations("final_obs")}}
+
+    @cached_property
+    def readable(self) -> dict[str, Column]:
+        """Every column that a reader may ask for."""
+        following = self.observations("next_obs")
+        derived = [*following, HAS_NEXT] if following else []
+        return {**self, **{column.name: column for column in derived}}
+
+    def extended(self, columns: Iterable[Column]) -> Schema:
+        """This schema with more columns. Raises `SchemaError` if any contradicts it."""
+        merged = dict(self._columns)
+        for column in columns:
+            known = merged.setdefault(column.name, column)
+            if (known.dtype, known.shape) != (column.dtype, column.shape):
+                raise SchemaError(f"column {column.name!r}: expected {known}, received {column}")
+            if known is column and column.path[0] in DERIVED:
+                raise SchemaError(f"{column.name!r} is reserved; give the column another name")
+        if len(merged) == len(self):
+            return self
+        if len(merged) > MAX_COLUMNS:
+            raise SchemaError(f"a store holds at most {MAX_COLUMNS} step columns")
+        if sum(column.row_bytes for column in merged.values()) > MAX_ROW_BYTES:
+            raise SchemaError(f"a step holds at most {MAX_ROW_BYTES:,} bytes")
+        _check_nesting(merged)
+        return Schema(merged.values())
+
+
+def select(columns: Mapping[str, Column], wanted: str | Iterable[str]) -> list[Column]:
+    """The columns with these names; the name of a dict or tuple stands for all its leaves."""
+    if not isinstance(wanted, Iterable):
+        raise ArgumentError(f"columns must be a name or a list of names, got {wanted!r}")
+    chosen: dict[str, Column] = {}
+    for prefix in [wanted] if isinstance(wanted, str) else wanted:
+        found = {name: column for name, column in columns.items() if is_under(name, str(prefix))}
+        if not found:
+            raise NotFoundError(f"no column {prefix!r}; there are {list(columns)}")
+        chosen |= found
+    return list(chosen.values())
+
+
+def _rank(column: Column) -> int:
+    root = root_of(column.name)
+    return _LEADING.index(root) if root in _LEADING else len(_LEADING)
+
+
+def _check_nesting(columns: Mapping[str, Column]) -> None:
+    """Each parent must be a dict or a tuple throughout, and never an array as well."""
+    kinds: dict[str, type] = {}
+    for name, column in columns.items():
+        for depth in range(1, len(column.path)):
+            parent, kind = name_of(column.path[:depth]), type(column.path[depth])
+            if parent in columns:
+                raise SchemaError(
+                    f"column {parent!r} cannot be both an array ({columns[parent]}) "
+                    f"and the parent of {name!r}"
+                )
+            if kinds.setdefault(parent, kind) is not kind:
+                raise SchemaError(f"column {name!r}: {parent!r} cannot be both a dict and a tuple")

@@ -1,0 +1,77 @@
+"""The columns of the episodes table, and what may become a tag."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from expstore.errors import ArgumentError, SchemaError
+
+Scalar = bool | int | float | str
+
+TIMESTAMP = pa.timestamp("us", tz="UTC")
+BUILT_IN = pa.schema(
+    {
+        "episode": pa.int64(),
+        "episode_length": pa.int64(),
+        "episode_return": pa.float64(),
+        "partial_return": pa.float64(),
+        "outcome": pa.string(),
+        "env_id": pa.string(),
+        "reset_seed": pa.uint64(),
+        "started_at": TIMESTAMP,
+        "ended_at": TIMESTAMP,
+        "_has_steps": pa.bool_(),
+        "_env": pa.string(),
+    }
+)
+HIDDEN = ["_has_steps", "_env"]
+# The types of tags and infos, narrowest first.
+WIDENING = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
+
+# Sparse columns that carry an episode's facts on its first or last row, from a writer's input to
+# its episodes table. No user's column can start with a slash, and shards leave these out.
+STARTED_AT = "/started_at"  # microseconds since 1970
+ENDED_AT = "/ended_at"
+START_FACTS = "/start_facts"  # a dict of tags, env_id, _env and reset_seed
+END_FACTS = "/end_facts"  # a dict of info/<key>
+
+
+def as_scalar(value: Any) -> Scalar | None:
+    """`value` as a plain Python scalar that the episodes table can hold, or else None."""
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.item() if value.ndim == 0 and value.dtype.kind in "biufUT" else None
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, int):
+        return int(value) if -(2**63) <= value < 2**63 else None
+    if isinstance(value, float):
+        return float(value)
+    if isinstance(value, str):
+        text = value.encode(errors="replace").decode()
+        return text if text == value else None
+    return None
+
+
+def checked_tags(tags: Mapping[str, Any] | None) -> dict[str, Scalar | None]:
+    """A copy with plain values. None stays, and means that the tag is not set."""
+    if not isinstance(tags, Mapping | None):
+        raise ArgumentError(f"tags must be a dict, got {tags!r}")
+    checked: dict[str, Scalar | None] = {}
+    for name, value in (tags or {}).items():
+        if not isinstance(name, str) or not name or not name.isprintable():
+            raise SchemaError(f"a tag's name must be printable text, got {name!r}")
+        if name in BUILT_IN.names or name.startswith(("_", "info/")):
+            raise SchemaError(
+                f"tag {name!r} is reserved: a tag may not take the name of a built-in column, "
+                "or start with '_' or 'info/'"
+            )
+        checked[name] = as_scalar(value)
+        if checked[name] is None and value is not None:
+            raise SchemaError(
+                f"tag {name!r}: expected a bool, an int64, a float or a string, received {value!r}"
+            )
+    return checked

@@ -1,0 +1,1 @@
+"""The files of a store: folders, the commit log, checkpoints and shards."""

@@ -1,0 +1,126 @@
+"""Adding an entry to the log, against other writers and unreliable storage."""
+
+from __future__ import annotations
+
+import random
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from expstore.errors import CommitUnknownError, StorageError, UnreachableError
+from expstore.storage import checkpoints
+from expstore.storage.documents import Document, encode
+from expstore.storage.log import Log, entry_path
+from expstore.storage.state import State
+
+_Result = TypeVar("_Result")
+# Not the module's shared generator, which belongs to the user's experiment.
+_jitter = random.SystemRandom()
+
+
+def persist(action: Callable[[], _Result], deadline: float) -> _Result:
+    """Repeat an idempotent action while storage is unreachable, until the deadline."""
+    pause = 0.05
+    while True:
+        try:
+            return action()
+        except UnreachableError:
+            if time.monotonic() >= deadline:
+                raise
+        time.sleep(max(0.0, min(pause * _jitter.uniform(0.5, 1), deadline - time.monotonic())))
+        pause = min(pause * 2, 5.0)
+
+
+class Committer:
+    """Commits for one thread. Writers compete for slot N+1 with create-if-absent."""
+
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        # The entry and slot of a create whose outcome we have not yet read.
+        self._unresolved: tuple[str, int] | None = None
+        self._round_trip = 0.0
+        self._resume_at = 0.0
+
+    def append(self, entry: Document) -> int:
+        """Commit an entry that is valid whatever comes before it, and return its version.
+
+        After an error, call again with the same entry: it lands exactly once.
+        """
+        deadline = self._begin()
+        slot = self._log.newest + 1
+        if self._unresolved is not None and self._unresolved[0] == entry["id"]:
+            slot = self._unresolved[1]
+        losses = 0
+        while not self.try_slot(slot, entry, deadline):
+            losses += 1
+            self._back_off(losses, deadline)
+            slot = persist(lambda: self._log.head(self._log.newest), deadline) + 1
+        self._finish(slot, losses)
+        return slot
+
+    def transact(self, state: State, prepare: Callable[[State], Document | None]) -> State:
+        """Commit what `prepare` makes of the newest state, asking again after each lost race.
+
+        Returns the state that ends with the commit, or the newest one if `prepare` gave None.
+        """
+        deadline = self._begin()
+        losses = 0
+        while True:
+            state = persist(state.latest, deadline)
+            state.check_writable()
+            entry = prepare(state)
+            if entry is None:
+                return state
+            if self.try_slot(state.version + 1, entry, deadline):
+                self._finish(state.version + 1, losses)
+                return state.followed_by(encode(entry))
+            losses += 1
+            self._back_off(losses, deadline)
+
+    def try_slot(self, slot: int, entry: Document, deadline: float) -> bool:
+        """Say whether the slot is ours. We stay on it until we know whose it is."""
+        data = encode(entry)
+        self._unresolved = entry["id"], slot
+        try:
+            is_ours = persist(lambda: self._create(slot, data, entry["id"]), deadline)
+        except UnreachableError as error:
+            raise CommitUnknownError(
+                f"the outcome of commit {slot} is unknown after {self._log.timeout:g} s "
+                f"({error}); try again when storage is back"
+            ) from error
+        self._unresolved = None
+        self._log.saw(slot)
+        return is_ours
+
+    def _create(self, slot: int, data: bytes, id: str) -> bool:
+        started = time.monotonic()
+        if self._log.folder.create(entry_path(slot), data):
+            return True
+        self._round_trip = min(time.monotonic() - started, 0.25)
+        # An earlier try of ours may have landed with its answer lost, or landed late.
+        owner = self._log.find(slot)
+        if owner is None:
+            raise UnreachableError(f"{entry_path(slot)} is taken but cannot be read yet")
+        return owner.id == id
+
+    def _begin(self) -> float:
+        time.sleep(max(0.0, self._resume_at - time.monotonic()))
+        return time.monotonic() + self._log.timeout
+
+    def _back_off(self, losses: int, deadline: float) -> None:
+        if time.monotonic() >= deadline:
+            raise StorageError(
+                f"other writers took every turn to commit to {self._log.folder.uri} for "
+                f"{self._log.timeout:g} s; try again, and commit less often"
+            )
+        # The pause shrinks with each loss, so whoever has waited longest goes first.
+        time.sleep(_jitter.uniform(0, 8 * self._round_trip / losses))
+
+    def _finish(self, version: int, losses: int) -> None:
+        self._log.own = max(self._log.own, version)
+        # A winner already knows the head, and would win forever unless it stood back for a while.
+        # `_round_trip` is set by a loss and fades with each uncontested commit.
+        if not losses:
+            self._round_trip *= 0.8
+        self._resume_at = time.monotonic() + _jitter.uniform(4, 12) * self._round_trip
+        checkpoints.write_due(self._log, version)

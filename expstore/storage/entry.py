@@ -1,0 +1,118 @@
+"""Log entries. `schemas/entry.schema.json` is their normative form."""
+
+from __future__ import annotations
+
+import uuid
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from expstore.errors import UnsupportedError
+from expstore.schema.columns import DTYPES, Column, dtype_name
+from expstore.schema.nesting import name_of, split_key
+from expstore.storage.documents import Document, as_damage, count, decode, member, typed
+from expstore.storage.files import File
+
+FORMAT_VERSION = 1
+SHARD_FORMATS = ("parquet", "jsonl")
+# Requiring these keeps one altered key from passing as an unknown one, which would be ignored.
+_REQUIRED = {"append": ("steps", "episodes"), "define": ("columns", "envs")}
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A file of steps."""
+
+    file: File
+    format: str
+    first_episode: int
+    last_episode: int
+    # How many rows have a value, for each column in the file.
+    counts: dict[str, int]
+    compressed: frozenset[str]
+    commit: int
+
+    @staticmethod
+    def parse(document: object, commit: int) -> Shard:
+        file = File.parse(document)
+        record = file.document
+        format = member(record, "format", str)
+        if format not in SHARD_FORMATS:
+            raise ValueError(f"unknown shard format {format!r}")
+        first, last = (count(record.get(key), key) for key in ("first_episode", "last_episode"))
+        counts = {name: count(n, name) for name, n in member(record, "counts", dict).items()}
+        compressed = [typed(name, str, "a name") for name in member(record, "compressed", list, [])]
+        commit = count(record.get("commit", commit), "commit")
+        return Shard(file, format, first, last, counts, frozenset(compressed), commit)
+
+    def is_full(self, name: str) -> bool:
+        return self.counts.get(name, 0) == self.file.rows
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One commit, or a checkpoint's fold of many."""
+
+    document: Document
+    id: str
+    min_writer: int
+    columns: list[Column]
+    envs: dict[str, Document]
+    steps: list[Shard]
+    episodes: list[File]
+    manifest: File | None
+
+    @staticmethod
+    def parse(data: bytes, version: int, location: str) -> Entry:
+        with as_damage(location):
+            document = decode(data)
+            min_reader = member(document, "min_reader", int)
+            if min_reader > FORMAT_VERSION:
+                raise UnsupportedError(
+                    f"{location} needs a reader of format {min_reader}, and this expstore reads "
+                    f"format {FORMAT_VERSION}; upgrade expstore"
+                )
+            for key in _REQUIRED.get(member(document, "operation", str), ()):
+                if key not in document:
+                    raise ValueError(f"{key!r} is missing")
+            envs = member(document, "envs", dict, {})
+            return Entry(
+                document=document,
+                id=member(document, "id", str),
+                min_writer=member(document, "min_writer", int),
+                columns=[_parse_column(item) for item in member(document, "columns", list, [])],
+                envs={key: typed(env, dict, "an env") for key, env in envs.items()},
+                steps=[Shard.parse(item, version) for item in member(document, "steps", list, [])],
+                episodes=[File.parse(item) for item in member(document, "episodes", list, [])],
+                manifest=File.parse(document["manifest"]) if "manifest" in document else None,
+            )
+
+
+def new_entry(operation: str, **content: object) -> Document:
+    return {
+        "min_reader": FORMAT_VERSION,
+        "min_writer": FORMAT_VERSION,
+        "id": uuid.uuid4().hex,
+        "time": datetime.now(UTC).isoformat(),
+        "operation": operation,
+        **content,
+    }
+
+
+def column_document(column: Column) -> Document:
+    return {
+        "path": list(column.path),
+        "dtype": dtype_name(column.dtype),
+        "shape": list(column.shape),
+    }
+
+
+def _parse_column(document: object) -> Column:
+    record = typed(document, dict, "a column")
+    path = tuple(
+        key if type(key) is str else count(key, "a position")
+        for key in member(record, "path", list)
+    )
+    if not path or type(path[0]) is not str or len(split_key(name_of(path))) != len(path):
+        raise ValueError(f"{path!r} is not a column's path")
+    shape = tuple(count(size, "a size") for size in member(record, "shape", list))
+    return Column(path, DTYPES[member(record, "dtype", str)], shape)

@@ -1,0 +1,75 @@
+"""The log's record of an immutable file, and reading and writing such files."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import uuid
+from dataclasses import dataclass
+
+from expstore.errors import DamageError
+from expstore.storage.documents import Document, count, member, typed
+from expstore.storage.folder import Folder
+
+# No separator and no leading dot, so a record can never point outside its store.
+_PATH = re.compile(r"(steps|episodes|_checkpoints)/[0-9A-Za-z][0-9A-Za-z_.-]{0,199}")
+
+
+@dataclass(frozen=True)
+class File:
+    path: str
+    rows: int
+    size: int
+    sha256: str
+    document: Document
+
+    @staticmethod
+    def parse(document: object) -> File:
+        record = typed(document, dict, "a file's record")
+        path = member(record, "path", str)
+        if not _PATH.fullmatch(path):
+            raise ValueError(f"{path!r} is not a path inside the store")
+        rows, size = count(record.get("rows"), "rows"), count(record.get("bytes"), "bytes")
+        return File(path, rows, size, member(record, "sha256", str), record)
+
+    def read(self, folder: Folder) -> bytes:
+        """The whole file, checked. Raises `DamageError`, naming it, if it is not as written."""
+        data = self.read_range(folder, 0, self.size + 1)
+        if len(data) != self.size:
+            raise self.damaged(
+                folder, f"it does not have the {self.size:,} bytes that were written"
+            )
+        if checksum(data) != self.sha256:
+            raise self.damaged(folder, "its checksum differs from the log's")
+        return data
+
+    def read_range(self, folder: Folder, start: int, end: int) -> bytes:
+        data = folder.read(self.path, start, end)
+        if data is None:
+            raise DamageError(f"{folder.locate(self.path)} is missing")
+        return data
+
+    def damaged(self, folder: Folder, reason: str) -> DamageError:
+        return DamageError(f"{folder.locate(self.path)} is damaged: {reason}")
+
+
+@dataclass(frozen=True)
+class Upload:
+    """A file that is not yet stored, with its record for the log."""
+
+    data: bytes
+    document: Document
+
+    @staticmethod
+    def of(data: bytes, directory: str, suffix: str, rows: int, **details: object) -> Upload:
+        path = f"{directory}/{uuid.uuid4().hex}.{suffix}"
+        record = {"path": path, "rows": rows, "bytes": len(data), "sha256": checksum(data)}
+        return Upload(data, record | details)
+
+    def store(self, folder: Folder) -> Document:
+        folder.write(self.document["path"], self.data)
+        return self.document
+
+
+def checksum(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()

@@ -1,0 +1,162 @@
+"""A store's folder on any fsspec file system, with errors translated into ours."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import fsspec
+
+from expstore.errors import (
+    AccessDeniedError,
+    ExpstoreError,
+    StorageError,
+    UnreachableError,
+    UnsupportedError,
+)
+
+_PERMANENT = {errno.ENOSPC, errno.EDQUOT, errno.EROFS}
+_SECRET_OPTION = re.compile("key|secret|token|pass|credential|auth|sas|connection", re.IGNORECASE)
+
+
+class Folder:
+    """Files by their path inside the store.
+
+    A missing file is None, and a taken name is False; every other failure is a `StorageError`.
+    This base serves file systems we know nothing about, so it does not trust them to create a
+    file only if it is absent.
+    """
+
+    is_remote = True
+    is_shared = True  # Other processes can reach it.
+    lists_from_a_name = False
+
+    def __init__(
+        self, protocol: str, root: str, uri: str, options: Mapping[str, Any], single_writer: bool
+    ) -> None:
+        self._protocol, self._root, self._options = protocol, root.rstrip("/"), dict(options)
+        self._single_writer = single_writer
+        self._fs: Any = None
+        self._pid = 0
+        self.uri = without_credentials(uri).rstrip("/") or "/"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_fs": None, "_pid": 0}
+
+    @property
+    def fs(self) -> Any:
+        # A client inherited through fork is unusable.
+        if self._pid != os.getpid():
+            self._fs = fsspec.filesystem(self._protocol, **self._options)
+            self._pid = os.getpid()
+        return self._fs
+
+    def locate(self, path: str) -> str:
+        """How a user would name this file."""
+        return f"{self.uri}/{path}" if path else self.uri
+
+    def read(self, path: str, start: int = 0, end: int | None = None) -> bytes | None:
+        with self._translated("read", path):
+            try:
+                # With a start, s3fs makes one request instead of two.
+                return bytes(self.fs.cat_file(self._full(path), start=start, end=end))
+            except (FileNotFoundError, NotADirectoryError) as error:
+                self._check_missing(error)
+                return None
+
+    def names(self, path: str = "", *, after: str = "") -> list[str]:
+        """The sorted names directly inside a folder."""
+        with self._translated("list", path):
+            return sorted(name for name in self._list(path, after) if name > after)
+
+    def write(self, path: str, data: bytes) -> None:
+        """Durably write a file under a name that nobody else uses."""
+        with self._translated("write", path):
+            self._write(self._full(path), data)
+
+    def create(self, path: str, data: bytes) -> bool:
+        """Durably write a whole file unless it exists, and say whether we did."""
+        with self._translated("create", path):
+            try:
+                self._create(self._full(path), data)
+            except FileExistsError:
+                return False
+            return True
+
+    def check_can_create(self, path: str, data: bytes) -> None:
+        """Refuse a file system on which writers would overwrite each other's commits.
+
+        `path` exists and holds `data`, so trying to create it again is harmless.
+        """
+        if not self._single_writer and self.create(path, data):
+            raise self._cannot_create()
+
+    def _full(self, path: str) -> str:
+        return f"{self._root}/{path}" if path else self._root or "/"
+
+    def _list(self, path: str, after: str) -> list[str]:
+        try:
+            found = self.fs.ls(self._full(path), detail=False)
+        except FileNotFoundError:
+            return []
+        return [name.rstrip("/").rpartition("/")[2] for name in found]
+
+    def _write(self, full: str, data: bytes) -> None:
+        self.fs.makedirs(full.rpartition("/")[0], exist_ok=True)
+        self.fs.pipe_file(full, data)
+
+    def _create(self, full: str, data: bytes) -> None:
+        if not self._single_writer:
+            raise self._cannot_create()
+        if self.fs.exists(full):
+            raise FileExistsError(full)
+        self._write(full, data)
+
+    def _cannot_create(self) -> UnsupportedError:
+        return UnsupportedError(
+            f"{self.uri} cannot create a file only if it is absent, so two writers could "
+            "overwrite each other's commits; open it with single_writer=True if there is only one"
+        )
+
+    def _check_missing(self, error: Exception) -> None:
+        """Raise if more than the file is missing."""
+
+    def _classify(self, error: Exception) -> tuple[type[StorageError], str]:
+        """Our error for a failure, and advice to go with it."""
+        if isinstance(error, PermissionError):
+            return AccessDeniedError, "; check the credentials and permissions"
+        is_permanent = isinstance(error, TypeError) or getattr(error, "errno", 0) in _PERMANENT
+        return (UnreachableError if self.is_remote and not is_permanent else StorageError), ""
+
+    @contextmanager
+    def _translated(self, verb: str, path: str) -> Iterator[None]:
+        try:
+            yield
+        except ExpstoreError:
+            raise
+        except Exception as error:  # noqa: BLE001 (clients have exceptions of their own)
+            kind, advice = self._classify(error)
+            reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
+            shown = without_credentials(reason)
+            for secret in _secrets(self._options):
+                shown = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", shown)
+            failure = kind(f"cannot {verb} {self.locate(path)}: {shown.rstrip('.')}{advice}")
+            failure.errno = getattr(error, "errno", None)
+            raise failure from (error if shown == reason else None)
+
+
+def without_credentials(text: str) -> str:
+    """Drop the user, password and query of any URL in the text."""
+    return re.sub(r"(://)(?:[^/\s]*@)?([^?\s]*)(?:\?[^\s\"']*)?", r"\1\2", text)
+
+
+def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in options.items():
+        if isinstance(value, Mapping):
+            yield from _secrets(value)
+        elif isinstance(value, str) and value and _SECRET_OPTION.search(str(name)):
+            yield value

@@ -1,0 +1,65 @@
+"""The commit log: entry N is version N, and no entry is ever changed or deleted."""
+
+from __future__ import annotations
+
+import re
+
+from expstore.errors import DamageError
+from expstore.schema.limits import MAX_DOCUMENT_BYTES
+from expstore.storage.entry import Entry
+from expstore.storage.folder import Folder
+
+LOG = "_log"
+_NAME = re.compile(r"([0-9]{12})\.json")
+
+
+def entry_path(version: int) -> str:
+    return f"{LOG}/{version:012}.json"
+
+
+class Log:
+    def __init__(self, folder: Folder, timeout: float) -> None:
+        self.folder = folder
+        self.timeout = timeout
+        # The highest version known to exist. Commits start from here.
+        self.newest = -1
+        # The highest version committed through this object, which its store must show.
+        self.own = -1
+
+    def saw(self, version: int) -> None:
+        self.newest = max(self.newest, version)
+
+    def read_bytes(self, version: int) -> bytes | None:
+        return self.folder.read(entry_path(version), 0, MAX_DOCUMENT_BYTES + 1)
+
+    def find(self, version: int) -> Entry | None:
+        data = self.read_bytes(version)
+        if data is None:
+            return None
+        entry = Entry.parse(data, version, self.folder.locate(entry_path(version)))
+        self.saw(version)
+        return entry
+
+    def entry(self, version: int) -> Entry:
+        """An entry that must exist, because a later one does."""
+        entry = self.find(version)
+        if entry is None:
+            raise DamageError(f"{self.folder.locate(entry_path(version))} is missing")
+        return entry
+
+    def listed_head(self, known: int) -> int:
+        """The highest version in a listing. Unlike probing, it sees past a missing entry."""
+        names = self.folder.names(LOG, after=entry_path(known).removeprefix(f"{LOG}/"))
+        return max((int(name[:12]) for name in names if _NAME.fullmatch(name)), default=known)
+
+    def head(self, known: int) -> int:
+        """A recent version from `known` on, at a cost that does not grow with the log."""
+        if self.folder.lists_from_a_name:
+            return self.listed_head(known)
+        stride = 1
+        while stride:
+            if self.folder.read(entry_path(known + stride), 0, 1) is None:
+                stride //= 2
+            else:
+                known, stride = known + stride, stride * 2
+        return known

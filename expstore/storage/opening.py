@@ -1,0 +1,46 @@
+"""Finding or creating the store at a location."""
+
+import time
+
+from expstore.errors import NotAStoreError, StoreExistsError, StoreNotFoundError
+from expstore.storage.commit import Committer, persist
+from expstore.storage.entry import new_entry
+from expstore.storage.log import LOG, Log, entry_path
+from expstore.storage.state import State
+
+
+def open_state(log: Log, mode: str, version: int | None) -> State:
+    folder = log.folder
+    first = log.read_bytes(0)
+    is_ours = False
+    if first is None and not _holds_a_log(log):
+        if mode == "r":
+            raise StoreNotFoundError(
+                f"there is no store at {folder.uri}; check the location, "
+                "or create one by writing to it (mode 'a')"
+            )
+        is_ours = Committer(log).try_slot(0, new_entry("create"), time.monotonic() + log.timeout)
+    if mode == "x" and not is_ours:
+        raise StoreExistsError(f"there is already a store at {folder.uri}; mode 'a' appends to it")
+
+    state = State.load(log, version)
+    if mode != "r":
+        state.check_writable()
+        if data := first or log.read_bytes(0):
+            deadline = time.monotonic() + log.timeout
+            persist(lambda: folder.check_can_create(entry_path(0), data), deadline)
+    return state
+
+
+def _holds_a_log(log: Log) -> bool:
+    """False for an empty place. Raises for one that holds other people's files."""
+    names = [n for n in log.folder.names() if not n.startswith(".") and n != "lost+found"]
+    # Another process may have just created the store, or the log may have lost its start.
+    if LOG in names and log.listed_head(-1) >= 0:
+        return True
+    if others := [name for name in names if name != LOG]:
+        raise NotAStoreError(
+            f"{log.folder.uri} is not an expstore: it holds {others[0]!r} and no commit log; "
+            "give a store's location, or a new or empty folder to write to"
+        )
+    return False

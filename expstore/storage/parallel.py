@@ -1,0 +1,43 @@
+"""Overlapping requests, since remote storage is slow to answer but answers many at once."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+_THREADS = 16
+_AHEAD_BYTES = 96 * 2**20
+
+
+def fetch_ahead(
+    fetch: Callable[[_Item], _Result],
+    items: Iterable[_Item],
+    *,
+    overlap: bool,
+    size: Callable[[_Item], int] = lambda item: 0,
+) -> Iterator[_Result]:
+    """`map(fetch, items)`, working ahead on a bounded number of items and bytes if `overlap`."""
+    items = list(items)
+    if not overlap or len(items) < 2:
+        yield from map(fetch, items)
+        return
+    pool = ThreadPoolExecutor(_THREADS, "expstore-fetch")
+    running: deque[tuple[Future[_Result], int]] = deque()
+    try:
+        for position, item in enumerate(items):
+            try:
+                running.append((pool.submit(fetch, item), size(item)))
+            except RuntimeError:
+                # An interpreter that is exiting starts no more threads, and writers flush then.
+                yield from (future.result() for future, _ in running)
+                yield from map(fetch, items[position:])
+                return
+            while len(running) >= _THREADS or sum(held for _, held in running) > _AHEAD_BYTES:
+                yield running.popleft()[0].result()
+        while running:
+            yield running.popleft()[0].result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

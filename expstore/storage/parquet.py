@@ -1,0 +1,106 @@
+"""Parquet shards: one row group per block."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from expstore.errors import DamageError, ExpstoreError
+from expstore.schema.block import Block
+from expstore.schema.columns import Column
+from expstore.storage.arrow import arrow_type, from_arrow, to_arrow
+from expstore.storage.documents import as_damage
+from expstore.storage.entry import FORMAT_VERSION, column_document
+
+
+class ParquetEncoder:
+    """Builds a shard in memory. Its columns, and which of them are `sparse`, are fixed."""
+
+    def __init__(self, columns: Sequence[Column], sparse: Collection[str]) -> None:
+        self._columns, self._sparse = columns, frozenset(sparse)
+        description = {"format": FORMAT_VERSION, "columns": list(map(column_document, columns))}
+        self._schema = pa.schema(
+            {column.name: arrow_type(column, sparse=column.name in sparse) for column in columns},
+            metadata={"expstore": json.dumps(description)},
+        )
+        self._sink = pa.BufferOutputStream()
+        self._writer = pq.ParquetWriter(self._sink, self._schema, **_settings(columns))
+
+    @property
+    def size(self) -> int:
+        return int(self._sink.tell())
+
+    def add(self, block: Block) -> None:
+        arrays = [to_arrow(block, c, sparse=c.name in self._sparse) for c in self._columns]
+        table = pa.Table.from_arrays(arrays, schema=self._schema)
+        self._writer.write_table(table, row_group_size=block.rows)
+
+    def finish(self) -> bytes:
+        self._writer.close()
+        return bytes(self._sink.getvalue())
+
+
+def _settings(columns: Sequence[Column]) -> dict[str, Any]:
+    # pyarrow silently ignores a setting for a list column unless it names the innermost element.
+    leaves = {c.name + ".list.element" * (0 if c.is_binary else len(c.shape)): c for c in columns}
+    floats = [leaf for leaf, c in leaves.items() if c.dtype.kind == "f" and not c.is_binary]
+    return {
+        "compression": "zstd",
+        # Pixels shrink by matching earlier frames in their page, which takes a longer search.
+        "compression_level": {leaf: 3 if c.is_binary else 1 for leaf, c in leaves.items()},
+        "column_encoding": dict.fromkeys(floats, "BYTE_STREAM_SPLIT")
+        | dict.fromkeys(("episode", "t"), "DELTA_BINARY_PACKED"),
+        "use_dictionary": [leaf for leaf, c in leaves.items() if c.is_string],
+        "write_statistics": ["episode"],
+        "write_page_checksum": True,
+    }
+
+
+def open_parquet(source: Any, rows: int) -> pq.ParquetFile:
+    file = pq.ParquetFile(source, page_checksum_verification=True, pre_buffer=False)
+    if file.metadata.num_rows != rows:
+        raise ValueError(f"it has {file.metadata.num_rows:,} rows, and the log says {rows:,}")
+    return file
+
+
+@contextmanager
+def parquet_damage(location: str) -> Iterator[None]:
+    with as_damage(location):
+        try:
+            yield
+        except ExpstoreError:
+            raise
+        except (OSError, pa.ArrowException) as error:
+            raise DamageError(f"{location} is damaged: {str(error).strip()}") from error
+
+
+class RowGroup:
+    """One block of a shard, decoded only as far as it is asked for."""
+
+    def __init__(self, file: pq.ParquetFile, number: int, threads: bool) -> None:
+        self._file, self._number, self._threads = file, number, threads
+        self.rows: int = file.metadata.row_group(number).num_rows
+
+    def read(self, columns: Sequence[Column]) -> Block:
+        names = [column.name for column in columns]
+        table = self._file.read_row_group(self._number, names, use_threads=self._threads)
+        block = Block(self.rows)
+        for column in columns:
+            chunks = table[column.name]
+            array = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
+            if len(array) != self.rows:
+                raise ValueError(f"column {column.name!r} has a wrong number of rows")
+            block.put(column.name, *from_arrow(array, column))
+        return block
+
+
+def row_groups(source: Any, rows: int) -> Iterator[RowGroup]:
+    file = open_parquet(source, rows)
+    # Arrow's threads must not call back into a Python file.
+    threads = isinstance(source, pa.NativeFile)
+    return (RowGroup(file, number, threads) for number in range(file.num_row_groups))

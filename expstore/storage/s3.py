@@ -1,0 +1,64 @@
+"""S3 and the stores that speak its protocol."""
+
+from expstore.errors import AccessDeniedError, StorageError, StoreNotFoundError
+from expstore.storage.folder import Folder
+
+_LOST_RACE = {"PreconditionFailed", "412"}
+_NO_CREDENTIALS = {"NoCredentialsError", "PartialCredentialsError", "ProfileNotFound"}
+
+
+class S3Folder(Folder):
+    lists_from_a_name = True
+
+    def _list(self, path: str, after: str) -> list[str]:
+        bucket, _, key = self._full(path).partition("/")
+        prefix = f"{key}/" if key else ""
+        names: list[str] = []
+        position = {"StartAfter": prefix + after} if after else {}
+        while True:
+            page = self.fs.call_s3(
+                "list_objects_v2", Bucket=bucket, Prefix=prefix, Delimiter="/", **position
+            )
+            names += [item["Key"] for item in page.get("Contents", [])]
+            names += [item["Prefix"] for item in page.get("CommonPrefixes", [])]
+            if not page.get("IsTruncated"):
+                return [name.removeprefix(prefix).rstrip("/") for name in names]
+            position = {"ContinuationToken": page["NextContinuationToken"]}
+
+    def _write(self, full: str, data: bytes) -> None:
+        self.fs.pipe_file(full, data)
+
+    def _create(self, full: str, data: bytes) -> None:
+        if self._single_writer:
+            super()._create(full, data)
+            return
+        try:
+            self.fs.pipe_file(full, data, mode="create")
+        except OSError as error:
+            # s3fs knows a lost race only in AWS's wording, not in MinIO's.
+            if _code(error) in _LOST_RACE:
+                raise FileExistsError(full) from error
+            if _code(error) == "NotImplemented":
+                raise self._cannot_create() from error
+            raise
+
+    def _check_missing(self, error: Exception) -> None:
+        if _code(error) == "NoSuchBucket":
+            raise error
+
+    def _classify(self, error: Exception) -> tuple[type[StorageError], str]:
+        if _code(error) == "NoSuchBucket":
+            bucket = self._root.partition("/")[0]
+            return StoreNotFoundError, f"; create the bucket {bucket!r} first, or correct its name"
+        if type(error).__name__ in _NO_CREDENTIALS:
+            return AccessDeniedError, "; give credentials in storage_options or the AWS variables"
+        if type(error).__name__ == "ParamValidationError":
+            return StorageError, ""
+        return super()._classify(error)
+
+
+def _code(error: Exception) -> str | None:
+    """The server's own error code, which s3fs keeps as the cause."""
+    response = getattr(error.__cause__, "response", None) or {}
+    code: str | None = response.get("Error", {}).get("Code")
+    return code

@@ -1,0 +1,84 @@
+"""Encoding blocks into one shard of either format."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection
+from typing import Protocol
+
+from expstore.schema.block import Block
+from expstore.schema.columns import Column, Schema
+from expstore.schema.nesting import is_under, with_root
+from expstore.storage.files import Upload
+from expstore.storage.parquet import ParquetEncoder
+
+
+class _Encoder(Protocol):
+    @property
+    def size(self) -> int: ...
+    def add(self, block: Block) -> None: ...
+    def finish(self) -> bytes: ...
+
+
+class ShardBuilder:
+    """A shard in memory. `sparse` names the columns that may have nulls in it."""
+
+    def __init__(
+        self, schema: Schema, sparse: Collection[str], format: str, compress: Collection[str]
+    ) -> None:
+        self._schema, self._format = schema, format
+        columns = list(schema.stored.values())
+        self._sparse = {*sparse, *(column.name for column in schema.observations("final_obs"))}
+        self._compressed: list[str] = []
+        self._encoder: _Encoder
+        if format == "parquet":
+            self._encoder = ParquetEncoder(columns, self._sparse)
+        else:
+            # Imported here because Arrow's compute kernels are slow to load.
+            from expstore.storage.jsonl import JsonlEncoder
+
+            self._compressed = [c.name for c in columns if _is_compressed(c, compress)]
+            self._encoder = JsonlEncoder(columns, self._compressed)
+        self._counts: Counter[str] = Counter()
+        self._episodes: list[int] = []
+        self.rows = 0
+
+    @property
+    def size(self) -> int:
+        return self._encoder.size
+
+    def fits(self, block: Block) -> bool:
+        """False if the block has a new column, or nulls where this shard cannot hold them."""
+        columns = self._schema.stored
+        if any(name not in columns for name in block.values):
+            return False
+        return self._format == "jsonl" or all(
+            block.is_full(name) or name in self._sparse or not column.shape
+            for name, column in columns.items()
+        )
+
+    def add(self, block: Block) -> None:
+        self._encoder.add(block)
+        self.rows += block.rows
+        self._counts.update({name: len(values) for name, values in block.values.items()})
+        self._episodes += [int(block["episode"].min()), int(block["episode"].max())]
+
+    def finish(self) -> Upload:
+        return Upload.of(
+            self._encoder.finish(),
+            "steps",
+            self._format,
+            self.rows,
+            format=self._format,
+            first_episode=min(self._episodes),
+            last_episode=max(self._episodes),
+            counts=dict(self._counts),
+            **({"compressed": self._compressed} if self._compressed else {}),
+        )
+
+
+def _is_compressed(column: Column, compress: Collection[str]) -> bool:
+    names = [column.name]
+    if column.path[0] == "final_obs":
+        names += [with_root(column.name, root) for root in ("obs", "next_obs")]
+    return column.is_binary or any(is_under(name, prefix) for name in names for prefix in compress)

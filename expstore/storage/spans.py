@@ -1,0 +1,127 @@
+"""Stretches of the log, each read from one entry or from the checkpoint that folds it."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+import pyarrow as pa
+
+from expstore.errors import DamageError, ExpstoreWarning
+from expstore.schema.limits import MAX_DOCUMENT_BYTES
+from expstore.storage import episode_files
+from expstore.storage.documents import as_damage, decode, member
+from expstore.storage.entry import Entry, Shard
+from expstore.storage.files import checksum
+from expstore.storage.log import Log
+from expstore.storage.parallel import fetch_ahead
+
+CHECKPOINTS = "_checkpoints"
+_NAME = re.compile(r"([0-9]{12})-([0-9]{12})-([0-9a-f]{16})\.json")
+_Part = TypeVar("_Part")
+
+
+class Extent(NamedTuple):
+    """Versions `first` to `last`, and the name of their checkpoint if they have one."""
+
+    first: int
+    last: int
+    checkpoint: str = ""
+
+
+def checkpoint_name(first: int, last: int, data: bytes) -> str:
+    # No entry refers to a checkpoint, so its name carries its checksum.
+    return f"{first:012}-{last:012}-{checksum(data)[:16]}.json"
+
+
+def list_checkpoints(log: Log, first: int = 0) -> list[Extent]:
+    names = log.folder.names(CHECKPOINTS, after=f"{first:012}")
+    found = (Extent(int(m[1]), int(m[2]), m[0]) for m in map(_NAME.fullmatch, names) if m)
+    return [extent for extent in found if extent.first < extent.last]
+
+
+def cover(first: int, last: int, checkpoints: Iterable[Extent] = ()) -> Iterator[Extent]:
+    """The fewest extents that hold each of these versions once."""
+    longest = {extent.first: extent for extent in sorted(checkpoints) if extent.last <= last}
+    while first <= last:
+        extent = longest.get(first, Extent(first, first))
+        yield extent
+        first = extent.last + 1
+
+
+class Span:
+    """An extent's entry, with its shards and episodes read on first use."""
+
+    def __init__(self, log: Log, extent: Extent, entry: Entry) -> None:
+        self._log, self.extent, self.entry = log, extent, entry
+        self._shards: list[Shard] | None = None
+        self._episodes: list[pa.Table] | None = None
+
+    def shards(self) -> list[Shard]:
+        if self._shards is None:
+            self._shards = self._read(Span._read_shards)
+        return self._shards
+
+    def episodes(self) -> list[pa.Table]:
+        if self._episodes is None:
+            self._episodes = self._read(Span._read_episodes)
+        return self._episodes
+
+    def _read_shards(self) -> list[Shard]:
+        manifest, folder = self.entry.manifest, self._log.folder
+        if manifest is None:
+            return self.entry.steps
+        data = manifest.read(folder)
+        with as_damage(folder.locate(manifest.path)):
+            return [Shard.parse(item, 0) for item in member(decode(data), "steps", list)]
+
+    def _read_episodes(self) -> list[pa.Table]:
+        return [episode_files.read(self._log.folder, file) for file in self.entry.episodes]
+
+    def _read(self, read: Callable[[Span], list[_Part]]) -> list[_Part]:
+        try:
+            return read(self)
+        except DamageError as error:
+            if not self.extent.checkpoint:
+                raise
+            return gather(self._log, _fall_back(self._log, self.extent, error), read)
+
+
+def load(log: Log, extents: Iterable[Extent], held: Sequence[Span] = ()) -> list[Span]:
+    """The spans of these extents, reusing those already `held`."""
+    known = {span.extent: span for span in held}
+
+    def read(extent: Extent) -> list[Span]:
+        if extent in known:
+            return [known[extent]]
+        if not extent.checkpoint:
+            return [Span(log, extent, log.entry(extent.first))]
+        try:
+            return [Span(log, extent, _read_checkpoint(log, extent))]
+        except DamageError as error:
+            return _fall_back(log, extent, error)
+
+    found = fetch_ahead(read, extents, overlap=log.folder.is_remote)
+    return [span for spans in found for span in spans]
+
+
+def gather(log: Log, spans: Iterable[Span], read: Callable[[Span], list[_Part]]) -> list[_Part]:
+    found = fetch_ahead(read, spans, overlap=log.folder.is_remote)
+    return [part for parts in found for part in parts]
+
+
+def _read_checkpoint(log: Log, extent: Extent) -> Entry:
+    path = f"{CHECKPOINTS}/{extent.checkpoint}"
+    data = log.folder.read(path, 0, MAX_DOCUMENT_BYTES + 1)
+    if data is None or checkpoint_name(extent.first, extent.last, data) != extent.checkpoint:
+        raise DamageError(f"{log.folder.locate(path)} is damaged: its checksum differs")
+    return Entry.parse(data, extent.last, log.folder.locate(path))
+
+
+def _fall_back(log: Log, extent: Extent, error: DamageError) -> list[Span]:
+    warnings.warn(
+        f"{error}; reading the log instead of its checkpoint", ExpstoreWarning, stacklevel=1
+    )
+    return load(log, cover(extent.first, extent.last))
