@@ -1,0 +1,1 @@
+"""Reading a store: selections of episodes as tables, batches and rings."""

@@ -1,0 +1,215 @@
+"""The public, read-only view of a store."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from expstore.arguments import whole_number
+from expstore.dataset.arrays import read_batch
+from expstore.dataset.projection import Columns, Projection
+from expstore.dataset.selection import Selection
+from expstore.errors import NotFoundError
+from expstore.schema.columns import Array, Schema
+from expstore.schema.nesting import Batch
+from expstore.storage.documents import Document
+from expstore.storage.folder import Folder
+from expstore.storage.log import Log
+from expstore.storage.state import State
+
+if TYPE_CHECKING:
+    import polars as pl
+
+    from expstore.replay.ring import RingBuffer
+
+# Given an episodes table, the positions of the rows to keep.
+Filter = Callable[[pa.Table], Array]
+
+
+@dataclass(frozen=True)
+class IdRange:
+    """Keeps a range of episodes, without Polars."""
+
+    ids: range
+
+    def __call__(self, episodes: pa.Table) -> Array:
+        first, stop = np.searchsorted(
+            episodes["episode"].to_numpy(), [self.ids.start, self.ids.stop]
+        )
+        return np.arange(first, stop)
+
+
+class Dataset:
+    """A read-only selection of a store's episodes, pinned to one version.
+
+    It holds no steps and pickles by reference. `len(dataset)` counts its steps.
+    """
+
+    def __init__(self, state: State, filters: tuple[Filter, ...] = ()) -> None:
+        self._pinned, self._filters = state, filters
+        self._cache: tuple[pa.Table, Selection] | None = None
+
+    @property
+    def _state(self) -> State:
+        return self._pinned
+
+    @property
+    def uri(self) -> str:
+        """Where the store is, without any credentials."""
+        return self._pinned.log.folder.uri
+
+    @property
+    def version(self) -> int:
+        """The number of the last commit that this shows."""
+        return self._state.version
+
+    @property
+    def schema(self) -> Schema:
+        """The step columns by flat name, each with the `dtype` and `shape` of one row."""
+        return self._state.schema
+
+    def envs(self) -> list[Document]:
+        """Each recorded env's `spec`, `observation_space` and `action_space`, as plain data."""
+        episodes, selection = self._resolved()
+        used = set(episodes["_env"].unique().to_pylist())
+        return [env for key, env in selection.state.envs.items() if key in used]
+
+    def info(self) -> dict[str, Any]:
+        """Counts, sizes, returns and columns, as `expstore info --json` prints them."""
+        from expstore.dataset import tables
+
+        return tables.summary(*self._resolved())
+
+    def __len__(self) -> int:
+        return self._selection().rows
+
+    def steps(self, *, next_obs: bool = False) -> pl.LazyFrame:
+        """A row per step, with nested columns flat (`obs/pixels`) and images as bytes.
+
+        A query decodes only the columns that it uses. Each episode's rows are in `t` order; sort
+        for any other order. `next_obs` is null in an unterminated row with no successor.
+        """
+        from expstore.dataset import tables
+
+        return tables.steps_frame(self._selection(), next_obs)
+
+    def episodes(self) -> pl.LazyFrame:
+        """A row per episode, ordered by id. It opens no step shard."""
+        from expstore.dataset import tables
+
+        return tables.episodes_frame(self._resolved()[0])
+
+    def where(self, expr: pl.Expr) -> Dataset:
+        """The episodes for which an expression over `episodes()` is true. It copies nothing.
+
+        Raises `QueryError` if the expression cannot be evaluated.
+        """
+        from expstore.dataset import tables
+
+        dataset = self._narrowed(tables.Where(expr))
+        dataset._resolved()
+        return dataset
+
+    def sql(self, query: str) -> pl.DataFrame:
+        """Run Polars' SQL on the tables `steps` and `episodes`. Raises `QueryError`."""
+        from expstore.dataset import tables
+
+        return tables.run_sql(query, *self._resolved())
+
+    def read(self, columns: Columns = None, *, fill: Mapping[str, Any] | None = None) -> Batch:
+        """Every step as one batch of NumPy arrays, ordered by (episode, t) and nested as written.
+
+        By default it has the columns without nulls, plus `next_obs` and `has_next`. A requested
+        column with nulls raises `SchemaError`, unless `fill` maps its name to a value. A row with
+        no successor repeats `obs`, and is false in `has_next` unless it is terminated.
+
+        Raises `DamageError`, naming the file, if a shard is not as it was written.
+        """
+        selection = self._selection()
+        return read_batch(selection, Projection.of(selection, columns, fill, strings=True))
+
+    def episode(
+        self, id: int, columns: Columns = None, *, fill: Mapping[str, Any] | None = None
+    ) -> Batch:
+        """`read` for one episode. Raises `NotFoundError` if it is not here or has no steps."""
+        id = whole_number("an episode's id", id, least=-(2**63))
+        episodes, selection = self._resolved()
+        found = episodes.take(IdRange(range(id, id + 1))(episodes))
+        selection = Selection.of(selection.state, found)
+        if not selection.rows:
+            reason = "was recorded without its steps" if len(found) else "is not in this dataset"
+            raise NotFoundError(f"episode {id} {reason}; episodes() lists the ids")
+        return read_batch(selection, Projection.of(selection, columns, fill, strings=True))
+
+    def files(self) -> list[str]:
+        """The step shards to read for these episodes, oldest first. They may hold others too."""
+        folder = self._pinned.log.folder
+        return [folder.locate(shard.file.path) for shard in self._selection().shards]
+
+    def ring(
+        self,
+        capacity: int | None = None,
+        *,
+        columns: Columns = None,
+        dtypes: Mapping[str, Any] | None = None,
+        fill: Mapping[str, Any] | None = None,
+        seed: int | None = None,
+        progress: Callable[[int], None] | None = None,
+    ) -> RingBuffer:
+        """Decode the steps into a memory-mapped file to sample from, a block at a time.
+
+        With a `capacity` it keeps that many of the newest steps, and without one it grows.
+        `columns` and `fill` are as in `read`, except that strings are left out unless requested.
+        `dtypes` converts columns, with rounding. `progress` is called with each block's rows.
+        """
+        from expstore.dataset.feed import Feed
+        from expstore.replay.ring import RingBuffer
+
+        ring = RingBuffer(capacity, seed=seed)
+        select_at = partial(_select, self._filters)
+        ring._follow(Feed(self._selection(), select_at, columns, dtypes, fill), progress)
+        return ring
+
+    def __repr__(self) -> str:
+        episodes, selection = self._resolved()
+        return (
+            f"<{type(self).__name__} {self.uri} at version {selection.state.version}: "
+            f"{len(episodes):,} episodes, {selection.rows:,} steps>"
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        log = self._pinned.log
+        return _reopen, (log.folder, log.timeout, self.version, self._filters)
+
+    def _narrowed(self, keep: Filter) -> Dataset:
+        return Dataset(self._state, (*self._filters, keep))
+
+    def _selection(self) -> Selection:
+        return self._resolved()[1]
+
+    def _resolved(self) -> tuple[pa.Table, Selection]:
+        state, cache = self._state, self._cache
+        if cache is None or cache[1].state is not state:
+            episodes = _filtered(state, self._filters)
+            cache = self._cache = episodes, Selection.of(state, episodes)
+        return cache
+
+
+def _filtered(state: State, filters: tuple[Filter, ...]) -> pa.Table:
+    episodes = state.episodes
+    for keep in filters:
+        episodes = episodes.take(keep(episodes))
+    return episodes
+
+
+def _select(filters: tuple[Filter, ...], state: State) -> Selection:
+    return Selection.of(state, _filtered(state, filters))
+
+
+def _reopen(folder: Folder, timeout: float, version: int, filters: tuple[Filter, ...]) -> Dataset:
+    return Dataset(State.load(Log(folder, timeout), version), filters)

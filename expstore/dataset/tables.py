@@ -1,0 +1,115 @@
+"""Polars tables. Only this module imports Polars, which a forked process cannot use."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import polars as pl
+import pyarrow as pa
+from polars.io.plugins import register_io_source
+
+from expstore.dataset.selection import Selection
+from expstore.dataset.transitions import transitions
+from expstore.errors import ArgumentError, QueryError
+from expstore.schema.block import Block
+from expstore.schema.columns import Array, Column, dtype_name
+from expstore.schema.episodes import BUILT_IN, HIDDEN
+from expstore.storage.arrow import to_arrow
+
+
+@dataclass(frozen=True, eq=False)
+class Where:
+    """Keeps the episodes for which a Polars expression is true."""
+
+    expression: pl.Expr
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.expression, pl.Expr):
+            raise ArgumentError(
+                "expected a Polars expression, such as pl.col('episode_return') > 0; "
+                f"got {self.expression!r}"
+            )
+
+    def __call__(self, episodes: pa.Table) -> Array:
+        with _query_errors():
+            kept = episodes_frame(episodes).with_row_index("_row").filter(self.expression)
+            return kept.select("_row").collect().to_series().to_numpy()
+
+
+def episodes_frame(episodes: pa.Table) -> pl.LazyFrame:
+    return pl.DataFrame(episodes.drop_columns(HIDDEN)).lazy()
+
+
+def steps_frame(selection: Selection, next_obs: bool) -> pl.LazyFrame:
+    """One source serves every file system and both formats, with the store's own credentials."""
+    schema = selection.state.schema
+    following = schema.observations("next_obs") if next_obs else []
+    columns = {column.name: column for column in [*schema.values(), *following]}
+
+    def scan(
+        names: list[str] | None, predicate: pl.Expr | None, limit: int | None, _: int | None
+    ) -> Iterator[pl.DataFrame]:
+        wanted = [columns[name] for name in names or columns]
+        for block in transitions(selection, wanted, verify=False):
+            frame = _to_frame(block, wanted)
+            if limit is not None:
+                frame, limit = frame.head(limit), limit - min(limit, block.rows)
+            yield frame if predicate is None else frame.filter(predicate)
+            if limit == 0:
+                return
+
+    return register_io_source(scan, schema=_to_frame(Block(0), list(columns.values())).schema)
+
+
+def run_sql(query: str, episodes: pa.Table, selection: Selection) -> pl.DataFrame:
+    if not isinstance(query, str):
+        raise ArgumentError(f"an SQL query is a string, got {query!r}")
+    tables = {"steps": steps_frame(selection, next_obs=False), "episodes": episodes_frame(episodes)}
+    with _query_errors():
+        return pl.SQLContext(tables).execute(query).collect()
+
+
+def summary(episodes: pa.Table, selection: Selection) -> dict[str, Any]:
+    state, table = selection.state, episodes_frame(episodes).collect()
+    returns = table["episode_return"]
+    return {
+        "store": state.log.folder.uri,
+        "version": state.version,
+        "steps": selection.rows,
+        "episodes": len(table),
+        "outcomes": dict(sorted(table["outcome"].value_counts().rows())),
+        "returns": {"mean": returns.mean(), "min": returns.min(), "max": returns.max()},
+        "shards": len(selection.shards),
+        "bytes": sum(shard.file.size for shard in selection.shards),
+        "envs": sorted(table["env_id"].drop_nulls().unique()),
+        "tags": [
+            name
+            for name in table.columns
+            if name not in BUILT_IN.names and not name.startswith("info/")
+        ],
+        "columns": {
+            name: {"dtype": dtype_name(c.dtype), "shape": list(c.shape)}
+            for name, c in state.schema.items()
+        },
+    }
+
+
+def _to_frame(block: Block, columns: Sequence[Column]) -> pl.DataFrame:
+    for name in block.names_under("next_obs"):
+        # Unlike an array, a table can say that a row has no successor.
+        block.nullify(name, ~block["has_next"])
+    return pl.DataFrame([pl.Series(column.name, to_arrow(block, column)) for column in columns])
+
+
+@contextmanager
+def _query_errors() -> Iterator[None]:
+    try:
+        yield
+    except pl.exceptions.PolarsError as error:
+        # Polars follows its message with the whole query plan.
+        message = str(error).partition("\n\nResolved plan")[0].strip()
+        hint = "; the tables are steps and episodes" if message.startswith("relation") else ""
+        raise QueryError(message + hint) from error

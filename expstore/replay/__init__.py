@@ -1,0 +1,1 @@
+"""The memory-mapped ring. It sees a store only through `source.Source`."""

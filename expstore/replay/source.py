@@ -1,0 +1,24 @@
+"""All that a ring knows about stores."""
+
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
+
+from expstore.schema.block import Block
+from expstore.schema.columns import Column
+
+
+class Delivery(NamedTuple):
+    """`rows` new steps. Only `final_obs` has nulls in their blocks."""
+
+    # What batches hold, the same in every delivery.
+    columns: list[Column]
+    rows: int
+    blocks: Iterator[Block]
+
+
+class Source(Protocol):
+    def deliveries(self, capacity: int | None, *, refresh: bool) -> Iterator[Delivery]:
+        """The steps not yet delivered, or their newest `capacity`. `refresh` looks for more."""
+
+    def acknowledge(self, rows: int) -> None:
+        """The ring has taken this many more rows, so they must not be delivered again."""

@@ -1,0 +1,1 @@
+"""From batches to committed shards. Nothing here imports Polars or Numba."""

@@ -1,0 +1,71 @@
+"""What a writer must have in the log before it accepts rows: columns, envs and episode ids."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from expstore.schema.columns import Array, Column, Schema
+from expstore.storage.commit import Committer
+from expstore.storage.documents import Document
+from expstore.storage.entry import column_document, new_entry
+from expstore.storage.state import State
+
+# Whoever commits a "define" entry as version V owns this many ids, from (V - 1) times as many.
+IDS_PER_CLAIM = 10**9
+
+
+class Definitions:
+    def __init__(self, state: State) -> None:
+        self._state, self._committer = state, Committer(state.log)
+        self._ids = range(0)
+
+    @property
+    def schema(self) -> Schema:
+        return self._state.schema
+
+    def define(
+        self,
+        new_columns: Callable[[Schema], list[Column]],
+        envs: Mapping[str, Document] | None = None,
+    ) -> None:
+        """Commit the columns that `new_columns` finds missing, and the envs, unless they are known.
+
+        It is asked again about each newer schema, so that it can refuse what another writer
+        has defined differently.
+        """
+        entry = None
+
+        def prepare(state: State) -> Document | None:
+            nonlocal entry
+            columns = new_columns(state.schema)
+            state.schema.extended(columns)
+            unknown = {key: env for key, env in (envs or {}).items() if key not in state.envs}
+            entry = _define(columns, unknown) if columns or unknown else None
+            return entry
+
+        if prepare(self._state):
+            self._state = self._committer.transact(self._state, prepare)
+            if entry and not self._ids:
+                self._ids = _ids_of(self._state.version)
+
+    def reserve(self, episodes: int) -> None:
+        """Make sure that `new_ids` can give this many without waiting for storage."""
+        if len(self._ids) < episodes:
+            self._ids = self.claim()
+
+    def claim(self) -> range:
+        return _ids_of(self._committer.append(_define([], {})))
+
+    def new_ids(self, episodes: int) -> Array:
+        ids, self._ids = self._ids[:episodes], self._ids[episodes:]
+        return np.arange(ids.start, ids.stop)
+
+
+def _define(columns: list[Column], envs: Mapping[str, Document]) -> Document:
+    return new_entry("define", columns=list(map(column_document, columns)), envs=envs)
+
+
+def _ids_of(version: int) -> range:
+    return range((version - 1) * IDS_PER_CLAIM, version * IDS_PER_CLAIM)

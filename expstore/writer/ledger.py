@@ -1,0 +1,149 @@
+"""Episode rows, worked out from the steps that pass through a writer."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from itertools import repeat
+from types import NoneType
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from expstore.schema.block import Block
+from expstore.schema.columns import Array
+from expstore.schema.episodes import (
+    BUILT_IN,
+    END_FACTS,
+    ENDED_AT,
+    START_FACTS,
+    STARTED_AT,
+    WIDENING,
+)
+from expstore.storage.arrow import spread
+
+_CARRIED = ("episode", "partial_return", STARTED_AT, START_FACTS)
+_OUTCOMES = ("unfinished", "truncated", "terminated")
+_INFO_TYPES = {"b": bool, "i": int, "u": int, "f": float, "T": str}
+
+
+class Ledger:
+    def __init__(self, has_steps: bool) -> None:
+        self._has_steps = has_steps
+        self._open = Block(0)  # A row for each episode that may go on.
+        self._tables: list[pa.Table] = []
+        self.nbytes = 0
+
+    def add(self, block: Block) -> None:
+        """Account for steps that are ordered by (episode, t)."""
+        episode = block["episode"]
+        opens_run = np.append(True, episode[1:] != episode[:-1])
+        firsts = np.flatnonzero(opens_run)
+        lasts = np.append(firsts[1:], block.rows) - 1
+
+        started = block.select(["episode", STARTED_AT, START_FACTS]).take(
+            firsts[block["t"][firsts] == 0]
+        )
+        summary = Block.concat([self._withdraw(episode[firsts]), started]).in_runs()
+        _add_rewards(summary, block, np.cumsum(opens_run) - 1)
+
+        endings = ["t", "terminated", "truncated", ENDED_AT, END_FACTS, *_scalar_infos(block)]
+        last = block.select(endings).take(lasts)
+        summary.values |= last.values
+        summary.present |= last.present
+        self._open = Block.concat([self._open, summary.select(_CARRIED).filter(~summary.done)])
+        for table in self._to_tables(summary):
+            self._tables.append(table)
+            self.nbytes += table.nbytes
+
+    def forget(self, episodes: Collection[int]) -> None:
+        """These stay unfinished for good."""
+        self._withdraw(np.fromiter(episodes, np.int64))
+
+    def take(self) -> list[pa.Table]:
+        """The rows for every step added since the last call."""
+        tables, self._tables, self.nbytes = self._tables, [], 0
+        return tables
+
+    def _withdraw(self, episodes: Array) -> Block:
+        if not self._open.rows:
+            return Block(0)
+        found = np.isin(self._open["episode"], episodes)
+        withdrawn, self._open = self._open.filter(found), self._open.filter(~found)
+        return withdrawn
+
+    def _to_tables(self, summary: Block) -> Iterator[pa.Table]:
+        columns = self._step_columns(summary)
+        for name, values in _facts(summary):
+            kinds = set(map(type, values)) - {NoneType}
+            if len(kinds) > 1:
+                # A table holds a tag in one type, so these episodes need more than one table.
+                matching = np.array(list(map(type, values))) == kinds.pop()
+                yield from self._to_tables(summary.filter(matching))
+                yield from self._to_tables(summary.filter(~matching))
+                return
+            if kinds:
+                kind = (
+                    BUILT_IN.field(name).type if name in BUILT_IN.names else WIDENING[kinds.pop()]
+                )
+                columns[name] = pa.array(values, kind)
+        yield pa.table(columns)
+
+    def _step_columns(self, summary: Block) -> dict[str, pa.Array]:
+        def column(name: str, kind: pa.DataType, keep: Array | None = None) -> pa.Array:
+            present = summary.mask(name) if keep is None else summary.mask(name) & keep
+            if not present.any():
+                return pa.nulls(summary.rows, kind)
+            values = summary.select([name]).filter(present)[name]
+            return spread(
+                pa.array(values.tolist() if values.dtype.kind == "T" else values).cast(kind),
+                present,
+            )
+
+        done = summary.done
+        outcome = np.where(summary["terminated"], 2, summary["truncated"])
+        columns = {field.name: pa.nulls(summary.rows, field.type) for field in BUILT_IN}
+        columns |= {
+            "episode": pa.array(summary["episode"]),
+            "episode_length": pa.array(summary["t"] + 1),
+            "episode_return": column("partial_return", pa.float64(), done),
+            "partial_return": column("partial_return", pa.float64()),
+            "outcome": pa.array(_OUTCOMES).take(outcome),
+            "started_at": column(STARTED_AT, BUILT_IN.field("started_at").type),
+            "ended_at": column(ENDED_AT, BUILT_IN.field("ended_at").type),
+            "_has_steps": pa.repeat(self._has_steps, summary.rows),
+        }
+        for name in _scalar_infos(summary):
+            if (summary.mask(name) & done).any():
+                columns[name] = column(name, WIDENING[_INFO_TYPES[summary[name].dtype.kind]], done)
+        return columns
+
+
+def _add_rewards(summary: Block, block: Block, run: Array) -> None:
+    """Sum strictly in step order, so that a return's bits do not depend on rotation."""
+    reward = block.values.get("reward")
+    if reward is None or reward.dtype.kind == "T" or reward[0].size != 1:
+        return
+    bins = np.append(np.flatnonzero(summary.mask("partial_return")), run[block.mask("reward")])
+    with np.errstate(invalid="ignore"):
+        terms = np.append(summary.values.get("partial_return", []), reward.astype(np.float64))
+    rewarded = np.bincount(bins, minlength=summary.rows) > 0
+    summary.put("partial_return", np.bincount(bins, terms, summary.rows)[rewarded], rewarded)
+
+
+def _scalar_infos(block: Block) -> list[str]:
+    # No type of the episodes table holds every uint64.
+    return [
+        name
+        for name, values in block.values.items()
+        if name.startswith("info/") and values.ndim == 1 and values.dtype != np.uint64
+    ]
+
+
+def _facts(summary: Block) -> Iterator[tuple[str, list[Any]]]:
+    for note in (START_FACTS, END_FACTS):
+        if note in summary.values:
+            facts = np.full(summary.rows, {}, object)
+            facts[summary.mask(note)] = summary[note]
+            for name in sorted(set().union(*summary[note])):
+                yield name, list(map(dict.get, facts, repeat(name)))

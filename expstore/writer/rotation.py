@@ -1,0 +1,101 @@
+"""Cutting a writer's rows into shards."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from expstore.schema.block import Block
+from expstore.schema.columns import Schema
+from expstore.schema.successors import successors, with_next_obs, without_implied_finals
+from expstore.storage.files import Upload
+from expstore.storage.shard_builder import ShardBuilder
+from expstore.writer.ledger import Ledger
+from expstore.writer.options import WriterOptions
+
+_MAX_LEDGER_BYTES = 32 * 2**20
+# A shard this close to `max_bytes` is full; topping it up would only add tiny row groups.
+_NEARLY = 0.9
+# The most that text may outgrow its arrays, as a guess until a block has been measured.
+_FIRST_EXPANSION = {"parquet": 1.0, "jsonl": 8.0}
+
+
+class Sealed(NamedTuple):
+    """A finished shard, unless steps are not kept, and the episode rows that go with it."""
+
+    shard: Upload | None
+    episodes: list[pa.Table]
+
+
+class Rotation:
+    def __init__(self, options: WriterOptions, keep_steps: bool) -> None:
+        self._options, self._keep_steps = options, keep_steps
+        self.ledger = Ledger(keep_steps)
+        self.sealed: list[Sealed] = []
+        self._shard: ShardBuilder | None = None
+        self._rows = 0
+        self._seen: set[str] = set()
+        self._sparse: set[str] = set()
+        self._encoded_row_bytes: float | None = None
+
+    def add(self, block: Block, schema: Schema) -> None:
+        following = None
+        start = 0
+        while start < block.rows:
+            stop = start + self._room(block)
+            piece = block.slice(start, stop)
+            if stop < block.rows:
+                # Rows cut off from their successors take their `next_obs` with them.
+                following = successors(block) if following is None else following
+                source = np.where(following[start:stop] >= stop, following[start:stop], -1)
+                piece = with_next_obs(piece, "final_obs", block, source)
+            self._add_piece(without_implied_finals(piece.in_runs()), schema)
+            start = stop
+
+    def seal(self) -> None:
+        if self._rows:
+            shard = self._shard.finish() if self._shard else None
+            self.sealed.append(Sealed(shard, self.ledger.take()))
+            self._shard, self._rows = None, 0
+
+    def _room(self, block: Block) -> int:
+        """How many more rows the open shard should take."""
+        options = self._options
+        rows = options.max_rows - self._rows
+        if self._keep_steps:
+            if self._encoded_row_bytes is None:
+                self._encoded_row_bytes = (
+                    block.nbytes / block.rows * _FIRST_EXPANSION[options.format]
+                )
+            free = options.max_bytes - (self._shard.size if self._shard else 0)
+            rows = min(rows, int(free / self._encoded_row_bytes))
+        return max(1, rows)
+
+    def _add_piece(self, piece: Block, schema: Schema) -> None:
+        if self._keep_steps:
+            self._encode(piece.select(schema.stored), schema)
+        self.ledger.add(piece)
+        self._rows += piece.rows
+        if (
+            self._rows >= self._options.max_rows
+            or (self._shard and self._shard.size >= _NEARLY * self._options.max_bytes)
+            or self.ledger.nbytes >= _MAX_LEDGER_BYTES
+        ):
+            self.seal()
+
+    def _encode(self, steps: Block, schema: Schema) -> None:
+        # Both sets only grow, so a column that comes and goes forces one rotation, not many.
+        self._seen.update(name for name in steps.values if name in schema)
+        self._sparse.update(name for name in self._seen if not steps.is_full(name))
+        if self._shard and not self._shard.fits(steps):
+            self.seal()
+        if self._shard is None:
+            columns = Schema(column for name, column in schema.items() if name in self._seen)
+            self._shard = ShardBuilder(
+                columns, self._sparse, self._options.format, self._options.compress
+            )
+        before = self._shard.size
+        self._shard.add(steps)
+        self._encoded_row_bytes = max(self._shard.size - before, 1) / steps.rows

@@ -1,0 +1,134 @@
+"""The public writer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from expstore.errors import ArgumentError, SchemaError
+from expstore.schema.batch import Incoming
+from expstore.schema.columns import Array
+from expstore.schema.episodes import START_FACTS, Scalar, checked_tags
+from expstore.schema.streams import Streams, checked_stream
+from expstore.writer.appender import Appender
+
+
+class Writer:
+    """Appends steps to a store. Made by `Store.writer`; threads may share one.
+
+    Rows are durable once `flush()` or `close()` returns. A writer also flushes when its `with`
+    block ends, however it ends, and when the interpreter exits normally.
+
+    Encoding and upload run in the background. If they fail, the next call raises that error and
+    accepts nothing; the rows accepted so far stay buffered for another `flush()`.
+    """
+
+    def __init__(self, appender: Appender) -> None:
+        self._appender = appender
+        self._streams = Streams(appender.definitions.new_ids)
+
+    def write(self, batch: Mapping[str, Any], *, stream: ArrayLike = 0) -> None:
+        """Append a copy of `batch`: a dict of arrays, maybe nested, with one leading row axis.
+
+        `stream` is an integer or a string, or one for each row. A row continues its stream's
+        episode, which lasts until a row is terminated or truncated. If the batch has an
+        `episode` column, that is the stream.
+
+        Blocks while the background is behind. Raises `SchemaError` if a column is ragged or does
+        not fit the store's; then nothing is written and the writer stays usable.
+        """
+        incoming = Incoming(batch)
+        if incoming.episode is not None and not (type(stream) is int and stream == 0):
+            raise ArgumentError("the batch's 'episode' column is its stream; give one or the other")
+        keys = checked_stream(
+            stream if incoming.episode is None else incoming.episode, incoming.rows
+        )
+        with self._appender.lock:
+            self._appender.admit()
+            if incoming.rows:
+                self._define(incoming)
+                try:
+                    episode, t = self._streams.assign(keys, incoming.done())
+                    self._append(incoming, episode, t, self._appender.options.tags)
+                except BaseException:
+                    # Interrupted part way: later rows must not continue across the missing ones.
+                    self._appender.leave_unfinished(self._streams.end())
+                    raise
+
+    def write_episode(
+        self, batch: Mapping[str, Any], *, tags: Mapping[str, Any] | None = None
+    ) -> int:
+        """Append one whole episode of T steps, and return its id.
+
+        `obs` may have T+1 rows in place of `next_obs`. Only the last row may be terminated or
+        truncated; if it is neither, the episode is unfinished. `tags` add to the writer's.
+        """
+        incoming = Incoming(batch, whole_episode=True)
+        facts = {**self._appender.options.tags, **checked_tags(tags)}
+        if not incoming.rows:
+            raise SchemaError("an episode needs at least one step")
+        done = incoming.done()
+        if done[:-1].any() or (
+            incoming.episode is not None and len(np.unique(incoming.episode)) > 1
+        ):
+            raise SchemaError(
+                "the batch holds more than one episode, or one that ends before its last row; "
+                "use write() for several"
+            )
+        with self._appender.lock:
+            self._appender.admit()
+            self._define(incoming)
+            episode = int(self._appender.definitions.new_ids(1)[0])
+            self._append(incoming, np.full(incoming.rows, episode), np.arange(incoming.rows), facts)
+            if not done[-1]:
+                self._appender.leave_unfinished([episode])
+        return episode
+
+    def end(self, stream: ArrayLike = 0) -> None:
+        """Leave the open episode of a stream, or of several, unfinished. No flag is changed."""
+        keys = checked_stream(stream)
+        with self._appender.lock:
+            self._appender.check()
+            ended = self._streams.end(keys.tolist() if isinstance(keys, np.ndarray) else [keys])
+            self._appender.leave_unfinished(ended)
+
+    def flush(self) -> None:
+        """Commit every row so far. When this returns they survive any crash. Episodes go on.
+
+        Raises a `StorageError` if that fails. The rows are kept, and calling again stores each
+        exactly once, even after a `CommitUnknownError`.
+        """
+        self._appender.flush()
+
+    def close(self) -> None:
+        """Flush, and leave open episodes unfinished. If the flush fails the writer stays open."""
+        self._appender.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Writer {self._appender.uri}{', closed' if self._appender.is_closed else ''}>"
+
+    def _define(self, incoming: Incoming) -> None:
+        definitions = self._appender.definitions
+        definitions.define(partial(incoming.new_columns, declared=self._appender.options.dtypes))
+        definitions.reserve(incoming.rows)
+
+    def _append(
+        self, incoming: Incoming, episode: Array, t: Array, tags: Mapping[str, Scalar | None]
+    ) -> None:
+        appender = self._appender
+        for block in incoming.blocks(appender.definitions.schema, episode, t, appender.chunk_bytes):
+            if tags:
+                starts = block["t"] == 0
+                block.put(START_FACTS, np.full(np.count_nonzero(starts), tags, object), starts)
+            appender.background.wait_for_room()
+            appender.append(block)
