@@ -1,0 +1,3 @@
+from expstore.cli import main
+
+main()

@@ -1,0 +1,68 @@
+"""The command's entry point, which turns every mistake into one line and an exit code."""
+
+import os
+import signal
+import sys
+import warnings
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from expstore import __version__
+from expstore.cli.collect import collect
+from expstore.cli.demo import demo
+from expstore.cli.info import info
+from expstore.cli.output import complain
+from expstore.cli.query import query
+from expstore.errors import ExpstoreError
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for _command in (demo, collect, info, query):
+    app.command()(_command)
+
+
+@app.callback(invoke_without_command=True)
+def _root(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """A columnar on-disk store for reinforcement-learning experience."""
+    if version or context.invoked_subcommand is None:
+        typer.echo(f"expstore {__version__}" if version else context.get_help())
+        raise typer.Exit
+
+
+class _Stopped(BaseException):
+    """A signal, raised so that writers flush on the way out."""
+
+
+def _stop(number: int, frame: object) -> NoReturn:
+    raise _Stopped(number)
+
+
+def _show_warning(message: object, *_: Any, **__: Any) -> None:
+    complain("warning", message)
+
+
+def main() -> NoReturn:
+    signal.signal(signal.SIGINT, _stop)
+    signal.signal(signal.SIGTERM, _stop)
+    warnings.showwarning = _show_warning
+    try:
+        code = app(prog_name="expstore", standalone_mode=False)
+        sys.stdout.flush()
+    except ExpstoreError as error:
+        complain("error", error)
+        code = 1
+    except typer.TyperException as error:
+        command = getattr(getattr(error, "ctx", None), "command_path", "expstore")
+        complain("error", f"{error.format_message().rstrip('.')}; see '{command} --help'")
+        code = 2
+    except _Stopped as stopped:
+        complain("stopped", "interrupted; any steps collected so far are stored")
+        code = 128 + stopped.args[0]
+    except BrokenPipeError:
+        # The reader has seen enough, as `head` does. Python would complain again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        code = 128 + signal.SIGPIPE
+    sys.exit(code)

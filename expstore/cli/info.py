@@ -1,0 +1,44 @@
+"""`expstore info`."""
+
+from typing import Any
+
+import expstore
+from expstore.cli.arguments import AsJson, StorageOptions, StoreUri, pairs
+from expstore.cli.output import print_table, say, size_text, to_json
+
+
+def info(store: StoreUri, storage_option: StorageOptions = None, as_json: AsJson = False) -> None:
+    """Show what a store holds. It reads no step shard."""
+    summary = expstore.open(store, storage_options=pairs("--storage-option", storage_option)).info()
+    if as_json:
+        print(to_json(summary))
+    else:
+        print_info(summary)
+
+
+def print_info(summary: dict[str, Any]) -> None:
+    outcomes = ", ".join(f"{count:,} {outcome}" for outcome, count in summary["outcomes"].items())
+    returns = ", ".join(
+        f"{name} {value:.6g}" for name, value in summary["returns"].items() if value is not None
+    )
+    per_step = (
+        f", {summary['bytes'] / summary['steps']:,.1f} bytes a step" if summary["steps"] else ""
+    )
+    lines = {
+        "store": f"{summary['store']} (version {summary['version']})",
+        "steps": f"{summary['steps']:,}",
+        "episodes": f"{summary['episodes']:,}" + (f" ({outcomes})" if outcomes else ""),
+        "returns": returns,
+        "shards": f"{summary['shards']:,} ({size_text(summary['bytes'])}{per_step})",
+        "envs": ", ".join(summary["envs"]),
+        "tags": ", ".join(summary["tags"]),
+    }
+    for label, text in lines.items():
+        if text:
+            say(f"{label:<10}{text}")
+    say()
+    columns = summary["columns"].items()
+    print_table(
+        ["column", "dtype", "shape"],
+        [(name, c["dtype"], str(tuple(c["shape"]))) for name, c in columns],
+    )

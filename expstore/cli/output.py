@@ -1,0 +1,130 @@
+"""Printing. Stored text is never read as markup, and never reaches a terminal as escapes."""
+
+from __future__ import annotations
+
+import base64
+import json
+import math
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+from rich import box, progress
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+if TYPE_CHECKING:
+    import polars as pl
+
+_CELL_WIDTH = 60
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+
+
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def say(text: str = "", style: str = "") -> None:
+    Console(soft_wrap=True).print(Text(printable(text), style))
+
+
+def complain(kind: str, message: object) -> None:
+    """One line on stderr."""
+    line = printable(" ".join(_COLOUR.sub("", str(message)).split()))
+    style = "bold red" if kind == "error" else "yellow"
+    Console(stderr=True, soft_wrap=True).print(Text.assemble((f"{kind}: ", style), line))
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """A table too wide for the terminal is printed in several parts, so that no cell is cut."""
+    console, rows = Console(), list(rows)
+    if not console.is_terminal:
+        console.width = 10**6
+    columns: list[Column] = []
+    cells: list[list[Text]] = []
+    used = 0
+    for at, name in enumerate(headers):
+        header, texts = Text(printable(name)), [Text(_cell(row[at])) for row in rows]
+        width = max(text.cell_len for text in (header, *texts)) + 3
+        if columns and used + width > console.width:
+            console.print(_table(columns, cells), "")
+            columns, cells, used = [], [], 0
+        is_numeric = any(type(row[at]) in (int, float) for row in rows)
+        columns.append(Column(header, justify="right" if is_numeric else "left", overflow="fold"))
+        cells.append(texts)
+        used += width
+    console.print(_table(columns, cells))
+
+
+def print_frame(frame: pl.DataFrame) -> None:
+    print_table(frame.columns, frame.iter_rows())
+
+
+def _table(columns: list[Column], cells: list[list[Text]]) -> Table:
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for row in zip(*cells, strict=True):
+        table.add_row(*row)
+    return table
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, list):
+        text = f"[{', '.join(map(_cell, value[:_CELL_WIDTH]))}]"
+        return text if len(text) <= _CELL_WIDTH else text[: _CELL_WIDTH - 1] + "…"
+    if isinstance(value, bytes):
+        return f"<{len(value):,} bytes>"
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    if isinstance(value, datetime):
+        return value.isoformat(" ", "seconds")
+    return "null" if value is None else printable(str(value))
+
+
+def to_json(value: Any) -> str:
+    """Strictly valid, and ASCII. NaN and the infinities become strings, and bytes base64."""
+    return json.dumps(_plain(value), allow_nan=False).replace("\x7f", "\\u007f")
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(child) for key, child in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, float):
+        return value if math.isfinite(value) else json.dumps(value)
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    if value is None or isinstance(value, int | str):
+        return value
+    return value.isoformat() if isinstance(value, datetime) else str(value)
+
+
+def size_text(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1024
+    return f"{size:,.1f} TiB"
+
+
+@contextmanager
+def progress_bar(label: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
+    """On stderr, and only on a terminal. Yields a function to call with the work just done."""
+    if not sys.stderr.isatty():
+        yield lambda done: None
+        return
+    counts = [progress.MofNCompleteColumn(), progress.TimeRemainingColumn()] if total else []
+    with progress.Progress(
+        progress.TextColumn(label, markup=False),
+        progress.BarColumn(),
+        *counts,
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+    ) as bar:
+        task = bar.add_task(label, total=total)
+        yield lambda done: bar.update(task, advance=done)

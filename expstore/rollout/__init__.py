@@ -1,0 +1,5 @@
+"""Recording Gymnasium envs, and running them."""
+
+from expstore.errors import require
+
+require("gymnasium", extra="gym")

@@ -1,0 +1,50 @@
+"""Taking info dicts apart. Envs put anything in them, so nothing here raises."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from expstore.schema.episodes import Scalar, as_scalar
+from expstore.schema.limits import MAX_NESTING
+from expstore.schema.nesting import Path, name_of
+
+_AUTORESET_KEYS = ("final_obs", "final_info")
+
+
+def info_leaves(info: Any, path: Path = ("info",)) -> Iterator[tuple[Path, Any]]:
+    """Every value but None. What is nested too deeply counts as one value."""
+    if isinstance(info, Mapping) and len(path) < MAX_NESTING:
+        for key, child in info.items():
+            yield from info_leaves(child, (*path, *str(key).split("/")))
+    elif isinstance(info, tuple) and len(path) < MAX_NESTING:
+        for position, child in enumerate(info):
+            yield from info_leaves(child, (*path, position))
+    elif info is not None:
+        yield path, info
+
+
+def scalars_of(info: Any) -> dict[str, Scalar]:
+    """What an episode's last info adds to its row."""
+    found = (
+        (name_of(path), as_scalar(value)) for path, value in info_leaves(info) if len(path) > 1
+    )
+    return {name: value for name, value in found if value is not None and name.isprintable()}
+
+
+def info_of_lane(infos: Mapping[Any, Any], lane: int, lanes: int) -> dict[Any, Any]:
+    """One env's info, out of a vector env's arrays and their `_key` masks."""
+    info = {}
+    for key, values in infos.items():
+        is_mask = (
+            isinstance(key, str) and key.startswith("_") and any(f"_{k}" == key for k in infos)
+        )
+        mask = infos.get(f"_{key}")
+        if is_mask or key in _AUTORESET_KEYS or (mask is not None and not mask[lane]):
+            continue
+        if isinstance(values, Mapping):
+            info[key] = info_of_lane(values, lane, lanes)
+        else:
+            is_per_lane = getattr(values, "shape", ())[:1] == (lanes,) or (
+                isinstance(values, list | tuple) and len(values) == lanes
+            )
+            info[key] = values[lane] if is_per_lane else values
+    return info

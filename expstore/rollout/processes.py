@@ -1,0 +1,154 @@
+"""Running jobs in local worker processes.
+
+Workers are fresh interpreters. A forked one would hang in Polars, and multiprocessing's spawned
+ones run the user's script again and cannot be sent a lambda.
+"""
+
+from __future__ import annotations
+
+import pickle
+import signal
+import subprocess
+import sys
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+import cloudpickle
+
+from expstore.errors import ArgumentError, ExpstoreError, WorkerError
+
+Job = Callable[[Callable[[int], bool]], None]
+
+_REPORT_SECONDS = 0.1
+_START = (
+    "import sys, signal; signal.signal(signal.SIGINT, signal.SIG_IGN); sys.path[:] = sys.argv[2:]; "
+    "from expstore.rollout.processes import serve; serve(int(sys.argv[1]))"
+)
+
+
+def run_jobs(jobs: Sequence[Job], progress: Callable[[int], object]) -> None:
+    """However this ends, every worker has been told to stop, has flushed, and has exited."""
+    try:
+        payloads = [cloudpickle.dumps(job) for job in jobs]
+    except (pickle.PicklingError, TypeError) as error:
+        raise ArgumentError(
+            f"the env and the policy must pickle to reach other workers: {error}"
+        ) from error
+
+    workers: list[_Worker] = []
+    try:
+        workers.extend(_Worker(number) for number in range(len(jobs)))
+        for worker, payload in zip(workers, payloads, strict=True):
+            worker.send(payload)
+        running = {worker.connection: worker for worker in workers}
+        while running:
+            for connection in wait(list(running)):
+                if not running[connection].receive(progress):  # type: ignore[index]
+                    del running[connection]  # type: ignore[arg-type]
+    finally:
+        _stop(workers)
+
+
+def _stop(workers: Sequence[_Worker]) -> None:
+    for worker in workers:
+        worker.connection.close()
+    try:
+        for worker in workers:
+            worker.process.wait()
+    finally:
+        # A second Ctrl-C means that the user will not wait for the flush.
+        for worker in workers:
+            worker.process.kill()
+            worker.process.wait()
+
+
+class _Worker:
+    def __init__(self, number: int) -> None:
+        self._number = number
+        self.connection, theirs = Pipe()
+        with theirs:
+            command = [sys.executable, "-c", _START, str(theirs.fileno()), *sys.path]
+            self.process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]
+            )
+
+    def send(self, payload: bytes) -> None:
+        try:
+            self.connection.send_bytes(payload)
+        except OSError:
+            raise self._died() from None
+
+    def receive(self, progress: Callable[[int], object]) -> bool:
+        """Handle one message. False once the job is done."""
+        try:
+            kind, content = self.connection.recv()
+        except (EOFError, OSError):
+            raise self._died() from None
+        if kind == "progress":
+            progress(content)
+        elif kind == "warning":
+            warnings.warn(content[0], content[1], stacklevel=1)
+        elif kind == "failed":
+            error, summary, trace = content
+            error = error or WorkerError(f"worker {self._number} failed: {summary}")
+            error.add_note(trace)
+            raise error
+        return bool(kind != "done")
+
+    def _died(self) -> WorkerError:
+        return WorkerError(
+            f"worker {self._number} ended early, with exit code {self.process.wait()}; "
+            "the steps that it had committed are in the store"
+        )
+
+
+def serve(descriptor: int) -> None:
+    """A worker's main function. It flushes and exits when its parent hangs up, or on SIGTERM."""
+    connection = Connection(descriptor)
+    unreported, reported_at, is_terminated = 0, 0.0, False
+
+    def send(kind: str, content: Any = None) -> None:
+        with suppress(BrokenPipeError, ConnectionResetError):  # `report` sees that it hung up.
+            connection.send((kind, content))
+
+    def report(done: int) -> bool:
+        nonlocal unreported, reported_at
+        unreported += done
+        if time.monotonic() < reported_at + _REPORT_SECONDS:
+            return True
+        send("progress", unreported)
+        unreported, reported_at = 0, time.monotonic()
+        return not (is_terminated or connection.poll())
+
+    def terminate(*_: object) -> None:
+        nonlocal is_terminated
+        is_terminated = True
+
+    def forward(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
+        is_importable = category.__module__ in ("builtins", "expstore.errors")
+        send("warning", (str(message), category if is_importable else UserWarning))
+
+    signal.signal(signal.SIGTERM, terminate)
+    warnings.showwarning = forward
+    try:
+        payload = connection.recv_bytes()
+    except (EOFError, OSError):
+        return  # Stopped before it began.
+    try:
+        pickle.loads(payload)(report)
+    except Exception as error:
+        if connection.poll():
+            raise  # Nobody is listening, so it goes to stderr.
+        own = error if isinstance(error, ExpstoreError) else None
+        send("failed", (own, f"{type(error).__name__}: {error}", traceback.format_exc()))
+    else:
+        if is_terminated:
+            sys.exit(128 + signal.SIGTERM)
+        send("progress", unreported)
+        send("done")

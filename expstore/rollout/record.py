@@ -1,0 +1,79 @@
+"""`expstore.record`."""
+
+from __future__ import annotations
+
+from typing import Any, overload
+
+import gymnasium as gym
+from gymnasium.vector import VectorEnv
+
+from expstore.errors import ArgumentError
+from expstore.rollout.recorder import Recorder
+from expstore.rollout.spaces import columns_of
+from expstore.rollout.vector_recorder import VectorRecorder, autoreset_mode
+from expstore.storage.locations import Location
+from expstore.store import Store, as_store
+from expstore.writer.appender import Appender
+from expstore.writer.options import WriterOptions
+
+AnyEnv = gym.Env[Any, Any] | VectorEnv[Any, Any, Any]
+
+
+@overload
+def record(
+    env: gym.Env[Any, Any],
+    store: Store | Location,
+    *,
+    keep_steps: bool = ...,
+    infos: bool = ...,
+    **writer_options: Any,
+) -> Recorder: ...
+@overload
+def record(
+    env: VectorEnv[Any, Any, Any],
+    store: Store | Location,
+    *,
+    keep_steps: bool = ...,
+    infos: bool = ...,
+    **writer_options: Any,
+) -> VectorRecorder: ...
+def record(
+    env: AnyEnv,
+    store: Store | Location,
+    *,
+    keep_steps: bool = True,
+    infos: bool = False,
+    **writer_options: Any,
+) -> Recorder | VectorRecorder:
+    """Wrap an Env or a VectorEnv so that each of its transitions goes to a store.
+
+    Final observations are kept in every autoreset mode, and the step after an autoreset is never
+    stored. `infos` stores each step's info as `info/<key>` columns. With `keep_steps=False` only
+    the episodes table is written. The other options are those of `Store.writer`.
+
+    Steps are durable once the wrapper's `flush()` or `close()` returns. Raises `UnsupportedError`
+    for a space with no fixed shape; the first reset raises `SchemaError` if the store holds steps
+    of other shapes.
+    """
+    options = WriterOptions.checked(**writer_options)
+    check_recordable(env, keep_steps)
+    appender = Appender(as_store(store)._writable_state(), options, keep_steps=keep_steps)
+    if isinstance(env, VectorEnv):
+        return VectorRecorder(env, appender, infos=infos)
+    return Recorder(env, appender, infos=infos)
+
+
+def check_recordable(env: object, keep_steps: bool) -> None:
+    """Raise before a store is created, or a thread started, for an env that would be refused."""
+    if isinstance(env, VectorEnv):
+        autoreset_mode(env)
+        spaces = env.single_observation_space, env.single_action_space
+    elif isinstance(env, gym.Env):
+        spaces = env.observation_space, env.action_space
+    else:
+        raise ArgumentError(
+            f"expected a Gymnasium Env or VectorEnv, as from gym.make(...); got {env!r}"
+        )
+    if keep_steps:
+        list(columns_of(spaces[0], ("obs",)))
+        list(columns_of(spaces[1], ("action",)))

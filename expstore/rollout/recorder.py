@@ -1,0 +1,107 @@
+"""The recorder of a single env."""
+
+from __future__ import annotations
+
+from itertools import compress
+from typing import Any, SupportsFloat
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+
+from expstore.rollout.infos import scalars_of
+from expstore.rollout.packing import Packed
+from expstore.rollout.recording import Facts, Recording, now
+from expstore.rollout.tape import Extras
+from expstore.schema.block import Block
+from expstore.schema.episodes import END_FACTS, ENDED_AT, START_FACTS, STARTED_AT
+from expstore.writer.appender import Appender
+
+# Most steps have no note. The others' is (start, end, extras), any of which may be None.
+_Start = tuple[int, Facts]  # The time and the facts.
+_End = tuple[int, Facts, bool, bool]  # The time, the facts, terminated and truncated.
+_Note = tuple[_Start | None, _End | None, Extras | None]
+
+
+class Recorder(Recording, gym.Wrapper[Any, Any, Any, Any]):
+    """Passes everything through unchanged, and stores each step. Made by `expstore.record`."""
+
+    def __init__(self, env: gym.Env[Any, Any], appender: Appender, *, infos: bool = False) -> None:
+        gym.Wrapper.__init__(self, env)
+        self._start_recording(
+            appender, env.spec, (env.observation_space, env.action_space), None, infos
+        )
+        self._obs: Packed = None
+        self._start: _Start | None = None
+        self._is_in_episode = False
+
+    @property
+    def spec(self) -> EnvSpec | None:  # type: ignore[override]
+        """The env's own, so that `gym.make(recorder.spec)` makes it again."""
+        spec: EnvSpec | None = self.env.spec
+        return spec
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        """An episode that has not ended is left unfinished."""
+        self._check_open()
+        facts = self._facts_for(seed)
+        if self._is_in_episode:
+            self._tape.leave_unfinished([0])
+        self._is_running = self._is_in_episode = False
+        result: tuple[Any, dict[str, Any]] = self.env.reset(seed=seed, options=options)
+        self._obs, self._start = self._tape.pack_obs(result[0]), (now(), facts)
+        self._is_running = self._is_in_episode = True
+        return result
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        """An action that does not fit its column is refused before the env moves."""
+        if not self._is_running:
+            self._refuse_step("the episode has ended, or has not begun")
+        tape = self._tape
+        if len(tape.items) >= tape.limit or self._background.failure is not None:
+            tape.hand_over()
+        packed_action = tape.pack_action(action)
+
+        # If this step is not stored, the next must not be joined to the one before it.
+        self._is_running = False
+        result: tuple[Any, SupportsFloat, bool, bool, dict[str, Any]] = self.env.step(action)
+        obs, reward, terminated, truncated, info = result
+        next_obs, note = tape.pack_obs(obs), None
+        is_done = terminated or truncated
+        if is_done or self._start or self._annotations or self._keeps_infos:
+            note = self._note(terminated, truncated, info)
+        tape.items += (self._obs, packed_action, tape.pack_reward(reward), next_obs, note)
+        self._obs = next_obs
+        self._is_running = self._is_in_episode = not is_done
+        return result
+
+    def _note(self, terminated: bool, truncated: bool, info: Any) -> _Note:
+        end = extras = None
+        if terminated or truncated:
+            end = now(), scalars_of(info) if info else {}, bool(terminated), bool(truncated)
+        if self._keeps_infos:
+            [extras] = self._tape.pack_infos([info])
+        if self._annotations:
+            extras, self._annotations = (extras or {}) | self._annotations[0], None
+        start, self._start = self._start, None
+        return start, end, extras
+
+    def _finish(self, block: Block, notes: list[Any]) -> tuple[Block, int]:
+        noted = list(compress(enumerate(notes), notes))
+        starts = [(row, *start) for row, (start, _, _) in noted if start]
+        ends = [(row, *end) for row, (_, end, _) in noted if end]
+        flags = np.zeros((2, block.rows), bool)
+        if starts:
+            rows, times, facts = map(list, zip(*starts, strict=True))
+            block.put_at(STARTED_AT, np.array(times), rows)
+            block.put_at(START_FACTS, np.array(facts), rows)
+        if ends:
+            rows, times, facts, *outcomes = map(list, zip(*ends, strict=True))
+            block.put_at(ENDED_AT, np.array(times), rows)
+            block.put_at(END_FACTS, np.array(facts), rows)
+            flags[:, rows] = outcomes
+        block.values["terminated"], block.values["truncated"] = flags
+        self._tape.put_extras(block, ((row, extras) for row, (_, _, extras) in noted if extras))
+        return block, 0

@@ -1,0 +1,101 @@
+"""What the recorders of an Env and of a VectorEnv have in common."""
+
+from __future__ import annotations
+
+import operator
+import time
+from abc import ABC, abstractmethod
+from typing import Any, NoReturn
+
+from gymnasium import Space
+from gymnasium.envs.registration import EnvSpec
+
+from expstore.errors import ArgumentError, UsageError
+from expstore.rollout.tape import Extras, Tape
+from expstore.schema.block import Block
+from expstore.schema.columns import Array
+from expstore.schema.episodes import checked_tags
+from expstore.schema.streams import Key
+from expstore.writer.appender import Appender
+
+Facts = dict[str, Any]
+
+
+class Recording(ABC):
+    env: Any
+
+    def _start_recording(
+        self,
+        appender: Appender,
+        spec: EnvSpec | None,
+        spaces: tuple[Space[Any], Space[Any]],
+        lanes: int | None,
+        infos: bool,
+    ) -> None:
+        self._appender, self._background = appender, appender.background
+        self._tape = Tape(appender, spec, spaces, lanes, self._finish)
+        self._keeps_infos = infos and appender.keep_steps
+        self._annotations: list[Extras] | None = None
+        self._is_running = self._is_closed = False
+        # Shared by every episode that starts with it, so it is replaced and never changed.
+        self._facts: Facts = {
+            **appender.options.tags,
+            "env_id": spec and spec.id,
+            "_env": self._tape.env_key,
+        }
+
+    @abstractmethod
+    def _finish(self, block: Block, notes: list[Any]) -> tuple[Block, Key | Array]: ...
+
+    def annotate(self, /, **columns: Any) -> None:
+        """Add columns to the next step; for a vector env, with a value for each env.
+
+        They are null in steps that are not annotated. Raises `SchemaError` if one does not fit.
+        """
+        self._check_open()
+        packed = self._tape.pack_annotations(columns)
+        earlier = self._annotations or [{} for _ in packed]
+        self._annotations = list(map(operator.or_, earlier, packed))
+
+    def set_tags(self, /, **tags: Any) -> None:
+        """Set tags for the episodes that start from now on. None removes a tag."""
+        self._check_open()
+        self._facts = self._facts | checked_tags(tags)
+
+    def flush(self) -> None:
+        """Commit every step so far, as `Writer.flush` does."""
+        self._check_open()
+        self._appender.flush()
+
+    def close(self, **options: Any) -> None:
+        """Commit every step, then close the env. If the commit fails, both stay open."""
+        if not self._is_closed:
+            self._appender.close()
+            self._is_running, self._is_closed = False, True
+            self.env.close(**options)
+
+    def __reduce__(self) -> NoReturn:
+        raise UsageError(
+            "a recorder cannot be pickled or copied; call record() in the process that steps it"
+        )
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise UsageError("this recorder is closed; call expstore.record again to record more")
+
+    def _refuse_step(self, reason: str) -> NoReturn:
+        self._check_open()
+        raise UsageError(f"cannot step: {reason}; call reset() first")
+
+    def _facts_for(self, seed: Any) -> Facts:
+        if seed is None:
+            return self._facts
+        if not hasattr(seed, "__index__") or not 0 <= seed < 2**64:
+            raise ArgumentError(
+                f"a recorded seed must be an integer from 0 to 2**64 - 1, got {seed!r}"
+            )
+        return self._facts | {"reset_seed": int(seed)}
+
+
+def now() -> int:
+    return time.time_ns() // 1000

@@ -1,0 +1,241 @@
+"""The recorder of a vector env, which stores the same true transitions in every autoreset mode."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
+
+from expstore.errors import ArgumentError, UnsupportedError
+from expstore.rollout.infos import info_of_lane, scalars_of
+from expstore.rollout.packing import Packed
+from expstore.rollout.recording import Facts, Recording, now
+from expstore.rollout.tape import Extras
+from expstore.schema.block import Block
+from expstore.schema.columns import Array
+from expstore.schema.episodes import END_FACTS, ENDED_AT, START_FACTS, STARTED_AT
+from expstore.writer.appender import Appender
+
+
+class _Start(NamedTuple):
+    """Episodes that started together."""
+
+    lanes: bytes
+    time: int
+    facts: Facts
+
+
+class _Note(NamedTuple):
+    """One step of every lane. Masks are bytes, with one for each lane."""
+
+    starts: list[_Start]  # Since the step before.
+    resetting: bytes
+    terminated: bytes
+    truncated: bytes
+    time: int
+    end_facts: dict[int, Facts] | None
+    extras: list[Extras] | None
+
+
+class VectorRecorder(Recording, VectorWrapper):
+    """Passes everything through unchanged, and stores each step. Made by `expstore.record`."""
+
+    def __init__(
+        self, env: VectorEnv[Any, Any, Any], appender: Appender, *, infos: bool = False
+    ) -> None:
+        VectorWrapper.__init__(self, env)
+        self._mode, self._lanes = autoreset_mode(env), env.num_envs
+        spaces = env.single_observation_space, env.single_action_space
+        self._start_recording(appender, _spec_of(env), spaces, env.num_envs, infos)
+        self._obs: Packed = None
+        self._starts: list[_Start] = []
+        self._no_lanes = bytes(env.num_envs)
+        # The lanes whose episode has ended, and which have not been reset since.
+        self._ended = self._no_lanes
+        self._is_in_episodes = False
+
+    def reset(
+        self, *, seed: Any = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        """Episodes that have not ended are left unfinished."""
+        self._check_open()
+        # Read first, because vector envs take the mask out of the options.
+        mask = np.array((options or {}).get("reset_mask", [True] * self._lanes), bool)
+        if mask.shape != (self._lanes,):
+            raise ArgumentError(f"reset_mask must have shape ({self._lanes},), got {mask.shape}")
+        if not self._is_running and not mask.all():
+            self._refuse_step("some envs have not begun an episode")
+        facts = [self._facts_for(lane_seed) for lane_seed in self._seeds(seed, mask)]
+        interrupted = mask & ~np.frombuffer(self._ended, bool) if self._is_running else mask
+        if self._is_in_episodes and interrupted.any():
+            self._tape.leave_unfinished(np.flatnonzero(interrupted).tolist())
+
+        self._is_running = False
+        result: tuple[Any, dict[str, Any]] = self.env.reset(seed=seed, options=options)
+        self._obs = self._tape.pack_obs(result[0])
+        if seed is None:
+            self._starts.append(_Start(mask.tobytes(), now(), self._facts))
+        else:
+            lanes = np.eye(self._lanes, dtype=bool)[mask]
+            self._starts += [
+                _Start(lane.tobytes(), now(), f) for lane, f in zip(lanes, facts, strict=True)
+            ]
+        self._ended = (np.frombuffer(self._ended, bool) & ~mask).tobytes()
+        self._is_running = self._is_in_episodes = True
+        return result
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        resetting = self._ended
+        if not self._is_running:
+            self._refuse_step("the envs have not begun an episode")
+        if self._mode is AutoresetMode.DISABLED and resetting != self._no_lanes:
+            ended = np.flatnonzero(np.frombuffer(resetting, bool)).tolist()
+            self._refuse_step(f"the episodes of envs {ended} have ended, and autoreset is disabled")
+        tape = self._tape
+        if len(tape.items) >= tape.limit or self._background.failure is not None:
+            tape.hand_over()
+        packed_actions = tape.pack_action(actions)
+
+        # If this step is not stored, the next must not be joined to the one before it.
+        self._is_running = False
+        result: tuple[Any, Any, Any, Any, dict[str, Any]] = self.env.step(actions)
+        obs, reward, terminated, truncated, infos = result
+        terminated, truncated = np.asarray(terminated, bool), np.asarray(truncated, bool)
+        done, time = terminated | truncated, now()
+        ended = done.tobytes()
+        next_obs = final_obs = tape.pack_obs(obs)
+        is_same_step = self._mode is AutoresetMode.SAME_STEP
+        if is_same_step and tape.obs and ended != self._no_lanes:
+            lanes = np.flatnonzero(done)
+            final_obs = tape.obs.patched(obs, lanes, [_final_obs(infos)[lane] for lane in lanes])
+
+        end_facts = None
+        if infos and ended != self._no_lanes:
+            end_facts = {
+                lane: scalars_of(self._info(infos, lane, done))
+                for lane in np.flatnonzero(done).tolist()
+            }
+        extras = self._extras(infos, done) if self._keeps_infos or self._annotations else None
+        note = _Note(
+            self._starts,
+            resetting,
+            terminated.tobytes(),
+            truncated.tobytes(),
+            time,
+            end_facts,
+            extras,
+        )
+        tape.items += (self._obs, packed_actions, tape.pack_reward(reward), final_obs, note)
+
+        restarted = ended if is_same_step else resetting
+        self._starts = [] if restarted == self._no_lanes else [_Start(restarted, time, self._facts)]
+        self._obs, self._ended = next_obs, self._no_lanes if is_same_step else ended
+        self._is_running = True
+        return result
+
+    def __enter__(self) -> VectorRecorder:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _seeds(self, seed: Any, mask: Array) -> list[Any]:
+        """The seed of each lane that is reset, where one alone would reproduce its episode."""
+        lanes = np.flatnonzero(mask).tolist()
+        if not isinstance(self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv) or seed is None:
+            # A native vector env may draw all its lanes from one generator.
+            return [None] * len(lanes)
+        if isinstance(seed, int):
+            return [seed + lane for lane in lanes]
+        if not hasattr(seed, "__len__") or len(seed) != self._lanes:
+            raise ArgumentError(f"seed must be an int or a list of {self._lanes}, got {seed!r}")
+        return [seed[lane] for lane in lanes]
+
+    def _info(self, infos: dict[str, Any], lane: int, done: Array) -> dict[str, Any]:
+        if self._mode is AutoresetMode.SAME_STEP and done[lane]:
+            infos = infos.get("final_info", infos)
+        return info_of_lane(infos, lane, self._lanes)
+
+    def _extras(self, infos: dict[str, Any], done: Array) -> list[Extras]:
+        is_step = [self._keeps_infos and not resetting for resetting in self._ended]
+        extras = self._tape.pack_infos(
+            self._info(infos, lane, done) if is_step[lane] else None for lane in range(self._lanes)
+        )
+        for lane_extras, annotated in zip(extras, self._annotations or (), strict=False):
+            lane_extras |= annotated
+        self._annotations = None
+        return extras
+
+    def _finish(self, block: Block, notes: list[Any]) -> tuple[Block, Array]:
+        lanes = self._lanes
+        starts, resetting, terminated, truncated, times, end_facts, extras = zip(
+            *notes, strict=True
+        )
+        block.values["terminated"], block.values["truncated"] = (
+            _masks(terminated),
+            _masks(truncated),
+        )
+        done = block.done
+        block.put(ENDED_AT, np.repeat(times, lanes)[done], done)
+        ends = {
+            step * lanes + lane: f
+            for step, by_lane in enumerate(end_facts)
+            if by_lane
+            for lane, f in by_lane.items()
+        }
+        block.put_at(END_FACTS, np.array(list(ends.values())), list(ends))
+
+        if events := [(step, *start) for step, since in enumerate(starts) for start in since]:
+            steps, masks, start_times, facts = zip(*events, strict=True)
+            event, lane = np.nonzero(_masks(masks).reshape(-1, lanes))
+            # Of several resets before one step, the last counts.
+            latest = np.full(block.rows, -1)
+            np.maximum.at(latest, np.array(steps)[event] * lanes + lane, event)
+            is_start = latest >= 0
+            block.put(STARTED_AT, np.array(start_times)[latest[is_start]], is_start)
+            block.put(START_FACTS, np.array(facts)[latest[is_start]], is_start)
+
+        self._tape.put_extras(
+            block,
+            (
+                row
+                for step, by_lane in enumerate(extras)
+                for row in enumerate(by_lane or (), step * lanes)
+            ),
+        )
+        is_transition = ~_masks(resetting)
+        return block.filter(is_transition), np.flatnonzero(is_transition) % lanes
+
+
+def autoreset_mode(env: VectorEnv[Any, Any, Any]) -> AutoresetMode:
+    # The attribute comes first: `metadata` is often one dict, shared by every env of a class.
+    mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+    if mode is None:
+        raise UnsupportedError(
+            "cannot tell when this vector env resets; set its metadata['autoreset_mode']"
+        )
+    return AutoresetMode(mode)
+
+
+def _spec_of(env: VectorEnv[Any, Any, Any]) -> EnvSpec | None:
+    inner = env.unwrapped
+    spec: EnvSpec | None = env.spec
+    if isinstance(inner, SyncVectorEnv | AsyncVectorEnv):
+        specs = inner.get_attr("spec")
+        ids = {lane_spec and lane_spec.id for lane_spec in specs}
+        spec = specs[0] if len(ids) == 1 else None
+    return spec
+
+
+def _final_obs(infos: dict[str, Any]) -> Any:
+    if "final_obs" not in infos:
+        raise UnsupportedError(
+            "this vector env resets in the same step but gives no info['final_obs']"
+        )
+    return infos["final_obs"]
+
+
+def _masks(masks: tuple[bytes, ...]) -> Array:
+    return np.frombuffer(b"".join(masks), bool)
