@@ -1,0 +1,75 @@
+import os
+import uuid
+
+# Before any client is imported: without these, S3 clients ask a cloud metadata address.
+for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
+    del os.environ[name]
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_ACCESS_KEY_ID="ambient-key",
+    AWS_SECRET_ACCESS_KEY="ambient-secret",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_ENDPOINT_URL="http://127.0.0.1:9",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    NO_PROXY="127.0.0.1,localhost",
+)
+
+import pytest  # noqa: E402
+from hypothesis import HealthCheck, settings  # noqa: E402
+
+from tests.support.places import Place  # noqa: E402
+from tests.support.s3 import BUCKET, S3Server  # noqa: E402
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    server = S3Server()
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def s3(s3_server):
+    yield s3_server
+    s3_server.intercept = None
+
+
+@pytest.fixture
+def s3_place(s3):
+    return Place(f"s3://{BUCKET}/{uuid.uuid4().hex}/run [1] é", s3.options)
+
+
+@pytest.fixture
+def local_place(tmp_path):
+    return Place(str(tmp_path / "run [1] é"))
+
+
+@pytest.fixture
+def memory_place():
+    return Place.in_memory()
+
+
+@pytest.fixture(params=["local", "memory", "s3"])
+def place(request):
+    """Where a store can be made, on each file system in turn."""
+    return request.getfixturevalue(f"{request.param}_place")
+
+
+@pytest.fixture(params=["parquet", "jsonl"])
+def format(request):
+    return request.param
+
+
+@pytest.fixture
+def store(local_place):
+    return local_place.open("a")

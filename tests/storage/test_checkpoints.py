@@ -1,0 +1,63 @@
+import polars as pl
+import pytest
+from polars.testing import assert_frame_equal
+
+import expstore
+from expstore.storage import checkpoints
+from tests.support.batches import assert_holds, assert_same, steps
+
+
+@pytest.fixture
+def long_log(memory_place, monkeypatch):
+    """Three levels of checkpoints, over episodes that span commits and tags that change type."""
+    monkeypatch.setattr(checkpoints, "LENGTHS", (4, 16, 64))
+    with memory_place.open("a").writer() as writer:
+        for number in range(75):
+            writer.write(steps(1, number, ends="truncated" if number % 7 == 6 else None))
+            writer.write_episode(steps(1), tags={"mixed": [True, 2, 3.5, "four"][number // 20]})
+            writer.flush()
+    return memory_place
+
+
+def answers(store):
+    return store.episodes().collect(), store.ring().all(), store.files()
+
+
+def assert_same_answers(left, right):
+    assert_frame_equal(left[0], right[0])
+    assert_same(left[1], right[1])
+    assert left[2] == right[2]
+
+
+def test_checkpoints_change_no_answer(long_log):
+    with_checkpoints = [answers(long_log.open(version=version)) for version in (None, 63, 40, 3)]
+    for path in long_log.paths("_checkpoints"):
+        long_log.remove(path)
+    for version, expected in zip((None, 63, 40, 3), with_checkpoints, strict=True):
+        assert_same_answers(answers(long_log.open(version=version)), expected)
+    assert set(with_checkpoints[0][0]["mixed"]) == {None, "true", "2", "3.5", "four"}
+
+
+def test_a_folded_entry_is_not_read(long_log):
+    for version in range(1, 70):
+        long_log.write(f"_log/{version:012}.json", b"unreadable")
+    assert_holds(long_log.open().where(pl.col("mixed").is_null()).read(), steps(75))
+
+
+@pytest.mark.parametrize("part", ["checkpoint", "manifest", "episodes"])
+def test_a_damaged_checkpoint_falls_back_to_the_log(long_log, part):
+    expected = answers(long_log.open())
+    for path in long_log.paths("_checkpoints"):
+        kind = (
+            "checkpoint" if "-" in path else "episodes" if path.endswith("parquet") else "manifest"
+        )
+        if kind == part:
+            long_log.write(path, long_log.read(path).replace(b"1", b"2"))
+    with pytest.warns(expstore.ExpstoreWarning, match="reading the log instead"):
+        assert_same_answers(answers(long_log.open()), expected)
+
+
+def test_a_reader_far_behind_catches_up(long_log):
+    store = long_log.open(version=1)
+    store.refresh()
+    assert_same_answers(answers(store), answers(long_log.open()))

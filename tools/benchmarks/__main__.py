@@ -1,0 +1,26 @@
+import argparse
+import importlib
+import os
+import platform
+from importlib.metadata import version
+
+BENCHMARKS = ("sampling", "disk", "recording", "memory")
+PACKAGES = ("expstore", "numpy", "pyarrow", "gymnasium", "cpprb", "stable-baselines3", "torchrl")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="tools/bench")
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(BENCHMARKS)}; all by default")
+    parser.add_argument("--scale", type=float, default=1.0, help="a fraction of the full sizes")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(BENCHMARKS):
+        parser.error(f"unknown benchmark {unknown.pop()!r}")
+
+    print(f"{platform.platform()}, {os.cpu_count()} cores, Python {platform.python_version()}")
+    print(", ".join(f"{name} {version(name)}" for name in PACKAGES))
+    for name in arguments.names or BENCHMARKS:
+        importlib.import_module(f"benchmarks.{name}").run(arguments.scale)
+
+
+if __name__ == "__main__":
+    main()

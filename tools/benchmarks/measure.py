@@ -1,0 +1,55 @@
+"""Timing contenders in turns, so that whatever else the machine does falls on all alike."""
+
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+# On the checkout's disk, since /tmp may be memory.
+WORK = Path(__file__).parents[2] / ".bench"
+
+
+def scratch() -> tempfile.TemporaryDirectory[str]:
+    WORK.mkdir(exist_ok=True)
+    return tempfile.TemporaryDirectory(dir=WORK)
+
+
+def alternate(
+    contenders: Mapping[str, Callable[[], object]], *, rounds: int, calls: int = 1
+) -> dict[str, list[float]]:
+    """Seconds per call in each round, after one round to warm up."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds + 1):
+        for name, work in contenders.items():
+            started = time.perf_counter()
+            for _ in range(calls):
+                work()
+            times[name].append((time.perf_counter() - started) / calls)
+    return {name: seconds[1:] for name, seconds in times.items()}
+
+
+def report_times(
+    title: str, times: Mapping[str, list[float]], *, against: str, per: int = 1, unit: str = "µs"
+) -> None:
+    """The ratio is the median over rounds of a contender's time to that of `against`."""
+    scale = {"µs": 1e6, "ms": 1e3}[unit] / per
+    rows = []
+    for name, seconds in times.items():
+        ratios = sorted(own / base for own, base in zip(seconds, times[against], strict=True))
+        spread = f"{ratios[0]:.2f} to {ratios[-1]:.2f}"
+        rows.append(
+            (
+                name,
+                f"{statistics.median(seconds) * scale:,.2f}",
+                f"{statistics.median(ratios):.2f}",
+                spread,
+            )
+        )
+    report(title, ("", unit, f"ratio to {against}", "range"), rows)
+
+
+def report(title: str, header: tuple[str, ...], rows: list[tuple[str, ...]]) -> None:
+    print(f"\n{title}\n")
+    for row in (header, ("---",) * len(header), *rows):
+        print(f"| {' | '.join(row)} |", flush=True)

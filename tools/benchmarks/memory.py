@@ -1,0 +1,56 @@
+"""A process's peak memory while it records a million Atari steps."""
+
+import multiprocessing
+import os
+import sys
+
+import ale_py
+import numpy as np
+
+import expstore
+from benchmarks.measure import report, scratch
+
+LANES = 8
+PARTS = 10
+
+
+def run(scale: float) -> None:
+    # In a new process, with the allocator as users have it.
+    settings = {
+        name: os.environ.pop(name) for name in list(os.environ) if name.startswith("MALLOC_")
+    }
+    process = multiprocessing.get_context("spawn").Process(
+        target=_record, args=[int(1_000_000 * scale)]
+    )
+    process.start()
+    os.environ.update(settings)
+    process.join()
+    if process.exitcode:
+        sys.exit(process.exitcode)
+
+
+def _record(steps: int) -> None:
+    rng, rows = np.random.default_rng(0), []
+    with scratch() as folder:
+        env = expstore.record(ale_py.AtariVectorEnv("ms_pacman", LANES), folder)
+        env.reset(seed=0)
+        rows.append(("0", _peak()))
+        for part in range(1, PARTS + 1):
+            for _ in range(steps // PARTS // LANES):
+                env.step(rng.integers(env.single_action_space.n, size=LANES))
+            if part == PARTS:
+                env.close()
+            rows.append((f"{steps * part // PARTS:,}", _peak()))
+        info = expstore.open(folder).info()
+    title = (
+        f"Peak resident memory while recording {LANES} MsPacman envs ({info['steps']:,} transitions "
+        f"in {info['shards']} shards, {info['bytes'] / info['steps']:.0f} bytes each)"
+    )
+    report(title, ("steps", "MiB"), rows)
+
+
+def _peak() -> str:
+    # Not ru_maxrss, which on Linux starts from the parent's.
+    with open("/proc/self/status") as status:
+        kibibytes = next(line for line in status if line.startswith("VmHWM")).split()[1]
+    return f"{int(kibibytes) / 1024:.0f}"

@@ -1,0 +1,51 @@
+"""Real rollouts with random actions, as plain arrays that owe nothing to expstore."""
+
+from typing import Any
+
+import ale_py
+import gymnasium as gym
+import numpy as np
+
+from benchmarks.measure import WORK
+
+Transitions = dict[str, np.ndarray]
+COLUMNS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
+
+
+def atari_env(game: str) -> gym.Env[Any, Any]:
+    """The usual DQN preprocessing: stacks of four grey 84x84 frames."""
+    gym.register_envs(ale_py)
+    env = gym.wrappers.AtariPreprocessing(gym.make(f"ALE/{game}-v5", frameskip=1))
+    return gym.wrappers.FrameStackObservation(env, 4)
+
+
+def mujoco(id: str, steps: int) -> Transitions:
+    """In float32. Cached, since a million steps take minutes to simulate."""
+    path = WORK / f"{id}-{steps}.npz"
+    if not path.exists():
+        made = roll_out(gym.make(id), steps)
+        WORK.mkdir(exist_ok=True)
+        narrow = {
+            name: a.astype(np.float32) if a.dtype.kind == "f" else a for name, a in made.items()
+        }
+        np.savez(path.with_suffix(".part.npz"), **narrow)
+        path.with_suffix(".part.npz").rename(path)
+    return dict(np.load(path))
+
+
+def roll_out(env: gym.Env[Any, Any], steps: int) -> Transitions:
+    env.action_space.seed(0)
+    obs, _ = env.reset(seed=0)
+    rows = []
+    for _ in range(steps):
+        action = env.action_space.sample()
+        next_obs, reward, terminated, truncated, _ = env.step(action)
+        rows.append((obs, action, reward, next_obs, terminated, truncated))
+        obs = env.reset()[0] if terminated or truncated else next_obs
+    return dict(zip(COLUMNS, map(np.array, zip(*rows, strict=True)), strict=True))
+
+
+def check_same(actual: Transitions, expected: Transitions) -> None:
+    """A figure counts only if the data is right."""
+    for name, values in expected.items():
+        np.testing.assert_array_equal(actual[name], values, err_msg=name, strict=True)

@@ -1,0 +1,22 @@
+# Sourced by the scripts beside it. `use_environment NAME EXTRAS` puts .venvs/NAME on the PATH,
+# after building it if it is missing or pyproject.toml has changed.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+
+use_environment() {
+    local venv="$root/.venvs/$1" python="${PYTHON:-python3}"
+    if ! cmp -s "$root/pyproject.toml" "$venv/built-from"; then
+        if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
+            echo "expstore needs Python 3.11 or later; name one with PYTHON=python3.11" >&2
+            return 1
+        fi
+        echo "Installing expstore[$2] into .venvs/$1 ..." >&2
+        "$python" -m venv --clear "$venv"
+        if ! "$venv/bin/python" -m pip install --editable "$root[$2]" >"$venv/install.log" 2>&1; then
+            tail -n 30 "$venv/install.log" >&2
+            return 1
+        fi
+        cp "$root/pyproject.toml" "$venv/built-from"
+    fi
+    export PATH="$venv/bin:$PATH"
+}
