@@ -7,7 +7,7 @@ from collections.abc import Collection
 from typing import Protocol
 
 from expstore.schema.block import Block
-from expstore.schema.columns import Column, Schema
+from expstore.schema.columns import BUILT_IN, Column, Schema
 from expstore.schema.nesting import is_under, with_root
 from expstore.storage.files import Upload
 from expstore.storage.parquet import ParquetEncoder
@@ -78,6 +78,8 @@ class ShardBuilder:
 
 
 def _is_compressed(column: Column, compress: Collection[str]) -> bool:
+    if column in BUILT_IN:
+        return False
     names = [column.name]
     if column.path[0] == "final_obs":
         names += [with_root(column.name, root) for root in ("obs", "next_obs")]

@@ -43,8 +43,8 @@ def _record(steps: int) -> None:
             rows.append((f"{steps * part // PARTS:,}", _peak()))
         info = expstore.open(folder).info()
     title = (
-        f"Peak resident memory while recording {LANES} MsPacman envs ({info['steps']:,} transitions "
-        f"in {info['shards']} shards, {info['bytes'] / info['steps']:.0f} bytes each)"
+        f"Peak resident memory while recording {LANES} MsPacman envs ({info['steps']:,} "
+        f"transitions in {info['shards']} shards, {info['bytes'] / info['steps']:.0f} bytes each)"
     )
     report(title, ("steps", "MiB"), rows)
 

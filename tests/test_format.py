@@ -1,0 +1,126 @@
+"""Real output against schemas/, read with no help from expstore."""
+
+import base64
+import hashlib
+import json
+import re
+from pathlib import Path
+
+import duckdb
+import gymnasium as gym
+import jsonschema
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from referencing import Registry, Resource
+
+import expstore
+from tests.support.batches import ROOT, steps
+from tests.support.envs import Sampling
+
+SCHEMAS = {path.name: json.loads(path.read_text()) for path in (ROOT / "schemas").glob("*.json")}
+PIXELS = np.arange(5 * 6, dtype=np.uint8).reshape(5, 2, 3)
+
+
+def validate(text, name):
+    def close(schema):
+        """Readers ignore unknown keys, but what we write must all be in the schema."""
+        return schema | {"unevaluatedProperties": False}
+
+    registry = Registry().with_resources(
+        (key, Resource.from_contents(s)) for key, s in SCHEMAS.items()
+    )
+    document = json.loads(text, parse_constant=pytest.fail)
+    jsonschema.validate(document, close(SCHEMAS[f"{name}.schema.json"]), registry=registry)
+    return document
+
+
+def spec_table(heading):
+    """The column names and types in the first table after a heading of the spec."""
+    section = (ROOT / "schemas/README.md").read_text().partition(f"\n## {heading}\n")[2]
+    table = re.search(r"(\|.*\n)+", section)[0]
+    return dict(re.findall(r"^\| `(\w+)` \| (.+?) \|", table, re.MULTILINE))
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("format")
+    store = expstore.open(root, "a")
+    for format in ("parquet", "jsonl"):
+        with store.writer(format=format, compress=["action"], tags={"format": format}) as writer:
+            odd = np.float32([np.nan, -np.nan, np.inf, -0.0, 0.1])
+            for _ in range(17):
+                writer.write(steps(5, ends="truncated") | {"pixels": PIXELS, "odd": odd})
+                writer.flush()
+    spaces = gym.spaces.Dict(
+        a=gym.spaces.Text(3), b=gym.spaces.Tuple([gym.spaces.MultiDiscrete([2, 3])])
+    )
+    for env in (lambda: Sampling(spaces), "CartPole-v1"):
+        expstore.collect(env, store, episodes=1, keep_steps=False)
+    return Path(root)
+
+
+def test_entries_and_checkpoints_match_their_schemas_and_their_files(root):
+    entries = [validate(path.read_text(), "entry") for path in sorted(root.glob("_log/*"))]
+    [checkpoint_path] = root.glob("_checkpoints/*-*.json")
+    assert checkpoint_path.stem.endswith(
+        hashlib.sha256(checkpoint_path.read_bytes()).hexdigest()[:16]
+    )
+    checkpoint = validate(checkpoint_path.read_text(), "entry")
+    manifest = validate((root / checkpoint["manifest"]["path"]).read_text(), "manifest")
+    assert [shard["path"] for shard in manifest["steps"]] == [
+        shard["path"] for entry in entries[:32] for shard in entry.get("steps", [])
+    ]
+    for entry in [*entries, checkpoint]:
+        for file in entry.get("steps", []) + entry.get("episodes", []):
+            data = (root / file["path"]).read_bytes()
+            assert (len(data), hashlib.sha256(data).hexdigest()) == (file["bytes"], file["sha256"])
+
+
+def test_tables_have_the_columns_in_the_spec(root):
+    for heading, pattern in (("Steps", "steps/*.parquet"), ("Episodes", "episodes/*")):
+        expected = spec_table(heading)
+        assert len(expected) >= 4
+        for path in root.glob(pattern):
+            types = {field.name: str(field.type) for field in pq.read_schema(path)}
+            assert {name: types[name] for name in expected} == expected
+            assert heading == "Steps" or types.keys() - expected.keys() <= {"format"}
+
+
+def test_a_parquet_shard_is_plain_parquet(root):
+    path = next(root.glob("steps/*.parquet"))
+    footer = validate(pq.read_metadata(path).metadata[b"expstore"], "footer")
+    assert {"path": ["pixels"], "dtype": "uint8", "shape": [2, 3]} in footer["columns"]
+    schema = pq.read_schema(path)
+    assert (schema.field("obs").type, schema.field("pixels").type) == (
+        pa.list_(pa.float32(), 2),
+        pa.binary(6),
+    )
+    assert schema.field("final_obs").type == pa.list_(pa.float32())
+    obs = pq.read_metadata(path).row_group(0).column(2)
+    assert (obs.compression, "BYTE_STREAM_SPLIT" in obs.encodings, obs.statistics) == (
+        "ZSTD",
+        True,
+        None,
+    )
+
+    last = ([4, -4], [5, -5], PIXELS[4].tobytes())
+    assert pl.read_parquet(path).select("obs", "final_obs", "pixels").row(4) == last
+    assert duckdb.sql(f"SELECT obs, final_obs, pixels FROM '{path}' WHERE t = 4").fetchone() == last
+
+
+def test_a_jsonl_shard_is_strict_json(root):
+    path = next(root.glob("steps/*.jsonl"))
+    lines = [validate(line, "step") for line in path.read_text().splitlines()]
+    assert [line["odd"] for line in lines] == [
+        "NaN",
+        "NaN:ffc00000",
+        "Infinity",
+        -0.0,
+        float(np.float32(0.1)),
+    ]
+    assert [line.get("final_obs") for line in lines] == [None] * 4 + [[5, -5]]
+    for name, expected in (("pixels", PIXELS[4].tobytes()), ("action", np.int64(1).tobytes())):
+        assert pa.decompress(base64.b64decode(lines[4][name]), len(expected), "zstd") == expected
