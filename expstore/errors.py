@@ -32,6 +32,14 @@ class NotFoundError(ExpstoreError, KeyError, ValueError):
         return Exception.__str__(self)
 
 
+class VacuumedError(NotFoundError):
+    """The files of this version were removed by `vacuum`."""
+
+
+class TooLargeError(ExpstoreError, MemoryError):
+    """The result does not fit in memory."""
+
+
 class StorageError(ExpstoreError, OSError):
     """The file system failed."""
 
@@ -58,6 +66,10 @@ class StoreExistsError(StorageError, FileExistsError):
 
 class CommitUnknownError(StorageError, TimeoutError):
     """A commit may or may not have landed. A writer's next `flush()` finds out."""
+
+
+class StaleUploadError(StorageError):
+    """Files waited so long for their commit that a vacuum may have removed them."""
 
 
 class DamageError(StorageError, ValueError):

@@ -1,11 +1,12 @@
-"""Opening a store, and writing to it."""
+"""Opening a store, writing to it and looking after it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Mapping
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, Literal
 
-from expstore.arguments import seconds, whole_number
+from expstore.arguments import duration, seconds, whole_number
 from expstore.dataset.dataset import Dataset
 from expstore.errors import AccessDeniedError, ArgumentError
 from expstore.storage.folder import Folder
@@ -13,9 +14,18 @@ from expstore.storage.locations import Location, folder_at
 from expstore.storage.log import Log
 from expstore.storage.opening import open_state
 from expstore.storage.state import State
+from expstore.upkeep import history, repairing
+from expstore.upkeep.compaction import Compacted, Compaction
+from expstore.upkeep.examination import Examination
+from expstore.upkeep.vacuuming import Vacuum, Vacuumed
 from expstore.writer.appender import Appender
 from expstore.writer.options import MAX_BYTES, MAX_ROWS, MAX_SECONDS, WriterOptions
 from expstore.writer.writer import Writer
+
+if TYPE_CHECKING:
+    import polars as pl
+
+Progress = Callable[[int], None] | None
 
 
 class Store(Dataset):
@@ -30,12 +40,17 @@ class Store(Dataset):
 
     @property
     def _state(self) -> State:
-        self._pinned = self._pinned.at(self._pinned.log.own)
+        return self._show(self._pinned.at(self._pinned.log.own))
+
+    def _show(self, state: State) -> State:
+        # Another thread may have moved further on while this one was reading the log.
+        if state.version > self._pinned.version:
+            self._pinned = state
         return self._pinned
 
     def refresh(self) -> None:
         """Move on to the newest version. Datasets made before stay where they are."""
-        self._pinned = self._state.latest()
+        self._show(self._state.latest())
 
     def writer(
         self,
@@ -66,9 +81,106 @@ class Store(Dataset):
         )
         return Writer(Appender(self._writable_state(), options))
 
+    def log(self, limit: int | None = None) -> pl.DataFrame:
+        """A row for each commit up to this version, or for the last `limit`, oldest first."""
+        import polars as pl
+
+        limit = None if limit is None else whole_number("limit", limit)
+        return pl.DataFrame(list(history.describe(self._state, limit)))
+
+    def snapshots(self) -> dict[str, int]:
+        """The version of each snapshot, by name."""
+        return dict(self._state.snapshots)
+
+    def snapshot(self, name: str) -> int:
+        """Name the version that this store shows, and return it. `vacuum` keeps it readable.
+
+        Raises `ArgumentError` if the name belongs to another version.
+        """
+        state = self._writable_state()
+        history.name_version(state, name)
+        return state.version
+
+    def drop_snapshot(self, name: str) -> None:
+        """Forget a snapshot, so that `vacuum` may remove what only it needed."""
+        history.drop_name(self._writable_state(), name)
+
+    def delete(self, expr: pl.Expr) -> int:
+        """Delete the episodes that match at the newest version, and return how many.
+
+        Steps that a live writer adds to them later are deleted too. Earlier versions still have
+        them, and their steps leave the disk with `compact` and then `vacuum`.
+        """
+        from expstore.dataset import tables
+
+        return history.delete(self._newest_writable_state(), tables.Where(expr))
+
+    def compact(
+        self, *, max_rows: int = MAX_ROWS, max_bytes: int = MAX_BYTES, progress: Progress = None
+    ) -> Compacted:
+        """Merge small shards into Parquet shards of up to this size, and drop deleted steps.
+
+        No answer and no seeded batch changes. Each merge is its own commit, so an interrupted
+        compaction keeps what it has done. `progress` is called with each merge's shards.
+        """
+        limits = WriterOptions.checked(max_rows=max_rows, max_bytes=max_bytes)
+        compaction = Compaction(self._newest_writable_state(), limits.max_rows, limits.max_bytes)
+        return compaction.run(progress)
+
+    def vacuum(
+        self, older_than: timedelta | float = timedelta(days=7), *, dry_run: bool = False
+    ) -> Vacuumed:
+        """Remove shards that were replaced longer ago than this, a timedelta or seconds.
+
+        Versions that needed them then raise `VacuumedError`; snapshots are spared. Files that
+        were uploaded and never committed go too, once they are also an hour old. Files that
+        expstore did not write are never touched. A dry run works on a read-only store.
+        """
+        grace = duration("older_than", older_than)
+        if not dry_run:
+            self._writable_state()
+        vacuum = Vacuum(self._pinned.log, grace)
+        self.refresh()
+        return vacuum.run(self._state, dry_run=dry_run)
+
+    def verify(self, *, progress: Progress = None) -> None:
+        """Check the log, the checkpoints, and every byte and step of this version.
+
+        Raises `DamageError`, naming the files. `progress` is called for each shard.
+        """
+        Examination(self._state, progress).raise_problems()
+
+    def repair(
+        self,
+        *,
+        dry_run: bool = False,
+        confirm: Callable[[repairing.Repair], bool] | None = None,
+        progress: Progress = None,
+    ) -> repairing.Repair:
+        """Drop damaged files in a new commit, with every episode that had steps in them.
+
+        Returns what goes, which is false if the store is sound. Nothing changes in a dry run, or
+        if `confirm` is shown that and returns false. Raises `DamageError` for a damaged log entry.
+        """
+        if not dry_run:
+            self._writable_state()
+        self.refresh()
+        found = Examination(self._state, progress)
+        repair = repairing.plan(found)
+        if repair and not dry_run and (confirm is None or confirm(repair)):
+            repairing.carry_out(found)
+            # What it holds may have come from the checkpoints that were just replaced.
+            self._pinned = State.load(self._pinned.log)
+        return repair
+
     def __reduce__(self) -> tuple[Any, ...]:
         log = self._pinned.log
         return _reopen, (log.folder, log.timeout, self.version, self._writable)
+
+    def _newest_writable_state(self) -> State:
+        self._writable_state()
+        self.refresh()
+        return self._writable_state()
 
     def _writable_state(self) -> State:
         if not self._writable:
@@ -84,7 +196,7 @@ def open(
     uri: Location,
     mode: Literal["r", "a", "x"] = "r",
     *,
-    version: int | None = None,
+    version: int | str | None = None,
     storage_options: Mapping[str, Any] | None = None,
     timeout: float = 120.0,
     single_writer: bool = False,
@@ -92,7 +204,7 @@ def open(
     """Open the store at a local path, `s3://bucket/prefix`, or any other fsspec URI.
 
     Mode "r" reads a store that must exist, "a" also writes and creates it if needed, and "x"
-    creates one that must not exist. `version` reads the store as it was after that commit.
+    creates one that must not exist. `version`, a number or a snapshot's name, reads it as it was.
     `storage_options` go to fsspec. A write retries unreachable storage for `timeout` seconds.
     `single_writer` is your promise that no other writer runs, which a file system without an
     atomic create-if-absent needs.
@@ -104,7 +216,8 @@ def open(
             f"unknown mode {mode!r}; use 'r' to read, 'a' to append or 'x' to create"
         )
     if version is not None:
-        version = whole_number("version", version, least=0)
+        if not isinstance(version, str):
+            version = whole_number("version", version, least=0)
         if mode != "r":
             raise ArgumentError("an earlier version can only be read; use mode 'r'")
     log = Log(folder_at(uri, storage_options, single_writer), seconds("timeout", timeout))

@@ -70,13 +70,27 @@ def test_entries_and_checkpoints_match_their_schemas_and_their_files(root):
     )
     checkpoint = validate(checkpoint_path.read_text(), "entry")
     manifest = validate((root / checkpoint["manifest"]["path"]).read_text(), "manifest")
-    assert [shard["path"] for shard in manifest["steps"]] == [
+    assert [shard["path"] for change in manifest["changes"] for shard in change["steps"]] == [
         shard["path"] for entry in entries[:32] for shard in entry.get("steps", [])
     ]
     for entry in [*entries, checkpoint]:
         for file in entry.get("steps", []) + entry.get("episodes", []):
             data = (root / file["path"]).read_bytes()
             assert (len(data), hashlib.sha256(data).hexdigest()) == (file["bytes"], file["sha256"])
+
+
+def test_the_entries_of_upkeep_match_their_schema(store):
+    with store.writer(max_rows=1) as writer:
+        for _ in range(4):
+            writer.write_episode(steps(1))
+    store.snapshot("before")
+    store.drop_snapshot("before")
+    store.delete(pl.col("episode") == 0)
+    Path(store.files()[0]).write_bytes(b"")
+    store.repair(), store.compact(), store.vacuum(0)
+    entries = [validate(path.read_text(), "entry") for path in Path(store.uri).glob("_log/*")]
+    operations = SCHEMAS["entry.schema.json"]["properties"]["operation"]["enum"]
+    assert {entry["operation"] for entry in entries} == set(operations) - {"checkpoint"}
 
 
 def test_tables_have_the_columns_in_the_spec(root):
@@ -108,7 +122,9 @@ def test_a_parquet_shard_is_plain_parquet(root):
 
     last = ([4, -4], [5, -5], PIXELS[4].tobytes())
     assert pl.read_parquet(path).select("obs", "final_obs", "pixels").row(4) == last
-    assert duckdb.sql(f"SELECT obs, final_obs, pixels FROM '{path}' WHERE t = 4").fetchone() == last
+    assert duckdb.sql(f"SELECT obs, final_obs, pixels FROM '{path}' WHERE t = 4").fetchall() == [
+        last
+    ]
 
 
 def test_a_jsonl_shard_is_strict_json(root):

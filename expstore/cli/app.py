@@ -9,6 +9,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from expstore import __version__
+from expstore.cli import upkeep
 from expstore.cli.collect import collect
 from expstore.cli.demo import demo
 from expstore.cli.info import info
@@ -17,7 +18,7 @@ from expstore.cli.query import query
 from expstore.errors import ExpstoreError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _command in (demo, collect, info, query):
+for _command in (demo, collect, info, query, *upkeep.COMMANDS):
     app.command()(_command)
 
 
@@ -59,7 +60,7 @@ def main() -> NoReturn:
         complain("error", f"{error.format_message().rstrip('.')}; see '{command} --help'")
         code = 2
     except _Stopped as stopped:
-        complain("stopped", "interrupted; any steps collected so far are stored")
+        complain("stopped", f"by {signal.Signals(stopped.args[0]).name}")
         code = 128 + stopped.args[0]
     except BrokenPipeError:
         # The reader has seen enough, as `head` does. Python would complain again at exit.

@@ -1,14 +1,25 @@
 """Arguments that several commands take."""
 
+from __future__ import annotations
+
 import json
-from typing import Annotated, Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+import expstore
 from expstore.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from expstore import Store
 
 StoreUri = Annotated[str, typer.Argument(metavar="STORE", help="A local path or an s3:// URI.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+AtVersion = Annotated[
+    str | None,
+    typer.Option("--version", metavar="NUMBER|SNAPSHOT", help="Read the store as it was."),
+]
 StorageOptions = Annotated[
     list[str] | None,
     typer.Option(
@@ -19,16 +30,41 @@ StorageOptions = Annotated[
 ]
 
 
-def pairs(flag: str, items: list[str] | None) -> dict[str, Any]:
-    """NAME=VALUE arguments. A value is JSON if it is spelled just as JSON would, and else text."""
-    parsed = {}
+def existing_store(
+    uri: str,
+    storage_option: list[str] | None,
+    *,
+    version: str | None = None,
+    writable: bool = False,
+) -> Store:
+    options = storage_options_of(storage_option)
+    at = int(version) if version and version.isdecimal() else version
+    store = expstore.open(uri, version=at, storage_options=options)
+    # Only now, because mode "a" would make a store of a mistyped path.
+    return expstore.open(uri, "a", storage_options=options) if writable else store
+
+
+def storage_options_of(items: list[str] | None) -> dict[str, Any]:
+    pairs = _pairs("--storage-option", items)
+    return {
+        name: text if name in ("key", "secret", "token") else _value(text) for name, text in pairs
+    }
+
+
+def tags_of(items: list[str] | None) -> dict[str, Any]:
+    from expstore.schema.episodes import as_scalar
+
+    values = ((name, text, as_scalar(_value(text))) for name, text in _pairs("--tag", items))
+    return {name: text if value is None else value for name, text, value in values}
+
+
+def _pairs(flag: str, items: list[str] | None) -> Iterator[tuple[str, str]]:
     for item in items or ():
         name, equals, text = item.partition("=")
         if not name or not equals:
             # The item is not repeated, since it may be a secret.
             raise ArgumentError(f"{flag} takes NAME=VALUE")
-        parsed[name] = text if name in ("key", "secret", "token") else _value(text)
-    return parsed
+        yield name, text
 
 
 def _value(text: str) -> Any:

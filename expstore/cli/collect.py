@@ -4,14 +4,17 @@ import os
 import pkgutil
 import sys
 import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 import typer
 
 import expstore
-from expstore.cli.arguments import AsJson, StorageOptions, StoreUri, pairs
+from expstore.cli.arguments import AsJson, StorageOptions, StoreUri, storage_options_of, tags_of
 from expstore.cli.output import progress_bar, say, to_json
-from expstore.errors import ArgumentError
+from expstore.errors import ArgumentError, ExpstoreError, WorkerError
 
 
 def collect(
@@ -48,9 +51,10 @@ def collect(
         raise ArgumentError("give either --steps or --episodes, to say how much to collect")
     limits = {"max_rows": max_rows, "max_bytes": max_bytes, "max_seconds": max_seconds}
     options: dict[str, Any] = {name: limit for name, limit in limits.items() if limit is not None}
-    storage_options = pairs("--storage-option", storage_option)
+    storage_options = storage_options_of(storage_option)
     started = time.monotonic()
-    with progress_bar("steps" if episodes is None else "episodes", steps or episodes) as advance:
+    unit = "steps" if episodes is None else "episodes"
+    with _users_code(), progress_bar(unit, steps or episodes) as advance:
         dataset = expstore.collect(
             env,
             # A bare URI is opened only once the other arguments have proved right.
@@ -67,7 +71,7 @@ def collect(
             infos=infos,
             progress=advance,
             format=format,
-            tags=pairs("--tag", tag),
+            tags=tags_of(tag),
             **options,
         )
     table = dataset.episodes().collect()
@@ -90,11 +94,25 @@ def collect(
     )
 
 
+@contextmanager
+def _users_code() -> Iterator[None]:
+    try:
+        yield
+    except ExpstoreError:
+        raise
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        raise WorkerError(
+            f"the policy or the env failed with {type(error).__name__}: {error} "
+            f"(in {place.filename}, line {place.lineno})"
+        ) from error
+
+
 def _load(name: str) -> Any:
     sys.path.insert(0, os.getcwd())
     try:
         return pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
+    except (ImportError, AttributeError, ValueError, SyntaxError) as error:
         raise ArgumentError(
             f"cannot load the policy {name!r} ({error}); give it as module:attribute"
         ) from error

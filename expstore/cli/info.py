@@ -2,14 +2,18 @@
 
 from typing import Any
 
-import expstore
-from expstore.cli.arguments import AsJson, StorageOptions, StoreUri, pairs
+from expstore.cli.arguments import AsJson, AtVersion, StorageOptions, StoreUri, existing_store
 from expstore.cli.output import print_table, say, size_text, to_json
 
 
-def info(store: StoreUri, storage_option: StorageOptions = None, as_json: AsJson = False) -> None:
+def info(
+    store: StoreUri,
+    version: AtVersion = None,
+    storage_option: StorageOptions = None,
+    as_json: AsJson = False,
+) -> None:
     """Show what a store holds. It reads no step shard."""
-    summary = expstore.open(store, storage_options=pairs("--storage-option", storage_option)).info()
+    summary = existing_store(store, storage_option, version=version).info()
     if as_json:
         print(to_json(summary))
     else:

@@ -28,8 +28,8 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def say(text: str = "", style: str = "") -> None:
-    Console(soft_wrap=True).print(Text(printable(text), style))
+def say(text: str = "", style: str = "", *, stderr: bool = False) -> None:
+    Console(stderr=stderr, soft_wrap=True).print(Text(printable(text), style))
 
 
 def complain(kind: str, message: object) -> None:

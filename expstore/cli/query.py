@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 import typer
 
-import expstore
-from expstore.cli.arguments import AsJson, StorageOptions, StoreUri, pairs
+from expstore.cli.arguments import AsJson, AtVersion, StorageOptions, StoreUri, existing_store
 from expstore.cli.output import complain, print_frame, printable, progress_bar, to_json
 from expstore.errors import ArgumentError, StorageError
 
@@ -37,6 +36,7 @@ def query(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace the file if it exists.")
     ] = False,
+    version: AtVersion = None,
     storage_option: StorageOptions = None,
     as_json: AsJson = False,
 ) -> None:
@@ -44,7 +44,7 @@ def query(
     format = _chosen_format("json" if as_json else format, output)
     if output and output.exists() and not overwrite:
         raise ArgumentError(f"{output} exists; choose another name, or pass --overwrite")
-    opened = expstore.open(store, storage_options=pairs("--storage-option", storage_option))
+    opened = existing_store(store, storage_option, version=version)
     with progress_bar("querying"):
         frame = opened.sql(sql)
 

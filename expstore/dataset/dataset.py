@@ -12,10 +12,10 @@ import pyarrow as pa
 
 from expstore.arguments import whole_number
 from expstore.dataset.arrays import read_batch
-from expstore.dataset.projection import Columns, Projection
+from expstore.dataset.projection import Projection
 from expstore.dataset.selection import Selection
 from expstore.errors import NotFoundError
-from expstore.schema.columns import Array, Schema
+from expstore.schema.columns import Array, Columns, Schema
 from expstore.schema.nesting import Batch
 from expstore.storage.documents import Document
 from expstore.storage.folder import Folder

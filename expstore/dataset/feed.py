@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from expstore.dataset.projection import Columns, Projection
+from expstore.dataset.projection import Projection
 from expstore.dataset.selection import Selection, overlapping
 from expstore.dataset.transitions import stored_columns
+from expstore.errors import ArgumentError
 from expstore.replay.source import Delivery
 from expstore.schema.block import Block
 from expstore.schema.casting import convert, declared_dtypes
-from expstore.schema.columns import EPISODE, Array, Column, T, select
-from expstore.schema.nesting import lookup, with_root
+from expstore.schema.columns import EPISODE, Array, Column, Columns, T, select
+from expstore.schema.nesting import lookup
 from expstore.storage.entry import Shard
 from expstore.storage.state import State
 
@@ -37,60 +38,54 @@ class Feed:
         self._select_at = select_at
         self._wanted = list(columns) if isinstance(columns, Iterator) else columns
         self._dtypes, self._fill = declared_dtypes(dtypes), fill
+        if self._dtypes.keys() & {"episode", "t"}:
+            raise ArgumentError("a ring's episode and t are always int64; leave them out of dtypes")
         self._projection: Projection | None = None
-        # The selection at the newest state, and the part of it that is being delivered.
-        self._selected = self._pending = first
-        self._delivered = 0
-        # Every episode that was ever selected, and how many of its steps.
-        self._known_ids, self._known_steps = first.ids, first.stop
+        self._selected = first
+        # The last selection that was delivered in full.
+        self._settled: Selection | None = None
+        # Every episode that was ever selected, and how many of its steps the ring has had.
+        self._ids, self._steps = first.ids, np.zeros_like(first.stop)
 
-    def deliveries(self, capacity: int | None, *, refresh: bool) -> Iterator[Delivery]:
-        # What an error cut short comes first.
-        yield from self._deliver(capacity)
-        if refresh and self._advance():
-            yield from self._deliver(capacity)
+    def poll(self, capacity: int | None, *, refresh: bool) -> Delivery | None:
+        if refresh and (state := self._selected.state.latest()) is not self._selected.state:
+            self._select(state)
+        if self._settled is self._selected:
+            return None
+        pending = self._pending()
+        if not pending.rows:
+            self._settled = self._selected
+            return None
+        # Rows that would be evicted at once are not read at all.
+        rows = min(pending.rows, capacity or pending.rows)
+        projection = self._projection or self._project(pending)
+        columns = [self._as_held(column) for column in projection.columns]
+        return Delivery(columns, rows, self._blocks(pending, projection, rows))
 
-    def acknowledge(self, rows: int) -> None:
-        self._delivered += rows
+    def acknowledge(self, block: Block) -> None:
+        episode = block["episode"]
+        ends_run = np.append(episode[1:] != episode[:-1], True)
+        at = np.minimum(np.searchsorted(self._ids, episode[ends_run]), len(self._ids) - 1)
+        np.maximum.at(self._steps, at, block["t"][ends_run] + 1)
 
-    def _advance(self) -> bool:
-        before = self._selected
-        state = before.state.latest()
-        if state is before.state:
-            return False
-        now = self._select_at(state)
-        ids = np.union1d(self._known_ids, now.ids)
+    def _select(self, state: State) -> None:
+        selected = self._select_at(state)
+        ids = np.union1d(self._ids, selected.ids)
         steps = np.zeros_like(ids)
-        steps[np.searchsorted(ids, self._known_ids)] = self._known_steps
-        at = np.searchsorted(ids, now.ids)
-        grown = now.stop > steps[at]
+        steps[np.searchsorted(ids, self._ids)] = self._steps
+        self._selected, self._ids, self._steps = selected, ids, steps
 
-        # An episode that a filter lets in only now, say once it ends, has steps in older shards.
-        joined = np.setdiff1d(now.ids[grown], before.ids, assume_unique=True)
-        revisited = {shard.file.path for shard in overlapping(state.shards, joined)}
-        candidates = [
-            shard
-            for shard in state.shards
-            if shard.commit > before.state.version or shard.file.path in revisited
-        ]
-        self._pending = Selection(
-            state, now.ids[grown], steps[at][grown], now.stop[grown], candidates
-        )
-        steps[at] = np.maximum(steps[at], now.stop)
-        self._selected, self._delivered = now, 0
-        self._known_ids, self._known_steps = ids, steps
-        return True
-
-    def _deliver(self, capacity: int | None) -> Iterator[Delivery]:
-        pending = self._pending
-        if capacity is not None:
-            # Rows that would be evicted at once are not read at all.
-            self._delivered = max(self._delivered, pending.rows - capacity)
-        rows = pending.rows - self._delivered
-        if rows:
-            projection = self._projection or self._project(pending)
-            columns = [self._as_held(column) for column in projection.columns]
-            yield Delivery(columns, rows, self._blocks(projection, rows))
+    def _pending(self) -> Selection:
+        now, before = self._selected, self._settled
+        steps = self._steps[np.searchsorted(self._ids, now.ids)]
+        grown = now.stop > steps
+        shards = now.state.shards
+        if before is not None:
+            # Only an episode that a filter lets in late, say once it ends, needs older shards.
+            joined = np.setdiff1d(now.ids[grown], before.ids, assume_unique=True)
+            needed = {shard.file.path for shard in overlapping(shards, joined)}
+            shards = [s for s in shards if s.commit > before.state.version or s.file.path in needed]
+        return Selection(now.state, now.ids[grown], steps[grown], now.stop[grown], shards)
 
     def _project(self, selection: Selection) -> Projection:
         """Columns are chosen with the first rows, since a store may start out empty."""
@@ -100,25 +95,28 @@ class Feed:
         return self._projection
 
     def _as_held(self, column: Column) -> Column:
-        is_derived = column.path[0] in ("next_obs", "final_obs")
-        dtype = lookup(self._dtypes, with_root(column.name, "obs") if is_derived else column.name)
+        dtype = lookup(self._dtypes, column.source)
         return column if dtype is None else replace(column, dtype=dtype)
 
-    def _blocks(self, projection: Projection, rows: int) -> Iterator[Block]:
+    def _blocks(self, pending: Selection, projection: Projection, rows: int) -> Iterator[Block]:
         """The last `rows` of the pending selection."""
-        pending = self._pending
         columns = stored_columns(pending.state.schema, [EPISODE, T, *projection.columns])
-        shards, surplus = _last_shards(pending, rows) if self._delivered else (None, 0)
+        shards, surplus = _last_shards(pending, rows) if rows < pending.rows else (None, 0)
         for block in pending.blocks(columns, verify=True, shards=shards):
             skipped = min(surplus, block.rows)
             surplus -= skipped
             if skipped < block.rows:
                 yield self._dense(block.slice(skipped, block.rows), projection, columns)
+        self._steps[np.searchsorted(self._ids, pending.ids)] = pending.stop
+        self._settled = self._selected
 
     def _dense(self, block: Block, projection: Projection, columns: list[Column]) -> Block:
         dense = Block(block.rows)
+        held = {column.source for column in projection.columns}
         for column in columns:
             name = column.name
+            if column.path[0] == "obs" and name not in held:
+                continue  # Read only to tell which rows have a successor.
             if column.path[0] != "final_obs":
                 dense.put(name, self._converted(column, projection.dense(block, column)))
             elif name in block.values:

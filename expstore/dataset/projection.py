@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +10,7 @@ from expstore.dataset.selection import Selection
 from expstore.errors import ArgumentError, SchemaError
 from expstore.schema.block import Block
 from expstore.schema.casting import convert
-from expstore.schema.columns import Array, Column, select
-from expstore.schema.nesting import with_root
-
-Columns = str | Iterable[str] | None
+from expstore.schema.columns import Array, Column, Columns, select
 
 
 @dataclass(frozen=True)
@@ -41,25 +38,20 @@ class Projection:
             c for c in schema.values() if c.name not in fills and (strings or not c.is_string)
         ]
         names = {*fills, *(column.name for column in selection.without_nulls(unfilled))}
-        following = [c.name for c in schema.observations("next_obs") if _source(c) in names]
+        following = [c.name for c in schema.observations("next_obs") if c.source in names]
         names |= {*following, "has_next"} if following else set()
         return Projection([c for name, c in schema.readable.items() if name in names], fills)
 
     def dense(self, block: Block, column: Column) -> Array:
         if block.is_full(column.name):
             return block[column.name]
-        source = _source(column)
+        source = column.source
         if source not in self.fills:
             raise SchemaError(
                 f"column {column.name!r} has nulls, which a NumPy array cannot hold; "
-                f"pass fill={{{source!r}: value}}, or leave the column out"
+                f"ask for the batch or ring with fill={{{source!r}: value}}, or without the column"
             )
         return block.filled(column, self.fills[source])
-
-
-def _source(column: Column) -> str:
-    is_derived = column.path[0] in ("next_obs", "final_obs")
-    return with_root(column.name, "obs") if is_derived else column.name
 
 
 def _fill_value(column: Column, value: Any) -> Array:

@@ -36,7 +36,12 @@ class Selection:
 
     @cached_property
     def rows(self) -> int:
-        return int((self.stop - self.start).sum())
+        lengths = self.stop - self.start
+        if lengths.sum(dtype=float) >= 2**62:
+            raise DamageError(
+                f"{self.state.log.folder.uri} is damaged: its episodes are impossibly long"
+            )
+        return int(lengths.sum())
 
     @cached_property
     def shards(self) -> list[Shard]:
@@ -57,17 +62,21 @@ class Selection:
     ) -> Iterator[Block]:
         """The selected rows of `shards`, or of all, in the order they were committed."""
         folder = self.state.log.folder
+        keep = None if self.fills_its_shards else self.contains
+        chosen = self.shards if shards is None else shards
         rows = 0
-        for block in read_blocks(
-            folder,
-            self.state.schema,
-            self.shards if shards is None else shards,
-            columns,
-            keep=None if self.fills_its_shards else self._contains,
-            verify=verify,
-        ):
-            rows += block.rows
-            yield block
+        try:
+            for block in read_blocks(
+                folder, self.state.schema, chosen, columns, keep=keep, verify=verify
+            ):
+                rows += block.rows
+                if rows > self.rows:
+                    break
+                yield block
+        except DamageError:
+            # A file that is gone may have been vacuumed since this version was opened.
+            self.state.latest().check_not_vacuumed(self.state.version)
+            raise
         if shards is None and rows != self.rows:
             raise DamageError(
                 f"{folder.uri} is damaged: its shards hold {rows:,} of these episodes' steps, "
@@ -92,14 +101,18 @@ class Selection:
         blocks = self.blocks([column], verify=False, shards=with_nulls)
         return all(block.is_full(column.name) for block in blocks)
 
-    def _contains(self, keys: Block) -> Array:
-        at = self.positions(keys["episode"])
-        found: Array = (self.ids[at] == keys["episode"]) & (keys["t"] >= self.start[at])
+    def contains(self, keys: Block) -> Array:
+        episode, t = keys["episode"], keys["t"]
+        if not len(self.ids):
+            return np.zeros(keys.rows, bool)
+        at = self.positions(episode)
+        found: Array = (self.ids[at] == episode) & (self.start[at] <= t) & (t < self.stop[at])
         return found
 
 
 def overlapping(shards: Sequence[Shard], ids: Array) -> list[Shard]:
-    """The shards whose range of episodes includes any of these sorted ids."""
-    before = np.searchsorted(ids, [shard.first_episode for shard in shards], "left")
-    through = np.searchsorted(ids, [shard.last_episode for shard in shards], "right")
-    return [shard for shard, is_hit in zip(shards, through > before, strict=True) if is_hit]
+    """The shards whose ranges of episodes include any of these sorted ids."""
+    ranges = [(number, *ends) for number, shard in enumerate(shards) for ends in shard.episodes]
+    numbers, firsts, lasts = np.array(ranges, np.int64).reshape(-1, 3).T
+    is_hit = np.searchsorted(ids, lasts, "right") > np.searchsorted(ids, firsts, "left")
+    return [shards[number] for number in np.unique(numbers[is_hit])]

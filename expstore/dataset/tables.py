@@ -7,13 +7,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 from polars.io.plugins import register_io_source
 
 from expstore.dataset.selection import Selection
 from expstore.dataset.transitions import transitions
-from expstore.errors import ArgumentError, QueryError
+from expstore.errors import ArgumentError, ExpstoreError, QueryError
 from expstore.schema.block import Block
 from expstore.schema.columns import Array, Column, dtype_name
 from expstore.schema.episodes import BUILT_IN, HIDDEN
@@ -34,9 +35,15 @@ class Where:
             )
 
     def __call__(self, episodes: pa.Table) -> Array:
+        if not len(episodes):
+            # An empty store has no tags yet, and a learner may start before its actors.
+            return np.empty(0, np.int64)
         with _query_errors():
-            kept = episodes_frame(episodes).with_row_index("_row").filter(self.expression)
-            return kept.select("_row").collect().to_series().to_numpy()
+            frame = episodes_frame(episodes).with_columns(_keep=self.expression)
+            keep = frame.select("_keep").collect().to_series()
+        if keep.dtype != pl.Boolean:
+            raise QueryError(f"the condition must be Boolean, but it is {keep.dtype}")
+        return keep.arg_true().to_numpy()
 
 
 def episodes_frame(episodes: pa.Table) -> pl.LazyFrame:
@@ -70,6 +77,11 @@ def run_sql(query: str, episodes: pa.Table, selection: Selection) -> pl.DataFram
     tables = {"steps": steps_frame(selection, next_obs=False), "episodes": episodes_frame(episodes)}
     with _query_errors():
         return pl.SQLContext(tables).execute(query).collect()
+
+
+def sql_condition(text: str) -> pl.Expr:
+    with _query_errors():
+        return pl.sql_expr(text)
 
 
 def summary(episodes: pa.Table, selection: Selection) -> dict[str, Any]:
@@ -108,7 +120,9 @@ def _to_frame(block: Block, columns: Sequence[Column]) -> pl.DataFrame:
 def _query_errors() -> Iterator[None]:
     try:
         yield
-    except pl.exceptions.PolarsError as error:
+    except ExpstoreError:
+        raise
+    except (pl.exceptions.PolarsError, OSError) as error:
         # Polars follows its message with the whole query plan.
         message = str(error).partition("\n\nResolved plan")[0].strip()
         hint = "; the tables are steps and episodes" if message.startswith("relation") else ""

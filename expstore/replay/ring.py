@@ -19,10 +19,8 @@ from expstore.replay.outputs import Outputs
 from expstore.replay.rows import UNBOUNDED, Rows
 from expstore.replay.source import Source
 from expstore.schema.block import Block
-from expstore.schema.columns import EPISODE, RING_INDEX, Array, Column, T, select
+from expstore.schema.columns import EPISODE, RING_INDEX, Array, Column, Columns, T, select
 from expstore.schema.nesting import Batch
-
-Columns = str | Iterable[str] | None
 
 _RANDOM = -1
 _KEPT_PLANS = 8
@@ -45,7 +43,7 @@ class RingBuffer:
         )
         self._random = self._seeds.generate_state(1, np.uint64)
         self._source: Source | None = None
-        self._rows = Rows(Layout([]), self._capacity or UNBOUNDED)
+        self._rows = Rows(Layout([]), min(self._capacity or UNBOUNDED, UNBOUNDED))
         self._geometry = np.zeros(7, np.int64)
         self._plans: dict[Any, Outputs] = {}
         self._is_shared = False
@@ -139,27 +137,28 @@ class RingBuffer:
             raise UsageError("this ring follows no store; make one with dataset.ring()")
         added = 0
         with self._refreshing:
-            for delivery in self._source.deliveries(self._capacity, refresh=refresh):
-                with self._lock:
+            delivery = self._source.poll(self._capacity, refresh=refresh)
+            if delivery is None:
+                return 0
+            for block in delivery.blocks:
+                with self._lock, uninterrupted():
                     if not self._rows.stop:
                         self._rows = Rows(Layout(delivery.columns), self._rows.capacity)
-                    self._change(self._rows.reserve, delivery.rows)
-                for block in delivery.blocks:
-                    with self._lock, uninterrupted():
-                        self._change(self._rows.append, block)
-                        self._source.acknowledge(block.rows)
-                    added += block.rows
-                    if progress:
-                        progress(block.rows)
+                    self._append(block, expected=delivery.rows - added)
+                    self._source.acknowledge(block)
+                added += block.rows
+                if progress:
+                    progress(block.rows)
         return added
 
-    def _change(self, change: Callable[[Any], None], argument: Block | int) -> None:
+    def _append(self, block: Block, expected: int) -> None:
         rows = self._rows
         try:
             if self._is_shared:
                 rows.make_private()
                 self._is_shared = False
-            change(argument)
+            rows.reserve(expected)
+            rows.append(block)
         finally:
             steps, finals = rows.steps, rows.finals
             self._geometry[:4] = steps.address, steps.stride, finals.address, finals.stride
@@ -177,7 +176,7 @@ class RingBuffer:
                 "flush the writer and call ring.refresh(), or select more episodes"
             )
         names = (
-            tuple(columns)
+            tuple(map(str, columns))
             if isinstance(columns, Iterable) and not isinstance(columns, str)
             else columns
         )

@@ -48,6 +48,10 @@ class Rows:
 
     def append(self, block: Block) -> None:
         """Add at most `capacity` rows: all of them, or none if the disk is full."""
+        if block.rows > self.capacity:
+            raise ValueError(
+                f"{block.rows} rows would overwrite each other in {self.capacity} slots"
+            )
         block = without_implied_finals(block)
         is_final = has_final(block)
         self.reserve(block.rows)
@@ -58,7 +62,7 @@ class Rows:
         following = successors(block)
         links = np.where(following >= 0, following - np.arange(block.rows), NO_SUCCESSOR)
         if "terminated" in block.values:
-            links[block["terminated"]] = REPEATS_OBS
+            links[block["terminated"] != 0] = REPEATS_OBS
         if finals:
             links[is_final] = FIRST_FINAL - self._store_finals(block, is_final)
         self._write(block, links)
@@ -122,7 +126,7 @@ class Rows:
         is_last = following < 0
         for flag in ("terminated", "truncated"):
             if flag in block.values:
-                is_last &= ~block[flag]
+                is_last &= block[flag] == 0
         lasts = (self.stop + np.flatnonzero(is_last)).tolist()
         self._tails.update(zip(block["episode"][is_last].tolist(), lasts, strict=True))
         if len(self._tails) > 2 * self.capacity:

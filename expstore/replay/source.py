@@ -17,8 +17,8 @@ class Delivery(NamedTuple):
 
 
 class Source(Protocol):
-    def deliveries(self, capacity: int | None, *, refresh: bool) -> Iterator[Delivery]:
+    def poll(self, capacity: int | None, *, refresh: bool) -> Delivery | None:
         """The steps not yet delivered, or their newest `capacity`. `refresh` looks for more."""
 
-    def acknowledge(self, rows: int) -> None:
-        """The ring has taken this many more rows, so they must not be delivered again."""
+    def acknowledge(self, block: Block) -> None:
+        """The ring has taken this block, so its steps must not be delivered again."""

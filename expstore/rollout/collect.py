@@ -132,5 +132,5 @@ def _make(id: str) -> gym.Env[Any, Any]:
         return gym.make(id)
     except (gym.error.DependencyNotInstalled, ModuleNotFoundError) as error:
         raise MissingExtraError(f"cannot make {id!r}; install what it needs: {error}") from error
-    except gym.error.Error as error:
+    except (gym.error.Error, ValueError) as error:
         raise ArgumentError(f"cannot make {id!r}: {error}") from error

@@ -7,8 +7,6 @@ from expstore.schema.episodes import Scalar, as_scalar
 from expstore.schema.limits import MAX_NESTING
 from expstore.schema.nesting import Path, name_of
 
-_AUTORESET_KEYS = ("final_obs", "final_info")
-
 
 def info_leaves(info: Any, path: Path = ("info",)) -> Iterator[tuple[Path, Any]]:
     """Every value but None. What is nested too deeply counts as one value."""
@@ -30,15 +28,19 @@ def scalars_of(info: Any) -> dict[str, Scalar]:
     return {name: value for name, value in found if value is not None and name.isprintable()}
 
 
-def info_of_lane(infos: Mapping[Any, Any], lane: int, lanes: int) -> dict[Any, Any]:
+def info_of_lane(
+    infos: Mapping[Any, Any] | list[dict[Any, Any]], lane: int, lanes: int
+) -> dict[Any, Any]:
     """One env's info, out of a vector env's arrays and their `_key` masks."""
+    if isinstance(infos, list):
+        return infos[lane]
     info = {}
     for key, values in infos.items():
         is_mask = (
             isinstance(key, str) and key.startswith("_") and any(f"_{k}" == key for k in infos)
         )
         mask = infos.get(f"_{key}")
-        if is_mask or key in _AUTORESET_KEYS or (mask is not None and not mask[lane]):
+        if is_mask or key == "final_obs" or (mask is not None and not mask[lane]):
             continue
         if isinstance(values, Mapping):
             info[key] = info_of_lane(values, lane, lanes)

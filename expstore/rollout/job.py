@@ -14,7 +14,6 @@ import numpy as np
 from expstore.rollout.policy import Actor, Policy
 from expstore.rollout.recorder import Recorder
 from expstore.schema.columns import Array
-from expstore.schema.streams import Streams
 from expstore.store import Store
 from expstore.writer.appender import Appender
 from expstore.writer.options import WriterOptions
@@ -97,8 +96,7 @@ class _Lane:
 
     def __init__(self, env: gym.Env[Any, Any], appender: Appender, infos: bool) -> None:
         self._ids: deque[int] = deque()
-        self.env = Recorder(env, appender, infos=infos)
-        self.env._tape.streams = Streams(self._next_ids)
+        self.env = Recorder(env, appender, infos=infos, new_ids=self._next_ids)
         self.obs: Any = None
         self.is_running = False
 

@@ -11,8 +11,9 @@ from gymnasium import Space, spaces
 
 from expstore.rollout.spaces import columns_of, parts_of
 from expstore.schema.casting import as_value, check, column_for, convert
-from expstore.schema.columns import Array, Column, DType, Schema
+from expstore.schema.columns import DTYPES, Array, Column, DType, Schema
 from expstore.schema.nesting import Path, lookup, name_of
+from expstore.schema.successors import same_bits
 
 # Bytes, or an array for strings, or a list of those for a nested space.
 Packed = Any
@@ -100,6 +101,12 @@ class SpacePacker:
         packed = [packer.pack(leaf) for packer, leaf in zip(self._packers, leaves, strict=True)]
         return packed if self._is_nested else packed[0]
 
+    def differs(self, left: Packed, right: Packed) -> Array:
+        """The lanes in which two of a vector env's batches differ."""
+        sides = (self.unpack([packed], self._root).values() for packed in (left, right))
+        differs: Array = ~np.all(list(map(same_bits, *sides)), axis=0)
+        return differs
+
     def _pack_nested(self, value: Any) -> Packed:
         parts = parts_of(self._space, value, self._root)
         return [packer.pack(part) for packer, part in zip(self._packers, parts, strict=True)]
@@ -122,3 +129,13 @@ def observation_columns(
     """Observations keep the dtype that they arrive in, which is not always their space's."""
     leaves = zip(columns_of(space, ("obs",)), parts_of(space, first, "obs"), strict=True)
     return [column_of_value(leaf.path, part, lanes, schema, declared) for leaf, part in leaves]
+
+
+def integers_for_floats(space: Space[Any], first: Any) -> dict[str, DType]:
+    """Envs often reset to integer zeros, and go on in floats. float64 holds whichever come."""
+    leaves = zip(columns_of(space, ("obs",)), parts_of(space, first, "obs"), strict=True)
+    return {
+        leaf.name: DTYPES["float64"]
+        for leaf, part in leaves
+        if leaf.dtype.kind == "f" and as_value(leaf.name, part).array.dtype == np.int64
+    }

@@ -21,7 +21,7 @@ from typing import Any
 
 import cloudpickle
 
-from expstore.errors import ArgumentError, ExpstoreError, WorkerError
+from expstore.errors import ArgumentError, ExpstoreError, StorageError, WorkerError
 
 Job = Callable[[Callable[[int], bool]], None]
 
@@ -142,9 +142,10 @@ def serve(descriptor: int) -> None:
         return  # Stopped before it began.
     try:
         pickle.loads(payload)(report)
-    except Exception as error:
-        if connection.poll():
-            raise  # Nobody is listening, so it goes to stderr.
+    except Exception as error:  # noqa: BLE001 (the parent raises it)
+        if connection.poll() and isinstance(error, StorageError):
+            # The parent has its own error to raise, and would not hear that steps were lost.
+            sys.exit(f"error: a worker could not store its last steps: {error}")
         own = error if isinstance(error, ExpstoreError) else None
         send("failed", (own, f"{type(error).__name__}: {error}", traceback.format_exc()))
     else:

@@ -15,6 +15,7 @@ from expstore.rollout.recording import Facts, Recording, now
 from expstore.rollout.tape import Extras
 from expstore.schema.block import Block
 from expstore.schema.episodes import END_FACTS, ENDED_AT, START_FACTS, STARTED_AT
+from expstore.schema.streams import NewIds
 from expstore.writer.appender import Appender
 
 # Most steps have no note. The others' is (start, end, extras), any of which may be None.
@@ -26,10 +27,17 @@ _Note = tuple[_Start | None, _End | None, Extras | None]
 class Recorder(Recording, gym.Wrapper[Any, Any, Any, Any]):
     """Passes everything through unchanged, and stores each step. Made by `expstore.record`."""
 
-    def __init__(self, env: gym.Env[Any, Any], appender: Appender, *, infos: bool = False) -> None:
+    def __init__(
+        self,
+        env: gym.Env[Any, Any],
+        appender: Appender,
+        *,
+        infos: bool = False,
+        new_ids: NewIds | None = None,
+    ) -> None:
         gym.Wrapper.__init__(self, env)
         self._start_recording(
-            appender, env.spec, (env.observation_space, env.action_space), None, infos
+            appender, env.spec, (env.observation_space, env.action_space), None, infos, new_ids
         )
         self._obs: Packed = None
         self._start: _Start | None = None

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import operator
 import time
+import warnings
 from abc import ABC, abstractmethod
 from typing import Any, NoReturn
 
 from gymnasium import Space
 from gymnasium.envs.registration import EnvSpec
 
-from expstore.errors import ArgumentError, UsageError
+from expstore.errors import ExpstoreWarning, UsageError
 from expstore.rollout.tape import Extras, Tape
 from expstore.schema.block import Block
 from expstore.schema.columns import Array
 from expstore.schema.episodes import checked_tags
-from expstore.schema.streams import Key
+from expstore.schema.streams import Key, NewIds
 from expstore.writer.appender import Appender
 
 Facts = dict[str, Any]
@@ -31,9 +32,10 @@ class Recording(ABC):
         spaces: tuple[Space[Any], Space[Any]],
         lanes: int | None,
         infos: bool,
+        new_ids: NewIds | None = None,
     ) -> None:
         self._appender, self._background = appender, appender.background
-        self._tape = Tape(appender, spec, spaces, lanes, self._finish)
+        self._tape = Tape(appender, spec, spaces, lanes, self._finish, new_ids)
         self._keeps_infos = infos and appender.keep_steps
         self._annotations: list[Extras] | None = None
         self._is_running = self._is_closed = False
@@ -91,9 +93,9 @@ class Recording(ABC):
         if seed is None:
             return self._facts
         if not hasattr(seed, "__index__") or not 0 <= seed < 2**64:
-            raise ArgumentError(
-                f"a recorded seed must be an integer from 0 to 2**64 - 1, got {seed!r}"
-            )
+            message = "reset_seed is null where the seed is not an integer from 0 to 2**64 - 1"
+            warnings.warn(message, ExpstoreWarning, stacklevel=3)
+            return self._facts
         return self._facts | {"reset_seed": int(seed)}
 
 

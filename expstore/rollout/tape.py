@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from gymnasium import Space
@@ -18,6 +19,7 @@ from expstore.rollout.packing import (
     Packer,
     SpacePacker,
     column_of_value,
+    integers_for_floats,
     observation_columns,
 )
 from expstore.rollout.spaces import columns_of, describe_env
@@ -25,7 +27,7 @@ from expstore.schema.block import Block
 from expstore.schema.casting import as_value, column_for
 from expstore.schema.columns import DERIVED, DTYPES, FLAGS, Array, Column, Schema
 from expstore.schema.nesting import Path, leaves, lookup, name_of, split_key
-from expstore.schema.streams import Key, Streams
+from expstore.schema.streams import Key, NewIds, Streams
 from expstore.schema.successors import without_implied_finals
 from expstore.writer.appender import Appender
 
@@ -59,11 +61,14 @@ class Tape:
         spaces: tuple[Space[Any], Space[Any]],
         lanes: int | None,
         finish: Finish,
+        new_ids: NewIds | None,
     ) -> None:
         self.appender, self._spaces, self._lanes, self._finish = appender, spaces, lanes, finish
         self.items: list[Any] = []
         self.limit = WIDTH
-        self.streams = Streams(appender.definitions.new_ids)
+        self._drained = 0
+        self._new_ids = new_ids
+        self._streams = Streams(new_ids or appender.definitions.new_ids)
         self.env_key, self._env = describe_env(spec, *spaces)
         self._declared = dict(appender.options.dtypes)
         self.obs: SpacePacker | None = None
@@ -83,11 +88,12 @@ class Tape:
             self.drain()
 
     def drain(self) -> None:
-        items = self.items[:]
+        drained, items = self._drained, self.items[:]
         if not items or self._reward is None:
             return
         rows = len(items) // WIDTH * (self._lanes or 1)
-        self.appender.definitions.reserve(rows)
+        if self._new_ids is None:
+            self.appender.definitions.reserve(rows)
         block = Block(rows, {"reward": self._reward.unpack(items[2::WIDTH])})
         if self.obs and self._action:
             block.values |= self.obs.unpack(items[0::WIDTH], "obs")
@@ -95,8 +101,13 @@ class Tape:
             block.values |= self.obs.unpack(items[3::WIDTH], "final_obs")
         block, stream = self._finish(block, items[4::WIDTH])
         with uninterrupted():
+            if self._drained != drained:
+                return  # A signal handler has flushed these steps in the meantime.
+            self._drained += 1
             if block.rows:
-                block.values["episode"], block.values["t"] = self.streams.assign(stream, block.done)
+                block.values["episode"], block.values["t"] = self._streams.assign(
+                    stream, block.done
+                )
                 self.appender.append(
                     without_implied_finals(block) if self._lanes is None else block
                 )
@@ -105,7 +116,7 @@ class Tape:
     def leave_unfinished(self, streams: Iterable[Key]) -> None:
         with self.appender.lock:
             self.hand_over()
-            self.appender.leave_unfinished(self.streams.end(streams))
+            self.appender.leave_unfinished(self._streams.end(streams))
 
     def pack_annotations(self, columns: Mapping[str, Any]) -> list[Extras]:
         """For each lane. Raises `SchemaError` for a value that does not fit."""
@@ -180,16 +191,24 @@ class Tape:
         obs_space, action_space = self._spaces
         actions = list(columns_of(action_space, ("action",)))
         # Loops mix float32 and float64 actions freely, so the space's dtype is declared.
+        wanted = {c.name: c.dtype for c in actions} | integers_for_floats(obs_space, obs)
         self._declared |= {
-            c.name: c.dtype for c in actions if lookup(self._declared, c.name) is None
+            n: dtype for n, dtype in wanted.items() if lookup(self._declared, n) is None
         }
 
         def columns(schema: Schema) -> list[Column]:
-            known = [column_for(c.path, c.dtype, c.shape, schema, self._declared) for c in actions]
-            schema.extended(
-                Column(k.path, k.dtype, c.shape) for k, c in zip(known, actions, strict=True)
-            )
-            return known + observation_columns(obs_space, obs, self._lanes, schema, self._declared)
+            try:
+                found = [replace(c, dtype=lookup(self._declared, c.name)) for c in actions]
+                found += observation_columns(obs_space, obs, self._lanes, schema, self._declared)
+                schema.extended(found)
+            except SchemaError as error:
+                if not schema.observations():
+                    raise
+                raise SchemaError(
+                    f"{error}; the steps of a store share one schema, so record another env to "
+                    "another store, or without its steps"
+                ) from error
+            return found
 
         packers = [Packer(column, self._lanes, self._declared) for column in self._define(columns)]
         self._action = SpacePacker(action_space, "action", packers[: len(actions)])

@@ -55,6 +55,7 @@ class VectorRecorder(Recording, VectorWrapper):
         # The lanes whose episode has ended, and which have not been reset since.
         self._ended = self._no_lanes
         self._is_in_episodes = False
+        self._is_native = not isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
 
     def reset(
         self, *, seed: Any = None, options: dict[str, Any] | None = None
@@ -67,21 +68,21 @@ class VectorRecorder(Recording, VectorWrapper):
             raise ArgumentError(f"reset_mask must have shape ({self._lanes},), got {mask.shape}")
         if not self._is_running and not mask.all():
             self._refuse_step("some envs have not begun an episode")
-        facts = [self._facts_for(lane_seed) for lane_seed in self._seeds(seed, mask)]
-        interrupted = mask & ~np.frombuffer(self._ended, bool) if self._is_running else mask
+        seeds = self._seeds(seed)
+        was_running, self._is_running = self._is_running, False
+        result: tuple[Any, dict[str, Any]] = self.env.reset(seed=seed, options=options)
+        before, self._obs = self._obs, self._tape.pack_obs(result[0])
+        if self._is_native and self._tape.obs and not mask.all():
+            # Some native envs ignore the mask, and reset every lane.
+            mask |= self._tape.obs.differs(before, self._obs)
+        interrupted = mask & ~np.frombuffer(self._ended, bool) if was_running else mask
         if self._is_in_episodes and interrupted.any():
             self._tape.leave_unfinished(np.flatnonzero(interrupted).tolist())
 
-        self._is_running = False
-        result: tuple[Any, dict[str, Any]] = self.env.reset(seed=seed, options=options)
-        self._obs = self._tape.pack_obs(result[0])
-        if seed is None:
-            self._starts.append(_Start(mask.tobytes(), now(), self._facts))
-        else:
-            lanes = np.eye(self._lanes, dtype=bool)[mask]
-            self._starts += [
-                _Start(lane.tobytes(), now(), f) for lane, f in zip(lanes, facts, strict=True)
-            ]
+        self._starts.append(_Start(mask.tobytes(), now(), self._facts))
+        for lane in np.flatnonzero(mask) if seeds else ():
+            only = np.arange(self._lanes) == lane
+            self._starts.append(_Start(only.tobytes(), now(), self._facts_for(seeds[lane])))
         self._ended = (np.frombuffer(self._ended, bool) & ~mask).tobytes()
         self._is_running = self._is_in_episodes = True
         return result
@@ -109,7 +110,7 @@ class VectorRecorder(Recording, VectorWrapper):
         is_same_step = self._mode is AutoresetMode.SAME_STEP
         if is_same_step and tape.obs and ended != self._no_lanes:
             lanes = np.flatnonzero(done)
-            final_obs = tape.obs.patched(obs, lanes, [_final_obs(infos)[lane] for lane in lanes])
+            final_obs = tape.obs.patched(obs, lanes, [_final_obs(infos, n) for n in lanes.tolist()])
 
         end_facts = None
         if infos and ended != self._no_lanes:
@@ -141,22 +142,22 @@ class VectorRecorder(Recording, VectorWrapper):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _seeds(self, seed: Any, mask: Array) -> list[Any]:
-        """The seed of each lane that is reset, where one alone would reproduce its episode."""
-        lanes = np.flatnonzero(mask).tolist()
-        if not isinstance(self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv) or seed is None:
-            # A native vector env may draw all its lanes from one generator.
-            return [None] * len(lanes)
+    def _seeds(self, seed: Any) -> list[Any]:
+        """Each lane's seed. A native env has none, as it may draw all lanes from one generator."""
+        if seed is None or self._is_native:
+            return []
         if isinstance(seed, int):
-            return [seed + lane for lane in lanes]
+            return [seed + lane for lane in range(self._lanes)]
         if not hasattr(seed, "__len__") or len(seed) != self._lanes:
             raise ArgumentError(f"seed must be an int or a list of {self._lanes}, got {seed!r}")
-        return [seed[lane] for lane in lanes]
+        return list(seed)
 
-    def _info(self, infos: dict[str, Any], lane: int, done: Array) -> dict[str, Any]:
+    def _info(self, infos: Any, lane: int, done: Array) -> dict[str, Any]:
+        info = info_of_lane(infos, lane, self._lanes)
         if self._mode is AutoresetMode.SAME_STEP and done[lane]:
-            infos = infos.get("final_info", infos)
-        return info_of_lane(infos, lane, self._lanes)
+            # The rest is the reset's info, but for what RecordEpisodeStatistics adds.
+            return {"episode": info.get("episode"), **info.get("final_info", {})}
+        return info
 
     def _extras(self, infos: dict[str, Any], done: Array) -> list[Extras]:
         is_step = [self._keeps_infos and not resetting for resetting in self._ended]
@@ -229,12 +230,13 @@ def _spec_of(env: VectorEnv[Any, Any, Any]) -> EnvSpec | None:
     return spec
 
 
-def _final_obs(infos: dict[str, Any]) -> Any:
-    if "final_obs" not in infos:
+def _final_obs(infos: Any, lane: int) -> Any:
+    try:
+        return infos[lane]["final_obs"] if isinstance(infos, list) else infos["final_obs"][lane]
+    except KeyError:
         raise UnsupportedError(
             "this vector env resets in the same step but gives no info['final_obs']"
-        )
-    return infos["final_obs"]
+        ) from None
 
 
 def _masks(masks: tuple[bytes, ...]) -> Array:

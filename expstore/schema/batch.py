@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from expstore.errors import ArgumentError, SchemaError
-from expstore.schema.block import Block, bytes_held
+from expstore.schema.block import Block
 from expstore.schema.casting import Value, as_value, check, column_for, convert
 from expstore.schema.columns import FLAGS, HAS_NEXT, Array, Column, DType, Schema
 from expstore.schema.nesting import Path, leaves, lookup, name_of, root_of, with_root
 from expstore.schema.successors import without_implied_finals
+
+_KEY_BYTES = 16
 
 
 class Incoming:
@@ -28,6 +31,7 @@ class Incoming:
         if whole_episode:
             self._split_extra_obs()
         self.rows = self._count_rows()
+        self._text = self._measure_text()
 
         # What readers add is understood or dropped, so that what was read can be written.
         self._values.pop("t", None)
@@ -82,6 +86,16 @@ class Incoming:
             raise SchemaError(f"columns must have the same number of rows, received {lengths}")
         return next(iter(lengths.values()))
 
+    def _measure_text(self) -> Array | None:
+        """The characters in each row, if there are strings."""
+        texts = [value.array for value in self._values.values() if value.array.dtype.kind == "T"]
+        if not texts or not self.rows:
+            return None
+        lengths: Array = np.sum(
+            [np.strings.str_len(t).reshape(self.rows, -1).sum(1) for t in texts], axis=0
+        )
+        return lengths
+
     def new_columns(self, schema: Schema, declared: Mapping[str, DType]) -> list[Column]:
         """The columns that `schema` lacks. Raises `SchemaError` if any value does not fit."""
         new = []
@@ -105,14 +119,15 @@ class Incoming:
 
     def blocks(self, schema: Schema, episode: Array, t: Array, max_bytes: int) -> Iterator[Block]:
         """Copies of the rows in the schema's dtypes, about `max_bytes` at a time."""
-        total = sum(
-            max(bytes_held(value.array), value.array.size * schema[name].dtype.itemsize)
-            for name, value in (*self._values.items(), *self._next.items())
-        )
-        step = max(1, self.rows * max_bytes // max(total, 1))
-        for start in range(0, self.rows, step):
-            part = slice(start, min(start + step, self.rows))
-            block = Block(part.stop - start, {"episode": episode[part], "t": t[part]})
+        values = [*self._values.items(), *self._next.items()]
+        row_bytes = _KEY_BYTES + sum(schema[name].row_bytes for name, _ in values)
+        starts = np.arange(0, self.rows, max(1, max_bytes // row_bytes))
+        if self._text is not None:
+            chunk = (np.cumsum(self._text + row_bytes) - self._text - row_bytes) // max_bytes
+            starts = np.flatnonzero(np.diff(chunk, prepend=-1))
+        for start, stop in pairwise([*starts.tolist(), self.rows]):
+            part = slice(start, stop)
+            block = Block(stop - start, {"episode": episode[part], "t": t[part]})
             for name, value in self._values.items():
                 block.put(name, np.array(value.array[part], schema[name].dtype, order="C"))
             for flag in FLAGS:

@@ -133,9 +133,9 @@ class Block:
 
 
 def bytes_held(values: Array) -> int:
-    """About how much memory an array keeps alive."""
+    """About how much memory an array keeps alive, or will take once its dicts are table rows."""
     if values.dtype.kind == "T":
         return values.nbytes + int(np.strings.str_len(values).sum())
     if values.dtype.kind == "O":
-        return 512 * len(values)
+        return len(values) * (256 + max(len(repr(facts)) for facts in values[[0, -1]]))
     return values.nbytes

@@ -9,10 +9,11 @@ import numpy as np
 
 from expstore.errors import ArgumentError, SchemaError
 from expstore.schema.columns import DTYPES, FLAGS, STRING, Array, Column, DType, dtype_name
+from expstore.schema.limits import MAX_ROW_CHARACTERS
 from expstore.schema.nesting import Path, lookup, name_of
 
 _KIND_ORDER = {"b": 0, "i": 1, "u": 1, "f": 2}
-_STORABLE = frozenset(DTYPES.values())
+_NUMERIC = frozenset(DTYPES.values()) - {STRING}
 
 
 class Value(NamedTuple):
@@ -25,14 +26,14 @@ class Value(NamedTuple):
 
 def as_value(name: str, given: Any) -> Value:
     """Raises `SchemaError` for what no column can hold."""
-    if type(given) is np.ndarray and given.dtype in _STORABLE:
+    if type(given) is np.ndarray and given.dtype in _NUMERIC:
         return Value(given, False)
     if isinstance(given, np.ma.MaskedArray):
         raise SchemaError(f"column {name!r} is a masked array; call .filled(value) on it first")
     try:
         array, is_python = _to_array(given)
         if array.dtype.kind in "TU":
-            array = array.astype(STRING)
+            array = array.astype(STRING, copy=False)
     except (ValueError, TypeError, OverflowError, RuntimeError) as error:
         raise SchemaError(f"column {name!r} is not a regular array: {error}") from error
     dtype = DTYPES.get(dtype_name(array.dtype))
@@ -77,8 +78,10 @@ def declared_dtypes(dtypes: Mapping[str, Any] | None) -> dict[str, DType]:
     declared = {}
     for name, given in (dtypes or {}).items():
         try:
-            declared[name] = DTYPES[given if given == "string" else dtype_name(np.dtype(given))]
-        except (KeyError, TypeError) as error:
+            declared[name] = DTYPES[
+                "string" if str(given) == "string" else dtype_name(np.dtype(given))
+            ]
+        except (KeyError, TypeError, ValueError, SyntaxError) as error:
             raise ArgumentError(
                 f"dtypes[{name!r}] is {given!r}; use one of {', '.join(DTYPES)}"
             ) from error
@@ -115,12 +118,18 @@ def check(column: Column, value: Value, *, rounding: bool = False, leading: int 
     """
     array, target = value.array, column.dtype
     shape = array.shape[leading:]
+    if array.dtype.kind == "T" and array.size:
+        longest = np.strings.str_len(array).sum(axis=tuple(range(leading, array.ndim))).max()
+        if longest > MAX_ROW_CHARACTERS:
+            raise SchemaError(
+                f"column {column.name!r} has a row of more than {MAX_ROW_CHARACTERS:,} characters"
+            )
     if shape == column.shape and _is_lossless(array.dtype, target):
         return
     if shape == column.shape and column.name in FLAGS and np.isin(array, (0, 1)).all():
         return
 
-    hint = ""
+    hint = " with values other than 0 and 1" if column.name in FLAGS and not shape else ""
     if shape == column.shape and _KIND_ORDER.get(array.dtype.kind, 3) <= _KIND_ORDER.get(
         target.kind, -1
     ):

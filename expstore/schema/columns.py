@@ -17,6 +17,8 @@ from expstore.schema.nesting import Path, is_under, name_of, root_of
 
 Array = NDArray[Any]
 DType = np.dtype[Any]
+# How users choose columns. None is the default choice.
+Columns = str | Iterable[str] | None
 
 STRING: DType = np.dtypes.StringDType()
 DTYPES: dict[str, DType] = {
@@ -80,6 +82,11 @@ class Column:
         """Images and other large arrays are stored as bytes, which is far faster than lists."""
         is_image = len(self.shape) >= 2 and self.dtype.itemsize == 1
         return not self.is_string and (is_image or self.size > _LARGEST_LIST)
+
+    @property
+    def source(self) -> str:
+        """The name of the written column whose settings apply to this one."""
+        return self.under("obs").name if self.path[0] in ("next_obs", "final_obs") else self.name
 
     def under(self, root: str) -> Column:
         return replace(self, path=(root, *self.path[1:]))

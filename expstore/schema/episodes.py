@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from expstore.errors import ArgumentError, SchemaError
+from expstore.schema.limits import MAX_TEXT_BYTES
 
 Scalar = bool | int | float | str
 
@@ -52,7 +54,7 @@ def as_scalar(value: Any) -> Scalar | None:
         return float(value)
     if isinstance(value, str):
         text = value.encode(errors="replace").decode()
-        return text if text == value else None
+        return text if text == value and len(text.encode()) <= MAX_TEXT_BYTES else None
     return None
 
 
@@ -72,6 +74,7 @@ def checked_tags(tags: Mapping[str, Any] | None) -> dict[str, Scalar | None]:
         checked[name] = as_scalar(value)
         if checked[name] is None and value is not None:
             raise SchemaError(
-                f"tag {name!r}: expected a bool, an int64, a float or a string, received {value!r}"
+                f"tag {name!r}: expected a bool, an int64, a float or a short string, "
+                f"received {reprlib.repr(value)}"
             )
     return checked

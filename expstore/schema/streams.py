@@ -13,6 +13,8 @@ from expstore.schema.casting import as_value
 from expstore.schema.columns import Array
 
 Key = int | str
+# Gives the ids of the next so many episodes.
+NewIds = Callable[[int], Array]
 _NO_EPISODE = (-1, 0)
 
 
@@ -34,9 +36,9 @@ def checked_stream(stream: Any, rows: int | None = None) -> Key | Array:
 
 
 class Streams:
-    """The open episode of each stream. `new_ids(n)` gives the ids of the next n episodes."""
+    """The open episode of each stream."""
 
-    def __init__(self, new_ids: Callable[[int], Array]) -> None:
+    def __init__(self, new_ids: NewIds) -> None:
         self._new_ids = new_ids
         self._open: dict[Key, tuple[int, int]] = {}  # The episode, and its next t.
 

@@ -8,22 +8,22 @@ no commit ever rewrites the whole store.
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Sequence
-
-import pyarrow as pa
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 
 from expstore.errors import ExpstoreError, ExpstoreWarning
 from expstore.storage import episode_files, spans
 from expstore.storage.documents import Document, encode
-from expstore.storage.entry import new_entry
+from expstore.storage.entry import FORMAT_VERSION, new_entry
 from expstore.storage.files import File, Upload
+from expstore.storage.folder import Folder
 from expstore.storage.log import Log
 from expstore.storage.parallel import fetch_ahead
 from expstore.storage.spans import CHECKPOINTS
 
 LENGTHS = (32, 32**2, 32**3)
-# Episode files are merged up to about this many rows; larger ones are listed as they are.
-_MERGED_ROWS = 200_000
+# An episodes file of this size is listed as it is, and not copied into a merged one.
+_LARGE_ROWS = 100_000
 
 
 def write_due(log: Log, version: int) -> None:
@@ -40,38 +40,46 @@ def write_due(log: Log, version: int) -> None:
         )
 
 
-def write(log: Log, first: int, last: int) -> None:
+def write_missing(log: Log, version: int, dropped: Collection[str]) -> None:
+    """Make up for committers that were killed, or failed, before they had folded their stretch."""
+    for length in LENGTHS:
+        found = spans.list_checkpoints(log)
+        extents = spans.cover(0, version, found)
+        starts = {extent.first for extent in extents if extent.last - extent.first + 1 < length}
+        for first in sorted(starts):
+            if first % length == 0 and first + length <= version + 1:
+                write(log, first, first + length - 1, dropped)
+
+
+def write(log: Log, first: int, last: int, dropped: Collection[str] = ()) -> None:
     smaller = spans.list_checkpoints(log, first) if last - first >= LENGTHS[0] else []
     parts = spans.load(log, spans.cover(first, last, smaller))
     entries = [part.entry for part in parts]
-    if max(entry.min_writer for entry in entries) > new_entry("checkpoint")["min_writer"]:
+    if max(entry.min_writer for entry in entries) > FORMAT_VERSION:
         return  # A fold would drop whatever this version does not understand.
 
-    shards = spans.gather(log, parts, spans.Span.shards)
-    listing = encode(
-        {"steps": [shard.file.document | {"commit": shard.commit} for shard in shards]}
-    )
+    changes = spans.gather(log, parts, spans.Span.changes)
+    manifest = encode({"changes": [change.document for change in changes]})
+    own_dropped = [path for entry in entries for path in entry.dropped]
+    files = [
+        f for entry in entries for f in entry.episodes if f.path not in {*dropped, *own_dropped}
+    ]
     checkpoint = new_entry(
         "checkpoint",
         columns=[column for entry in entries for column in entry.document.get("columns", [])],
         envs={key: env for entry in entries for key, env in entry.envs.items()},
-        episodes=list(_merged(log, [file for entry in entries for file in entry.episodes])),
-        manifest=Upload.of(listing, CHECKPOINTS, "json", len(shards)).store(log.folder),
+        snapshots={name: v for entry in entries for name, v in entry.snapshots.items()},
+        horizon=max(entry.horizon for entry in entries),
+        dropped=own_dropped,
+        episodes=list(_merged(log.folder, files)),
+        manifest=Upload.of(manifest, CHECKPOINTS, "json", len(changes)).store(log.folder),
     )
     data = encode(checkpoint)
     log.folder.create(f"{CHECKPOINTS}/{spans.checkpoint_name(first, last, data)}", data)
 
 
-def _merged(log: Log, files: Sequence[File]) -> Iterator[Document]:
-    folder = log.folder
-    yield from (file.document for file in files if file.rows >= _MERGED_ROWS // 2)
-    small = [file for file in files if file.rows < _MERGED_ROWS // 2]
-    held: list[pa.Table] = []
-    tables = fetch_ahead(
-        lambda file: episode_files.read(folder, file), small, overlap=folder.is_remote
-    )
-    for number, table in enumerate(tables, 1):
-        held.append(table)
-        if number == len(small) or sum(map(len, held)) >= _MERGED_ROWS:
-            yield from (upload.store(folder) for upload in episode_files.encode(held, CHECKPOINTS))
-            held = []
+def _merged(folder: Folder, files: Sequence[File]) -> Iterator[Document]:
+    yield from (file.document for file in files if file.rows >= _LARGE_ROWS)
+    small = [file for file in files if file.rows < _LARGE_ROWS]
+    tables = fetch_ahead(partial(episode_files.read, folder), small, overlap=folder.is_remote)
+    yield from (upload.store(folder) for upload in episode_files.encode(tables, CHECKPOINTS))

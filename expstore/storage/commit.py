@@ -5,11 +5,14 @@ from __future__ import annotations
 import random
 import time
 from collections.abc import Callable
+from datetime import datetime
+from functools import partial
 from typing import TypeVar
 
-from expstore.errors import CommitUnknownError, StorageError, UnreachableError
+from expstore.errors import CommitUnknownError, StaleUploadError, StorageError, UnreachableError
 from expstore.storage import checkpoints
 from expstore.storage.documents import Document, encode
+from expstore.storage.files import UPLOAD_SECONDS
 from expstore.storage.log import Log, entry_path
 from expstore.storage.state import State
 
@@ -38,14 +41,19 @@ class Committer:
         self._log = log
         # The entry and slot of a create whose outcome we have not yet read.
         self._unresolved: tuple[str, int] | None = None
+        # The entry and slot of the last commit, in case an error came after it had landed.
+        self._landed = "", -1
         self._round_trip = 0.0
         self._resume_at = 0.0
 
     def append(self, entry: Document) -> int:
         """Commit an entry that is valid whatever comes before it, and return its version.
 
-        After an error, call again with the same entry: it lands exactly once.
+        After an error, call again with the same entry: it lands exactly once. After a
+        `StaleUploadError` it never will, and its files must be uploaded again under new names.
         """
+        if self._landed[0] == entry["id"]:
+            return self._landed[1]
         deadline = self._begin()
         slot = self._log.newest + 1
         if self._unresolved is not None and self._unresolved[0] == entry["id"]:
@@ -66,7 +74,7 @@ class Committer:
         deadline = self._begin()
         losses = 0
         while True:
-            state = persist(state.latest, deadline)
+            state = persist(partial(self._catch_up, state) if losses else state.latest, deadline)
             state.check_writable()
             entry = prepare(state)
             if entry is None:
@@ -80,6 +88,8 @@ class Committer:
     def try_slot(self, slot: int, entry: Document, deadline: float) -> bool:
         """Say whether the slot is ours. We stay on it until we know whose it is."""
         data = encode(entry)
+        if self._unresolved != (entry["id"], slot):
+            _check_fresh(entry)
         self._unresolved = entry["id"], slot
         try:
             is_ours = persist(lambda: self._create(slot, data, entry["id"]), deadline)
@@ -88,9 +98,14 @@ class Committer:
                 f"the outcome of commit {slot} is unknown after {self._log.timeout:g} s "
                 f"({error}); try again when storage is back"
             ) from error
+        if is_ours:
+            self._landed = entry["id"], slot
         self._unresolved = None
         self._log.saw(slot)
         return is_ours
+
+    def _catch_up(self, state: State) -> State:
+        return state.at(self._log.head(self._log.newest))
 
     def _create(self, slot: int, data: bytes, id: str) -> bool:
         started = time.monotonic()
@@ -124,3 +139,16 @@ class Committer:
             self._round_trip *= 0.8
         self._resume_at = time.monotonic() + _jitter.uniform(4, 12) * self._round_trip
         checkpoints.write_due(self._log, version)
+
+
+def _check_fresh(entry: Document) -> None:
+    """An entry is made before its files are uploaded, so its time bounds their age.
+
+    A vacuum commits before it removes anything. If it does so after this check, it takes the
+    slot that we have chosen or finds our entry there, so even a long suspension is safe.
+    """
+    age = time.time() - datetime.fromisoformat(entry["time"]).timestamp()
+    if age > UPLOAD_SECONDS and (entry.get("steps") or entry.get("episodes")):
+        raise StaleUploadError(
+            f"files waited {age:.0f} s for their commit, which is too long; try again"
+        )

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from expstore.errors import DamageError, SchemaError
+from expstore.errors import DamageError, ExpstoreError, SchemaError
 from expstore.schema.limits import MAX_DOCUMENT_BYTES
 
 Document = dict[str, Any]
@@ -36,6 +36,10 @@ def member(document: Document, key: str, kind: type[_Kind], default: _Kind | Non
     return typed(document.get(key, default), kind, repr(key))
 
 
+def strings(document: Document, key: str) -> list[str]:
+    return [typed(item, str, f"an item of {key!r}") for item in member(document, key, list, [])]
+
+
 def count(value: object, name: str) -> int:
     number = typed(value, int, name)
     if not 0 <= number < 2**63:
@@ -48,7 +52,16 @@ def as_damage(location: str) -> Iterator[None]:
     """Report whatever a parser makes of bad bytes as damage to this file."""
     try:
         yield
-    except DamageError:
+    except SchemaError as error:
+        raise DamageError(f"{location} is damaged: {error}") from error
+    except ExpstoreError:
         raise
-    except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
+    except (
+        ValueError,
+        TypeError,
+        LookupError,
+        ArithmeticError,
+        RecursionError,
+        MemoryError,
+    ) as error:
         raise DamageError(f"{location} is damaged: {error}") from error

@@ -9,13 +9,22 @@ from datetime import UTC, datetime
 from expstore.errors import UnsupportedError
 from expstore.schema.columns import DTYPES, Column, dtype_name
 from expstore.schema.nesting import name_of, split_key
-from expstore.storage.documents import Document, as_damage, count, decode, member, typed
+from expstore.storage.documents import Document, as_damage, count, decode, member, strings, typed
 from expstore.storage.files import File
 
 FORMAT_VERSION = 1
 SHARD_FORMATS = ("parquet", "jsonl")
 # Requiring these keeps one altered key from passing as an unknown one, which would be ignored.
-_REQUIRED = {"append": ("steps", "episodes"), "define": ("columns", "envs")}
+_REQUIRED = {
+    "define": ("columns", "envs"),
+    "append": ("steps", "episodes"),
+    "delete": ("episodes",),
+    "snapshot": ("snapshots",),
+    "compact": ("steps", "removed"),
+    "repair": ("removed", "dropped", "episodes"),
+    "vacuum": ("horizon",),
+    "checkpoint": ("manifest",),
+}
 
 
 @dataclass(frozen=True)
@@ -24,28 +33,52 @@ class Shard:
 
     file: File
     format: str
-    first_episode: int
-    last_episode: int
+    # Ranges (first, last) that include the id of each of its episodes.
+    episodes: list[tuple[int, int]]
     # How many rows have a value, for each column in the file.
     counts: dict[str, int]
     compressed: frozenset[str]
+    # The version that first committed its newest rows.
     commit: int
 
     @staticmethod
-    def parse(document: object, commit: int) -> Shard:
+    def parse(document: object, version: int) -> Shard:
         file = File.parse(document)
         record = file.document
         format = member(record, "format", str)
         if format not in SHARD_FORMATS:
             raise ValueError(f"unknown shard format {format!r}")
-        first, last = (count(record.get(key), key) for key in ("first_episode", "last_episode"))
-        counts = {name: count(n, name) for name, n in member(record, "counts", dict).items()}
-        compressed = [typed(name, str, "a name") for name in member(record, "compressed", list, [])]
-        commit = count(record.get("commit", commit), "commit")
-        return Shard(file, format, first, last, counts, frozenset(compressed), commit)
+        ranges = member(record, "episodes", list)
+        return Shard(
+            file=file,
+            format=format,
+            episodes=[(count(first, "an id"), count(last, "an id")) for first, last in ranges],
+            counts={name: count(n, name) for name, n in member(record, "counts", dict).items()},
+            compressed=frozenset(strings(record, "compressed")),
+            commit=count(record.get("commit", version), "commit"),
+        )
 
     def is_full(self, name: str) -> bool:
         return self.counts.get(name, 0) == self.file.rows
+
+
+@dataclass(frozen=True)
+class Change:
+    """What a version does to the list of shards: `steps` replace `removed`, or else go last."""
+
+    version: int
+    steps: list[Shard]
+    removed: list[str]
+
+    @staticmethod
+    def parse(document: Document, version: int) -> Change:
+        steps = [Shard.parse(item, version) for item in member(document, "steps", list, [])]
+        return Change(version, steps, strings(document, "removed"))
+
+    @property
+    def document(self) -> Document:
+        steps = [shard.file.document for shard in self.steps]
+        return {"version": self.version, "steps": steps, "removed": self.removed}
 
 
 @dataclass(frozen=True)
@@ -54,12 +87,22 @@ class Entry:
 
     document: Document
     id: str
+    time: datetime
+    operation: str
     min_writer: int
     columns: list[Column]
     envs: dict[str, Document]
-    steps: list[Shard]
+    change: Change
     episodes: list[File]
+    dropped: list[str]
+    snapshots: dict[str, int | None]
+    horizon: int
     manifest: File | None
+
+    @property
+    def files(self) -> list[File]:
+        manifests = [self.manifest] if self.manifest else []
+        return [*(shard.file for shard in self.change.steps), *self.episodes, *manifests]
 
     @staticmethod
     def parse(data: bytes, version: int, location: str) -> Entry:
@@ -71,18 +114,26 @@ class Entry:
                     f"{location} needs a reader of format {min_reader}, and this expstore reads "
                     f"format {FORMAT_VERSION}; upgrade expstore"
                 )
-            for key in _REQUIRED.get(member(document, "operation", str), ()):
+            operation = member(document, "operation", str)
+            for key in _REQUIRED.get(operation, ()):
                 if key not in document:
                     raise ValueError(f"{key!r} is missing")
-            envs = member(document, "envs", dict, {})
+            envs, snapshots = (member(document, key, dict, {}) for key in ("envs", "snapshots"))
             return Entry(
                 document=document,
                 id=member(document, "id", str),
+                time=datetime.fromisoformat(member(document, "time", str)).astimezone(UTC),
+                operation=operation,
                 min_writer=member(document, "min_writer", int),
                 columns=[_parse_column(item) for item in member(document, "columns", list, [])],
                 envs={key: typed(env, dict, "an env") for key, env in envs.items()},
-                steps=[Shard.parse(item, version) for item in member(document, "steps", list, [])],
+                change=Change.parse(document, version),
                 episodes=[File.parse(item) for item in member(document, "episodes", list, [])],
+                dropped=strings(document, "dropped"),
+                snapshots={
+                    name: None if v is None else count(v, name) for name, v in snapshots.items()
+                },
+                horizon=count(document.get("horizon", 0), "horizon"),
                 manifest=File.parse(document["manifest"]) if "manifest" in document else None,
             )
 

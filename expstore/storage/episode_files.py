@@ -7,54 +7,86 @@ result independent of how rows were grouped into files.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from expstore.schema.columns import Array
 from expstore.schema.episodes import BUILT_IN, WIDENING
 from expstore.storage.files import File, Upload
 from expstore.storage.folder import Folder
-from expstore.storage.parquet import open_parquet, parquet_damage
+from expstore.storage.parquet import check_size, open_parquet, parquet_damage
 
 _WIDTH = {kind: width for width, kind in enumerate(WIDENING.values())}
+_BUILT_IN_TYPES = dict(zip(BUILT_IN.names, BUILT_IN.types, strict=True))
+_DELETED_LENGTH = 2**63 - 1
+_MERGED_BYTES = 16 * 2**20
+# Merging pads each table with the others' columns, which is costly if there are very many.
+_MERGED_COLUMNS = 256
 _NEVER_NULL = ("episode", "episode_length", "outcome", "_has_steps")
 
 
-def encode(tables: Sequence[pa.Table], directory: str = "episodes") -> list[Upload]:
-    """As few files as the tags' types allow."""
+def encode(tables: Iterable[pa.Table], directory: str = "episodes") -> Iterator[Upload]:
+    """As few files as the tags' types allow, in bounded memory."""
     groups: list[tuple[dict[str, pa.DataType], list[pa.Table]]] = []
+    held = 0
     for table in tables:
         types = _types(table)
         for known, group in groups:
-            if all(known.get(name, kind) == kind for name, kind in types.items()):
+            is_narrow = len(known | types) <= _MERGED_COLUMNS
+            if is_narrow and all(known.get(name, kind) == kind for name, kind in types.items()):
                 known.update(types)
                 group.append(table)
                 break
         else:
             groups.append((types, [table]))
+        held += table.nbytes
+        if held >= _MERGED_BYTES:
+            yield from (_upload(group, directory) for _, group in groups)
+            groups, held = [], 0
+    yield from (_upload(group, directory) for _, group in groups)
 
-    uploads = []
-    for _, group in groups:
-        merged, sink = _current(group), pa.BufferOutputStream()
-        pq.write_table(merged, sink, compression="zstd", write_statistics=False, store_schema=False)
-        uploads.append(Upload.of(sink.getvalue().to_pybytes(), directory, "parquet", len(merged)))
-    return uploads
+
+def _upload(tables: Sequence[pa.Table], directory: str) -> Upload:
+    merged, sink = _current(tables), pa.BufferOutputStream()
+    # With no dictionary, the sizes in the footer say how much memory the file takes.
+    settings = {"write_statistics": False, "store_schema": False, "use_dictionary": False}
+    pq.write_table(merged, sink, compression="zstd", **settings)
+    return Upload.of(sink.getvalue().to_pybytes(), directory, "parquet", len(merged))
+
+
+def tombstones(ids: Array) -> pa.Table:
+    """Rows that delete these episodes. They outlast any steps that a live writer still adds."""
+    given = {"episode_length": _DELETED_LENGTH, "outcome": "deleted", "_has_steps": False}
+    columns = {f.name: pa.repeat(pa.scalar(given.get(f.name), f.type), len(ids)) for f in BUILT_IN}
+    return pa.table(columns | {"episode": pa.array(ids)})
+
+
+def deleted(tables: Sequence[pa.Table]) -> Array:
+    found = [
+        t["episode"].to_numpy()[t["episode_length"].to_numpy() == _DELETED_LENGTH] for t in tables
+    ]
+    return np.concatenate([np.empty(0, np.int64), *found])
 
 
 def read(folder: Folder, file: File) -> pa.Table:
     data = file.read(folder)
     with parquet_damage(folder.locate(file.path)):
-        table = open_parquet(pa.BufferReader(data), file.rows).read(use_threads=False)
+        parquet = open_parquet(pa.BufferReader(data), file.rows)
+        check_size(parquet, range(parquet.num_row_groups))
+        table = parquet.read(use_threads=False)
         table.validate(full=True)
         types = _types(table)
         if len(types) != table.num_columns or any(table[name].null_count for name in _NEVER_NULL):
             raise ValueError("a column is repeated, or has nulls that it may not")
-        for name, kind in (_types(BUILT_IN.empty_table()) | types).items():
-            allowed = [BUILT_IN.field(name).type] if name in BUILT_IN.names else _WIDTH
+        for name, kind in (_BUILT_IN_TYPES | types).items():
+            allowed = [_BUILT_IN_TYPES[name]] if name in _BUILT_IN_TYPES else _WIDTH
             if name not in types or (kind not in allowed and not _is_unknown(name)):
                 raise ValueError(f"column {name!r} is missing or has a wrong type")
+        if table["episode_length"].to_numpy().min(initial=1) < 1:
+            raise ValueError("an episode has no steps")
     return table
 
 
@@ -63,17 +95,20 @@ def resolve(tables: Sequence[pa.Table]) -> pa.Table:
     widest: dict[str, pa.DataType] = {}
     for table in tables:
         for name, kind in _types(table).items():
-            if name not in BUILT_IN.names and not _is_unknown(name):
+            if name not in _BUILT_IN_TYPES and not _is_unknown(name):
                 widest[name] = max(kind, widest.get(name, kind), key=_WIDTH.__getitem__)
 
     def widened(table: pa.Table) -> pa.Table:
+        table = table.drop_columns(list(filter(_is_unknown, table.column_names)))
         for position, (name, kind) in enumerate(_types(table).items()):
             if widest.get(name, kind) != kind:
                 table = table.set_column(position, name, table[name].cast(widest[name], safe=False))
         return table
 
     order = BUILT_IN.names + sorted(widest, key=lambda name: (name.startswith("info/"), name))
-    return _current([BUILT_IN.empty_table(), *map(widened, tables)]).select(order)
+    table = _current([BUILT_IN.empty_table(), *map(widened, tables)]).select(order)
+    is_deleted = table["episode_length"].to_numpy() == _DELETED_LENGTH
+    return table.filter(~is_deleted) if is_deleted.any() else table
 
 
 def _current(tables: Sequence[pa.Table]) -> pa.Table:
@@ -87,9 +122,10 @@ def _current(tables: Sequence[pa.Table]) -> pa.Table:
 
 
 def _types(table: pa.Table) -> dict[str, pa.DataType]:
-    return dict(zip(table.schema.names, table.schema.types, strict=True))
+    schema = table.schema
+    return dict(zip(schema.names, schema.types, strict=True))
 
 
 def _is_unknown(name: str) -> bool:
     """Later formats may add columns whose names start with an underscore."""
-    return name.startswith("_") and name not in BUILT_IN.names
+    return name.startswith("_") and name not in _BUILT_IN_TYPES

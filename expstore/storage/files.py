@@ -8,11 +8,17 @@ import uuid
 from dataclasses import dataclass
 
 from expstore.errors import DamageError
+from expstore.schema.limits import MAX_FILE_BYTES
 from expstore.storage.documents import Document, count, member, typed
 from expstore.storage.folder import Folder
 
 # No separator and no leading dot, so a record can never point outside its store.
 _PATH = re.compile(r"(steps|episodes|_checkpoints)/[0-9A-Za-z][0-9A-Za-z_.-]{0,199}")
+
+# Vacuum spares a file that no entry lists until it is this old, whatever its grace period. Nobody
+# tries a new slot with uploads of a third of that age; the rest allows for clocks that differ.
+ORPHAN_SECONDS = 3600.0
+UPLOAD_SECONDS = ORPHAN_SECONDS / 3
 
 
 @dataclass(frozen=True)
@@ -30,17 +36,17 @@ class File:
         if not _PATH.fullmatch(path):
             raise ValueError(f"{path!r} is not a path inside the store")
         rows, size = count(record.get("rows"), "rows"), count(record.get("bytes"), "bytes")
+        if size > MAX_FILE_BYTES:
+            raise ValueError(f"{path} is larger than {MAX_FILE_BYTES:,} bytes")
         return File(path, rows, size, member(record, "sha256", str), record)
 
     def read(self, folder: Folder) -> bytes:
         """The whole file, checked. Raises `DamageError`, naming it, if it is not as written."""
         data = self.read_range(folder, 0, self.size + 1)
         if len(data) != self.size:
-            raise self.damaged(
-                folder, f"it does not have the {self.size:,} bytes that were written"
-            )
+            raise self._damaged(folder, f"it is not the {self.size:,} bytes that were written")
         if checksum(data) != self.sha256:
-            raise self.damaged(folder, "its checksum differs from the log's")
+            raise self._damaged(folder, "its checksum differs from the log's")
         return data
 
     def read_range(self, folder: Folder, start: int, end: int) -> bytes:
@@ -49,7 +55,7 @@ class File:
             raise DamageError(f"{folder.locate(self.path)} is missing")
         return data
 
-    def damaged(self, folder: Folder, reason: str) -> DamageError:
+    def _damaged(self, folder: Folder, reason: str) -> DamageError:
         return DamageError(f"{folder.locate(self.path)} is damaged: {reason}")
 
 
@@ -65,6 +71,10 @@ class Upload:
         path = f"{directory}/{uuid.uuid4().hex}.{suffix}"
         record = {"path": path, "rows": rows, "bytes": len(data), "sha256": checksum(data)}
         return Upload(data, record | details)
+
+    def renamed(self) -> Upload:
+        path = re.sub("[0-9a-f]{32}", uuid.uuid4().hex, self.document["path"])
+        return Upload(self.data, self.document | {"path": path})
 
     def store(self, folder: Folder) -> Document:
         folder.write(self.document["path"], self.data)

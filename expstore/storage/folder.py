@@ -6,8 +6,8 @@ import errno
 import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
 
 import fsspec
 
@@ -21,6 +21,11 @@ from expstore.errors import (
 
 _PERMANENT = {errno.ENOSPC, errno.EDQUOT, errno.EROFS}
 _SECRET_OPTION = re.compile("key|secret|token|pass|credential|auth|sas|connection", re.IGNORECASE)
+
+
+class Details(NamedTuple):
+    size: int
+    modified: float  # Seconds since 1970.
 
 
 class Folder:
@@ -59,11 +64,10 @@ class Folder:
         """How a user would name this file."""
         return f"{self.uri}/{path}" if path else self.uri
 
-    def read(self, path: str, start: int = 0, end: int | None = None) -> bytes | None:
+    def read(self, path: str, start: int, end: int) -> bytes | None:
         with self._translated("read", path):
             try:
-                # With a start, s3fs makes one request instead of two.
-                return bytes(self.fs.cat_file(self._full(path), start=start, end=end))
+                return self._read(self._full(path), start, end)
             except (FileNotFoundError, NotADirectoryError) as error:
                 self._check_missing(error)
                 return None
@@ -72,6 +76,16 @@ class Folder:
         """The sorted names directly inside a folder."""
         with self._translated("list", path):
             return sorted(name for name in self._list(path, after) if name > after)
+
+    def details(self, path: str) -> dict[str, Details]:
+        """The files directly inside a folder, by name."""
+        with self._translated("list", path):
+            return dict(self._details(path))
+
+    def remove(self, path: str) -> None:
+        """Remove one file, if it is there."""
+        with self._translated("remove", path), suppress(FileNotFoundError):
+            self.fs.rm_file(self._full(path))
 
     def write(self, path: str, data: bytes) -> None:
         """Durably write a file under a name that nobody else uses."""
@@ -104,6 +118,17 @@ class Folder:
         except FileNotFoundError:
             return []
         return [name.rstrip("/").rpartition("/")[2] for name in found]
+
+    def _details(self, path: str) -> Iterator[tuple[str, Details]]:
+        for name in self._list(path, ""):
+            full = self._full(f"{path}/{name}")
+            with suppress(FileNotFoundError):
+                if self.fs.isfile(full):
+                    yield name, Details(self.fs.size(full), self.fs.modified(full).timestamp())
+
+    def _read(self, full: str, start: int, end: int) -> bytes:
+        # With a start, s3fs makes one request instead of two.
+        return bytes(self.fs.cat_file(full, start=start, end=end))
 
     def _write(self, full: str, data: bytes) -> None:
         self.fs.makedirs(full.rpartition("/")[0], exist_ok=True)

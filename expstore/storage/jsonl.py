@@ -6,7 +6,6 @@ import base64
 import io
 import json
 from collections.abc import Collection, Iterator, Sequence
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -14,8 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from expstore.schema.block import Block
-from expstore.schema.columns import STRING, Array, Column
-from expstore.schema.limits import MAX_ROW_BYTES
+from expstore.schema.columns import STRING, Array, Column, Schema
+from expstore.schema.limits import MAX_BLOCK_BYTES, MAX_ROW_BYTES
 from expstore.storage.arrow import spread
 from expstore.storage.documents import typed
 
@@ -101,7 +100,7 @@ def _token(bits: Any, dtype: Any) -> str:
 
 def _compress(row: Array) -> bytes:
     raw = (
-        json.dumps(row[0].tolist() if row.ndim > 1 else row[0]).encode()
+        json.dumps(row.tolist()[0], ensure_ascii=False).encode()
         if row.dtype.kind == "T"
         else row.tobytes()
     )
@@ -127,10 +126,23 @@ class Lines:
         return block
 
 
-def line_groups(data: bytes, row_bytes: int, compressed: Collection[str]) -> Iterator[Lines]:
-    lines = iter(io.BytesIO(data))
-    while group := list(islice(lines, max(1, min(16_384, _READ_BYTES // row_bytes)))):
-        yield Lines([typed(json.loads(line), dict, "a line") for line in group], compressed)
+def line_groups(data: bytes, schema: Schema, compressed: Collection[str]) -> Iterator[Lines]:
+    columns = schema.stored.values()
+    most = max(1, min(16_384, _READ_BYTES // sum(column.row_bytes for column in columns)))
+    if any(column.is_string and column.name in compressed for column in columns):
+        most = min(most, MAX_BLOCK_BYTES // MAX_ROW_BYTES)  # Any cell may be as large as a row.
+    steps: list[dict[str, Any]] = []
+    held = 0
+    for line in io.BytesIO(data):
+        if len(line) > MAX_BLOCK_BYTES:
+            raise ValueError(f"a line is longer than {MAX_BLOCK_BYTES:,} bytes")
+        steps.append(typed(json.loads(line), dict, "a line"))
+        held += len(line)
+        if len(steps) == most or held >= _READ_BYTES:
+            yield Lines(steps, compressed)
+            steps, held = [], 0
+    if steps:
+        yield Lines(steps, compressed)
 
 
 def _parse(cells: list[Any], column: Column) -> Array:

@@ -2,16 +2,31 @@
 
 import errno
 import os
+import stat
 import uuid
+from collections.abc import Iterator
 from contextlib import suppress
+from functools import cached_property
 
-from expstore.storage.folder import Folder
+from expstore.errors import DamageError
+from expstore.storage.folder import Details, Folder
 
 _NO_HARD_LINKS = {errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP}
 
 
 class LocalFolder(Folder):
     is_remote = False
+
+    def _full(self, path: str) -> str:
+        """Links are refused, since a store from a stranger could lead anywhere through one."""
+        full = super()._full(path)
+        if path and (
+            os.path.islink(full) or ("/" in path and os.path.islink(os.path.dirname(full)))
+        ):
+            raise DamageError(
+                f"{full} is reached through a symbolic link; copy the store with cp -rL"
+            )
+        return full
 
     def _list(self, path: str, after: str) -> list[str]:
         # fsspec's ls would stat every file.
@@ -22,13 +37,30 @@ class LocalFolder(Folder):
         except NotADirectoryError:
             return [os.path.basename(self._full(path))]
 
+    def _details(self, path: str) -> Iterator[tuple[str, Details]]:
+        folder = self._full(path)
+        for name in self._list(path, ""):
+            with suppress(FileNotFoundError):
+                status = os.lstat(f"{folder}/{name}")
+                if stat.S_ISREG(status.st_mode):
+                    yield name, Details(status.st_size, status.st_mtime)
+
+    def _read(self, full: str, start: int, end: int) -> bytes:
+        status = os.stat(full)
+        if not stat.S_ISREG(status.st_mode):
+            raise DamageError(f"{full} is not a regular file")
+        # A read allocates all that it asks for.
+        return super()._read(full, start, max(start, min(end, status.st_size)))
+
     def _write(self, full: str, data: bytes) -> None:
+        self._make_folder(os.path.dirname(full))
         _write_synced(full, data)
         _sync_folder(os.path.dirname(full))
 
     def _create(self, full: str, data: bytes) -> None:
         folder = os.path.dirname(full)
         temporary = f"{folder}/.{uuid.uuid4().hex}.tmp"
+        self._make_folder(folder)
         _write_synced(temporary, data)
         try:
             self._link(temporary, full)
@@ -37,6 +69,27 @@ class LocalFolder(Folder):
                 os.unlink(temporary)
             # Also when the name was taken: it may be ours, from a try whose sync failed.
             _sync_folder(folder)
+
+    @cached_property
+    def _durable_folders(self) -> set[str]:
+        return set()
+
+    def _make_folder(self, folder: str) -> None:
+        """One of the store's is synced even if it exists: its maker may not have got that far."""
+        parent = os.path.dirname(folder)
+        is_inside = len(folder) >= len(self._root) and parent != folder
+        if folder in self._durable_folders or (not is_inside and os.path.isdir(folder)):
+            return
+        self._make_folder(parent)
+        try:
+            os.mkdir(folder)
+        except FileExistsError:
+            if not os.path.isdir(folder):
+                raise NotADirectoryError(errno.ENOTDIR, f"{folder} is a file") from None
+        # The folder above a store may let us pass through it but not open it.
+        if os.access(parent, os.R_OK):
+            _sync_folder(parent)
+        self._durable_folders.add(folder)
 
     def _link(self, temporary: str, full: str) -> None:
         try:
@@ -52,7 +105,6 @@ class LocalFolder(Folder):
 
 
 def _write_synced(full: str, data: bytes) -> None:
-    _make_folder(os.path.dirname(full))
     try:
         with open(full, "wb") as file:
             file.write(data)
@@ -63,17 +115,6 @@ def _write_synced(full: str, data: bytes) -> None:
         with suppress(FileNotFoundError):
             os.unlink(full)
         raise
-
-
-def _make_folder(folder: str) -> None:
-    if not os.path.isdir(folder):
-        _make_folder(os.path.dirname(folder))
-        try:
-            os.mkdir(folder)
-        except FileExistsError:
-            if not os.path.isdir(folder):
-                raise NotADirectoryError(errno.ENOTDIR, f"{folder} is a file") from None
-        _sync_folder(os.path.dirname(folder))
 
 
 def _sync_folder(folder: str) -> None:

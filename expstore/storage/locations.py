@@ -1,6 +1,7 @@
 """From what a user calls a store to its `Folder`."""
 
 import os
+import re
 import threading
 from collections.abc import Mapping
 from typing import Any
@@ -48,6 +49,10 @@ def folder_at(
     if protocol in ("s3", "s3a"):
         require("s3fs", extra="s3")
         kind = S3Folder
+        if re.match(r"[^/]*[:@]", rest) and not rest.startswith("arn:"):
+            raise ArgumentError(
+                "an S3 URI takes no credentials or port; give them in storage_options"
+            )
     system = _file_system_class(protocol, uri)
     if issubclass(system, MemoryFileSystem):
         kind = MemoryFolder

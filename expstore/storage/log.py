@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 
 from expstore.errors import DamageError
 from expstore.schema.limits import MAX_DOCUMENT_BYTES
 from expstore.storage.entry import Entry
 from expstore.storage.folder import Folder
+from expstore.storage.parallel import fetch_ahead
 
 LOG = "_log"
 _NAME = re.compile(r"([0-9]{12})\.json")
@@ -46,6 +48,9 @@ class Log:
         if entry is None:
             raise DamageError(f"{self.folder.locate(entry_path(version))} is missing")
         return entry
+
+    def entries(self, versions: range) -> Iterator[Entry]:
+        return fetch_ahead(self.entry, versions, overlap=self.folder.is_remote)
 
     def listed_head(self, known: int) -> int:
         """The highest version in a listing. Unlike probing, it sees past a missing entry."""

@@ -9,7 +9,7 @@ from expstore.storage.log import LOG, Log, entry_path
 from expstore.storage.state import State
 
 
-def open_state(log: Log, mode: str, version: int | None) -> State:
+def open_state(log: Log, mode: str, version: int | str | None) -> State:
     folder = log.folder
     first = log.read_bytes(0)
     is_ours = False
@@ -23,7 +23,11 @@ def open_state(log: Log, mode: str, version: int | None) -> State:
     if mode == "x" and not is_ours:
         raise StoreExistsError(f"there is already a store at {folder.uri}; mode 'a' appends to it")
 
-    state = State.load(log, version)
+    state = State.load(log)
+    if version is not None:
+        version = state.version_named(version) if isinstance(version, str) else version
+        state.check_not_vacuumed(version)
+        state = State.load(log, version)
     if mode != "r":
         state.check_writable()
         if data := first or log.read_bytes(0):
@@ -40,7 +44,7 @@ def _holds_a_log(log: Log) -> bool:
         return True
     if others := [name for name in names if name != LOG]:
         raise NotAStoreError(
-            f"{log.folder.uri} is not an expstore: it holds {others[0]!r} and no commit log; "
+            f"{log.folder.uri} is not an expstore: there is {others[0]!r}, and no commit log; "
             "give a store's location, or a new or empty folder to write to"
         )
     return False

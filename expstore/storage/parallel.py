@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import chain, islice
 from typing import TypeVar
 
 _Item = TypeVar("_Item")
@@ -20,20 +21,22 @@ def fetch_ahead(
     size: Callable[[_Item], int] = lambda item: 0,
 ) -> Iterator[_Result]:
     """`map(fetch, items)`, working ahead on a bounded number of items and bytes if `overlap`."""
-    items = list(items)
-    if not overlap or len(items) < 2:
+    items = iter(items)
+    head = list(islice(items, 2))
+    items = chain(head, items)
+    if not overlap or len(head) < 2:
         yield from map(fetch, items)
         return
     pool = ThreadPoolExecutor(_THREADS, "expstore-fetch")
     running: deque[tuple[Future[_Result], int]] = deque()
     try:
-        for position, item in enumerate(items):
+        for item in items:
             try:
                 running.append((pool.submit(fetch, item), size(item)))
             except RuntimeError:
                 # An interpreter that is exiting starts no more threads, and writers flush then.
                 yield from (future.result() for future, _ in running)
-                yield from map(fetch, items[position:])
+                yield from map(fetch, chain([item], items))
                 return
             while len(running) >= _THREADS or sum(held for _, held in running) > _AHEAD_BYTES:
                 yield running.popleft()[0].result()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,9 +13,21 @@ import pyarrow.parquet as pq
 from expstore.errors import DamageError, ExpstoreError
 from expstore.schema.block import Block
 from expstore.schema.columns import Column
+from expstore.schema.limits import MAX_BLOCK_BYTES
 from expstore.storage.arrow import arrow_type, from_arrow, to_arrow
 from expstore.storage.documents import as_damage
 from expstore.storage.entry import FORMAT_VERSION, column_document
+
+_WIDTHS = {
+    "BOOLEAN": 1,
+    "INT32": 4,
+    "FLOAT": 4,
+    "BYTE_ARRAY": 4,
+    "INT64": 8,
+    "DOUBLE": 8,
+    "INT96": 12,
+}
+_PLAIN = frozenset({"PLAIN", "RLE"})
 
 
 class ParquetEncoder:
@@ -38,7 +50,9 @@ class ParquetEncoder:
     def add(self, block: Block) -> None:
         arrays = [to_arrow(block, c, sparse=c.name in self._sparse) for c in self._columns]
         table = pa.Table.from_arrays(arrays, schema=self._schema)
-        self._writer.write_table(table, row_group_size=block.rows)
+        # Nulls take no room in a block, but do once decoded.
+        rows = max(1, MAX_BLOCK_BYTES // 4 // (8 * len(self._columns)))
+        self._writer.write_table(table, row_group_size=min(block.rows, rows))
 
     def finish(self) -> bytes:
         self._writer.close()
@@ -55,7 +69,8 @@ def _settings(columns: Sequence[Column]) -> dict[str, Any]:
         "compression_level": {leaf: 3 if c.is_binary else 1 for leaf, c in leaves.items()},
         "column_encoding": dict.fromkeys(floats, "BYTE_STREAM_SPLIT")
         | dict.fromkeys(("episode", "t"), "DELTA_BINARY_PACKED"),
-        "use_dictionary": [leaf for leaf, c in leaves.items() if c.is_string],
+        # zstd removes repeats as well, and leaves the footer's sizes true to the decoded ones.
+        "use_dictionary": False,
         "write_statistics": ["episode"],
         "write_page_checksum": True,
     }
@@ -66,6 +81,23 @@ def open_parquet(source: Any, rows: int) -> pq.ParquetFile:
     if file.metadata.num_rows != rows:
         raise ValueError(f"it has {file.metadata.num_rows:,} rows, and the log says {rows:,}")
     return file
+
+
+def check_size(file: pq.ParquetFile, groups: Iterable[int]) -> None:
+    """Refuse row groups that would decode to more than the limit, going by the footer."""
+    metadata, total = file.metadata, 0
+    for group in map(metadata.row_group, groups):
+        for number in range(group.num_columns):
+            chunk = group.column(number)
+            kind = chunk.physical_type
+            if kind == "BYTE_ARRAY" and not _PLAIN.issuperset(chunk.encodings):
+                raise ValueError(f"{chunk.path_in_schema!r} has an encoding that hides its size")
+            width = _WIDTHS.get(kind) or metadata.schema.column(number).length
+            total += max(
+                max(chunk.num_values, group.num_rows) * width, chunk.total_uncompressed_size
+            )
+    if total > MAX_BLOCK_BYTES:
+        raise ValueError(f"it decodes to more than {MAX_BLOCK_BYTES:,} bytes at once")
 
 
 @contextmanager
@@ -83,6 +115,7 @@ class RowGroup:
     """One block of a shard, decoded only as far as it is asked for."""
 
     def __init__(self, file: pq.ParquetFile, number: int, threads: bool) -> None:
+        check_size(file, [number])
         self._file, self._number, self._threads = file, number, threads
         self.rows: int = file.metadata.row_group(number).num_rows
 
@@ -93,6 +126,7 @@ class RowGroup:
         for column in columns:
             chunks = table[column.name]
             array = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
+            array.validate(full=column.is_string)
             if len(array) != self.rows:
                 raise ValueError(f"column {column.name!r} has a wrong number of rows")
             block.put(column.name, *from_arrow(array, column))

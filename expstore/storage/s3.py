@@ -1,7 +1,10 @@
 """S3 and the stores that speak its protocol."""
 
+from collections.abc import Iterator
+from typing import Any
+
 from expstore.errors import AccessDeniedError, StorageError, StoreNotFoundError
-from expstore.storage.folder import Folder
+from expstore.storage.folder import Details, Folder
 
 _LOST_RACE = {"PreconditionFailed", "412"}
 _NO_CREDENTIALS = {"NoCredentialsError", "PartialCredentialsError", "ProfileNotFound"}
@@ -11,19 +14,34 @@ class S3Folder(Folder):
     lists_from_a_name = True
 
     def _list(self, path: str, after: str) -> list[str]:
+        return [name for name, _ in self._objects(path, after)]
+
+    def _details(self, path: str) -> Iterator[tuple[str, Details]]:
+        for name, item in self._objects(path, ""):
+            if "Key" in item:
+                yield name, Details(item["Size"], item["LastModified"].timestamp())
+
+    def _objects(self, path: str, after: str) -> Iterator[tuple[str, dict[str, Any]]]:
         bucket, _, key = self._full(path).partition("/")
         prefix = f"{key}/" if key else ""
-        names: list[str] = []
         position = {"StartAfter": prefix + after} if after else {}
         while True:
             page = self.fs.call_s3(
                 "list_objects_v2", Bucket=bucket, Prefix=prefix, Delimiter="/", **position
             )
-            names += [item["Key"] for item in page.get("Contents", [])]
-            names += [item["Prefix"] for item in page.get("CommonPrefixes", [])]
+            for item in (*page.get("Contents", []), *page.get("CommonPrefixes", [])):
+                yield (item.get("Key") or item["Prefix"]).removeprefix(prefix).rstrip("/"), item
             if not page.get("IsTruncated"):
-                return [name.removeprefix(prefix).rstrip("/") for name in names]
+                return
             position = {"ContinuationToken": page["NextContinuationToken"]}
+
+    def _read(self, full: str, start: int, end: int) -> bytes:
+        try:
+            return super()._read(full, start, end)
+        except OSError as error:
+            if _code(error) != "InvalidRange":
+                raise
+            return b""  # The file has been cut short.
 
     def _write(self, full: str, data: bytes) -> None:
         self.fs.pipe_file(full, data)

@@ -6,11 +6,15 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Protocol
 
+import numpy as np
+
 from expstore.schema.block import Block
-from expstore.schema.columns import BUILT_IN, Column, Schema
+from expstore.schema.columns import BUILT_IN, Array, Column, Schema
 from expstore.schema.nesting import is_under, with_root
 from expstore.storage.files import Upload
 from expstore.storage.parquet import ParquetEncoder
+
+_MAX_RANGES = 32
 
 
 class _Encoder(Protocol):
@@ -40,7 +44,7 @@ class ShardBuilder:
             self._compressed = [c.name for c in columns if _is_compressed(c, compress)]
             self._encoder = JsonlEncoder(columns, self._compressed)
         self._counts: Counter[str] = Counter()
-        self._episodes: list[int] = []
+        self._episodes: list[Array] = []
         self.rows = 0
 
     @property
@@ -61,20 +65,33 @@ class ShardBuilder:
         self._encoder.add(block)
         self.rows += block.rows
         self._counts.update({name: len(values) for name, values in block.values.items()})
-        self._episodes += [int(block["episode"].min()), int(block["episode"].max())]
+        self._episodes += [_run_ids(block["episode"])]
 
-    def finish(self) -> Upload:
+    def finish(self, **details: object) -> Upload:
         return Upload.of(
             self._encoder.finish(),
             "steps",
             self._format,
             self.rows,
             format=self._format,
-            first_episode=min(self._episodes),
-            last_episode=max(self._episodes),
+            episodes=_ranges(np.unique(np.concatenate(self._episodes))),
             counts=dict(self._counts),
+            **details,
             **({"compressed": self._compressed} if self._compressed else {}),
         )
+
+
+def _run_ids(episode: Array) -> Array:
+    ids: Array = episode[np.append(True, episode[1:] != episode[:-1])]
+    return ids
+
+
+def _ranges(ids: Array) -> list[list[int]]:
+    """A few ranges that include these sorted ids, and leave out the widest gaps between them."""
+    gaps = np.diff(ids)
+    widest = np.argsort(gaps, kind="stable")[-(_MAX_RANGES - 1) :]
+    cuts = np.sort(widest[gaps[widest] > 1])
+    return [[int(part[0]), int(part[-1])] for part in np.split(ids, cuts + 1)]
 
 
 def _is_compressed(column: Column, compress: Collection[str]) -> bool:

@@ -89,8 +89,7 @@ def _groups(shard: Shard, source: Any, schema: Schema) -> Iterator[_Group]:
         )
     from expstore.storage.jsonl import line_groups
 
-    row_bytes = sum(column.row_bytes for column in schema.values())
-    return line_groups(source, row_bytes, shard.compressed)
+    return line_groups(source, schema, shard.compressed)
 
 
 def _read_group(group: _Group, columns: Sequence[Column], keep: RowFilter | None) -> Block:

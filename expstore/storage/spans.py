@@ -12,8 +12,8 @@ import pyarrow as pa
 from expstore.errors import DamageError, ExpstoreWarning
 from expstore.schema.limits import MAX_DOCUMENT_BYTES
 from expstore.storage import episode_files
-from expstore.storage.documents import as_damage, decode, member
-from expstore.storage.entry import Entry, Shard
+from expstore.storage.documents import as_damage, decode, member, typed
+from expstore.storage.entry import Change, Entry
 from expstore.storage.files import checksum
 from expstore.storage.log import Log
 from expstore.storage.parallel import fetch_ahead
@@ -29,6 +29,10 @@ class Extent(NamedTuple):
     first: int
     last: int
     checkpoint: str = ""
+
+    @property
+    def path(self) -> str:
+        return f"{CHECKPOINTS}/{self.checkpoint}"
 
 
 def checkpoint_name(first: int, last: int, data: bytes) -> str:
@@ -52,33 +56,37 @@ def cover(first: int, last: int, checkpoints: Iterable[Extent] = ()) -> Iterator
 
 
 class Span:
-    """An extent's entry, with its shards and episodes read on first use."""
+    """An extent's entry, with its changes and episodes read on first use."""
 
     def __init__(self, log: Log, extent: Extent, entry: Entry) -> None:
         self._log, self.extent, self.entry = log, extent, entry
-        self._shards: list[Shard] | None = None
-        self._episodes: list[pa.Table] | None = None
+        self._changes: list[Change] | None = None
+        self._episodes: tuple[frozenset[str], list[pa.Table]] | None = None
 
-    def shards(self) -> list[Shard]:
-        if self._shards is None:
-            self._shards = self._read(Span._read_shards)
-        return self._shards
+    def changes(self) -> list[Change]:
+        if self._changes is None:
+            self._changes = self._read(Span._read_changes)
+        return self._changes
 
-    def episodes(self) -> list[pa.Table]:
-        if self._episodes is None:
-            self._episodes = self._read(Span._read_episodes)
-        return self._episodes
+    def episodes(self, dropped: frozenset[str]) -> list[pa.Table]:
+        if self._episodes is None or self._episodes[0] != dropped:
+            self._episodes = dropped, self._read(lambda span: span._read_episodes(dropped))
+        return self._episodes[1]
 
-    def _read_shards(self) -> list[Shard]:
-        manifest, folder = self.entry.manifest, self._log.folder
+    def _read_changes(self) -> list[Change]:
+        manifest, change, folder = self.entry.manifest, self.entry.change, self._log.folder
         if manifest is None:
-            return self.entry.steps
+            return [change] if change.steps or change.removed else []
         data = manifest.read(folder)
         with as_damage(folder.locate(manifest.path)):
-            return [Shard.parse(item, 0) for item in member(decode(data), "steps", list)]
+            items = [
+                typed(item, dict, "a change") for item in member(decode(data), "changes", list)
+            ]
+            return [Change.parse(item, member(item, "version", int)) for item in items]
 
-    def _read_episodes(self) -> list[pa.Table]:
-        return [episode_files.read(self._log.folder, file) for file in self.entry.episodes]
+    def _read_episodes(self, dropped: frozenset[str]) -> list[pa.Table]:
+        files = [file for file in self.entry.episodes if file.path not in dropped]
+        return [episode_files.read(self._log.folder, file) for file in files]
 
     def _read(self, read: Callable[[Span], list[_Part]]) -> list[_Part]:
         try:
@@ -99,7 +107,7 @@ def load(log: Log, extents: Iterable[Extent], held: Sequence[Span] = ()) -> list
         if not extent.checkpoint:
             return [Span(log, extent, log.entry(extent.first))]
         try:
-            return [Span(log, extent, _read_checkpoint(log, extent))]
+            return [Span(log, extent, read_checkpoint(log, extent))]
         except DamageError as error:
             return _fall_back(log, extent, error)
 
@@ -112,8 +120,8 @@ def gather(log: Log, spans: Iterable[Span], read: Callable[[Span], list[_Part]])
     return [part for parts in found for part in parts]
 
 
-def _read_checkpoint(log: Log, extent: Extent) -> Entry:
-    path = f"{CHECKPOINTS}/{extent.checkpoint}"
+def read_checkpoint(log: Log, extent: Extent) -> Entry:
+    path = extent.path
     data = log.folder.read(path, 0, MAX_DOCUMENT_BYTES + 1)
     if data is None or checkpoint_name(extent.first, extent.last, data) != extent.checkpoint:
         raise DamageError(f"{log.folder.locate(path)} is damaged: its checksum differs")

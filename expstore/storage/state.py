@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import pyarrow as pa
 
-from expstore.errors import NotFoundError, UnsupportedError
+from expstore.errors import NotFoundError, UnsupportedError, VacuumedError
 from expstore.schema.columns import Schema
 from expstore.storage import episode_files, spans
 from expstore.storage.documents import as_damage
-from expstore.storage.entry import FORMAT_VERSION, Entry, Shard
+from expstore.storage.entry import FORMAT_VERSION, Change, Entry, Shard
 from expstore.storage.log import LOG, Log, entry_path
 from expstore.storage.spans import Extent, Span
 
@@ -25,6 +25,12 @@ class State:
         self.log, self.spans, self._planned_at = log, parts, planned_at
         self.version = parts[-1].extent.last
         self.envs = {key: env for span in parts for key, env in span.entry.envs.items()}
+        entries = [span.entry for span in parts]
+        named = {name: version for entry in entries for name, version in entry.snapshots.items()}
+        self.snapshots = {name: version for name, version in named.items() if version is not None}
+        # Versions before this one were vacuumed, unless a snapshot kept them.
+        self.horizon = max(entry.horizon for entry in entries)
+        self.dropped = frozenset(path for entry in entries for path in entry.dropped)
         with as_damage(log.folder.locate(LOG)):
             self.schema = Schema().extended(c for span in parts for c in span.entry.columns)
         self._shards: list[Shard] | None = None
@@ -77,11 +83,29 @@ class State:
                 f"writes format {FORMAT_VERSION}; upgrade expstore, or open it with mode 'r'"
             )
 
+    def version_named(self, name: str) -> int:
+        if name not in self.snapshots:
+            raise NotFoundError(f"there is no snapshot {name!r}; there are {list(self.snapshots)}")
+        return self.snapshots[name]
+
+    def check_not_vacuumed(self, version: int) -> None:
+        if version < self.horizon and version not in self.snapshots.values():
+            raise VacuumedError(
+                f"version {version} of {self.log.folder.uri} was vacuumed; "
+                f"read version {self.horizon} or later, or a snapshot"
+            )
+
+    def changes(self, after: int = -1) -> list[Change]:
+        recent = [span for span in self.spans if span.extent.last > after]
+        return [c for c in spans.gather(self.log, recent, Span.changes) if c.version > after]
+
     @property
     def shards(self) -> list[Shard]:
-        """In the order they were committed."""
+        """In the order in which their rows were first committed."""
         if self._shards is None:
-            self._shards = spans.gather(self.log, self.spans, Span.shards)
+            changes = self.changes()
+            with as_damage(self.log.folder.locate(LOG)):
+                self._shards = _replay(changes)
         return self._shards
 
     @property
@@ -89,6 +113,20 @@ class State:
         """One row per episode, ordered by id, hidden columns included."""
         if self._episodes is None:
             self._episodes = episode_files.resolve(
-                spans.gather(self.log, self.spans, Span.episodes)
+                spans.gather(self.log, self.spans, lambda span: span.episodes(self.dropped))
             )
         return self._episodes
+
+
+def _replay(changes: Sequence[Change]) -> list[Shard]:
+    # A shard's place extends that of the first shard it replaces, and so sorts where that did.
+    live: dict[str, tuple[tuple[int, ...], Shard]] = {}
+    for change in changes:
+        if missing := [path for path in change.removed if path not in live]:
+            raise ValueError(f"version {change.version} removes {missing[0]}, which is not there")
+        place = min((live.pop(path)[0] for path in change.removed), default=(change.version,))
+        for number, shard in enumerate(change.steps):
+            if shard.file.path in live:
+                raise ValueError(f"version {change.version} adds {shard.file.path} a second time")
+            live[shard.file.path] = (*place, number) if len(change.steps) > 1 else place, shard
+    return [shard for _, shard in sorted(live.values(), key=lambda item: item[0])]

@@ -48,8 +48,6 @@ class Appender:
 
     def check(self) -> None:
         """Raise if closed, or if something failed in the background since the last call."""
-        if self.is_closed:
-            raise UsageError("this writer is closed; make a new one to write more")
         if self.background.failure is not None and (failure := self.background.take_failure()):
             raise failure
 
@@ -60,7 +58,9 @@ class Appender:
         self.check()
 
     def append(self, block: Block) -> None:
-        """Never blocks and never fails, so rows cannot be half accepted."""
+        """Never blocks, and fails only if closed, so that rows cannot be half accepted."""
+        if self.is_closed:
+            self.check()
         self._chunk.blocks.append(block)
         self._chunk.nbytes += block.nbytes + _BYTES_PER_ARRAY * len(block.values)
         self._rows += block.rows
@@ -90,7 +90,7 @@ class Appender:
         with self.lock:
             earlier = self.save()
             self._closed.set()
-            self.background.stop()
+            self.background.stop(UsageError("this writer is closed; make a new one to write more"))
             lifetime.forget(self)
         if earlier:
             message = f"every row is stored, but only after a failure: {earlier}"
@@ -106,8 +106,8 @@ class Appender:
         self._submit(rotate=True)
 
     def _submit(self, *, rotate: bool) -> None:
-        chunk = replace(self._chunk, schema=self.definitions.schema, rotate=rotate)
         with uninterrupted():
+            chunk = replace(self._chunk, schema=self.definitions.schema, rotate=rotate)
             self._chunk = Chunk(chunk.schema)
             self.background.submit(chunk)
         self._rows = 0 if rotate else self._rows % self.options.max_rows

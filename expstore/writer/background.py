@@ -73,9 +73,10 @@ class Background:
                 self.failure = None
             return failure
 
-    def stop(self) -> None:
+    def stop(self, reason: Exception) -> None:
+        """From now on `reason` is the failure, for good."""
         with self._changed:
-            self._is_stopped = True
+            self.failure, self._is_stopped, self._is_broken = reason, True, True
             self._changed.notify_all()
 
     def disown(self) -> None:

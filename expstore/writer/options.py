@@ -11,6 +11,7 @@ from expstore.errors import ArgumentError
 from expstore.schema.casting import declared_dtypes
 from expstore.schema.columns import DType
 from expstore.schema.episodes import Scalar, checked_tags
+from expstore.schema.limits import MAX_FILE_BYTES
 from expstore.storage.entry import SHARD_FORMATS
 
 MAX_ROWS = 1_000_000
@@ -48,7 +49,7 @@ class WriterOptions:
         return WriterOptions(
             format=format,
             max_rows=whole_number("max_rows", max_rows),
-            max_bytes=whole_number("max_bytes", max_bytes),
+            max_bytes=min(whole_number("max_bytes", max_bytes), MAX_FILE_BYTES // 2),
             max_seconds=seconds("max_seconds", max_seconds),
             compress=_names(compress),
             dtypes=declared_dtypes(dtypes),

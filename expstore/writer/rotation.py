@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from expstore.schema.block import Block
 from expstore.schema.columns import Schema
+from expstore.schema.episodes import END_FACTS, START_FACTS
 from expstore.schema.successors import successors, with_next_obs, without_implied_finals
 from expstore.storage.files import Upload
 from expstore.storage.shard_builder import ShardBuilder
@@ -64,6 +65,9 @@ class Rotation:
         """How many more rows the open shard should take."""
         options = self._options
         rows = options.max_rows - self._rows
+        # Long tags on short episodes can outweigh the steps.
+        facts = block.select([START_FACTS, END_FACTS]).nbytes
+        rows = min(rows, block.rows * _MAX_LEDGER_BYTES // max(facts, 1))
         if self._keep_steps:
             if self._encoded_row_bytes is None:
                 self._encoded_row_bytes = (

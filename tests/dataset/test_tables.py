@@ -117,6 +117,7 @@ def test_a_part_of_the_observation_may_come_late(store, max_rows):
         writer.write({"obs": {"a": [1]}, "next_obs": {"a": [2]}})
         writer.write({"obs": {"a": [2], "b": [20]}, "next_obs": {"a": [3], "b": [30]}})
     assert_same(store.read()["next_obs"], {"a": np.array([2, 3])})
+    assert_same(store.ring().all()["next_obs"], {"a": np.array([2, 3])})
     assert store.steps(next_obs=True).collect()["next_obs/b"].to_list() == [None, 30]
     assert store.read(fill={"obs/b": -1})["next_obs"]["b"].tolist() == [-1, 30]
 

@@ -322,3 +322,18 @@ def test_writing_and_filling_take_bounded_memory(tmp_path):
     rows, mebibytes = map(int, result.stdout.split())
     assert rows == 20_000
     assert mebibytes < 700
+
+
+def test_flags_may_be_converted_but_episode_and_t_may_not(hundred):
+    batch = hundred.ring(dtypes={"terminated": "float32", "truncated": "uint8"}).all()
+    assert_holds(batch, steps(100) | {"terminated": (np.arange(100) == 2).astype("f4")})
+    with pytest.raises(ValueError, match="always int64"):
+        hundred.ring(dtypes={"t": "float32"})
+
+
+def test_a_learner_may_select_by_a_tag_before_any_actor_has_started(store):
+    ring = store.where(pl.col("policy") == "a").ring()
+    for policy in "ab":
+        with store.writer(tags={"policy": policy}) as writer:
+            writer.write(steps(3))
+    assert ring.refresh() == 3

@@ -320,3 +320,42 @@ def test_ctrl_c_at_any_moment_loses_and_repeats_no_returned_step(memory_place, s
 def test_bad_arguments_are_named(store, env, options, message):
     with pytest.raises(expstore.ExpstoreError, match=message):
         expstore.record(env, store, **options)
+
+
+def test_a_signal_handler_may_flush_at_any_moment(memory_place):
+    store, env = memory_place.open("a"), Counting(lengths=(5, 17))
+    flushes = []
+
+    def flush(*_):
+        recorder.flush()
+        flushes.append(True)
+        if len(flushes) < 150:
+            signal.setitimer(signal.ITIMER_REAL, 0.0005)
+
+    previous = signal.signal(signal.SIGALRM, flush)
+    with expstore.record(env, store, max_rows=20) as recorder:
+        play(recorder, 1)
+        signal.setitimer(signal.ITIMER_REAL, 0.0005)
+        while len(flushes) < 150:
+            play(recorder, 1)
+    signal.signal(signal.SIGALRM, previous)
+    assert stored_transitions(store) == env.transitions
+
+
+def test_an_env_may_reset_to_integers_and_go_on_in_floats(store):
+    for _ in range(2):
+        env = gym.wrappers.TransformObservation(
+            Counting(), lambda obs: obs / 2 if obs[2] else obs.astype(int), None
+        )
+        with expstore.record(env, store) as recorder:
+            play(recorder, 1)
+    assert store.read()["obs"][:, 2].tolist() == [0, 0.5, 1] * 2
+
+
+def test_a_seed_too_large_to_keep_is_warned_of(store):
+    with (
+        expstore.record(Counting(), store) as recorder,
+        pytest.warns(expstore.ExpstoreWarning, match="reset_seed"),
+    ):
+        play(recorder, 1, seed=2**100)
+    assert store.episodes().collect()["reset_seed"].to_list() == [None]

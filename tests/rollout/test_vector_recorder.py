@@ -196,3 +196,29 @@ def test_an_async_env_may_be_recorded_from_outside_or_inside(tmp_path):
     inside, outside = (expstore.open(tmp_path / name) for name in ("inside", "outside"))
     assert len(inside) > 150
     assert sorted(stored_transitions(inside)) == sorted(stored_transitions(outside))
+
+
+def test_a_native_env_that_ignores_the_reset_mask_joins_no_episodes(store):
+    with expstore.record(gym.make_vec("CartPole-v1", 2), store) as recorder:
+        recorder.reset(seed=0)
+        play(recorder, None, 3)
+        recorder.reset(options={"reset_mask": np.array([True, False])})
+        play(recorder, None, 3)
+    assert store.episodes().collect()["episode_length"].to_list() == [3, 3, 3, 3]
+
+
+@pytest.mark.parametrize("as_list", [False, True])
+@pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
+def test_the_last_info_is_found_under_gymnasiums_wrappers(store, mode, as_list):
+    env = counting(mode, info=lambda env: {"t": env.t})
+    wrapped = gym.wrappers.vector.RecordEpisodeStatistics(env)
+    with expstore.record(
+        gym.wrappers.vector.DictInfoToList(wrapped) if as_list else wrapped, store
+    ) as recorder:
+        recorder.reset()
+        play(recorder, mode, 8)
+    episodes = store.episodes().collect().drop_nulls("episode_return")
+    assert episodes["info/t"].equals(episodes["episode_length"])
+    assert episodes["info/episode/l"].null_count() == 0
+    assert "info/was_reset" not in episodes.columns
+    assert sorted(stored_transitions(store)) == true_transitions(env)

@@ -61,3 +61,17 @@ def test_a_reader_far_behind_catches_up(long_log):
     store = long_log.open(version=1)
     store.refresh()
     assert_same_answers(answers(store), answers(long_log.open()))
+
+
+def test_a_checkpoint_that_fails_does_not_commit_its_entry_twice(local_place):
+    store = local_place.open("a")
+    local_place.write("_checkpoints", b"in the way")
+    with store.writer() as writer:
+        for number in range(29):
+            writer.write(steps(1, number))
+            writer.flush()
+        writer.write(steps(1, 29))
+        # The tests turn warnings into errors.
+        with pytest.raises(expstore.ExpstoreWarning, match="commit 31 is safe"):
+            writer.flush()
+    assert_holds(store.read(), steps(30))

@@ -1,0 +1,203 @@
+"""`expstore log`, `snapshot`, `delete`, `compact`, `vacuum`, `verify` and `repair`."""
+
+from __future__ import annotations
+
+import re
+import sys
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from expstore.cli.arguments import AsJson, AtVersion, StorageOptions, StoreUri, existing_store
+from expstore.cli.output import print_frame, print_table, progress_bar, say, size_text, to_json
+from expstore.errors import ArgumentError, UsageError
+
+if TYPE_CHECKING:
+    from expstore.upkeep.repairing import Repair
+
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would go, and change nothing.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
+
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_LISTED = 20
+
+
+def log(
+    store: StoreUri,
+    limit: Annotated[int, typer.Option(help="Show the last so many commits; 0 shows all.")] = 20,
+    storage_option: StorageOptions = None,
+    as_json: AsJson = False,
+) -> None:
+    """List a store's commits."""
+    commits = existing_store(store, storage_option).log(limit or None)
+    if as_json:
+        print(to_json(commits.to_dicts()))
+    else:
+        print_frame(commits)
+
+
+def snapshot(
+    store: StoreUri,
+    name: Annotated[
+        str | None, typer.Argument(metavar="[NAME]", help="Without one, list them.")
+    ] = None,
+    drop: Annotated[bool, typer.Option("--drop", help="Forget this snapshot.")] = False,
+    storage_option: StorageOptions = None,
+    as_json: AsJson = False,
+) -> None:
+    """Name the newest version, so that vacuum keeps it."""
+    if drop and name is None:
+        raise ArgumentError("give the name of the snapshot to drop")
+    opened = existing_store(store, storage_option, writable=name is not None)
+    if name is not None:
+        (opened.drop_snapshot if drop else opened.snapshot)(name)
+    if as_json:
+        print(to_json(opened.snapshots()))
+    else:
+        print_table(["snapshot", "version"], opened.snapshots().items())
+
+
+def delete(
+    store: StoreUri,
+    where: Annotated[
+        str, typer.Argument(metavar="CONDITION", help="SQL, as in 'episode_return < 10'.")
+    ],
+    dry_run: DryRun = False,
+    yes: Yes = False,
+    storage_option: StorageOptions = None,
+    as_json: AsJson = False,
+) -> None:
+    """Delete the episodes that match. Earlier versions keep them until vacuum."""
+    import polars as pl
+
+    from expstore.dataset.tables import sql_condition
+
+    opened = existing_store(store, storage_option, writable=not dry_run)
+    condition = sql_condition(where)
+    matches = opened.where(condition)
+    ids = matches.episodes().collect()["episode"]
+    say(f"{len(ids):,} episodes match, with {len(matches):,} steps", stderr=as_json)
+    deleted = 0
+    if len(ids) and not dry_run and _agrees("Delete them?", yes):
+        # Only those that were shown, whatever has been written since.
+        deleted = opened.delete(condition & pl.col("episode").is_in(ids.implode()))
+        say(f"deleted {deleted:,} episodes in version {opened.version}", stderr=as_json)
+    if as_json:
+        print(to_json({"matched": len(ids), "deleted": deleted, "version": opened.version}))
+
+
+def compact(
+    store: StoreUri,
+    max_rows: Annotated[int | None, typer.Option(help="Of a merged shard.")] = None,
+    max_bytes: Annotated[int | None, typer.Option(help="Of a merged shard.")] = None,
+    storage_option: StorageOptions = None,
+    as_json: AsJson = False,
+) -> None:
+    """Merge small shards into large Parquet ones, and drop deleted steps."""
+    opened = existing_store(store, storage_option, writable=True)
+    limits = {"max_rows": max_rows, "max_bytes": max_bytes}
+    with progress_bar("compacting") as advance:
+        done = opened.compact(
+            **{k: v for k, v in limits.items() if v is not None}, progress=advance
+        )
+    if as_json:
+        print(to_json(asdict(done)))
+    elif done.shards_removed:
+        say(
+            f"{done.shards_removed:,} shards ({size_text(done.bytes_removed)}) became "
+            f"{done.shards_added:,} ({size_text(done.bytes_added)}); vacuum frees the old ones"
+        )
+    else:
+        say("nothing to compact")
+
+
+def vacuum(
+    store: StoreUri,
+    older_than: Annotated[str, typer.Option(metavar="AGE", help="As in 30m, 12h or 7d.")] = "7d",
+    dry_run: DryRun = False,
+    storage_option: StorageOptions = None,
+    as_json: AsJson = False,
+) -> None:
+    """Remove the files that were replaced, or never committed, longer ago than AGE."""
+    age = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)([smhd])", "0s" if older_than == "0" else older_than)
+    if age is None:
+        raise ArgumentError(
+            f"--older-than takes a number and a unit, as in 12h or 7d; got {older_than!r}"
+        )
+    opened = existing_store(store, storage_option, writable=not dry_run)
+    with progress_bar("vacuuming"):
+        done = opened.vacuum(float(age[1]) * _UNITS[age[2]], dry_run=dry_run)
+    if as_json:
+        print(to_json(asdict(done) | {"dry_run": dry_run}))
+        return
+    for file in done.files if dry_run else ():
+        say(file)
+    verb = "would remove" if dry_run else "removed"
+    say(f"{verb} {len(done.files):,} files ({size_text(done.bytes)})")
+
+
+def verify(
+    store: StoreUri,
+    version: AtVersion = None,
+    storage_option: StorageOptions = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check every file against the log. It exits with 1 if any is damaged."""
+    opened = existing_store(store, storage_option, version=version)
+    with progress_bar("verifying") as advance:
+        opened.verify(progress=advance)
+    if as_json:
+        print(to_json({"version": opened.version, "steps": len(opened), "sound": True}))
+    else:
+        say(f"version {opened.version} is sound: {len(opened):,} steps")
+
+
+def repair(
+    store: StoreUri,
+    dry_run: DryRun = False,
+    yes: Yes = False,
+    storage_option: StorageOptions = None,
+    as_json: AsJson = False,
+) -> None:
+    """Drop damaged files in a new commit, after showing what goes with them."""
+    opened = existing_store(store, storage_option, writable=not dry_run)
+    with progress_bar("examining") as advance:
+        plan = opened.repair(dry_run=True, progress=advance)
+    _show(plan, stderr=as_json)
+    is_agreed = bool(plan) and not dry_run and _agrees("Repair the store?", yes)
+    if is_agreed:
+        if opened.repair(confirm=plan.__eq__) != plan:
+            raise UsageError("the damage has changed since it was shown; run repair again")
+        say(f"repaired; the store is at version {opened.version}", stderr=as_json)
+    if as_json:
+        print(to_json(asdict(plan) | {"repaired": is_agreed}))
+
+
+def _show(plan: Repair, *, stderr: bool) -> None:
+    lines = list(plan.damaged) if plan else ["nothing is damaged"]
+    if plan.episodes:
+        lines.append(f"to delete, with their {plan.steps:,} steps: {_some(plan.episodes)}")
+    if plan.rebuilt:
+        lines.append(f"to keep, without their tags, seeds and times: {_some(plan.rebuilt)}")
+    for line in lines:
+        say(line, stderr=stderr)
+
+
+def _some(ids: list[int]) -> str:
+    listed = ", ".join(map(str, ids[:_LISTED])) + (", ..." if len(ids) > _LISTED else "")
+    return f"{len(ids):,} episodes ({listed})"
+
+
+def _agrees(question: str, yes: bool) -> bool:
+    if not yes and not sys.stdin.isatty():
+        raise UsageError(
+            "nothing was changed, as there is no terminal to ask on; pass --yes to go ahead"
+        )
+    try:
+        return yes or typer.confirm(question, err=True)
+    except typer.Abort:
+        return False
+
+
+COMMANDS = (log, snapshot, delete, compact, vacuum, verify, repair)

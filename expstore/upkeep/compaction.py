@@ -1,0 +1,156 @@
+"""Rewriting runs of small shards as large Parquet ones, with their rows in the same order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from expstore.dataset.selection import Selection
+from expstore.errors import DamageError
+from expstore.schema.block import Block
+from expstore.schema.columns import BUILT_IN, Schema
+from expstore.schema.successors import without_implied_finals
+from expstore.storage import checkpoints
+from expstore.storage.commit import Committer
+from expstore.storage.documents import Document
+from expstore.storage.entry import Shard
+from expstore.storage.files import Upload
+from expstore.storage.shard_builder import ShardBuilder
+from expstore.storage.shard_reader import read_blocks
+from expstore.storage.staging import Staged
+from expstore.storage.state import State
+
+_GROUP_BYTES = 64 * 2**20
+_SHARDS_PER_COMMIT = 10_000
+
+
+@dataclass(frozen=True)
+class Compacted:
+    """The shards that `compact` replaced, which stay on disk until `vacuum`, and the new ones."""
+
+    shards_removed: int
+    shards_added: int
+    bytes_removed: int
+    bytes_added: int
+
+
+class Compaction:
+    def __init__(self, state: State, max_rows: int, max_bytes: int) -> None:
+        self._state, self._max_rows, self._max_bytes = state, max_rows, max_bytes
+        self._committer = Committer(state.log)
+        # Later shards are left alone, or live writers would keep this going forever.
+        self._newest = state.version
+        # Sizes by path.
+        self._removed: dict[str, int] = {}
+        self._added: dict[str, int] = {}
+
+    def run(self, progress: Callable[[int], None] | None) -> Compacted:
+        checkpoints.write_missing(self._state.log, self._state.version, self._state.dropped)
+        # Merging saves room, so what one pass leaves may be worth another.
+        while True:
+            selection = Selection.of(self._state, self._state.episodes)
+            runs = list(self._plan(selection))
+            if not runs:
+                removed, added = self._removed.values(), self._added.values()
+                return Compacted(len(removed), len(added), sum(removed), sum(added))
+            for run in runs:
+                self._replace(run, selection)
+                if progress:
+                    progress(len(run))
+
+    def _plan(self, selection: Selection) -> Iterator[list[Shard]]:
+        shards = [shard for shard in selection.state.shards if shard.commit <= self._newest]
+        outdated = _outdated(selection, shards)
+
+        def may_join(shard: Shard) -> bool:
+            file = shard.file
+            is_small = file.rows <= self._max_rows // 2 and file.size <= self._max_bytes // 2
+            return is_small or file.path in outdated
+
+        for joins, neighbours in groupby(shards, may_join):
+            for run in self._fitting(neighbours) if joins else ():
+                if len(run) > 1 or run[0].file.path in outdated:
+                    yield run
+
+    def _fitting(self, shards: Iterable[Shard]) -> Iterator[list[Shard]]:
+        run: list[Shard] = []
+        rows = size = 0
+        for shard in shards:
+            rows, size = rows + shard.file.rows, size + shard.file.size
+            is_over = rows > self._max_rows or size > self._max_bytes
+            if run and (is_over or len(run) == _SHARDS_PER_COMMIT):
+                yield run
+                run, rows, size = [], shard.file.rows, shard.file.size
+            run.append(shard)
+        yield run
+
+    def _replace(self, run: Sequence[Shard], selection: Selection) -> None:
+        """Does nothing if another compaction, or a repair, takes any of these shards first."""
+        sizes = {shard.file.path: shard.file.size for shard in run}
+
+        def is_taken(state: State) -> bool:
+            changes = state.changes(after=selection.state.version)
+            return any(path in sizes for change in changes for path in change.removed)
+
+        try:
+            uploads = _merge(run, selection)
+        except DamageError:
+            self._state = self._state.latest()
+            if is_taken(self._state):
+                return  # And they were vacuumed as well.
+            raise
+        entry: Document = Staged("compact", {"steps": uploads}, removed=list(sizes)).upload(
+            self._state.log
+        )
+        self._state = self._committer.transact(
+            self._state, lambda state: None if is_taken(state) else entry
+        )
+        if self._state.spans[-1].entry.id == entry["id"]:
+            self._removed |= {path: size for path, size in sizes.items() if path not in self._added}
+            self._added = {path: size for path, size in self._added.items() if path not in sizes}
+            self._added |= {upload.document["path"]: len(upload.data) for upload in uploads}
+
+
+def _outdated(selection: Selection, shards: Sequence[Shard]) -> set[str]:
+    """The shards that are JSONL, or hold steps of deleted episodes."""
+    selected = {shard.file.path for shard in selection.shards}
+    return {
+        shard.file.path
+        for shard in shards
+        if shard.format != "parquet"
+        or shard.file.path not in selected
+        or selection.count(shard) < shard.file.rows
+    }
+
+
+def _merge(run: Sequence[Shard], selection: Selection) -> list[Upload]:
+    """One shard, or none if every row was deleted."""
+    state = selection.state
+    held = [
+        c for name, c in state.schema.items() if c in BUILT_IN or any(name in s.counts for s in run)
+    ]
+    sparse = [c.name for c in held if not all(shard.is_full(c.name) for shard in run)]
+    schema = Schema(held)
+    builder = ShardBuilder(schema, sparse, "parquet", ())
+    columns = list(schema.stored.values())
+    blocks = read_blocks(
+        state.log.folder, state.schema, run, columns, keep=selection.contains, verify=True
+    )
+    for group in _grouped(blocks):
+        builder.add(without_implied_finals(group))
+    # The commit is that of the newest rows, so that readers who have had them skip this shard.
+    return [builder.finish(commit=max(shard.commit for shard in run))] if builder.rows else []
+
+
+def _grouped(blocks: Iterable[Block]) -> Iterator[Block]:
+    held: list[Block] = []
+    size = 0
+    for block in blocks:
+        if held and size + block.nbytes > _GROUP_BYTES:
+            yield Block.concat(held)
+            held, size = [], 0
+        held.append(block)
+        size += block.nbytes
+    if held:
+        yield Block.concat(held)

@@ -1,0 +1,74 @@
+"""Versions: listing them, naming them, and deleting episodes in a new one."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from expstore.dataset.dataset import Filter
+from expstore.errors import ArgumentError
+from expstore.storage import episode_files
+from expstore.storage.commit import Committer
+from expstore.storage.documents import Document
+from expstore.storage.entry import Entry, new_entry
+from expstore.storage.staging import Staged
+from expstore.storage.state import State
+
+
+def describe(state: State, limit: int | None) -> Iterator[dict[str, Any]]:
+    versions = range(state.version + 1)[-limit if limit else 0 :]
+    for version, entry in zip(versions, state.log.entries(versions), strict=True):
+        steps = entry.change.steps
+        yield {
+            "version": version,
+            "time": entry.time,
+            "operation": entry.operation,
+            "steps": sum(shard.file.rows for shard in steps),
+            "episodes": sum(file.rows for file in entry.episodes),
+            "shards_added": len(steps),
+            "shards_removed": len(entry.change.removed),
+            "detail": _detail(entry),
+        }
+
+
+def _detail(entry: Entry) -> str:
+    named = [
+        f"{name} {'dropped' if v is None else f'= {v}'}" for name, v in entry.snapshots.items()
+    ]
+    kept = [f"keeps versions from {entry.horizon}"] if entry.horizon else []
+    return ", ".join([*(column.name for column in entry.columns), *named, *kept])
+
+
+def name_version(state: State, name: str) -> None:
+    # The command line takes a version or a name in the same place.
+    if not isinstance(name, str) or not name.isprintable() or not name.strip() or name.isdecimal():
+        raise ArgumentError(f"a snapshot's name is printable text and not a number, got {name!r}")
+
+    def prepare(newest: State) -> Document | None:
+        if name in newest.snapshots:
+            if newest.snapshots[name] == state.version:
+                return None
+            raise ArgumentError(
+                f"snapshot {name!r} is already version {newest.snapshots[name]}; "
+                "choose another name, or drop it first"
+            )
+        newest.check_not_vacuumed(state.version)
+        return new_entry("snapshot", snapshots={name: state.version})
+
+    Committer(state.log).transact(state, prepare)
+
+
+def drop_name(state: State, name: str) -> None:
+    def prepare(newest: State) -> Document:
+        newest.version_named(name)
+        return new_entry("snapshot", snapshots={name: None})
+
+    Committer(state.log).transact(state, prepare)
+
+
+def delete(state: State, matching: Filter) -> int:
+    """What was committed in the meantime counts as coming after, so it needs no second look."""
+    ids = state.episodes["episode"].to_numpy()[matching(state.episodes)]
+    if len(ids):
+        parts = (episode_files.tombstones(ids[at : at + 2**20]) for at in range(0, len(ids), 2**20))
+        staged = Staged("delete", {"episodes": list(episode_files.encode(parts))})
+        Committer(state.log).append(staged.upload(state.log))
+    return len(ids)

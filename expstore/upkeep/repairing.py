@@ -1,0 +1,85 @@
+"""Making a damaged store whole again, by giving up what the damage took."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from expstore.dataset.selection import Selection
+from expstore.errors import DamageError, StorageError
+from expstore.schema.columns import BUILT_IN
+from expstore.storage import checkpoints, episode_files
+from expstore.storage.commit import Committer
+from expstore.storage.documents import Document
+from expstore.storage.staging import Staged
+from expstore.storage.state import State
+from expstore.upkeep.examination import Examination
+from expstore.writer.ledger import Ledger
+
+
+@dataclass(frozen=True)
+class Repair:
+    """What `repair` does, or in a dry run would do."""
+
+    # What is wrong with each file that is given up.
+    damaged: list[str]
+    # The episodes that are deleted because some of their steps are gone, and all their steps.
+    episodes: list[int]
+    steps: int
+    # The episodes whose rows are worked out again from their steps, without tags, seed or times.
+    rebuilt: list[int]
+
+    def __bool__(self) -> bool:
+        return bool(self.damaged or self.episodes or self.rebuilt)
+
+
+def plan(found: Examination) -> Repair:
+    if found.bad_entries:
+        problem = found.problems[found.bad_entries[0]]
+        raise DamageError(f"{problem}; a log entry cannot be repaired, only restored from a copy")
+    is_lost = np.isin(found.episodes["episode"].to_numpy(), found.broken)
+    steps = int(found.episodes["episode_length"].to_numpy()[is_lost].sum())
+    return Repair(
+        list(found.problems.values()), found.broken.tolist(), steps, list(found.uncounted)
+    )
+
+
+def carry_out(found: Examination) -> None:
+    state, log = found.state, found.state.log
+    removed = [shard.file.path for shard in found.bad_shards]
+    tables = _rebuilt_rows(found) + (
+        [episode_files.tombstones(found.broken)] if len(found.broken) else []
+    )
+    # Rows that only a checkpoint still has go back into the log.
+    tables += found.rescued
+    if removed or tables or found.bad_episode_files:
+        uploads = {"episodes": list(episode_files.encode(tables))}
+        entry = Staged("repair", uploads, removed=removed, dropped=found.bad_episode_files).upload(
+            log
+        )
+
+        def prepare(newest: State) -> Document:
+            if any(
+                set(removed) & set(c.removed) for c in newest.changes(after=found.state.version)
+            ):
+                raise StorageError("the damaged shards have just been replaced; run repair again")
+            return entry
+
+        state = Committer(log).transact(state, prepare)
+    for extent in found.bad_checkpoints:
+        log.folder.remove(extent.path)
+    checkpoints.write_missing(log, state.version, state.dropped)
+
+
+def _rebuilt_rows(found: Examination) -> list[pa.Table]:
+    state, ledger = found.state, Ledger(has_steps=True)
+    ids, lengths = np.array(list(found.uncounted.items()), np.int64).reshape(-1, 2).T
+    sound = [shard for shard in state.shards if shard.file.path not in found.problems]
+    columns = [c for name, c in state.schema.items() if c in BUILT_IN or name == "reward"]
+    for block in Selection(state, ids, np.zeros_like(ids), lengths, sound).blocks(
+        columns, verify=True
+    ):
+        ledger.add(block.in_runs())
+    return ledger.take()

@@ -1,0 +1,110 @@
+"""Removing the files that no readable version needs."""
+
+from __future__ import annotations
+
+import math
+import re
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from expstore.errors import DamageError
+from expstore.storage import spans
+from expstore.storage.commit import Committer
+from expstore.storage.documents import Document
+from expstore.storage.entry import Entry, new_entry
+from expstore.storage.files import ORPHAN_SECONDS
+from expstore.storage.folder import Details
+from expstore.storage.log import LOG, Log
+from expstore.storage.parallel import fetch_ahead
+from expstore.storage.state import State
+
+_UPLOAD, _TEMPORARY = r"[0-9a-f]{32}\.(parquet|jsonl|json)", r"\.[0-9a-f]{32}\.tmp"
+# Only names like those that expstore gives are ever removed.
+_OUR_NAMES = {
+    "steps": _UPLOAD,
+    "episodes": _UPLOAD,
+    spans.CHECKPOINTS: f"{_UPLOAD}|{_TEMPORARY}",
+    LOG: _TEMPORARY,
+}
+
+
+@dataclass(frozen=True)
+class Vacuumed:
+    """The files that `vacuum` removed, or in a dry run would remove, and their size."""
+
+    files: list[str]
+    bytes: int
+
+
+class Vacuum:
+    def __init__(self, log: Log, grace: float) -> None:
+        self._log = log
+        now = time.time()
+        self._cutoff, self._orphan_cutoff = now - grace, now - max(grace, ORPHAN_SECONDS)
+        # Listed before the log is read, so that a file committed in between is known to be.
+        self._found = dict(self._our_files())
+        self._checkpointed = set(self._files_of_checkpoints())
+        self._read_through = -1
+        # For each file, the version that added it; and the version and time that removed it.
+        self._added: dict[str, int] = {}
+        self._removed: dict[str, tuple[int, float]] = {}
+
+    def run(self, state: State, *, dry_run: bool) -> Vacuumed:
+        doomed: list[str] = []
+
+        def prepare(state: State) -> Document | None:
+            nonlocal doomed
+            doomed = self._doomed(state)
+            horizon = max(
+                (self._removed[path][0] for path in doomed if path in self._removed), default=0
+            )
+            return new_entry("vacuum", horizon=horizon) if doomed else None
+
+        # The whole log is read here, so that little is left to do while racing for a slot.
+        if prepare(state) and not dry_run:
+            # Committed first: from then on no snapshot and no append can come to need these files.
+            Committer(self._log).transact(state, prepare)
+            list(fetch_ahead(self._log.folder.remove, doomed, overlap=self._log.folder.is_remote))
+        files = sorted(map(self._log.folder.locate, doomed))
+        return Vacuumed(files, sum(self._found[path].size for path in doomed))
+
+    def _doomed(self, state: State) -> list[str]:
+        versions = range(self._read_through + 1, state.version + 1)
+        for version, entry in zip(versions, self._entries(state, versions), strict=True):
+            self._added |= {file.path: version for file in entry.files}
+            self._removed |= dict.fromkeys(entry.change.removed, (version, entry.time.timestamp()))
+        self._read_through = state.version
+        return [path for path in self._found if self._is_doomed(path, state)]
+
+    def _entries(self, state: State, versions: range) -> Iterator[Entry]:
+        held = {span.extent.first: span.entry for span in state.spans if not span.extent.checkpoint}
+        if all(version in held for version in versions):
+            return map(held.__getitem__, versions)
+        return self._log.entries(versions)
+
+    def _is_doomed(self, path: str, state: State) -> bool:
+        if path not in self._added:
+            return (
+                path not in self._checkpointed and self._found[path].modified < self._orphan_cutoff
+            )
+        removed_in, removed_at = self._removed.get(path, (0, math.inf))
+        is_kept = any(self._added[path] <= v < removed_in for v in state.snapshots.values())
+        return removed_at <= self._cutoff and not is_kept
+
+    def _our_files(self) -> Iterator[tuple[str, Details]]:
+        for directory, pattern in _OUR_NAMES.items():
+            for name, details in self._log.folder.details(directory).items():
+                if re.fullmatch(pattern, name):
+                    yield f"{directory}/{name}", details
+
+    def _files_of_checkpoints(self) -> Iterator[str]:
+        def files(extent: spans.Extent) -> list[str]:
+            try:
+                return [file.path for file in spans.read_checkpoint(self._log, extent).files]
+            except DamageError as error:
+                raise DamageError(f"{error}; repair the store before vacuuming it") from error
+
+        extents = spans.list_checkpoints(self._log)
+        for paths in fetch_ahead(files, extents, overlap=self._log.folder.is_remote):
+            yield from paths
