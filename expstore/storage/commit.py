@@ -17,13 +17,14 @@ from expstore.storage.log import Log, entry_path
 from expstore.storage.state import State
 
 _Result = TypeVar("_Result")
+_FIRST_PAUSE = 0.05
 # Not the module's shared generator, which belongs to the user's experiment.
 _jitter = random.SystemRandom()
 
 
 def persist(action: Callable[[], _Result], deadline: float) -> _Result:
     """Repeat an idempotent action while storage is unreachable, until the deadline."""
-    pause = 0.05
+    pause = _FIRST_PAUSE
     while True:
         try:
             return action()

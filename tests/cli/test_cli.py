@@ -247,3 +247,45 @@ def test_a_closed_pipe_is_no_error_message(store):
         process.stdout.readline()
         process.stdout.close()
         assert process.stderr.read() == b""
+
+
+def test_upkeep_from_start_to_end():
+    run("collect", "CartPole-v1", "s", "--episodes", 8, "--max-rows", 20, "--seed", 0)
+    steps_before = len(expstore.open("s"))
+    assert "paper" in run("snapshot", "s", "paper").stdout
+    assert "--yes" in run("delete", "s", "episode < 3", code=1).stderr
+    assert "3 episodes match" in run("delete", "s", "episode < 3", "--dry-run").stdout
+    assert json.loads(run("delete", "s", "episode < 3", "--yes", "--json").stdout)["deleted"] == 3
+    assert json.loads(run("compact", "s", "--json").stdout)["shards_added"] == 1
+    assert "removed 0 files" in run("vacuum", "s", "--older-than", "0").stdout
+    assert (
+        json.loads(run("info", "s", "--version", "paper", "--json").stdout)["steps"] == steps_before
+    )
+    assert json.loads(run("snapshot", "s", "paper", "--drop", "--json").stdout) == {}
+    planned = run("vacuum", "s", "--older-than", "0s", "--dry-run").stdout.splitlines()[:-1]
+    assert json.loads(run("vacuum", "s", "--older-than", "0s", "--json").stdout)["files"] == planned
+    assert len(os.listdir("s/steps")) == 1
+    assert "was vacuumed" in run("query", "s", "SELECT 1", "--version", 3, code=1).stderr
+    assert run("log", "s").stdout.splitlines()[-1].split()[3] == "vacuum"
+    assert "is sound" in run("verify", "s").stdout
+
+
+def test_repair_shows_what_goes_and_asks(store):
+    with store.writer(max_rows=2) as writer:
+        for _ in range(2):
+            writer.write_episode(steps(2))
+    damaged = store.files()[0]
+    os.truncate(damaged, 10)
+    assert damaged in run("verify", store.uri, code=1).stderr
+    shown = run("repair", store.uri, code=1).stdout
+    assert damaged in shown
+    assert "their 2 steps: 1 episodes (0)" in shown
+    for answer, remaining in ((b"n\n", 4), (b"y\n", 2)):
+        ours, theirs = pty.openpty()
+        os.write(ours, answer)
+        subprocess.run(
+            [*COMMAND, "repair", store.uri], stdin=theirs, capture_output=True, check=True
+        )
+        os.close(ours), os.close(theirs)
+        assert len(expstore.open(store.uri)) == remaining
+    assert run("repair", store.uri).stdout == "nothing is damaged\n"

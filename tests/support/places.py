@@ -15,6 +15,8 @@ class Place:
 
     @staticmethod
     def in_memory():
+        """This removes the one before, since a listing in memory walks every file there is."""
+        fsspec.filesystem("memory").store.clear()
         return Place(f"memory://{uuid.uuid4().hex}/run [1] é")
 
     def open(self, mode="r", **arguments):

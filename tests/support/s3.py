@@ -1,6 +1,7 @@
 import logging
 import threading
 import urllib.request
+from contextlib import contextmanager
 
 from moto.server import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import make_server
@@ -26,9 +27,7 @@ class S3Server:
         self._moto = DomainDispatcherApplication(create_backend_app)
         # moto checks a condition and then writes, which S3 does as one step.
         self._one_at_a_time = threading.Lock()
-        self._server = make_server("127.0.0.1", 0, self._serve, threaded=True)
-        self._thread = threading.Thread(target=self._server.serve_forever, daemon=True)
-        self._thread.start()
+        self._start(port=0)
         self.endpoint = f"http://127.0.0.1:{self._server.port}"
         self.options = {
             "key": KEY,
@@ -41,6 +40,19 @@ class S3Server:
             f"{self.endpoint}/{BUCKET}", None, {"Authorization": signed}, method="PUT"
         )
         urllib.request.urlopen(create).close()
+
+    def _start(self, port):
+        self._server = make_server("127.0.0.1", port, self._serve, threaded=True)
+        self._thread = threading.Thread(target=self._server.serve_forever, daemon=True)
+        self._thread.start()
+
+    @contextmanager
+    def stopped(self):
+        self.stop()
+        try:
+            yield
+        finally:
+            self._start(self._server.port)
 
     def stop(self):
         self._server.shutdown()

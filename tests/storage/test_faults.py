@@ -1,0 +1,304 @@
+"""Fail every storage call in turn. Whatever was acknowledged is there exactly once."""
+
+import errno
+import itertools
+import os
+import time
+import warnings
+from contextlib import suppress
+from pathlib import Path
+
+import polars as pl
+import pytest
+
+import expstore
+from expstore.errors import StorageError, UnreachableError
+from expstore.storage import checkpoints, commit
+from expstore.upkeep import vacuuming
+from tests.support.batches import assert_holds, assert_same, steps
+from tests.support.faults import Fault, FaultyFileSystem
+from tests.support.places import Place
+from tests.support.s3 import refusal
+
+FAULTS = [
+    ("before", 0),
+    ("after", 0),
+    ("outage", 0),
+    ("late", 0),
+    ("late", 2),
+    ("late", 10**6),
+]
+every_fault = pytest.mark.parametrize(("when", "delay"), FAULTS)
+
+
+@pytest.fixture(params=["permanent", "passing"])
+def severity(request, monkeypatch):
+    """An error that may pass is retried, and any other is raised at once."""
+    monkeypatch.setattr(Fault, "error", UnreachableError if request.param == "passing" else OSError)
+    monkeypatch.setattr(checkpoints, "LENGTHS", (4, 16))
+    monkeypatch.setattr(commit, "_FIRST_PAUSE", 0.0001)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*(checkpoint was not written|only after a failure)")
+        yield
+    FaultyFileSystem.fault = None
+
+
+def sweep(when, delay, prepare, work):
+    """Yields each place once `work` has met a fault at the next call, and what `work` returned."""
+    for at in itertools.count():
+        place = Place.in_memory()
+        prepare(place)
+        fault = FaultyFileSystem.fault = Fault(at, when, delay)
+        result = work(Place(place.uri.replace("memory", "faulty")))
+        FaultyFileSystem.fault = None
+        yield place, result, fault
+        if not fault.has_struck:
+            assert at > 10
+            return
+
+
+def assert_whole(place, least, most):
+    store = place.open()
+    store.verify()
+    assert least <= len(store) <= most
+    if len(store):
+        assert_holds(store.read(), steps(len(store)))
+    return len(store)
+
+
+def assert_writing_goes_on(place):
+    rows = len(place.open())
+    with place.open("a").writer() as writer:
+        writer.write(steps(2, rows))
+    assert_whole(place, rows + 2, rows + 2)
+
+
+@every_fault
+@pytest.mark.usefixtures("severity")
+def test_a_write(when, delay):
+    def work(place):
+        writer, accepted, acknowledged = None, 0, 0
+        with suppress(StorageError):
+            writer = place.open("a", timeout=0.002).writer(max_rows=3)
+            for extra in ({}, {"late": [1] * 4}, {}):
+                writer.write(steps(4, accepted) | extra)
+                accepted += 4
+                writer.flush()
+                acknowledged = accepted
+        return writer, accepted, acknowledged
+
+    for place, (writer, accepted, acknowledged), fault in sweep(
+        when, delay, lambda place: None, work
+    ):
+        place.open("a")
+        assert_whole(place, acknowledged, accepted)
+        if writer:
+            # Storage is back, and the same writer has lost nothing that it had accepted.
+            writer.close()
+        fault.land()
+        assert_whole(place, accepted, accepted)
+        assert_writing_goes_on(place)
+
+
+@every_fault
+@pytest.mark.usefixtures("severity")
+def test_a_write_that_races_another(when, delay):
+    def prepare(place):
+        writers.append(
+            Place(place.uri.replace("memory", "faulty")).open("a", timeout=0.002).writer()
+        )
+        writers[-1].write(steps(3))
+        for name in "abcde":
+            place.open("a").snapshot(name)
+
+    def flush(place):
+        with suppress(StorageError):
+            writers[-1].flush()
+
+    writers = []
+    for place, _, fault in sweep(when, delay, prepare, flush):
+        with place.open("a").writer() as other:
+            other.write(steps(2, 3))
+        writers[-1].close()
+        fault.land()
+        assert_whole(place, 5, 5)
+
+
+def small_shards(place):
+    store = place.open("a")
+    for start, format in ((0, "jsonl"), (6, "parquet")):
+        with store.writer(max_rows=2, format=format) as writer:
+            writer.write(steps(6, start))
+            writer.write_episode(steps(1, 99), tags={"unwanted": True})
+    store.delete(pl.col("unwanted"))
+    return store
+
+
+@every_fault
+@pytest.mark.usefixtures("severity")
+def test_a_compaction(when, delay):
+    def work(place):
+        with suppress(StorageError):
+            place.open("a", timeout=0.002).compact(max_rows=8)
+
+    expected = small_shards(Place.in_memory()).ring(seed=0).sample(50)
+    for place, _, fault in sweep(when, delay, small_shards, work):
+        assert_whole(place, 12, 12)
+        place.open("a").compact()
+        fault.land()
+        assert len(place.open().files()) == 1
+        assert_same(place.open().ring(seed=0).sample(50), expected)
+        assert_writing_goes_on(place)
+
+
+@every_fault
+@pytest.mark.usefixtures("severity")
+def test_a_vacuum(when, delay, monkeypatch):
+    def prepare(place):
+        store = small_shards(place)
+        store.compact(max_rows=8)
+        store.snapshot("kept")
+        store.compact()
+        place.write(f"steps/{'0' * 32}.parquet", b"never committed")
+
+    def work(place):
+        with suppress(StorageError):
+            place.open("a", timeout=0.002).vacuum(0)
+
+    monkeypatch.setattr(vacuuming, "ORPHAN_SECONDS", 0)
+    for place, _, fault in sweep(when, delay, prepare, work):
+        assert_whole(place, 12, 12)
+        place.open("a").vacuum(0)
+        fault.land()
+        kept = place.open(version="kept")
+        assert_holds(kept.read(), steps(12))
+        assert len(place.paths("steps")) == len({*kept.files(), *place.open().files()})
+        assert_writing_goes_on(place)
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EACCES, errno.EIO])
+def test_a_full_or_forbidden_or_failing_disk_at_every_system_call(tmp_path, monkeypatch, code):
+    def failing(function):
+        def call(*arguments):
+            if next(calls) >= at and is_failing:
+                raise OSError(code, os.strerror(code))
+            return function(*arguments)
+
+        return call
+
+    for name in ("fsync", "link", "mkdir"):
+        monkeypatch.setattr(os, name, failing(getattr(os, name)))
+    for at in itertools.count():
+        place, calls, is_failing = Place(str(tmp_path / str(at))), itertools.count(), True
+        writer, accepted, failure = None, 0, None
+        try:
+            writer = place.open("a").writer()
+            writer.write(steps(3))
+            accepted = 3
+            writer.flush()
+        except StorageError as error:
+            failure = error
+        is_failing = False
+        place.open("a")
+        if writer:
+            writer.close()
+        assert_whole(place, accepted, accepted)
+        assert_writing_goes_on(place)
+        assert not [path for path in place.paths() if path.endswith(".tmp")]
+        if failure is None:
+            break
+        assert failure.errno == code
+        assert isinstance(failure, PermissionError) == (code == errno.EACCES)
+    assert at > 15
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/fd"), reason="needs /proc")
+def test_an_entry_is_linked_only_after_all_it_needs_is_synced(tmp_path, monkeypatch):
+    """A kill keeps the page cache, so this follows what a power cut would keep."""
+    contents, names, linked = set(), set(), []
+    fsync, link = os.fsync, os.link
+
+    def survives(path):
+        return path in contents and all(
+            part in names for part in (path, *path.parents) if tmp_path in part.parents
+        )
+
+    def noting_fsync(descriptor):
+        path = Path(os.readlink(f"/proc/self/fd/{descriptor}"))
+        fsync(descriptor)
+        names.update(path.iterdir()) if path.is_dir() else contents.add(path)
+
+    def noting_link(source, target):
+        assert Path(source) in contents
+        files = [path for folder in ("steps", "episodes") for path in root.glob(f"{folder}/*")]
+        assert all(survives(path) for path in files if path.name in Path(source).read_text())
+        link(source, target)
+        contents.add(Path(target))
+        linked.append(Path(target))
+
+    monkeypatch.setattr(os, "fsync", noting_fsync)
+    monkeypatch.setattr(os, "link", noting_link)
+    root = tmp_path / "new" / "store"
+    store = expstore.open(root, "a")
+    (root / "steps").mkdir()  # As a writer that was killed before its sync would leave it.
+    with store.writer(max_rows=2) as writer:
+        writer.write(steps(3))
+        writer.flush()
+        assert all(map(survives, linked))
+    store.compact()
+    assert len(linked) == store.version + 1 >= 4
+    assert all(map(survives, linked))
+
+
+@pytest.mark.parametrize("outage", ["shorter than the timeout", "longer"])
+def test_s3_goes_away_and_comes_back(s3, s3_place, outage):
+    def away(request, serve):
+        return serve() if time.monotonic() > back_at else refusal(500, "Unheard")
+
+    writer = s3_place.open("a", timeout=0.2 if outage == "longer" else 60).writer(max_rows=4)
+    writer.write(steps(3))
+    writer.flush()
+    back_at = time.monotonic() + (600 if outage == "longer" else 0.5)
+    s3.intercept = away
+    writer.write(steps(3, 3))
+    if outage == "longer":
+        with pytest.raises(ConnectionError):
+            writer.flush()
+        back_at = 0
+        assert_whole(s3_place, 3, 3)
+    writer.close()
+    assert time.monotonic() > back_at
+    assert_whole(s3_place, 6, 6)
+
+
+def test_s3_refuses_connections_and_comes_back(s3, s3_place):
+    writer = s3_place.open("a", timeout=0.2).writer()
+    writer.write(steps(3))
+    with s3.stopped(), pytest.raises(ConnectionError, match="connect"):
+        writer.flush()
+    writer.close()
+    assert_whole(s3_place, 3, 3)
+
+
+def test_uploads_that_were_vacuumed_while_they_waited_are_sent_again(local_place, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EIO, "failing")
+
+    writer = local_place.open("a").writer()
+    writer.write(steps(3))
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "link", refuse)
+        with pytest.raises(StorageError):
+            writer.flush()
+
+    class Tomorrow(commit.datetime):
+        @classmethod
+        def now(cls, zone):
+            return cls.fromtimestamp(time.time(), zone)
+
+    today = time.time
+    monkeypatch.setattr(time, "time", lambda: today() + 86_400)
+    monkeypatch.setattr("expstore.storage.entry.datetime", Tomorrow)
+    assert len(local_place.open("a").vacuum(0).files) == 2
+    writer.close()
+    assert_whole(local_place, 3, 3)

@@ -1,0 +1,83 @@
+"""Costs in requests and memory. tools/bench has the times."""
+
+import gc
+import os
+import tracemalloc
+import uuid
+
+import pytest
+from moto.core import DEFAULT_ACCOUNT_ID
+from moto.s3.models import s3_backends
+
+import expstore
+from tests.support.batches import steps
+from tests.support.places import Place
+from tests.support.s3 import BUCKET
+
+# So that one process makes the large store.
+pytestmark = pytest.mark.xdist_group("large")
+
+
+@pytest.fixture(scope="module")
+def large(s3_server, tmp_path_factory):
+    """10,000 commits, made on disk and put straight into the server, which is far quicker."""
+    root, prefix = tmp_path_factory.mktemp("large"), uuid.uuid4().hex
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda descriptor: None)
+        with expstore.open(root, "a").writer() as writer:
+            for _ in range(9_998):
+                writer.write({"reward": [1.0], "terminated": [True]})
+                writer.flush()
+    backend = s3_backends[DEFAULT_ACCOUNT_ID]["aws"]
+    # Only the newest commits are read one by one, so the older ones' files can be left out.
+    newest = sorted(root.glob("episodes/*"), key=lambda path: path.stat().st_mtime_ns)[-900:]
+    for path in [*root.glob("_log/*"), *root.glob("_checkpoints/*"), *newest]:
+        backend.put_object(BUCKET, f"{prefix}/{path.relative_to(root)}", path.read_bytes())
+    return Place(f"s3://{BUCKET}/{prefix}", s3_server.options)
+
+
+def requests_of(s3, work):
+    s3.requests.clear()
+    work()
+    return len(s3.requests)
+
+
+# The second has the most checkpoints and entries to read of any version below 10,000.
+@pytest.mark.parametrize("version", [None, 9_214])
+def test_opening_10000_commits_and_querying_episodes_takes_few_requests(s3, large, version):
+    def work():
+        assert large.open(version=version).episodes().collect().height == (version or 9_999) - 1
+
+    assert requests_of(s3, work) <= 250
+
+
+def test_an_idle_refresh_is_one_request(s3, large, s3_place):
+    assert requests_of(s3, large.open().refresh) == 1
+    with s3_place.open("a").writer() as writer:
+        writer.write(steps(3))
+    assert requests_of(s3, s3_place.open().ring().refresh) == 1
+
+
+def test_a_commit_takes_as_many_requests_in_a_large_store_as_in_a_new_one(s3, large, s3_place):
+    for place in (s3_place, large):
+        with place.open("a").writer() as writer:
+            writer.write({"reward": [1.0]})
+            assert requests_of(s3, writer.flush) == 3
+
+
+def test_a_writers_memory_does_not_grow_with_its_commits(local_place):
+    def held_after(commits):
+        for _ in range(commits):
+            writer.write(steps(2, ends="terminated"))
+            writer.write_episode(steps(1))
+            writer.flush()
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    with local_place.open("a").writer() as writer:
+        tracemalloc.start()
+        try:
+            growth = -held_after(32) + held_after(320)
+        finally:
+            tracemalloc.stop()
+    assert growth < 320 * 50

@@ -1,0 +1,72 @@
+"""The public surface, as one line for each promise. `python -m tests.support.api` prints it."""
+
+import dataclasses
+import inspect
+
+import typer
+
+import expstore
+from expstore.cli.app import app
+from expstore.rollout.recorder import Recorder
+from expstore.rollout.vector_recorder import VectorRecorder
+from expstore.upkeep.compaction import Compacted
+from expstore.upkeep.repairing import Repair
+from expstore.upkeep.vacuuming import Vacuumed
+from expstore.writer.options import WriterOptions
+
+PROTOCOLS = ("__len__", "__enter__", "__bool__")
+
+
+def parameters(name, function):
+    """What a call must give is one line, so that a new required parameter changes it."""
+    found = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
+    required = [p.name for p in found if p.default is p.empty and p.kind < p.VAR_KEYWORD]
+    yield f"{name}({', '.join(required)})"
+    for position, p in enumerate(found):
+        if p.default is not p.empty:
+            place = f" at {position}" if p.kind < p.KEYWORD_ONLY else ""
+            yield f"{name} {p.name}={p.default!r}{place}"
+
+
+def members(kind):
+    for name in sorted(dir(kind)):
+        owner = next(base for base in kind.__mro__ if name in vars(base))
+        if owner.__module__.startswith("expstore") and (name[0] != "_" or name in PROTOCOLS):
+            member, title = getattr(kind, name), f"{kind.__name__}.{name}"
+            yield from parameters(title, member) if callable(member) else [title]
+    if dataclasses.is_dataclass(kind):
+        yield from (f"{kind.__name__}.{field.name}" for field in dataclasses.fields(kind))
+
+
+def commands():
+    root = typer.main.get_command(app)
+    for name, command in {
+        "expstore": root,
+        **{f"expstore {n}": c for n, c in root.commands.items()},
+    }.items():
+        yield " ".join([name, *(p.name.upper() for p in command.params if p.required)])
+        for p in command.params:
+            if not p.required:
+                yield from (f"{name} {flag}={p.default!r}" for flag in (*p.opts, *p.secondary_opts))
+
+
+def surface():
+    for name in expstore.__all__:
+        value = getattr(expstore, name)
+        yield from [name, *members(value)] if inspect.isclass(value) else parameters(name, value)
+    yield from parameters("Act", expstore.Act)
+    yield from parameters("writer_options", WriterOptions.checked)
+    for kind in (Recorder, VectorRecorder, Compacted, Vacuumed, Repair):
+        yield from members(kind)
+    for name, kind in vars(expstore.errors).items():
+        if inspect.isclass(kind) and issubclass(kind, Exception):
+            yield from (
+                f"errors.{name} is {base.__name__}"
+                for base in kind.__mro__[1:]
+                if base not in Exception.__mro__
+            )
+    yield from commands()
+
+
+if __name__ == "__main__":
+    print("\n".join(surface()))

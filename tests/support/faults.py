@@ -1,0 +1,75 @@
+import threading
+from dataclasses import dataclass, field
+
+import fsspec
+from fsspec.implementations.memory import MemoryFileSystem
+
+
+@dataclass
+class Fault:
+    """Fails call number `at`.
+
+    before: without its effect.  after: with it.  outage: as `before`, and so does every later call.
+    late: without its effect for now; a write takes effect `delay` calls later, if it still can.
+    """
+
+    at: int
+    when: str
+    delay: int = 0
+    calls: int = 0
+    landing: object = None
+    lock: object = field(default_factory=threading.RLock)
+    error = OSError
+
+    @property
+    def has_struck(self):
+        return self.calls > self.at
+
+    def call(self, effect, *, writes):
+        with self.lock:
+            number, self.calls = self.calls, self.calls + 1
+            if number > self.at + self.delay:
+                self.land()
+            if number < self.at or (number > self.at and self.when != "outage"):
+                return effect()
+            if self.when == "after":
+                _quietly(effect)
+            if self.when == "late" and writes:
+                self.landing = effect
+            raise self.error("injected")
+
+    def land(self):
+        effect, self.landing = self.landing, None
+        if effect:
+            _quietly(effect)
+
+
+def _quietly(effect):
+    """The caller never hears the answer."""
+    try:
+        effect()
+    except (FileExistsError, FileNotFoundError):
+        return
+
+
+class FaultyFileSystem(MemoryFileSystem):
+    """`faulty://x` is `memory://x`, seen through the current `fault`."""
+
+    protocol = "faulty"
+    fault = None
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(path.removeprefix("faulty://"))
+
+    def __getattribute__(self, name):
+        fault = FaultyFileSystem.fault
+        if fault is None or name not in ("cat_file", "pipe_file", "rm_file", "ls"):
+            return super().__getattribute__(name)
+        method = getattr(fsspec.filesystem("memory"), name)
+        return lambda *args, **kwargs: fault.call(
+            lambda: method(*args, **kwargs), writes=name in ("pipe_file", "rm_file")
+        )
+
+
+fsspec.register_implementation("faulty", FaultyFileSystem, clobber=True)

@@ -1,0 +1,26 @@
+import os
+import shutil
+import subprocess
+import sys
+
+from tests.support.batches import ROOT
+
+
+def test_a_short_soak():
+    command = [
+        sys.executable,
+        "-m",
+        "soaking",
+        "--kills",
+        "20",
+        "--writers",
+        "8",
+        "--fair-seconds",
+        "15",
+    ]
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "tools")}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
+    assert result.returncode == 0, result.stderr
+    has_minio = shutil.which("minio") is not None
+    assert result.stdout.count("none lost, doubled or altered") == (4 if has_minio else 2)
+    assert ("minio: skipped" in result.stdout) != has_minio

@@ -1,0 +1,131 @@
+"""What each process does. A step's contents follow from its writer and number, and prove both."""
+
+import random
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import expstore
+from expstore.errors import VacuumedError
+from expstore.storage.folder import Folder
+
+EPISODE_LENGTH = 7
+PER_WRITER = 10**9
+
+
+@dataclass(frozen=True)
+class Target:
+    uri: str
+    options: dict[str, Any]
+    # Processes report here, through files that outlive a SIGKILL.
+    ledger: Path
+    delay: float = 0.0
+
+    def open(self) -> expstore.Store:
+        return expstore.open(self.uri, "a", storage_options=self.options)
+
+    def note(self, name: str, *values: float) -> None:
+        with (self.ledger / name).open("a") as file:
+            file.write(" ".join(map(str, values)) + "\n")
+
+    def notes(self, name: str) -> list[list[float]]:
+        path = self.ledger / name
+        lines = path.read_text().split("\n")[:-1] if path.exists() else []
+        return [list(map(float, line.split())) for line in lines]
+
+    def has_notes(self, name: str) -> bool:
+        return (self.ledger / name).exists()
+
+    @property
+    def is_over(self) -> bool:
+        return self.has_notes("over")
+
+
+def steps_of(keys: np.ndarray) -> dict[str, np.ndarray]:
+    numbers = keys % PER_WRITER
+    ends = numbers % EPISODE_LENGTH == EPISODE_LENGTH - 1
+    return {
+        "key": keys,
+        "obs": np.sin(keys[:, None] + np.arange(4)),
+        "reward": numbers.astype(float),
+        "next_obs": np.sin((keys + 1 + ends)[:, None] + np.arange(4)),
+        "terminated": ends,
+    }
+
+
+def check(batch: dict[str, np.ndarray]) -> None:
+    """Each writer's steps are its first so many, once each, and unaltered."""
+    keys = np.sort(batch["key"])
+    opens = np.diff(keys // PER_WRITER, prepend=-1) != 0
+    np.testing.assert_array_equal(
+        keys % PER_WRITER, np.where(opens, 0, np.roll(keys, 1) % PER_WRITER + 1)
+    )
+    np.testing.assert_array_equal(batch["t"], batch["key"] % PER_WRITER % EPISODE_LENGTH)
+    for name, values in steps_of(batch["key"]).items():
+        np.testing.assert_array_equal(batch[name], values, err_msg=name)
+
+
+def write(target: Target, number: int, pause: float) -> None:
+    """Notes the steps acknowledged, and how long the flush took, after each flush."""
+    _slow_down(target.delay)
+    rng, written = random.Random(number), 0
+    # In the race, a flush is one commit of one shard.
+    max_rows = rng.choice([5, 1000]) if pause else 1000
+    with target.open().writer(format=rng.choice(["parquet", "jsonl"]), max_rows=max_rows) as writer:
+        while not target.is_over:
+            count = rng.randint(1, 12)
+            writer.write(steps_of(number * PER_WRITER + np.arange(written, written + count)))
+            written += count
+            target.note(f"flushing-{number}", written)
+            started = time.monotonic()
+            writer.flush()
+            target.note(f"writer-{number}", written, time.monotonic() - started, time.time())
+            time.sleep(rng.uniform(0, pause))
+
+
+def tail(target: Target) -> None:
+    ring = None
+    for is_last in _until_over(target):
+        # The compactor vacuums with no grace at all, so a version can go while it is being read.
+        with suppress(VacuumedError):
+            ring = target.open().ring() if ring is None else ring
+            if ring.refresh() or is_last:
+                check(ring.all())
+                target.note("reader", len(ring))
+        time.sleep(0.3)
+
+
+def compact(target: Target) -> None:
+    _slow_down(target.delay)
+    store = target.open()
+    for turn, _ in enumerate(_until_over(target)):
+        merged = store.compact(max_rows=5000).shards_removed
+        target.note("compactor", merged, len(store.vacuum(0).files) if turn % 3 == 2 else 0)
+        time.sleep(0.5)
+
+
+def _until_over(target: Target) -> Iterator[bool]:
+    """False until the trial is over, and then True once."""
+    while not target.is_over:
+        yield False
+    yield True
+
+
+def _slow_down(delay: float) -> None:
+    """Each of a folder's operations is one request, and passes through this method."""
+    translated = Folder._translated
+
+    @contextmanager
+    def delayed(*arguments: Any) -> Iterator[None]:
+        time.sleep(delay / 2)
+        with translated(*arguments):
+            yield
+        time.sleep(delay / 2)
+
+    if delay:
+        Folder._translated = delayed
