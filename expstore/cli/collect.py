@@ -13,7 +13,7 @@ import typer
 
 import expstore
 from expstore.cli.arguments import AsJson, StorageOptions, StoreUri, storage_options_of, tags_of
-from expstore.cli.output import progress_bar, say, to_json
+from expstore.cli.output import counted, progress_bar, say, to_json
 from expstore.errors import ArgumentError, ExpstoreError, WorkerError
 
 
@@ -46,7 +46,7 @@ def collect(
     storage_option: StorageOptions = None,
     as_json: AsJson = False,
 ) -> None:
-    """Run an env and append its episodes to a store, which is created if needed."""
+    """Record an env's episodes. The store is created if needed."""
     if (steps is None) == (episodes is None):
         raise ArgumentError("give either --steps or --episodes, to say how much to collect")
     limits = {"max_rows": max_rows, "max_bytes": max_bytes, "max_seconds": max_seconds}
@@ -75,7 +75,7 @@ def collect(
             **options,
         )
     table = dataset.episodes().collect()
-    summary = {
+    summary: dict[str, Any] = {
         "store": dataset.uri,
         "version": dataset.version,
         "episodes": len(table),
@@ -86,12 +86,9 @@ def collect(
     if as_json:
         print(to_json(summary))
         return
-    mean = "" if summary["mean_return"] is None else "; mean return {mean_return:.6g}"
-    say(
-        ("{episodes:,} episodes, {steps:,} steps in {seconds:.1f} s to {store}" + mean).format(
-            **summary
-        )
-    )
+    mean = "" if summary["mean_return"] is None else f"; mean return {summary['mean_return']:.6g}"
+    amount = f"{counted(len(table), 'episode')}, {counted(summary['steps'], 'step')}"
+    say(f"{amount} in {summary['seconds']:.1f} s to {dataset.uri}{mean}")
 
 
 @contextmanager

@@ -29,7 +29,7 @@ def demo(
         str, typer.Argument(metavar="[STORE]", help="Created, or appended to.")
     ] = "demo-store",
 ) -> None:
-    """Collect CartPole episodes, query them, and sample training batches."""
+    """Collect, query and sample CartPole episodes."""
     import polars as pl
 
     collect = expstore.collect  # Says what to install, before a store is made.

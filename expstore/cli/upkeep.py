@@ -10,7 +10,15 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from expstore.cli.arguments import AsJson, AtVersion, StorageOptions, StoreUri, existing_store
-from expstore.cli.output import print_frame, print_table, progress_bar, say, size_text, to_json
+from expstore.cli.output import (
+    counted,
+    print_frame,
+    print_table,
+    progress_bar,
+    say,
+    size_text,
+    to_json,
+)
 from expstore.errors import ArgumentError, UsageError
 
 if TYPE_CHECKING:
@@ -77,12 +85,15 @@ def delete(
     condition = sql_condition(where)
     matches = opened.where(condition)
     ids = matches.episodes().collect()["episode"]
-    say(f"{len(ids):,} episodes match, with {len(matches):,} steps", stderr=as_json)
+    say(
+        f"matching: {counted(len(ids), 'episode')} with {counted(len(matches), 'step')}",
+        stderr=as_json,
+    )
     deleted = 0
     if len(ids) and not dry_run and _agrees("Delete them?", yes):
         # Only those that were shown, whatever has been written since.
         deleted = opened.delete(condition & pl.col("episode").is_in(ids.implode()))
-        say(f"deleted {deleted:,} episodes in version {opened.version}", stderr=as_json)
+        say(f"deleted {counted(deleted, 'episode')} in version {opened.version}", stderr=as_json)
     if as_json:
         print(to_json({"matched": len(ids), "deleted": deleted, "version": opened.version}))
 
@@ -94,7 +105,7 @@ def compact(
     storage_option: StorageOptions = None,
     as_json: AsJson = False,
 ) -> None:
-    """Merge small shards into large Parquet ones, and drop deleted steps."""
+    """Merge small shards into large Parquet ones. Deleted steps are dropped."""
     opened = existing_store(store, storage_option, writable=True)
     limits = {"max_rows": max_rows, "max_bytes": max_bytes}
     with progress_bar("compacting") as advance:
@@ -105,7 +116,7 @@ def compact(
         print(to_json(asdict(done)))
     elif done.shards_removed:
         say(
-            f"{done.shards_removed:,} shards ({size_text(done.bytes_removed)}) became "
+            f"{counted(done.shards_removed, 'shard')} ({size_text(done.bytes_removed)}) became "
             f"{done.shards_added:,} ({size_text(done.bytes_added)}); vacuum frees the old ones"
         )
     else:
@@ -119,7 +130,7 @@ def vacuum(
     storage_option: StorageOptions = None,
     as_json: AsJson = False,
 ) -> None:
-    """Remove the files that were replaced, or never committed, longer ago than AGE."""
+    """Remove unneeded files. Those are the ones replaced, or never committed, over AGE ago."""
     age = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)([smhd])", "0s" if older_than == "0" else older_than)
     if age is None:
         raise ArgumentError(
@@ -134,7 +145,7 @@ def vacuum(
     for file in done.files if dry_run else ():
         say(file)
     verb = "would remove" if dry_run else "removed"
-    say(f"{verb} {len(done.files):,} files ({size_text(done.bytes)})")
+    say(f"{verb} {counted(len(done.files), 'file')} ({size_text(done.bytes)})")
 
 
 def verify(
@@ -150,7 +161,7 @@ def verify(
     if as_json:
         print(to_json({"version": opened.version, "steps": len(opened), "sound": True}))
     else:
-        say(f"version {opened.version} is sound: {len(opened):,} steps")
+        say(f"version {opened.version} is sound: {counted(len(opened), 'step')}")
 
 
 def repair(
@@ -160,7 +171,7 @@ def repair(
     storage_option: StorageOptions = None,
     as_json: AsJson = False,
 ) -> None:
-    """Drop damaged files in a new commit, after showing what goes with them."""
+    """Drop damaged files in a new commit. It first shows what goes with them."""
     opened = existing_store(store, storage_option, writable=not dry_run)
     with progress_bar("examining") as advance:
         plan = opened.repair(dry_run=True, progress=advance)
@@ -177,7 +188,9 @@ def repair(
 def _show(plan: Repair, *, stderr: bool) -> None:
     lines = list(plan.damaged) if plan else ["nothing is damaged"]
     if plan.episodes:
-        lines.append(f"to delete, with their {plan.steps:,} steps: {_some(plan.episodes)}")
+        lines.append(
+            f"to delete, with {counted(plan.steps, 'step')} in all: {_some(plan.episodes)}"
+        )
     if plan.rebuilt:
         lines.append(f"to keep, without their tags, seeds and times: {_some(plan.rebuilt)}")
     for line in lines:
@@ -186,7 +199,7 @@ def _show(plan: Repair, *, stderr: bool) -> None:
 
 def _some(ids: list[int]) -> str:
     listed = ", ".join(map(str, ids[:_LISTED])) + (", ..." if len(ids) > _LISTED else "")
-    return f"{len(ids):,} episodes ({listed})"
+    return f"{counted(len(ids), 'episode')} ({listed})"
 
 
 def _agrees(question: str, yes: bool) -> bool:

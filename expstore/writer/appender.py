@@ -91,6 +91,8 @@ class Appender:
             earlier = self.save()
             self._closed.set()
             self.background.stop(UsageError("this writer is closed; make a new one to write more"))
+            # The threads may outlive this call a little, and must not keep an env alive.
+            self.drains.clear()
             lifetime.forget(self)
         if earlier:
             message = f"every row is stored, but only after a failure: {earlier}"

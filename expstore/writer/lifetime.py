@@ -15,6 +15,7 @@ class _Buffer(Protocol):
     uri: str
 
     def save(self) -> object: ...
+    def close(self) -> None: ...
     def disown(self) -> None: ...
 
 
@@ -23,10 +24,12 @@ track: Callable[[_Buffer], None] = _open.add
 forget: Callable[[_Buffer], None] = _open.discard
 
 
-def _save_all() -> None:
+def _at_exit(*, closing: bool) -> None:
     for buffer in list(_open):
         try:
             buffer.save()
+            if closing:
+                buffer.close()
         except Exception:
             forget(buffer)
             logging.getLogger("expstore").exception(
@@ -43,6 +46,6 @@ def _disown_all() -> None:
 # thread pools refuse work, so that S3 clients can no longer resolve a host name. It is still
 # needed for rows from other threads, which may write on after the first hook.
 if threading.main_thread().is_alive() and not getattr(threading, "_SHUTTING_DOWN", False):
-    threading._register_atexit(_save_all)  # type: ignore[attr-defined]
-atexit.register(_save_all)
+    threading._register_atexit(_at_exit, closing=False)  # type: ignore[attr-defined]
+atexit.register(_at_exit, closing=True)
 os.register_at_fork(after_in_child=_disown_all)

@@ -254,7 +254,7 @@ def test_upkeep_from_start_to_end():
     steps_before = len(expstore.open("s"))
     assert "paper" in run("snapshot", "s", "paper").stdout
     assert "--yes" in run("delete", "s", "episode < 3", code=1).stderr
-    assert "3 episodes match" in run("delete", "s", "episode < 3", "--dry-run").stdout
+    assert "matching: 3 episodes" in run("delete", "s", "episode < 3", "--dry-run").stdout
     assert json.loads(run("delete", "s", "episode < 3", "--yes", "--json").stdout)["deleted"] == 3
     assert json.loads(run("compact", "s", "--json").stdout)["shards_added"] == 1
     assert "removed 0 files" in run("vacuum", "s", "--older-than", "0").stdout
@@ -279,7 +279,7 @@ def test_repair_shows_what_goes_and_asks(store):
     assert damaged in run("verify", store.uri, code=1).stderr
     shown = run("repair", store.uri, code=1).stdout
     assert damaged in shown
-    assert "their 2 steps: 1 episodes (0)" in shown
+    assert "2 steps in all: 1 episode (0)" in shown
     for answer, remaining in ((b"n\n", 4), (b"y\n", 2)):
         ours, theirs = pty.openpty()
         os.write(ours, answer)

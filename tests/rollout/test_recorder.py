@@ -1,8 +1,10 @@
 import datetime
+import gc
 import json
 import os
 import signal
 import warnings
+import weakref
 
 import gymnasium as gym
 import numpy as np
@@ -359,3 +361,13 @@ def test_a_seed_too_large_to_keep_is_warned_of(store):
     ):
         play(recorder, 1, seed=2**100)
     assert store.episodes().collect()["reset_seed"].to_list() == [None]
+
+
+def test_a_closed_recorder_lets_go_of_its_env(store):
+    with expstore.record(Counting(), store) as recorder:
+        play(recorder, 1)
+    env, writer = weakref.ref(recorder.env), recorder._appender
+    del recorder
+    gc.collect()
+    assert writer.is_closed
+    assert env() is None
