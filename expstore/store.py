@@ -16,7 +16,7 @@ from expstore.storage.opening import open_state
 from expstore.storage.state import State
 from expstore.upkeep import history, repairing
 from expstore.upkeep.compaction import Compacted, Compaction
-from expstore.upkeep.examination import Examination
+from expstore.upkeep.examination import Examination, check_snapshots
 from expstore.upkeep.vacuuming import Vacuum, Vacuumed
 from expstore.writer.appender import Appender
 from expstore.writer.options import MAX_BYTES, MAX_ROWS, MAX_SECONDS, WriterOptions
@@ -118,7 +118,7 @@ class Store(Dataset):
     def compact(
         self, *, max_rows: int = MAX_ROWS, max_bytes: int = MAX_BYTES, progress: Progress = None
     ) -> Compacted:
-        """Merge small shards into Parquet shards of up to this size, and drop deleted steps.
+        """Merge shards that together fit this size into Parquet ones, and drop deleted steps.
 
         No answer and no seeded batch changes. Each merge is its own commit, so an interrupted
         compaction keeps what it has done. `progress` is called with each merge's shards.
@@ -144,11 +144,13 @@ class Store(Dataset):
         return vacuum.run(self._state, dry_run=dry_run)
 
     def verify(self, *, progress: Progress = None) -> None:
-        """Check the log, the checkpoints, and every byte and step of this version.
+        """Check the log, the checkpoints, the snapshots, and every step of this version.
 
         Raises `DamageError`, naming the files. `progress` is called for each shard.
         """
-        Examination(self._state, progress).raise_problems()
+        state = self._state
+        Examination(state, progress).raise_problems()
+        check_snapshots(state)
 
     def repair(
         self,

@@ -192,7 +192,7 @@ def _show(plan: Repair, *, stderr: bool) -> None:
             f"to delete, with {counted(plan.steps, 'step')} in all: {_some(plan.episodes)}"
         )
     if plan.rebuilt:
-        lines.append(f"to keep, without their tags, seeds and times: {_some(plan.rebuilt)}")
+        lines.append(f"to keep, but perhaps without tags, seeds and times: {_some(plan.rebuilt)}")
     for line in lines:
         say(line, stderr=stderr)
 

@@ -51,7 +51,11 @@ class Selection:
     @cached_property
     def fills_its_shards(self) -> bool:
         """True if every row of `shards` is selected, so that none needs a closer look."""
-        return self.rows == sum(shard.file.rows for shard in self.shards)
+        return self.rows == self._rows_in_shards
+
+    @cached_property
+    def _rows_in_shards(self) -> int:
+        return sum(shard.file.rows for shard in self.shards)
 
     def positions(self, episodes: Array) -> Array:
         """The places in `ids` of episodes that are in it."""
@@ -65,6 +69,8 @@ class Selection:
         keep = None if self.fills_its_shards else self.contains
         chosen = self.shards if shards is None else shards
         rows = 0
+        if self.rows > (held := self._rows_in_shards):
+            raise self._mismatch(held)
         try:
             for block in read_blocks(
                 folder, self.state.schema, chosen, columns, keep=keep, verify=verify
@@ -78,10 +84,13 @@ class Selection:
             self.state.latest().check_not_vacuumed(self.state.version)
             raise
         if shards is None and rows != self.rows:
-            raise DamageError(
-                f"{folder.uri} is damaged: its shards hold {rows:,} of these episodes' steps, "
-                f"and its episodes table counts {self.rows:,}"
-            )
+            raise self._mismatch(rows)
+
+    def _mismatch(self, held: int) -> DamageError:
+        return DamageError(
+            f"{self.state.log.folder.uri} is damaged: its shards hold {held:,} of these episodes' "
+            f"steps, and its episodes table counts {self.rows:,}"
+        )
 
     def count(self, shard: Shard) -> int:
         if self.fills_its_shards:

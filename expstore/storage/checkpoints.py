@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 
-from expstore.errors import ExpstoreError, ExpstoreWarning
+from expstore.errors import ExpstoreError, ExpstoreWarning, SchemaError
 from expstore.storage import episode_files, spans
 from expstore.storage.documents import Document, encode
 from expstore.storage.entry import FORMAT_VERSION, new_entry
@@ -59,11 +59,12 @@ def write(log: Log, first: int, last: int, dropped: Collection[str] = ()) -> Non
         return  # A fold would drop whatever this version does not understand.
 
     changes = spans.gather(log, parts, spans.Span.changes)
-    manifest = encode({"changes": [change.document for change in changes]})
+    try:
+        manifest = encode({"changes": [change.document for change in changes]})
+    except SchemaError:
+        return  # Too large for one document, so the smaller checkpoints go on serving.
     own_dropped = [path for entry in entries for path in entry.dropped]
-    files = [
-        f for entry in entries for f in entry.episodes if f.path not in {*dropped, *own_dropped}
-    ]
+    files = [file for entry in entries for file in entry.episodes]
     checkpoint = new_entry(
         "checkpoint",
         columns=[column for entry in entries for column in entry.document.get("columns", [])],
@@ -71,15 +72,20 @@ def write(log: Log, first: int, last: int, dropped: Collection[str] = ()) -> Non
         snapshots={name: v for entry in entries for name, v in entry.snapshots.items()},
         horizon=max(entry.horizon for entry in entries),
         dropped=own_dropped,
-        episodes=list(_merged(log.folder, files)),
+        episodes=list(_merged(log.folder, files, {*dropped, *own_dropped})),
         manifest=Upload.of(manifest, CHECKPOINTS, "json", len(changes)).store(log.folder),
     )
     data = encode(checkpoint)
     log.folder.create(f"{CHECKPOINTS}/{spans.checkpoint_name(first, last, data)}", data)
 
 
-def _merged(folder: Folder, files: Sequence[File]) -> Iterator[Document]:
-    yield from (file.document for file in files if file.rows >= _LARGE_ROWS)
-    small = [file for file in files if file.rows < _LARGE_ROWS]
+def _merged(folder: Folder, files: Sequence[File], dropped: Collection[str]) -> Iterator[Document]:
+    small = []
+    for file in files:
+        # A dropped file stays listed, so that versions before its repair raise and lose no rows.
+        if file.rows >= _LARGE_ROWS or file.path in dropped:
+            yield file.document
+        else:
+            small.append(file)
     tables = fetch_ahead(partial(episode_files.read, folder), small, overlap=folder.is_remote)
     yield from (upload.store(folder) for upload in episode_files.encode(tables, CHECKPOINTS))

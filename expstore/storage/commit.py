@@ -133,7 +133,7 @@ class Committer:
         time.sleep(_jitter.uniform(0, 8 * self._round_trip / losses))
 
     def _finish(self, version: int, losses: int) -> None:
-        self._log.own = max(self._log.own, version)
+        self._log.committed(version)
         # A winner already knows the head, and would win forever unless it stood back for a while.
         # `_round_trip` is set by a loss and fades with each uncontested commit.
         if not losses:

@@ -1,6 +1,8 @@
 """Strict JSON, and typed access to documents that may come from anywhere."""
 
+import hashlib
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -11,9 +13,14 @@ from expstore.schema.limits import MAX_DOCUMENT_BYTES
 Document = dict[str, Any]
 _Kind = TypeVar("_Kind")
 
+_TRAILER = re.compile(rb',"sha256":"(.{64})"}\n', re.DOTALL)
+_TRAILER_BYTES = 78
+
 
 def encode(document: Document) -> bytes:
-    data = json.dumps(document, allow_nan=False, separators=(",", ":")).encode() + b"\n"
+    """With a last member that is the checksum of the bytes before it."""
+    body = json.dumps(document, allow_nan=False, separators=(",", ":")).encode()[:-1]
+    data = b'%s,"sha256":"%s"}\n' % (body, checksum(body).encode())
     if len(data) > MAX_DOCUMENT_BYTES:
         raise SchemaError(f"a log entry holds at most {MAX_DOCUMENT_BYTES:,} bytes")
     return data
@@ -22,7 +29,14 @@ def encode(document: Document) -> bytes:
 def decode(data: bytes) -> Document:
     if len(data) > MAX_DOCUMENT_BYTES:
         raise ValueError(f"it is larger than {MAX_DOCUMENT_BYTES:,} bytes")
+    trailer = _TRAILER.fullmatch(data[-_TRAILER_BYTES:])
+    if trailer and trailer[1] != checksum(data[:-_TRAILER_BYTES]).encode():
+        raise ValueError("its checksum differs from its contents'")
     return typed(json.loads(data), dict, "the document")
+
+
+def checksum(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
 
 
 def typed(value: object, kind: type[_Kind], name: str) -> _Kind:

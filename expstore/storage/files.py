@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import hashlib
 import re
 import uuid
 from dataclasses import dataclass
 
 from expstore.errors import DamageError
 from expstore.schema.limits import MAX_FILE_BYTES
-from expstore.storage.documents import Document, count, member, typed
+from expstore.storage.documents import Document, checksum, count, member, typed
 from expstore.storage.folder import Folder
 
 # No separator and no leading dot, so a record can never point outside its store.
@@ -79,7 +78,3 @@ class Upload:
     def store(self, folder: Folder) -> Document:
         folder.write(self.document["path"], self.data)
         return self.document
-
-
-def checksum(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 
-from expstore.errors import DamageError
+from expstore.errors import DamageError, StorageError
 from expstore.storage.folder import Details, Folder
 
 _NO_HARD_LINKS = {errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP}
@@ -23,7 +23,7 @@ class LocalFolder(Folder):
         if path and (
             os.path.islink(full) or ("/" in path and os.path.islink(os.path.dirname(full)))
         ):
-            raise DamageError(
+            raise StorageError(
                 f"{full} is reached through a symbolic link; copy the store with cp -rL"
             )
         return full

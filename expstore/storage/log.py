@@ -29,7 +29,13 @@ class Log:
         self.own = -1
 
     def saw(self, version: int) -> None:
-        self.newest = max(self.newest, version)
+        # Not `max`: threads share a log, and may switch during a call but not a comparison.
+        if version > self.newest:
+            self.newest = version
+
+    def committed(self, version: int) -> None:
+        if version > self.own:
+            self.own = version
 
     def read_bytes(self, version: int) -> bytes | None:
         return self.folder.read(entry_path(version), 0, MAX_DOCUMENT_BYTES + 1)

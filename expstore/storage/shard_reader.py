@@ -68,6 +68,10 @@ def read_blocks(
             column for column in columns if shard.counts.get(column.name) or column.name in _KEYS
         ]
         with parquet_damage(folder.locate(shard.file.path)):
+            if unknown := shard.counts.keys() - schema.stored.keys():
+                raise ValueError(
+                    f"the log gives it a column {min(unknown)!r}, which is not defined"
+                )
             rows = 0
             for group in _groups(shard, source, schema):
                 rows += group.rows

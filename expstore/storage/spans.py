@@ -12,9 +12,8 @@ import pyarrow as pa
 from expstore.errors import DamageError, ExpstoreWarning
 from expstore.schema.limits import MAX_DOCUMENT_BYTES
 from expstore.storage import episode_files
-from expstore.storage.documents import as_damage, decode, member, typed
+from expstore.storage.documents import as_damage, checksum, decode, member, typed
 from expstore.storage.entry import Change, Entry
-from expstore.storage.files import checksum
 from expstore.storage.log import Log
 from expstore.storage.parallel import fetch_ahead
 

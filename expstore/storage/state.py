@@ -9,7 +9,7 @@ import pyarrow as pa
 from expstore.errors import NotFoundError, UnsupportedError, VacuumedError
 from expstore.schema.columns import Schema
 from expstore.storage import episode_files, spans
-from expstore.storage.documents import as_damage
+from expstore.storage.documents import Document, as_damage
 from expstore.storage.entry import FORMAT_VERSION, Change, Entry, Shard
 from expstore.storage.log import LOG, Log, entry_path
 from expstore.storage.spans import Extent, Span
@@ -75,6 +75,9 @@ class State:
         span = Span(self.log, Extent(self.version + 1, self.version + 1), entry)
         return State(self.log, [*self.spans, span], self._planned_at)
 
+    def ends_with(self, entry: Document) -> bool:
+        return bool(self.spans[-1].entry.id == entry["id"])
+
     def check_writable(self) -> None:
         needed = max(span.entry.min_writer for span in self.spans)
         if needed > FORMAT_VERSION:
@@ -84,7 +87,7 @@ class State:
             )
 
     def version_named(self, name: str) -> int:
-        if name not in self.snapshots:
+        if not isinstance(name, str) or name not in self.snapshots:
             raise NotFoundError(f"there is no snapshot {name!r}; there are {list(self.snapshots)}")
         return self.snapshots[name]
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from expstore.dataset.selection import Selection
-from expstore.errors import DamageError
+from expstore.errors import DamageError, VacuumedError
 from expstore.schema.block import Block
 from expstore.schema.columns import BUILT_IN, Schema
 from expstore.schema.successors import without_implied_finals
@@ -50,7 +50,11 @@ class Compaction:
         # Merging saves room, so what one pass leaves may be worth another.
         while True:
             selection = Selection.of(self._state, self._state.episodes)
-            runs = list(self._plan(selection))
+            try:
+                runs = list(self._plan(selection))
+            except VacuumedError:
+                self._state = self._state.latest()  # Another compaction has got there first.
+                continue
             if not runs:
                 removed, added = self._removed.values(), self._added.values()
                 return Compacted(len(removed), len(added), sum(removed), sum(added))
@@ -106,7 +110,7 @@ class Compaction:
         self._state = self._committer.transact(
             self._state, lambda state: None if is_taken(state) else entry
         )
-        if self._state.spans[-1].entry.id == entry["id"]:
+        if self._state.ends_with(entry):
             self._removed |= {path: size for path, size in sizes.items() if path not in self._added}
             self._added = {path: size for path, size in self._added.items() if path not in sizes}
             self._added |= {upload.document["path"]: len(upload.data) for upload in uploads}

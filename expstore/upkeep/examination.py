@@ -21,6 +21,8 @@ from expstore.storage.spans import Extent
 from expstore.storage.state import State
 
 _NAMED = 20
+# A wider range of ids spans the gap between two writers' own.
+_WIDEST_RANGE = 10**7
 _Item = TypeVar("_Item")
 
 
@@ -49,7 +51,13 @@ class Examination:
                 progress(1)
         if self.bad_shards:
             state.latest().check_not_vacuumed(state.version)
-        self.broken, self.uncounted = self._compare(np.concatenate(runs))
+        sound = np.concatenate(runs)
+        self.broken, self.uncounted = self._compare(sound)
+        self.broken = np.union1d(self.broken, self._untraceable())
+        self.uncounted = {id: n for id, n in self.uncounted.items() if id not in self.broken}
+        # The steps that go with the damaged shards, and with the broken episodes.
+        _, first, last = sound[np.isin(sound[:, 0], self.broken)].T
+        self.lost_steps = int((last - first + 1).sum()) + sum(s.file.rows for s in self.bad_shards)
 
     def raise_problems(self) -> None:
         problems = list(self.problems.values())
@@ -90,6 +98,8 @@ class Examination:
             if file.path not in self.state.dropped:
                 with self._noting(file.path, self.bad_episode_files, file.path):
                     tables.append(episode_files.read(self._folder, file))
+                if file.path in self.problems and entry.operation != "append":
+                    self.problems[file.path] += " (the episodes that it deleted may return)"
         return tables
 
     def _read_checkpoints(self) -> Iterator[pa.Table]:
@@ -124,6 +134,19 @@ class Examination:
                 )
             yield np.stack([ids, t[opens], t[np.append(opens[1:], True)]], axis=1)
 
+    def _untraceable(self) -> Array:
+        """The episodes that may have had steps in a shard whose episode rows are lost as well."""
+        lost = [shard for shard in self.bad_shards if shard.commit in self._incomplete]
+        ranges = [
+            np.arange(a, b + 1)
+            for shard in lost
+            for a, b in shard.episodes
+            if b - a < _WIDEST_RANGE
+        ]
+        is_finished = self.episodes["outcome"].to_numpy() != "unfinished"
+        settled = np.append(self.episodes["episode"].to_numpy()[is_finished], self.deleted)
+        return np.setdiff1d(np.concatenate([np.empty(0, np.int64), *ranges]), settled)
+
     def _compare(self, runs: Array) -> tuple[Array, dict[int, int]]:
         """The episodes with steps missing, and the lengths of those that the table cuts short."""
         runs = runs[~np.isin(runs[:, 0], self.deleted)]
@@ -142,3 +165,19 @@ class Examination:
         return broken, dict(
             zip(ids[is_uncounted].tolist(), lengths[is_uncounted].tolist(), strict=True)
         )
+
+
+def check_snapshots(state: State) -> None:
+    """Check the shards that only snapshots still need."""
+    checked = {shard.file.path for shard in state.shards}
+    for name, version in state.snapshots.items():
+        for shard in State.load(state.log, version).shards:
+            if shard.file.path not in checked:
+                checked.add(shard.file.path)
+                try:
+                    shard.file.read(state.log.folder)
+                except DamageError as error:
+                    if name in state.latest().snapshots:
+                        raise DamageError(
+                            f"{error}; restore it, or drop the snapshot {name!r}"
+                        ) from error

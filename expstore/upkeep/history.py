@@ -1,10 +1,15 @@
 """Versions: listing them, naming them, and deleting episodes in a new one."""
 
+import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
+import numpy as np
+
 from expstore.dataset.dataset import Filter
-from expstore.errors import ArgumentError
+from expstore.errors import ArgumentError, StorageError
+from expstore.schema.columns import Array
 from expstore.storage import episode_files
 from expstore.storage.commit import Committer
 from expstore.storage.documents import Document
@@ -65,10 +70,30 @@ def drop_name(state: State, name: str) -> None:
 
 
 def delete(state: State, matching: Filter) -> int:
-    """What was committed in the meantime counts as coming after, so it needs no second look."""
-    ids = state.episodes["episode"].to_numpy()[matching(state.episodes)]
-    if len(ids):
+    """Commits that land meanwhile count as coming after, unless they continue a chosen episode."""
+    log, committer = state.log, Committer(state.log)
+    deadline = time.monotonic() + log.timeout
+    while time.monotonic() < deadline:
+        chosen = state.episodes.take(matching(state.episodes))
+        ids = chosen["episode"].to_numpy()
+        if not len(ids):
+            return 0
         parts = (episode_files.tombstones(ids[at : at + 2**20]) for at in range(0, len(ids), 2**20))
-        staged = Staged("delete", {"episodes": list(episode_files.encode(parts))})
-        Committer(state.log).append(staged.upload(state.log))
-    return len(ids)
+        entry = Staged("delete", {"episodes": list(episode_files.encode(parts))}).upload(log)
+        unfinished = ids[chosen["outcome"].to_numpy() == "unfinished"]
+        state = committer.transact(
+            state, partial(_unless_continued, entry, unfinished, state.version)
+        )
+        if state.ends_with(entry):
+            return len(ids)
+    raise StorageError(
+        "the episodes to delete kept growing; stop their writers, or select finished ones"
+    )
+
+
+def _unless_continued(entry: Document, ids: Array, since: int, state: State) -> Document | None:
+    for span in state.spans if len(ids) else ():
+        for table in span.episodes(state.dropped) if span.extent.last > since else ():
+            if np.isin(table["episode"].to_numpy(), ids).any():
+                return None
+    return entry

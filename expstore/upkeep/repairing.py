@@ -18,6 +18,15 @@ from expstore.storage.state import State
 from expstore.upkeep.examination import Examination
 from expstore.writer.ledger import Ledger
 
+_FROM_STEPS = [
+    "episode",
+    "episode_length",
+    "episode_return",
+    "partial_return",
+    "outcome",
+    "_has_steps",
+]
+
 
 @dataclass(frozen=True)
 class Repair:
@@ -28,7 +37,7 @@ class Repair:
     # The episodes that are deleted because some of their steps are gone, and all their steps.
     episodes: list[int]
     steps: int
-    # The episodes whose rows are worked out again from their steps, without tags, seed or times.
+    # The episodes whose rows are worked out again from their steps, and may lack their tags.
     rebuilt: list[int]
 
     def __bool__(self) -> bool:
@@ -39,11 +48,8 @@ def plan(found: Examination) -> Repair:
     if found.bad_entries:
         problem = found.problems[found.bad_entries[0]]
         raise DamageError(f"{problem}; a log entry cannot be repaired, only restored from a copy")
-    is_lost = np.isin(found.episodes["episode"].to_numpy(), found.broken)
-    steps = int(found.episodes["episode_length"].to_numpy()[is_lost].sum())
-    return Repair(
-        list(found.problems.values()), found.broken.tolist(), steps, list(found.uncounted)
-    )
+    problems, broken = list(found.problems.values()), found.broken.tolist()
+    return Repair(problems, broken, found.lost_steps, list(found.uncounted))
 
 
 def carry_out(found: Examination) -> None:
@@ -82,4 +88,8 @@ def _rebuilt_rows(found: Examination) -> list[pa.Table]:
         columns, verify=True
     ):
         ledger.add(block.in_runs())
-    return ledger.take()
+
+    # What an earlier row knew of an episode's start still holds.
+    known = [name for name in found.episodes.column_names if name not in _FROM_STEPS]
+    earlier = found.episodes.select(["episode", *known])
+    return [table.select(_FROM_STEPS).join(earlier, "episode") for table in ledger.take()]

@@ -62,7 +62,14 @@ class Vacuum:
             return new_entry("vacuum", horizon=horizon) if doomed else None
 
         # The whole log is read here, so that little is left to do while racing for a slot.
-        if prepare(state) and not dry_run:
+        is_needed = prepare(state) is not None
+        if strays := {shard.file.path for shard in state.shards} - (
+            self._added.keys() - self._removed.keys()
+        ):
+            raise DamageError(
+                f"the log and its checkpoints disagree about {self._log.folder.locate(min(strays))}"
+            )
+        if is_needed and not dry_run:
             # Committed first: from then on no snapshot and no append can come to need these files.
             Committer(self._log).transact(state, prepare)
             list(fetch_ahead(self._log.folder.remove, doomed, overlap=self._log.folder.is_remote))

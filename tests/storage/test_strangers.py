@@ -184,7 +184,10 @@ def test_fuzzed_jsonl(data):
 def test_fuzzed_bytes(format, table, at, inserted, removed):
     place = make(Place.in_memory(), format)
     path = place.paths(table)[-1]
-    data = place.read(path)
+    # Written out again, an entry has no checksum to catch the change early.
+    data = (
+        json.dumps(json.loads(place.read(path))).encode() if table == "_log" else place.read(path)
+    )
     at = int(at * len(data))
     data = data[:at] + inserted + data[at + removed :]
     place.write(path, data) if table == "_log" else forge(place, table, data)
@@ -218,11 +221,12 @@ def test_a_link_cannot_lead_outside_either(local_place, tmp_path, link):
     )
     inside.rename(tmp_path / "outside")
     inside.symlink_to(tmp_path / "outside")
-    with pytest.raises(DamageError, match="symbolic link"):
+    with pytest.raises(OSError, match="symbolic link"):
         local_place.open().read()
-    if link == "folder":
-        with pytest.raises(DamageError, match="symbolic link"):
-            local_place.open("a").vacuum(0)
+    store = local_place.open("a")
+    for upkeep in [store.repair, *([store.vacuum] if link == "folder" else [])]:
+        with pytest.raises(OSError, match="symbolic link"):
+            upkeep()
 
 
 def test_a_pipe_in_place_of_a_shard_does_not_hang(local_place):

@@ -1,4 +1,6 @@
+import json
 import re
+from contextlib import suppress
 
 import polars as pl
 import pytest
@@ -6,7 +8,8 @@ import pytest
 import expstore
 from expstore.errors import DamageError
 from expstore.storage import checkpoints
-from tests.support.batches import assert_holds, steps
+from expstore.upkeep import vacuuming
+from tests.support.batches import assert_holds, assert_same, steps
 
 
 def flip(place, path, at=0.5):
@@ -119,6 +122,7 @@ def test_repair_rebuilds_lost_episode_rows_from_their_steps(local_place):
     store = local_place.open()
     store.verify()
     assert store.episodes().select(columns).collect().equals(expected)
+    assert store.episodes().collect()["tag"].to_list() == [1] * 4
     assert_holds(store.read(), steps(12))
 
 
@@ -165,3 +169,77 @@ def test_a_damaged_entry_stops_vacuum_and_repair(local_place, monkeypatch):
     for call in (lambda: store.vacuum(0), store.repair):
         with pytest.raises(expstore.ExpstoreError, match="000000000002"):
             call()
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_no_single_bit_flip_in_an_entry_changes_an_answer(memory_place, version):
+    expected, path = fill(memory_place).read(), f"_log/{version:012}.json"
+    sound, harmless = memory_place.read(path), 0
+    for at in range(len(sound)):
+        memory_place.write(path, sound[:at] + bytes([sound[at] ^ 1 << at % 7]) + sound[at + 1 :])
+        with suppress(DamageError):
+            assert_same(memory_place.open().read(), expected)
+            harmless += 1
+    assert harmless <= len("sha256")
+
+
+def test_vacuum_removes_nothing_when_the_log_and_a_checkpoint_disagree(local_place, monkeypatch):
+    monkeypatch.setattr(checkpoints, "LENGTHS", (4,))
+    monkeypatch.setattr(vacuuming, "ORPHAN_SECONDS", 0)
+    fill(local_place)
+    entry = json.loads(local_place.read("_log/000000000002.json"))
+    entry["steps"][0]["path"] = "steps/other.parquet"
+    local_place.write("_log/000000000002.json", json.dumps(entry).encode())
+    with pytest.raises(DamageError, match="disagree"):
+        local_place.open("a").vacuum(0)
+    assert_holds(local_place.open().read(), steps(12))
+
+
+@pytest.mark.filterwarnings("ignore:.*reading the log instead")
+def test_a_snapshot_from_before_a_repair_raises_and_is_not_silently_shorter(
+    local_place, monkeypatch
+):
+    store = fill(local_place)
+    store.snapshot("before")
+    local_place.remove(*files_of(local_place, 3, "episodes"))
+    monkeypatch.setattr(checkpoints, "LENGTHS", (4,))
+    local_place.open("a").repair()
+    assert local_place.paths("_checkpoints")
+    assert len(local_place.open()) == 12
+    with pytest.raises(DamageError, match="is missing"):
+        local_place.open(version="before").read()
+
+
+def test_repair_after_a_whole_commit_is_lost_leaves_a_live_writer_no_gap(store, local_place):
+    with store.writer() as writer:
+        writer.write(steps(2, ends="terminated"))
+        writer.write(steps(2, 50))
+        writer.flush()
+        writer.write(steps(4, 52), stream=[0, 0, 1, 1])
+        writer.flush()
+        for folder in ("steps", "episodes"):
+            local_place.remove(*files_of(local_place, 3, folder))
+        repair = local_place.open("a").repair()
+        assert (repair.episodes, repair.steps) == ([1, 2], 6)
+        writer.write(steps(2, 56), stream=[0, 1])
+    local_place.open().verify()
+    assert_holds(local_place.open().read(), steps(2))
+
+
+def test_verify_checks_what_only_a_snapshot_needs(local_place):
+    store = fill(local_place)
+    store.snapshot("paper"), store.compact()
+    flip(local_place, *files_of(local_place, 2, "steps"))
+    with pytest.raises(DamageError, match="drop the snapshot 'paper'"):
+        store.verify()
+    store.drop_snapshot("paper")
+    store.verify()
+
+
+def test_a_ring_with_a_capacity_notices_a_shard_that_the_log_hides(local_place):
+    fill(local_place)
+    entry = json.loads(local_place.read("_log/000000000004.json"))
+    entry["steps"][0]["episodes"] = []
+    local_place.write("_log/000000000004.json", json.dumps(entry).encode())
+    with pytest.raises(DamageError, match="its shards hold 8"):
+        local_place.open().ring(3)

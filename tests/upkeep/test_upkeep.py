@@ -282,3 +282,36 @@ def test_bad_upkeep_is_refused(store, call, message):
     with pytest.raises(expstore.ExpstoreError, match=message):
         call(store)
     assert expstore.open(store.uri).version == 1
+
+
+def test_a_delete_spares_an_episode_that_stops_matching_before_it_commits(local_place, monkeypatch):
+    link = os.link
+
+    def finish_first(source, target):
+        monkeypatch.setattr(os, "link", link)
+        writer.write(steps(1, 2, ends="terminated"))
+        writer.flush()
+        link(source, target)
+
+    store = local_place.open("a")
+    with local_place.open("a").writer() as writer:
+        writer.write(steps(2))
+        writer.write_episode(steps(1, 50))
+        writer.flush()
+        monkeypatch.setattr(os, "link", finish_first)
+        assert store.delete(pl.col("outcome") == "unfinished") == 1
+    assert_holds(store.read(), steps(3))
+
+
+def test_a_compaction_whose_shards_go_while_it_plans_gives_way(local_place, monkeypatch):
+    store, outdated = fill(local_place.open("a")), compaction._outdated
+    store.delete(pl.col("episode") == 0)
+
+    def late(*arguments):
+        monkeypatch.setattr(compaction, "_outdated", outdated)
+        other = local_place.open("a")
+        other.compact(), other.vacuum(0)
+        return outdated(*arguments)
+
+    monkeypatch.setattr(compaction, "_outdated", late)
+    assert store.compact().shards_removed == 0
