@@ -81,7 +81,6 @@ class SpacePacker:
         self.pack: Callable[[Any], Packed] = (
             self._pack_nested if self._is_nested else packers[0].pack
         )
-        self.row_bytes = sum(packer.column.row_bytes for packer in packers)
 
     def unpack(self, packed: Sequence[Packed], root: str) -> dict[str, Array]:
         by_leaf = zip(*packed, strict=True) if self._is_nested else [packed]

@@ -12,7 +12,7 @@ from gymnasium.envs.registration import EnvSpec
 from expstore.rollout.infos import scalars_of
 from expstore.rollout.packing import Packed
 from expstore.rollout.recording import Facts, Recording, now
-from expstore.rollout.tape import Extras
+from expstore.rollout.step_columns import Extras
 from expstore.schema.block import Block
 from expstore.schema.episodes import END_FACTS, ENDED_AT, START_FACTS, STARTED_AT
 from expstore.schema.streams import NewIds
@@ -59,7 +59,7 @@ class Recorder(Recording, gym.Wrapper[Any, Any, Any, Any]):
             self._tape.leave_unfinished([0])
         self._is_running = self._is_in_episode = False
         result: tuple[Any, dict[str, Any]] = self.env.reset(seed=seed, options=options)
-        self._obs, self._start = self._tape.pack_obs(result[0]), (now(), facts)
+        self._obs, self._start = self._columns.pack_obs(result[0]), (now(), facts)
         self._is_running = self._is_in_episode = True
         return result
 
@@ -67,20 +67,20 @@ class Recorder(Recording, gym.Wrapper[Any, Any, Any, Any]):
         """An action that does not fit its column is refused before the env moves."""
         if not self._is_running:
             self._refuse_step("the episode has ended, or has not begun")
-        tape = self._tape
+        tape, columns = self._tape, self._columns
         if len(tape.items) >= tape.limit or self._background.failure is not None:
             tape.hand_over()
-        packed_action = tape.pack_action(action)
+        packed_action = columns.pack_action(action)
 
         # If this step is not stored, the next must not be joined to the one before it.
         self._is_running = False
         result: tuple[Any, SupportsFloat, bool, bool, dict[str, Any]] = self.env.step(action)
         obs, reward, terminated, truncated, info = result
-        next_obs, note = tape.pack_obs(obs), None
+        next_obs, note = columns.pack_obs(obs), None
         is_done = terminated or truncated
         if is_done or self._start or self._annotations or self._keeps_infos:
             note = self._note(terminated, truncated, info)
-        tape.items += (self._obs, packed_action, tape.pack_reward(reward), next_obs, note)
+        tape.items += (self._obs, packed_action, columns.pack_reward(reward), next_obs, note)
         self._obs = next_obs
         self._is_running = self._is_in_episode = not is_done
         return result
@@ -90,7 +90,7 @@ class Recorder(Recording, gym.Wrapper[Any, Any, Any, Any]):
         if terminated or truncated:
             end = now(), scalars_of(info) if info else {}, bool(terminated), bool(truncated)
         if self._keeps_infos:
-            [extras] = self._tape.pack_infos([info])
+            [extras] = self._columns.pack_infos([info])
         if self._annotations:
             extras, self._annotations = (extras or {}) | self._annotations[0], None
         start, self._start = self._start, None
@@ -111,5 +111,5 @@ class Recorder(Recording, gym.Wrapper[Any, Any, Any, Any]):
             block.put_at(END_FACTS, np.array(facts), rows)
             flags[:, rows] = outcomes
         block.values["terminated"], block.values["truncated"] = flags
-        self._tape.put_extras(block, ((row, extras) for row, (_, _, extras) in noted if extras))
+        self._columns.put_extras(block, ((row, extras) for row, (_, _, extras) in noted if extras))
         return block, 0

@@ -12,7 +12,8 @@ from gymnasium import Space
 from gymnasium.envs.registration import EnvSpec
 
 from expstore.errors import ExpstoreWarning, UsageError
-from expstore.rollout.tape import Extras, Tape
+from expstore.rollout.step_columns import Extras, StepColumns
+from expstore.rollout.tape import Tape
 from expstore.schema.block import Block
 from expstore.schema.columns import Array
 from expstore.schema.episodes import checked_tags
@@ -35,7 +36,8 @@ class Recording(ABC):
         new_ids: NewIds | None = None,
     ) -> None:
         self._appender, self._background = appender, appender.background
-        self._tape = Tape(appender, spec, spaces, lanes, self._finish, new_ids)
+        self._columns = StepColumns(appender, spec, spaces, lanes)
+        self._tape = Tape(appender, self._columns, self._finish, new_ids)
         self._keeps_infos = infos and appender.keep_steps
         self._annotations: list[Extras] | None = None
         self._is_running = self._is_closed = False
@@ -43,7 +45,7 @@ class Recording(ABC):
         self._facts: Facts = {
             **appender.options.tags,
             "env_id": spec and spec.id,
-            "_env": self._tape.env_key,
+            "_env": self._columns.env_key,
         }
 
     @abstractmethod
@@ -55,7 +57,7 @@ class Recording(ABC):
         They are null in steps that are not annotated. Raises `SchemaError` if one does not fit.
         """
         self._check_open()
-        packed = self._tape.pack_annotations(columns)
+        packed = self._columns.pack_annotations(columns)
         earlier = self._annotations or [{} for _ in packed]
         self._annotations = list(map(operator.or_, earlier, packed))
 

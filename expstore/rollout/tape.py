@@ -2,246 +2,81 @@
 
 from __future__ import annotations
 
-import warnings
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from gymnasium import Space
-from gymnasium.envs.registration import EnvSpec
-
-from expstore.errors import ExpstoreWarning, SchemaError
 from expstore.interrupts import uninterrupted
-from expstore.rollout.infos import info_leaves
-from expstore.rollout.packing import (
-    Packed,
-    Packer,
-    SpacePacker,
-    column_of_value,
-    integers_for_floats,
-    observation_columns,
-)
-from expstore.rollout.spaces import columns_of, describe_env
+from expstore.rollout.step_columns import StepColumns
 from expstore.schema.block import Block
-from expstore.schema.casting import as_value, column_for
-from expstore.schema.columns import DERIVED, DTYPES, FLAGS, Array, Column, Schema
-from expstore.schema.nesting import Path, leaves, lookup, name_of, split_key
+from expstore.schema.columns import Array
 from expstore.schema.streams import Key, NewIds, Streams
 from expstore.schema.successors import without_implied_finals
 from expstore.writer.appender import Appender
 
-# A step is this many items of the tape: obs, action, reward, next_obs, and the recorder's note.
-WIDTH = 5
-# A row's annotations and infos, by column.
-Extras = dict[str, Packed]
-# Adds to a block what the notes say, and returns it with each row's stream.
+# Adds to a block what the recorder's notes say, and returns it with each row's stream.
 Finish = Callable[[Block, list[Any]], tuple[Block, Key | Array]]
 
+# A step is this many items of the tape: obs, action, reward, next_obs, and the recorder's note.
+_WIDTH = 5
 _HELD_BYTES = 4 * 2**20
 _HELD_ROWS = 2**15
-_RESERVED = DERIVED | {"obs", "action", "reward", *FLAGS}
-
-
-def _nothing(value: object) -> None:
-    """Stands in for a packer when steps are not kept."""
 
 
 class Tape:
     """A flat list of packed steps, which is the cheapest thing to append to.
 
-    `drain` turns it into a block. The writer's timer calls that too, while the recorder goes on
-    appending. Columns are defined in the store as their first values arrive.
+    The recorder hands it over once it has `limit` items. The writer's timer drains it too, while
+    the recorder goes on appending. Episode ids are the writer's, unless `new_ids` gives them.
     """
 
     def __init__(
-        self,
-        appender: Appender,
-        spec: EnvSpec | None,
-        spaces: tuple[Space[Any], Space[Any]],
-        lanes: int | None,
-        finish: Finish,
-        new_ids: NewIds | None,
+        self, appender: Appender, columns: StepColumns, finish: Finish, new_ids: NewIds | None
     ) -> None:
-        self.appender, self._spaces, self._lanes, self._finish = appender, spaces, lanes, finish
-        self.items: list[Any] = []
-        self.limit = WIDTH
-        self._drained = 0
-        self._new_ids = new_ids
+        self._appender, self._columns, self._finish = appender, columns, finish
+        self._needs_ids = new_ids is None
         self._streams = Streams(new_ids or appender.definitions.new_ids)
-        self.env_key, self._env = describe_env(spec, *spaces)
-        self._declared = dict(appender.options.dtypes)
-        self.obs: SpacePacker | None = None
-        self._action: SpacePacker | None = None
-        self._reward: Packer | None = None
-        self._extras: dict[str, Packer] = {}
-        self._skipped: set[str] = set()
-        self.pack_obs: Callable[[Any], Packed] = self._pack_first_obs
-        self.pack_action: Callable[[Any], Packed] = _nothing
-        self.pack_reward: Callable[[Any], Packed] = self._pack_first_reward
-        appender.drains.append(self.drain)
+        self._drained = 0
+        self.items: list[Any] = []
+        self.limit = _WIDTH
+        appender.drains.append(self._drain)
 
     def hand_over(self) -> None:
         """Drain, once there is room. Raises what failed in the background."""
-        with self.appender.lock:
-            self.appender.admit()
-            self.drain()
+        with self._appender.lock:
+            self._appender.admit()
+            self._drain()
 
-    def drain(self) -> None:
+    def leave_unfinished(self, streams: Iterable[Key]) -> None:
+        with self._appender.lock:
+            self.hand_over()
+            self._appender.leave_unfinished(self._streams.end(streams))
+
+    def _drain(self) -> None:
         drained, items = self._drained, self.items[:]
-        if not items or self._reward is None:
+        if not items:
             return
-        rows = len(items) // WIDTH * (self._lanes or 1)
-        if self._new_ids is None:
-            self.appender.definitions.reserve(rows)
-        block = Block(rows, {"reward": self._reward.unpack(items[2::WIDTH])})
-        if self.obs and self._action:
-            block.values |= self.obs.unpack(items[0::WIDTH], "obs")
-            block.values |= self._action.unpack(items[1::WIDTH], "action")
-            block.values |= self.obs.unpack(items[3::WIDTH], "final_obs")
-        block, stream = self._finish(block, items[4::WIDTH])
+        *packed, notes = (items[part::_WIDTH] for part in range(_WIDTH))
+        unpacked = self._columns.unpack(*packed)
+        block, stream = self._finish(unpacked, notes)
+        self._set_limit(unpacked, len(notes))
+        if self._needs_ids:
+            self._appender.definitions.reserve(block.rows)
         with uninterrupted():
             if self._drained != drained:
                 return  # A signal handler has flushed these steps in the meantime.
             self._drained += 1
             if block.rows:
-                block.values["episode"], block.values["t"] = self._streams.assign(
-                    stream, block.done
-                )
-                self.appender.append(
-                    without_implied_finals(block) if self._lanes is None else block
+                episode, t = self._streams.assign(stream, block.done)
+                block.values |= {"episode": episode, "t": t}
+                # One stream's successors are all here, so half of its observations can go now.
+                self._appender.append(
+                    without_implied_finals(block) if isinstance(stream, int) else block
                 )
             del self.items[: len(items)]
 
-    def leave_unfinished(self, streams: Iterable[Key]) -> None:
-        with self.appender.lock:
-            self.hand_over()
-            self.appender.leave_unfinished(self._streams.end(streams))
-
-    def pack_annotations(self, columns: Mapping[str, Any]) -> list[Extras]:
-        """For each lane. Raises `SchemaError` for a value that does not fit."""
-        packed: list[Extras] = [{} for _ in range(self._lanes or 1)]
-        found = list(leaves(columns))
-        for path, _ in found:
-            if path[0] in _RESERVED:
-                raise SchemaError(f"{name_of(path)!r} is reserved; give the column another name")
-        for path, given in found if self.appender.keep_steps else ():
-            values = [given] if self._lanes is None else self._per_lane(path, given)
-            for extras, value in zip(packed, values, strict=True):
-                extras[name_of(path)] = self._pack_extra(path, value)
-        return packed
-
-    def pack_infos(self, infos: Iterable[Any]) -> list[Extras]:
-        """What cannot be stored is skipped, and each such key is warned of once."""
-        packed: list[Extras] = []
-        problems = []
-        for info in infos:
-            packed.append({})
-            for path, value in info_leaves(info):
-                name = name_of(path)
-                try:
-                    packed[-1][name] = self._pack_extra(path, value)
-                except SchemaError as error:
-                    if name not in self._skipped:
-                        self._skipped.add(name)
-                        problems.append(str(error))
-        if problems:
-            warnings.warn(
-                f"skipping infos that cannot be stored: {'; '.join(problems)}",
-                ExpstoreWarning,
-                stacklevel=4,
-            )
-        return packed
-
-    def put_extras(self, block: Block, rows: Iterable[tuple[int, Extras]]) -> None:
-        found: dict[str, dict[int, Packed]] = defaultdict(dict)
-        for row, extras in rows:
-            for name, packed in extras.items():
-                found[name][row] = packed
-        for name, values in found.items():
-            block.put_at(name, self._extras[name].unpack(list(values.values())), list(values))
-
-    def _per_lane(self, path: Path, given: Any) -> Sequence[Any]:
-        value = as_value(name_of(path), given)
-        if value.array.shape[:1] != (self._lanes,):
-            raise SchemaError(
-                f"column {name_of(path)!r}: expected a value for each of {self._lanes} envs, "
-                f"received shape {value.array.shape}"
-            )
-        values: Sequence[Any] = value.array.tolist() if value.is_python else list(value.array)
-        return values
-
-    def _pack_extra(self, path: Path, value: Any) -> Packed:
-        name = name_of(path)
-        if name not in self._extras:
-            split_key(name)
-            [column] = self._define(
-                lambda schema: [column_of_value(path, value, None, schema, self._declared)]
-            )
-            self._extras[name] = Packer(column, None, self._declared)
-            self._set_limit()
-        return self._extras[name].pack(value)
-
-    def _pack_first_obs(self, obs: Any) -> Packed:
-        if not self.appender.keep_steps:
-            self._define(lambda schema: [])
-            self.pack_obs = _nothing
-            return None
-
-        obs_space, action_space = self._spaces
-        actions = list(columns_of(action_space, ("action",)))
-        # Loops mix float32 and float64 actions freely, so the space's dtype is declared.
-        wanted = {c.name: c.dtype for c in actions} | integers_for_floats(obs_space, obs)
-        self._declared |= {
-            n: dtype for n, dtype in wanted.items() if lookup(self._declared, n) is None
-        }
-
-        def columns(schema: Schema) -> list[Column]:
-            try:
-                found = [replace(c, dtype=lookup(self._declared, c.name)) for c in actions]
-                found += observation_columns(obs_space, obs, self._lanes, schema, self._declared)
-                schema.extended(found)
-            except SchemaError as error:
-                if not schema.observations():
-                    raise
-                raise SchemaError(
-                    f"{error}; the steps of a store share one schema, so record another env to "
-                    "another store, or without its steps"
-                ) from error
-            return found
-
-        packers = [Packer(column, self._lanes, self._declared) for column in self._define(columns)]
-        self._action = SpacePacker(action_space, "action", packers[: len(actions)])
-        self.obs = SpacePacker(obs_space, "obs", packers[len(actions) :])
-        self.pack_obs, self.pack_action = self.obs.pack, self._action.pack
-        return self.pack_obs(obs)
-
-    def _pack_first_reward(self, reward: Any) -> Packed:
-        # Envs mix integers and floats of any width, and float64 holds them all.
-        shape = as_value("reward", reward).array.shape[0 if self._lanes is None else 1 :]
-        column = Column(("reward",), DTYPES["float64"], shape)
-        if self.appender.keep_steps:
-            [column] = self._define(
-                lambda schema: [
-                    column_for(column.path, column.dtype, shape, schema, self._declared)
-                ]
-            )
-        self._reward = Packer(column, self._lanes, self._declared)
-        self.pack_reward = self._reward.pack
-        self._set_limit()
-        return self.pack_reward(reward)
-
-    def _define(self, columns: Callable[[Schema], list[Column]]) -> list[Column]:
-        def missing(schema: Schema) -> list[Column]:
-            return [column for column in columns(schema) if column.name not in schema]
-
-        with self.appender.lock:
-            definitions = self.appender.definitions
-            definitions.define(missing, {self.env_key: self._env})
-            return columns(definitions.schema)
-
-    def _set_limit(self) -> None:
-        row_bytes = 8 + sum(packer.column.row_bytes for packer in self._extras.values())
-        row_bytes += sum(packer.row_bytes for packer in (self.obs, self._action) if packer)
-        rows = min(_HELD_ROWS, _HELD_BYTES // row_bytes, self.appender.options.max_rows)
-        self.limit = WIDTH * max(1, rows // (self._lanes or 1))
+    def _set_limit(self, block: Block, steps: int) -> None:
+        """Going by these steps. It at most doubles, since text may grow as an episode goes on."""
+        rows = min(
+            _HELD_ROWS, block.rows * _HELD_BYTES // block.nbytes, self._appender.options.max_rows
+        )
+        self.limit = min(_WIDTH * max(1, steps * rows // block.rows), 2 * self.limit)

@@ -12,7 +12,7 @@ from expstore.errors import ArgumentError, UnsupportedError
 from expstore.rollout.infos import info_of_lane, scalars_of
 from expstore.rollout.packing import Packed
 from expstore.rollout.recording import Facts, Recording, now
-from expstore.rollout.tape import Extras
+from expstore.rollout.step_columns import Extras
 from expstore.schema.block import Block
 from expstore.schema.columns import Array
 from expstore.schema.episodes import END_FACTS, ENDED_AT, START_FACTS, STARTED_AT
@@ -71,10 +71,10 @@ class VectorRecorder(Recording, VectorWrapper):
         seeds = self._seeds(seed)
         was_running, self._is_running = self._is_running, False
         result: tuple[Any, dict[str, Any]] = self.env.reset(seed=seed, options=options)
-        before, self._obs = self._obs, self._tape.pack_obs(result[0])
-        if self._is_native and self._tape.obs and not mask.all():
+        before, self._obs = self._obs, self._columns.pack_obs(result[0])
+        if self._is_native and self._columns.obs and not mask.all():
             # Some native envs ignore the mask, and reset every lane.
-            mask |= self._tape.obs.differs(before, self._obs)
+            mask |= self._columns.obs.differs(before, self._obs)
         interrupted = mask & ~np.frombuffer(self._ended, bool) if was_running else mask
         if self._is_in_episodes and interrupted.any():
             self._tape.leave_unfinished(np.flatnonzero(interrupted).tolist())
@@ -94,10 +94,10 @@ class VectorRecorder(Recording, VectorWrapper):
         if self._mode is AutoresetMode.DISABLED and resetting != self._no_lanes:
             ended = np.flatnonzero(np.frombuffer(resetting, bool)).tolist()
             self._refuse_step(f"the episodes of envs {ended} have ended, and autoreset is disabled")
-        tape = self._tape
+        tape, columns = self._tape, self._columns
         if len(tape.items) >= tape.limit or self._background.failure is not None:
             tape.hand_over()
-        packed_actions = tape.pack_action(actions)
+        packed_actions = columns.pack_action(actions)
 
         # If this step is not stored, the next must not be joined to the one before it.
         self._is_running = False
@@ -106,11 +106,13 @@ class VectorRecorder(Recording, VectorWrapper):
         terminated, truncated = np.asarray(terminated, bool), np.asarray(truncated, bool)
         done, time = terminated | truncated, now()
         ended = done.tobytes()
-        next_obs = final_obs = tape.pack_obs(obs)
+        next_obs = final_obs = columns.pack_obs(obs)
         is_same_step = self._mode is AutoresetMode.SAME_STEP
-        if is_same_step and tape.obs and ended != self._no_lanes:
+        if is_same_step and columns.obs and ended != self._no_lanes:
             lanes = np.flatnonzero(done)
-            final_obs = tape.obs.patched(obs, lanes, [_final_obs(infos, n) for n in lanes.tolist()])
+            final_obs = columns.obs.patched(
+                obs, lanes, [_final_obs(infos, n) for n in lanes.tolist()]
+            )
 
         end_facts = None
         if infos and ended != self._no_lanes:
@@ -128,7 +130,7 @@ class VectorRecorder(Recording, VectorWrapper):
             end_facts,
             extras,
         )
-        tape.items += (self._obs, packed_actions, tape.pack_reward(reward), final_obs, note)
+        tape.items += (self._obs, packed_actions, columns.pack_reward(reward), final_obs, note)
 
         restarted = ended if is_same_step else resetting
         self._starts = [] if restarted == self._no_lanes else [_Start(restarted, time, self._facts)]
@@ -161,7 +163,7 @@ class VectorRecorder(Recording, VectorWrapper):
 
     def _extras(self, infos: dict[str, Any], done: Array) -> list[Extras]:
         is_step = [self._keeps_infos and not resetting for resetting in self._ended]
-        extras = self._tape.pack_infos(
+        extras = self._columns.pack_infos(
             self._info(infos, lane, done) if is_step[lane] else None for lane in range(self._lanes)
         )
         for lane_extras, annotated in zip(extras, self._annotations or (), strict=False):
@@ -198,7 +200,7 @@ class VectorRecorder(Recording, VectorWrapper):
             block.put(STARTED_AT, np.array(start_times)[latest[is_start]], is_start)
             block.put(START_FACTS, np.array(facts)[latest[is_start]], is_start)
 
-        self._tape.put_extras(
+        self._columns.put_extras(
             block,
             (
                 row

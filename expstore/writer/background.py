@@ -64,7 +64,9 @@ class Background:
             with self._changed:
                 if self.failure is None:
                     self.resume()
-                self._changed.wait_for(lambda: len(self._chunks) < length or self._is_paused)
+                self._changed.wait_for(
+                    lambda: len(self._chunks) < length or self._is_paused or self.failure
+                )
 
     def take_failure(self) -> Exception | None:
         with self._changed:
