@@ -1,5 +1,6 @@
 """What each process does. A step's contents follow from its writer and number, and prove both."""
 
+import os
 import random
 import time
 from collections.abc import Iterator
@@ -73,6 +74,8 @@ def check(batch: dict[str, np.ndarray]) -> None:
 def write(target: Target, number: int, pause: float) -> None:
     """Notes the steps acknowledged, and how long the flush took, after each flush."""
     _slow_down(target.delay)
+    if pause:
+        os.nice(10)  # Or on a small machine the reader and the compactor would hardly run.
     rng, written = random.Random(number), 0
     # In the race, a flush is one commit of one shard.
     max_rows = rng.choice([5, 1000]) if pause else 1000
@@ -93,11 +96,20 @@ def tail(target: Target) -> None:
     for is_last in _until_over(target):
         # The compactor vacuums with no grace at all, so a version can go while it is being read.
         with suppress(VacuumedError):
-            ring = target.open().ring() if ring is None else ring
-            if ring.refresh() or is_last:
+            is_new = ring is None
+            ring = target.open().ring() if is_new else ring
+            if (ring.refresh() or is_new or is_last) and len(ring):
                 check(ring.all())
                 target.note("reader", len(ring))
         time.sleep(0.3)
+
+
+def warm_up() -> None:
+    """Compile the ring's kernels, which a reader that keeps being killed would never finish."""
+    store = expstore.open("memory://warm-up", "a")
+    with store.writer() as writer:
+        writer.write(steps_of(np.arange(2)))
+    store.ring().all()
 
 
 def compact(target: Target) -> None:

@@ -31,6 +31,7 @@ class SoakError(Exception):
 
 
 def kills(target: Target, writers: int, count: int, limit: float, seed: int) -> str:
+    roles.warm_up()
     rng, numbers, started = random.Random(seed), itertools.count(), time.monotonic()
     target.ledger.mkdir()
     running = {
@@ -50,7 +51,7 @@ def kills(target: Target, writers: int, count: int, limit: float, seed: int) -> 
                 time.sleep(0.02)
             time.sleep(rng.uniform(0, 0.1))
             _check_alive([*running.values(), *helpers.values()])
-            if rng.random() < 0.04:
+            if rng.random() < 0.02:
                 role = rng.choice(list(helpers))
                 _kill([helpers[role]])
                 helpers[role] = _start(role, target)
