@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import random
 import time
 from collections.abc import Callable
 from datetime import datetime
-from functools import partial
 from typing import TypeVar
 
 from expstore.errors import CommitUnknownError, StaleUploadError, StorageError, UnreachableError
@@ -74,17 +74,25 @@ class Committer:
         """
         deadline = self._begin()
         losses = 0
-        while True:
-            state = persist(partial(self._catch_up, state) if losses else state.latest, deadline)
+        state = persist(state.latest, deadline)
+        for look in itertools.count(1):
             state.check_writable()
             entry = prepare(state)
             if entry is None:
-                return state
-            if self.try_slot(state.version + 1, entry, deadline):
+                break
+            # The create follows a look that found nothing new, with no reading in between.
+            # Otherwise appends, which read nothing, would always get there first. One entry at a
+            # time is the quickest way to such a look, unless we have fallen far behind.
+            seen, state = state, persist(state.following if look % 8 else state.latest, deadline)
+            if state is not seen:
+                self._check_deadline(deadline)
+            elif self.try_slot(state.version + 1, entry, deadline):
                 self._finish(state.version + 1, losses)
                 return state.followed_by(encode(entry))
-            losses += 1
-            self._back_off(losses, deadline)
+            else:
+                losses += 1
+                self._back_off(losses, deadline)
+        return state
 
     def try_slot(self, slot: int, entry: Document, deadline: float) -> bool:
         """Say whether the slot is ours. We stay on it until we know whose it is."""
@@ -105,9 +113,6 @@ class Committer:
         self._log.saw(slot)
         return is_ours
 
-    def _catch_up(self, state: State) -> State:
-        return state.at(self._log.head(self._log.newest))
-
     def _create(self, slot: int, data: bytes, id: str) -> bool:
         started = time.monotonic()
         if self._log.folder.create(entry_path(slot), data):
@@ -123,12 +128,15 @@ class Committer:
         time.sleep(max(0.0, self._resume_at - time.monotonic()))
         return time.monotonic() + self._log.timeout
 
-    def _back_off(self, losses: int, deadline: float) -> None:
+    def _check_deadline(self, deadline: float) -> None:
         if time.monotonic() >= deadline:
             raise StorageError(
                 f"other writers took every turn to commit to {self._log.folder.uri} for "
                 f"{self._log.timeout:g} s; try again, and commit less often"
             )
+
+    def _back_off(self, losses: int, deadline: float) -> None:
+        self._check_deadline(deadline)
         # The pause shrinks with each loss, so whoever has waited longest goes first.
         time.sleep(_jitter.uniform(0, 8 * self._round_trip / losses))
 

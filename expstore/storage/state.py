@@ -50,13 +50,15 @@ class State:
             raise NotFoundError(f"{log.folder.uri} has no version {version}; its newest is {head}")
         return State(log, spans.load(log, spans.cover(0, version, checkpoints)), version)
 
+    def following(self) -> State:
+        """The next state, or this one if there is none yet."""
+        entry = self.log.find(self.version + 1)
+        return self if entry is None else self._with(entry)
+
     def latest(self) -> State:
         """The newest state. With nothing new this is one request."""
-        following = self.log.find(self.version + 1)
-        if following is None:
-            return self
-        state = self._with(following)
-        return state.at(self.log.head(state.version))
+        state = self.following()
+        return self if state is self else state.at(self.log.head(state.version))
 
     def at(self, version: int) -> State:
         """The state at a version that is known to exist, if it is later than this one."""

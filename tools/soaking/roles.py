@@ -113,12 +113,21 @@ def warm_up() -> None:
 
 
 def compact(target: Target) -> None:
-    _slow_down(target.delay)
     store = target.open()
     for turn, _ in enumerate(_until_over(target)):
         merged = store.compact(max_rows=5000).shards_removed
         target.note("compactor", merged, len(store.vacuum(0).files) if turn % 3 == 2 else 0)
         time.sleep(0.5)
+
+
+def name_versions(target: Target) -> None:
+    """A snapshot must read each commit that it skips, as must a new column or a compaction."""
+    _slow_down(target.delay)
+    store = target.open()
+    for turn, _ in enumerate(_until_over(target)):
+        started = time.monotonic()
+        store.drop_snapshot("s") if turn % 2 else store.snapshot("s")
+        target.note("checked", time.monotonic() - started, time.time())
 
 
 def _until_over(target: Target) -> Iterator[bool]:

@@ -80,11 +80,10 @@ def kills(target: Target, writers: int, count: int, limit: float, seed: int) -> 
 def fairness(target: Target, writers: int, seconds: float) -> str:
     target.ledger.mkdir()
     running = [_start(roles.write, target, number, 0.0) for number in range(writers)]
-    running.append(_start(roles.compact, target))
+    running.append(_start(roles.name_versions, target))
     try:
         time.sleep(seconds)
         ended = time.time()
-        merges = len(target.notes("compactor"))
         _finish(target, running)
     finally:
         _kill(running)
@@ -92,13 +91,14 @@ def fairness(target: Target, writers: int, seconds: float) -> str:
     notes = [target.notes(f"writer-{number}") for number in range(writers)]
     commits = [sum(at <= ended for _, _, at in own) for own in notes]
     waits = [wait for own in notes for _, wait, _ in own]
+    checked = [wait for wait, at in target.notes("checked") if at <= ended]
     result = (
-        f"with {target.delay * 1000:g} ms added per request, {writers} writers made "
-        f"{min(commits)} to {max(commits)} commits each in {seconds:g} s, and the compactor "
-        f"{merges} rounds; a flush "
-        f"took {statistics.median(waits):.1f} s at the median and {max(waits):.1f} s at worst"
+        f"with {target.delay * 1000:g} ms added per request, {writers} writers made {min(commits)} "
+        f"to {max(commits)} commits each in {seconds:g} s, taking {statistics.median(waits):.1f} s "
+        f"at the median and {max(waits):.1f} s at worst; beside them {len(checked)} snapshot "
+        f"commits took {max(checked, default=seconds):.1f} s at worst"
     )
-    if min(commits) < max(1, _FAIR_SHARE * statistics.mean(commits)):
+    if min(commits) < max(1, _FAIR_SHARE * statistics.mean(commits)) or not checked:
         raise SoakError(f"a writer starved: {result}")
     return f"{result}; {_audit(target, range(writers))}"
 
