@@ -7,6 +7,8 @@ from expstore.errors import ExpstoreError, ExpstoreWarning
 
 if TYPE_CHECKING:
     from expstore.dataset.dataset import Dataset
+    from expstore.replay.mixture import Mixture
+    from expstore.replay.prioritized import Prioritized
     from expstore.replay.ring import RingBuffer
     from expstore.rollout.collect import collect
     from expstore.rollout.policy import Act
@@ -20,6 +22,8 @@ __all__ = [
     "Dataset",
     "ExpstoreError",
     "ExpstoreWarning",
+    "Mixture",
+    "Prioritized",
     "RingBuffer",
     "Store",
     "Writer",
@@ -32,6 +36,8 @@ __all__ = [
 _HOMES = {
     "Act": "rollout.policy",
     "Dataset": "dataset.dataset",
+    "Mixture": "replay.mixture",
+    "Prioritized": "replay.prioritized",
     "RingBuffer": "replay.ring",
     "Store": "store",
     "Writer": "writer.writer",

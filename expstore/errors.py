@@ -36,6 +36,10 @@ class VacuumedError(NotFoundError):
     """The files of this version were removed by `vacuum`."""
 
 
+class NotHeldError(NotFoundError, IndexError):
+    """A ring has evicted the row with this index, or never had it."""
+
+
 class TooLargeError(ExpstoreError, MemoryError):
     """The result does not fit in memory."""
 

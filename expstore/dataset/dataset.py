@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -12,9 +13,11 @@ import pyarrow as pa
 
 from expstore.arguments import whole_number
 from expstore.dataset.arrays import read_batch
+from expstore.dataset.feed import Feed
 from expstore.dataset.projection import Projection
 from expstore.dataset.selection import Selection
 from expstore.errors import NotFoundError
+from expstore.schema.casting import declared_dtypes
 from expstore.schema.columns import Array, Columns, Schema
 from expstore.schema.nesting import Batch
 from expstore.storage.documents import Document
@@ -25,6 +28,7 @@ from expstore.storage.state import State
 if TYPE_CHECKING:
     import polars as pl
 
+    from expstore.dataset.batches import Batches
     from expstore.replay.ring import RingBuffer
 
 # Given an episodes table, the positions of the rows to keep.
@@ -158,6 +162,7 @@ class Dataset:
         columns: Columns = None,
         dtypes: Mapping[str, Any] | None = None,
         fill: Mapping[str, Any] | None = None,
+        path: str | os.PathLike[str] | None = None,
         seed: int | None = None,
         progress: Callable[[int], None] | None = None,
     ) -> RingBuffer:
@@ -166,14 +171,50 @@ class Dataset:
         With a `capacity` it keeps that many of the newest steps, and without one it grows.
         `columns` and `fill` are as in `read`, except that strings are left out unless requested.
         `dtypes` converts columns, with rounding. `progress` is called with each block's rows.
+
+        `path` is a local file to keep the ring in. If it has the same ring, that is mapped and
+        nothing is decoded. Another dataset's ring is replaced, and anything else is refused.
         """
-        from expstore.dataset.feed import Feed
         from expstore.replay.ring import RingBuffer
 
-        ring = RingBuffer(capacity, seed=seed)
-        select_at = partial(_select, self._filters)
-        ring._follow(Feed(self._selection(), select_at, columns, dtypes, fill), progress)
+        ring = RingBuffer(capacity, dtypes=dtypes, seed=seed)
+        columns = list(columns) if isinstance(columns, Iterator) else columns
+        project = partial(Projection.of_ring, columns, declared_dtypes(dtypes), fill)
+        ring._follow(self._feed(project), path, progress)
         return ring
+
+    def batches(
+        self,
+        batch_size: int,
+        *,
+        capacity: int,
+        epochs: int = 1,
+        seed: int = 0,
+        rank: int = 0,
+        world_size: int = 1,
+        columns: Columns = None,
+        dtypes: Mapping[str, Any] | None = None,
+        fill: Mapping[str, Any] | None = None,
+    ) -> Batches:
+        """Shuffled batches from any amount of data, with at most `capacity` steps in rings.
+
+        Each epoch has every step that `ring().sample` can draw exactly once, and its last batch
+        may be short. The next steps are read in the background. Each `rank` of `world_size` gets
+        its own equal share. `columns`, `dtypes` and `fill` are as in `ring`.
+        """
+        from expstore.dataset.batches import Batches
+
+        selection = self._selection()
+        return Batches(
+            selection,
+            Projection.of_ring(columns, declared_dtypes(dtypes), fill, selection),
+            batch_size=batch_size,
+            capacity=capacity,
+            epochs=epochs,
+            seed=seed,
+            rank=rank,
+            world_size=world_size,
+        )
 
     def __repr__(self) -> str:
         episodes, selection = self._resolved()
@@ -188,6 +229,19 @@ class Dataset:
 
     def _narrowed(self, keep: Filter) -> Dataset:
         return Dataset(self._state, (*self._filters, keep))
+
+    def _frozen(self) -> Dataset:
+        """The same episodes, pinned and resolved, so that a forked worker needs no Polars."""
+        frozen = Dataset(self._state, self._filters)
+        frozen._resolved()
+        return frozen
+
+    def _feed(self, project: Callable[[Selection], Projection]) -> Feed:
+        return Feed(self._selection(), partial(_select, self._filters), project)
+
+    def _source(self, columns: list[str] | None, fill: Mapping[str, Any]) -> Feed:
+        """For `RingBuffer.load`, which brings back strings too."""
+        return self._feed(partial(Projection.of, wanted=columns, fill=fill, strings=True))
 
     def _selection(self) -> Selection:
         return self._resolved()[1]

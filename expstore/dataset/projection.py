@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from expstore.dataset.selection import Selection
 from expstore.errors import ArgumentError, SchemaError
 from expstore.schema.block import Block
-from expstore.schema.casting import convert
-from expstore.schema.columns import Array, Column, Columns, select
+from expstore.schema.casting import row_value
+from expstore.schema.columns import Array, Column, Columns, DType, select
 
 
 @dataclass(frozen=True)
 class Projection:
     columns: list[Column]
     fills: dict[str, Array]
+    # What a ring converts them to.
+    dtypes: dict[str, DType] = field(default_factory=dict)
 
     @staticmethod
     def of(
@@ -27,7 +29,7 @@ class Projection:
         if not isinstance(fill, Mapping | None):
             raise ArgumentError(f"fill must be a dict of column name to value, got {fill!r}")
         fills = {
-            column.name: _fill_value(column, value)
+            column.name: row_value(column, value)
             for name, value in (fill or {}).items()
             for column in select(schema, name)
         }
@@ -42,6 +44,39 @@ class Projection:
         names |= {*following, "has_next"} if following else set()
         return Projection([c for name, c in schema.readable.items() if name in names], fills)
 
+    @staticmethod
+    def of_ring(
+        wanted: Columns,
+        dtypes: dict[str, DType],
+        fill: Mapping[str, Any] | None,
+        selection: Selection,
+    ) -> Projection:
+        for name in dtypes:
+            select(selection.state.schema, name)
+        return replace(Projection.of(selection, wanted, fill, strings=False), dtypes=dtypes)
+
+    def describe(self) -> list[Any]:
+        """Plain data that differs between projections that give different batches."""
+        return [
+            [(column.path, str(column)) for column in self.columns],
+            sorted((name, value.tolist()) for name, value in self.fills.items()),
+            sorted((name, str(dtype)) for name, dtype in self.dtypes.items()),
+        ]
+
+    def for_ring(self, block: Block, stored: Sequence[Column]) -> Block:
+        """A block of the `stored` columns that these are made from, with nulls only in finals."""
+        dense = Block(block.rows)
+        held = {column.source for column in self.columns}
+        for column in stored:
+            name = column.name
+            if column.path[0] == "final_obs":
+                if name in block.values:
+                    dense.put(name, block[name], block.present.get(name))
+            # Any other `obs` is read only to tell which rows have a successor.
+            elif column.path[0] != "obs" or name in held:
+                dense.put(name, self.dense(block, column))
+        return dense
+
     def dense(self, block: Block, column: Column) -> Array:
         if block.is_full(column.name):
             return block[column.name]
@@ -52,11 +87,3 @@ class Projection:
                 f"ask for the batch or ring with fill={{{source!r}: value}}, or without the column"
             )
         return block.filled(column, self.fills[source])
-
-
-def _fill_value(column: Column, value: Any) -> Array:
-    """A scalar, or one whole row."""
-    is_scalar = getattr(value, "ndim", 0) == 0 and not isinstance(value, list | tuple)
-    return convert(
-        Column(column.path, column.dtype, () if is_scalar else column.shape), value, leading=0
-    )

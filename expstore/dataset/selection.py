@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +15,7 @@ from expstore.errors import DamageError
 from expstore.schema.block import Block
 from expstore.schema.columns import EPISODE, Array, Column, T
 from expstore.storage.entry import Shard
-from expstore.storage.shard_reader import read_blocks
+from expstore.storage.shard_reader import RowFilter, read_blocks
 from expstore.storage.state import State
 
 
@@ -65,32 +67,79 @@ class Selection:
         self, columns: Sequence[Column], *, verify: bool, shards: Sequence[Shard] | None = None
     ) -> Iterator[Block]:
         """The selected rows of `shards`, or of all, in the order they were committed."""
-        folder = self.state.log.folder
         keep = None if self.fills_its_shards else self.contains
-        chosen = self.shards if shards is None else shards
         rows = 0
-        if self.rows > (held := self._rows_in_shards):
-            raise self._mismatch(held)
+        if self.rows > self._rows_in_shards:
+            self.check_total(self._rows_in_shards)
+        for block in self._read(self.shards if shards is None else shards, columns, keep, verify):
+            rows += block.rows
+            if rows > self.rows:
+                break
+            yield block
+        if shards is None:
+            self.check_total(rows)
+
+    def part(self, columns: Sequence[Column], shard: Shard, rows: range) -> Iterator[Block]:
+        """A range of the selected rows of one shard. Blocks outside it are not decoded."""
+        seen = 0
+
+        def keep(keys: Block) -> Array:
+            nonlocal seen
+            is_selected = self.contains(keys)
+            numbers = seen + np.cumsum(is_selected)
+            seen += int(is_selected.sum())
+            kept: Array = is_selected & (rows.start < numbers) & (numbers <= rows.stop)
+            return kept
+
+        yield from self._read([shard], columns, keep, verify=True)
+        if seen < rows.stop:
+            self.check_total(self.rows - (rows.stop - seen))
+
+    def steps_after(self, rows: Block, columns: Sequence[Column], shard: int) -> list[Block]:
+        """The step after each of these rows of different episodes, from this shard or later."""
+        order = np.argsort(rows["episode"])
+        ids, t = rows["episode"][order], rows["t"][order] + 1
+        wanted, found = Selection(self.state, ids, t, t + 1), list[Block]()
+        for later in islice(self.shards, shard, None):
+            if overlapping([later], ids):
+                for block in self._read([later], columns, wanted.contains, verify=True):
+                    found.append(block)
+                    ids = np.setdiff1d(ids, block["episode"])
+                    if not len(ids):
+                        return found
+        raise self._mismatch(self.rows - len(ids))
+
+    def _read(
+        self,
+        shards: Sequence[Shard],
+        columns: Sequence[Column],
+        keep: RowFilter | None,
+        verify: bool,
+    ) -> Iterator[Block]:
+        folder, schema = self.state.log.folder, self.state.schema
         try:
-            for block in read_blocks(
-                folder, self.state.schema, chosen, columns, keep=keep, verify=verify
-            ):
-                rows += block.rows
-                if rows > self.rows:
-                    break
-                yield block
+            yield from read_blocks(folder, schema, shards, columns, keep=keep, verify=verify)
         except DamageError:
             # A file that is gone may have been vacuumed since this version was opened.
             self.state.latest().check_not_vacuumed(self.state.version)
             raise
-        if shards is None and rows != self.rows:
-            raise self._mismatch(rows)
+
+    def check_total(self, held: int) -> None:
+        if held != self.rows:
+            raise self._mismatch(held)
 
     def _mismatch(self, held: int) -> DamageError:
         return DamageError(
             f"{self.state.log.folder.uri} is damaged: its shards hold {held:,} of these episodes' "
             f"steps, and its episodes table counts {self.rows:,}"
         )
+
+    def fingerprint(self, details: object) -> str:
+        """Equal for the same rows of the same files, and `details` with the same repr."""
+        files = [shard.file.sha256 for shard in self.shards]
+        digest = hashlib.sha256(repr((files, details)).encode())
+        digest.update(np.concatenate([self.ids, self.start, self.stop]).data)
+        return digest.hexdigest()
 
     def count(self, shard: Shard) -> int:
         if self.fills_its_shards:

@@ -41,18 +41,47 @@ def transitions(
 
     waiting = Block(0)
     for block in blocks:
-        if waiting.rows:
-            block = Block.concat([waiting, block])
-        following = successors(block)
-        is_known = (following >= 0) | has_final(block)
-        waits = ~is_known
-        waits[waits] = (
-            block["t"][waits] + 1 < selection.stop[selection.positions(block["episode"][waits])]
-        )
-        waiting = block.filter(waits)
+        ready, waiting = _joined(selection, waiting, block, "next_obs")
+        if ready.rows:
+            yield ready
 
-        source = np.where(following >= 0, following, np.arange(block.rows))
-        block = with_next_obs(block, "next_obs", block, source)
-        block.put("has_next", is_known | block["terminated"])
-        if waiting.rows < block.rows:
-            yield block.filter(~waits)
+
+def transitions_of_part(
+    selection: Selection, stored: Sequence[Column], shard: int, rows: range, piece_rows: int
+) -> Iterator[Block]:
+    """`transitions` for a range of the selected rows of one shard, with `next_obs` as `final_obs`.
+
+    Successors that lie beyond the range are looked up in the shards that follow.
+    """
+    has_finals, waiting = any(column.path[0] == "final_obs" for column in stored), Block(0)
+    for block in selection.part(stored, selection.shards[shard], rows):
+        for first in range(0, block.rows, piece_rows):
+            piece = block.slice(first, first + piece_rows)
+            if has_finals:
+                piece, waiting = _joined(selection, waiting, piece, "final_obs")
+            yield piece
+        # The next one is decoded while this name still holds on to the last.
+        del block, piece
+    if waiting.rows:
+        heads = selection.steps_after(waiting, stored, shard)
+        yield _with_successors(Block.concat([waiting, *heads]), "final_obs").slice(0, waiting.rows)
+
+
+def _joined(selection: Selection, waiting: Block, block: Block, root: str) -> tuple[Block, Block]:
+    """The rows whose successor is now settled, and those that still wait for a later block."""
+    if waiting.rows:
+        block = Block.concat([waiting, block])
+    waits = (successors(block) < 0) & ~has_final(block)
+    waits[waits] = (
+        block["t"][waits] + 1 < selection.stop[selection.positions(block["episode"][waits])]
+    )
+    return _with_successors(block, root).filter(~waits), block.filter(waits)
+
+
+def _with_successors(block: Block, root: str) -> Block:
+    following = successors(block)
+    has_next = (following >= 0) | has_final(block) | block["terminated"]
+    source = np.where(following >= 0, following, np.arange(block.rows))
+    block = with_next_obs(block, root, block, source)
+    block.put("has_next", has_next)
+    return block

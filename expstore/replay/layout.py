@@ -1,89 +1,116 @@
-"""Where each field sits in a ring's row.
-
-A row is one step: a link, the observation, and the other fields. The link stands in for
-`next_obs`. An observation that no following row holds goes to a table of finals, whose rows are
-laid out like the start of a step's.
-"""
+"""Where each field sits in a ring's row: the links, the observation, then the other fields."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import math
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from expstore.schema.columns import BUILT_IN, STRING, Array, Column
+from expstore.replay.kernels.links import LINK_BYTES
+from expstore.schema.columns import DTYPES, EPISODE, STRING, Array, Column, T, dtype_name
 
-# A positive link is the distance to the episode's next row. The others are:
-REPEATS_OBS = 0  # Terminated with no `next_obs` given, so any will do.
-NO_SUCCESSOR = -1
-FIRST_FINAL = -2  # Final number n is FIRST_FINAL - n.
-
-LINK_BYTES = 8
 _CACHE_LINE = 64
+# Below this, a frame's header and reference would be a noticeable share of it.
+_SMALLEST_FRAME = 1024
+_MOST_PLANES = 32
+
+
+class Planes(NamedTuple):
+    """How a picture is cut into frames."""
+
+    number: int
+    are_interleaved: bool
+
+
+def planes_of(column: Column) -> Planes | None:
+    """None for what is no picture. Cutting where there is no stack costs only a few bytes."""
+    if column.is_string or len(column.shape) < 2 or column.row_bytes < _SMALLEST_FRAME:
+        return None
+    axes = [size for size in column.shape if size > 1]
+    most = min(_MOST_PLANES, column.row_bytes // _SMALLEST_FRAME)
+    if len(axes) > 1 and axes[0] <= most and (len(axes) > 3 or axes[0] <= axes[-1]):
+        return Planes(axes[0], are_interleaved=False)
+    if len(axes) > 2 and axes[-1] <= most:
+        return Planes(axes[-1], are_interleaved=True)
+    return Planes(1, are_interleaved=False)
 
 
 class Layout:
-    def __init__(self, columns: Sequence[Column]) -> None:
-        self.columns = {column.name: column for column in columns}
-        held = {column.name: column for column in BUILT_IN[:2]}
+    """`columns` are those of a batch. Pictures are held as frames, unless named in `raw`."""
+
+    def __init__(self, columns: Sequence[Column], raw: Collection[str] = ()) -> None:
+        self.columns, self.raw = {column.name: column for column in columns}, sorted(raw)
+        held = {column.name: column for column in (EPISODE, T)}
         for column in columns:
             if column.path[0] == "next_obs":
                 column = column.under("obs")
             if column.path[0] != "has_next":
                 held[column.name] = column
-        self.fields = sorted(held.values(), key=lambda column: column.path[0] != "obs")
-        self.observations = [column for column in self.fields if column.path[0] == "obs"]
+        self.fields = dict(sorted(held.items(), key=lambda item: item[1].path[0] != "obs"))
+        self.observations = [name for name, c in self.fields.items() if c.path[0] == "obs"]
+        self.pictures = {
+            name: planes
+            for name, column in self.fields.items()
+            if name not in raw and (planes := planes_of(column))
+        }
 
         self.offsets: dict[str, int] = {}
+        self.sizes: dict[str, int] = {}
         end = self.final_stride = LINK_BYTES
-        for column in self.fields:
-            self.offsets[column.name] = end
-            end += held_bytes(column)
-            if column.path[0] == "obs":
+        for name, column in self.fields.items():
+            planes = self.pictures.get(name)
+            self.offsets[name] = end
+            self.sizes[name] = 8 * planes.number if planes else batch_bytes(column)
+            end += self.sizes[name]
+            if name in self.observations:
                 self.final_stride = end
         # A row that nearly fills its cache lines is padded, so that it never straddles one more.
         padding = -end % _CACHE_LINE
         self.stride = end + (padding if padding <= end // 8 else -end % 8)
-        self.vocabulary = Vocabulary()
 
-    def links(self, rows: Array) -> Array:
-        return rows[:, :LINK_BYTES].view(np.int64)[:, 0]
+    def span(self, name: str) -> slice:
+        return slice(self.offsets[name], self.offsets[name] + self.sizes[name])
 
-    def field(self, rows: Array, column: Column) -> Array:
-        """The bytes of one field in each of these rows."""
-        start = self.offsets[column.name]
-        return rows[:, start : start + held_bytes(column)]
+    def describe(self) -> dict[str, Any]:
+        columns = [(c.path, dtype_name(c.dtype), c.shape) for c in self.columns.values()]
+        return {"columns": columns, "raw": self.raw}
 
-    def to_bytes(self, values: Array) -> Array:
-        if values.dtype.kind == "T":
-            values = self.vocabulary.encode(values)
-        return np.ascontiguousarray(values).reshape(len(values), -1).view(np.uint8)
+    @staticmethod
+    def described(description: dict[str, Any]) -> Layout:
+        columns = [
+            Column(tuple(path), DTYPES[dtype], tuple(shape))
+            for path, dtype, shape in description["columns"]
+        ]
+        return Layout(columns, description["raw"])
 
 
-def held_dtype(column: Column) -> np.dtype[Any]:
+def batch_dtype(column: Column) -> np.dtype[Any]:
+    """What kernels see of a column's values."""
     return np.dtype(np.int64) if column.is_string else column.dtype
 
 
-def held_bytes(column: Column) -> int:
-    return column.size * held_dtype(column).itemsize
+def batch_bytes(column: Column) -> int:
+    return math.prod(column.shape) * batch_dtype(column).itemsize
 
 
 class Vocabulary:
-    """Strings have no fixed size, so rows hold their numbers."""
+    """Strings have no fixed size, so rows hold their numbers. Padding needs 0 to be empty."""
 
-    def __init__(self) -> None:
-        self._numbers: dict[str, int] = {}
-        self._words: list[str] = []
+    def __init__(self, words: Iterable[str] = ("",)) -> None:
+        self.words = list(words)
+        self._numbers = {word: number for number, word in enumerate(self.words)}
 
     def encode(self, strings: Array) -> Array:
         words = strings.reshape(-1).tolist()
         for word in dict.fromkeys(words):
             if word not in self._numbers:
-                self._numbers[word] = len(self._words)
-                self._words.append(word)
-        return np.array(list(map(self._numbers.__getitem__, words))).reshape(strings.shape)
+                self.words.append(word)
+                self._numbers[word] = len(self.words) - 1
+        numbers = np.fromiter(map(self._numbers.__getitem__, words), np.int64, len(words))
+        return numbers.reshape(strings.shape)
 
     def decode(self, numbers: Array) -> Array:
-        words = list(map(self._words.__getitem__, numbers.reshape(-1).tolist()))
+        words = list(map(self.words.__getitem__, numbers.reshape(-1).tolist()))
         return np.array(words, STRING).reshape(numbers.shape)

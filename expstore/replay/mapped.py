@@ -1,12 +1,14 @@
-"""Rows of bytes in a temporary memory-mapped file."""
+"""Rows of bytes in a memory-mapped file."""
 
 from __future__ import annotations
 
 import errno
 import mmap
 import os
+import sys
 import tempfile
 import weakref
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,48 +23,83 @@ def ring_directory() -> str:
     return "/var/tmp" if os.access("/var/tmp", os.W_OK) else tempfile.gettempdir()
 
 
-class MappedRows:
-    """The file has no name, so it goes away with the process however that ends."""
+class OpenFile:
+    """A descriptor that is closed when nothing refers to it any more."""
 
-    def __init__(self, stride: int) -> None:
-        self.stride = stride
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        weakref.finalize(self, os.close, descriptor).atexit = False
+
+
+class Extent(NamedTuple):
+    """Where some rows lie in a file."""
+
+    file: OpenFile
+    offset: int
+    rows: int
+
+
+class MappedRows:
+    """A file of its own has no name, so it goes away with the process however that ends.
+
+    A file that others may see `is_shared`. It is never changed: `reserve` makes a copy first.
+    """
+
+    def __init__(self, stride: int, directory: str | None) -> None:
+        self.stride, self._directory = stride, directory
         self.array: Array = np.empty((0, stride), np.uint8)
         self.address = 0
-        self._descriptor: int | None = None
+        self.extent: Extent | None = None
+        self.is_shared = False
 
     def __len__(self) -> int:
         return len(self.array)
 
-    def reserve(self, rows: int, limit: int) -> None:
-        """Grow to at least `rows` and at most `limit`. This changes `array` and `address`."""
-        if rows > len(self):
-            self._resize(min(limit, max(rows, len(self) * 5 // 4)))
+    def adopt(self, contents: Extent | Array | None) -> None:
+        """Start out sharing a part of a file, or with a copy of an array."""
+        if isinstance(contents, Extent):
+            self._map(contents, mmap.ACCESS_READ)
+            self.is_shared = True
+        elif contents is not None:
+            self.reserve(len(contents))
+            self.array[:] = contents
 
-    def copy(self) -> MappedRows:
-        other = MappedRows(self.stride)
-        other.reserve(len(self), len(self))
-        other.array[:] = self.array
-        return other
+    def reserve(self, rows: int, limit: int = sys.maxsize) -> None:
+        """Be ready to write `rows`, growing to at most `limit`. This may change `address`."""
+        rows = min(limit, max(rows, len(self) * 5 // 4)) if rows > len(self) else len(self)
+        if rows > len(self) or (rows and self.is_shared):
+            self._resize(rows)
+        self.is_shared = False
 
     def _resize(self, rows: int) -> None:
-        size, directory = rows * self.stride, ring_directory()
+        size, directory = rows * self.stride, self._directory or ring_directory()
+        old, own = self.array, None if self.is_shared else self.extent
         try:
-            if self._descriptor is None:
-                with tempfile.TemporaryFile(prefix="expstore-ring-", dir=directory) as file:
-                    self._descriptor = os.dup(file.fileno())
-                weakref.finalize(self, os.close, self._descriptor)
-            _allocate(self._descriptor, self.array.nbytes, size)
-            mapping = mmap.mmap(self._descriptor, size)
+            file = own.file if own else _unnamed_file(directory)
+            allocate(file.descriptor, old.nbytes if own else 0, size)
+            self._map(Extent(file, 0, rows), mmap.ACCESS_WRITE)
         except OSError as error:
             raise StorageError(
                 f"cannot make a ring file of {size:,} bytes in {directory}: {error.strerror}; "
-                "give a smaller capacity, or set EXPSTORE_RING_DIR to another disk"
+                "give a smaller capacity, or another disk in path= or EXPSTORE_RING_DIR"
             ) from error
-        self.array = np.frombuffer(mapping, np.uint8).reshape(rows, self.stride)
-        self.address = self.array.ctypes.data
+        if not own:
+            self.array[: len(old)] = old
+
+    def _map(self, extent: Extent, access: int) -> None:
+        if extent.rows:
+            size = extent.rows * self.stride
+            mapping = mmap.mmap(extent.file.descriptor, size, access=access, offset=extent.offset)
+            self.array = np.frombuffer(mapping, np.uint8).reshape(extent.rows, self.stride)
+            self.address, self.extent = self.array.ctypes.data, extent
 
 
-def _allocate(descriptor: int, start: int, stop: int) -> None:
+def _unnamed_file(directory: str) -> OpenFile:
+    with tempfile.TemporaryFile(prefix="expstore-ring-", dir=directory) as file:
+        return OpenFile(os.dup(file.fileno()))
+
+
+def allocate(descriptor: int, start: int, stop: int) -> None:
     """Claim the disk space now: running out of it inside a mapping would be a bus error."""
     disk = os.fstatvfs(descriptor)
     if disk.f_blocks and stop - start > disk.f_bavail * disk.f_frsize:

@@ -1,7 +1,8 @@
-"""The arrays of a batch, and the table that tells the kernel how to fill them."""
+"""The arrays of a batch, and the tables that tell the kernels how to fill them."""
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,11 +10,22 @@ from typing import Any
 import numpy as np
 
 from expstore.errors import ArgumentError
-from expstore.replay.kernels import FROM_HAS_NEXT, FROM_INDEX, FROM_NEXT, FROM_ROW
-from expstore.replay.layout import Layout, held_bytes, held_dtype
-from expstore.schema.columns import Array, Column
-from expstore.schema.nesting import Batch, leaves, name_of, nester, with_root
+from expstore.replay.kernels import gather as sources
+from expstore.replay.kernels.frames import paint
+from expstore.replay.kernels.gather import FROM_FACTS, FROM_LAST, FROM_NEXT, FROM_ROW, gather
+from expstore.replay.layout import Layout, batch_bytes, batch_dtype
+from expstore.replay.rows import Rows
+from expstore.schema.columns import DTYPES, FLAGS, Array, Column
+from expstore.schema.nesting import Batch, leaves, name_of, nester
 
+IS_PADDING = Column(("is_padding",), DTYPES["bool"])
+Flat = dict[str, Array]
+
+_FACTS = {
+    "ring_index": sources.INDEX,
+    "has_next": sources.HAS_NEXT,
+    IS_PADDING.name: sources.IS_PADDING,
+}
 _ALIGNMENT = 64
 # From about this size the allocator maps fresh pages, whose faults cost more than the copy.
 _REUSED_BYTES = 64 * 2**10
@@ -21,29 +33,68 @@ _REUSED_BUFFERS = 4
 
 
 class Outputs:
-    """A plan for batches of `rows` with these columns. Each batch is views of one buffer."""
+    """A plan for batches of `columns` with this leading `shape`, each views of one buffer.
+
+    The `extra` columns have one row for each along the first axis, and are the caller's to fill.
+    """
 
     def __init__(
-        self, layout: Layout, columns: Sequence[Column], rows: int, *, reuse: bool
+        self,
+        rows: Rows,
+        columns: Sequence[Column],
+        shape: tuple[int, ...],
+        extra: Sequence[Column] = (),
     ) -> None:
-        self._layout, self._columns, self._rows = layout, columns, rows
+        self._rows, count = rows, math.prod(shape)
         self.needs_next = any(column.path[0] == "next_obs" for column in columns)
-        self._views: list[tuple[str, tuple[int, ...], Any, int]] = []
-        fields = []
-        self._nbytes = 0
-        for column in columns:
-            size = held_bytes(column)
-            fields.append((*_source(layout, column), size, self._nbytes))
-            self._views.append(
-                (column.name, (rows, *column.shape), held_dtype(column), self._nbytes)
-            )
-            self._nbytes += rows * size + -(rows * size) % _ALIGNMENT
-        self.fields = np.array(fields, np.int64)
+        self.nest = nester(column.path for column in (*columns, *extra))
         self._strings = [column.name for column in columns if column.is_string]
-        self._nest = nester(column.path for column in columns)
-        self._buffers: list[Array] | None = [] if reuse and self._nbytes >= _REUSED_BYTES else None
+        self._zeros = np.zeros(rows.layout.stride, np.uint8)
 
-    def buffer(self) -> Array:
+        self._views: list[tuple[str, tuple[int, ...], Any, int]] = []
+        self._nbytes = 0
+        starts = [self._place(column, shape) for column in columns]
+        for column in extra:
+            self._place(column, shape[:1])
+        self._buffers: list[Array] | None = [] if self._nbytes >= _REUSED_BYTES else None
+
+        self._gathered: list[str] = []
+        fields, sides = [], dict[str, list[Column]]()
+        for column, start in zip(columns, starts, strict=True):
+            if column.source in rows.heaps:
+                sides.setdefault(column.source, []).append(column)
+            else:
+                self._gathered.append(column.name)
+                fields.append((*_source(rows.layout, column), batch_bytes(column), start))
+        self._fields = np.array(fields, np.int64).reshape(-1, 4)
+        self._pictures = [_Picture(rows, name, group, count) for name, group in sides.items()]
+
+    def fill(self, rows: Array, lasts: Array, out: Batch | None = None) -> Flat:
+        """The rows with these indices. Their flags and `next_obs` are those of `lasts`."""
+        if out is None:
+            fields, buffer, view = self._fields, self._buffer(), np.ndarray
+            flat = {
+                name: view(shape, dtype, buffer, start) for name, shape, dtype, start in self._views
+            }
+        else:
+            flat, fields, buffer = self._checked(out), self._fields.copy(), np.empty(1, np.uint8)
+            fields[:, 3] = [flat[name].ctypes.data - buffer.ctypes.data for name in self._gathered]
+        header = self._rows.header
+        gather(header, fields, buffer, rows, lasts, self._zeros)
+        for picture in self._pictures:
+            gather(header, picture.fields, picture.buffer, rows, lasts, self._zeros)
+            picture.paint(flat)
+        for name in self._strings:
+            flat[name] = self._rows.vocabulary.decode(flat[name])
+        return flat
+
+    def _place(self, column: Column, shape: tuple[int, ...]) -> int:
+        start, size = self._nbytes, math.prod(shape) * batch_bytes(column)
+        self._views.append((column.name, (*shape, *column.shape), batch_dtype(column), start))
+        self._nbytes += size + -size % _ALIGNMENT
+        return start
+
+    def _buffer(self) -> Array:
         """Memory that no earlier batch still refers to."""
         buffers = self._buffers
         if buffers is None:
@@ -56,25 +107,15 @@ class Outputs:
         del buffers[:-_REUSED_BUFFERS]
         return buffers[-1]
 
-    def batch(self, buffer: Array) -> Batch:
-        view = np.ndarray
-        flat = {
-            name: view(shape, dtype, buffer, start) for name, shape, dtype, start in self._views
-        }
-        for name in self._strings:
-            flat[name] = self._layout.vocabulary.decode(flat[name])
-        return self._nest(flat)
-
-    def aimed_at(self, out: Mapping[str, Any], origin: Array) -> Array:
-        """`fields` for writing into the caller's arrays, by their distance from `origin`."""
-        given = {name_of(path): array for path, array in leaves(out)}
-        if self._strings or given.keys() != {column.name for column in self._columns}:
+    def _checked(self, out: Batch) -> Flat:
+        given = {name_of(path): a for path, a in leaves(out)} if isinstance(out, Mapping) else {}
+        names = [name for name, *_ in self._views]
+        if self._strings or given.keys() != set(names):
             raise ArgumentError(
-                "out must have the columns of a batch, with no strings: expected "
-                f"{[column.name for column in self._columns]}, received {list(given)}"
+                "out must have the columns of a batch, with no strings: "
+                f"expected {names}, received {list(given)}"
             )
-        fields = self.fields.copy()
-        for field, (name, shape, dtype, _) in zip(fields, self._views, strict=True):
+        for name, shape, dtype, _ in self._views:
             array = given[name]
             is_array = isinstance(array, np.ndarray)
             if not (
@@ -83,15 +124,29 @@ class Outputs:
                 raise ArgumentError(
                     f"out[{name!r}] must be a writable C-contiguous {dtype} array of shape {shape}"
                 )
-            field[3] = array.ctypes.data - origin.ctypes.data
-        return fields
+        return given
+
+
+class _Picture:
+    """A picture's references are gathered like any field, and then decoded."""
+
+    def __init__(self, rows: Rows, name: str, sides: Sequence[Column], count: int) -> None:
+        self._heap, self._names = rows.heaps[name], [column.name for column in sides]
+        self._frames = np.empty((len(sides), count, self._heap.planes), np.int64)
+        self.buffer = self._frames.reshape(-1).view(np.uint8)
+        size = rows.layout.sizes[name]
+        self.fields = np.array(
+            [(*_source(rows.layout, side), size, n * count * size) for n, side in enumerate(sides)]
+        )
+
+    def paint(self, flat: Flat) -> None:
+        outs = [flat[name].reshape(-1).view(np.uint8) for name in self._names]
+        paint(self._heap.header, self._frames, outs[0], outs[-1])
 
 
 def _source(layout: Layout, column: Column) -> tuple[int, int]:
-    if column.name == "ring_index":
-        return FROM_INDEX, 0
-    if column.name == "has_next":
-        return FROM_HAS_NEXT, 0
+    if column is IS_PADDING or (column.name in _FACTS and column.name not in layout.fields):
+        return FROM_FACTS, _FACTS[column.name]
     if column.path[0] == "next_obs":
-        return FROM_NEXT, layout.offsets[with_root(column.name, "obs")]
-    return FROM_ROW, layout.offsets[column.name]
+        return FROM_NEXT, layout.offsets[column.source]
+    return FROM_LAST if column.name in FLAGS else FROM_ROW, layout.offsets[column.name]

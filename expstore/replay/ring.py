@@ -2,96 +2,167 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping
+from functools import partial
+from multiprocessing.reduction import ForkingPickler
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
+import expstore
 from expstore.arguments import whole_number
 from expstore.errors import UsageError
-from expstore.interrupts import uninterrupted
-from expstore.replay import kernels
-from expstore.replay.layout import Layout
-from expstore.replay.outputs import Outputs
-from expstore.replay.rows import UNBOUNDED, Rows
+from expstore.replay import transfers
+from expstore.replay.contents import Contents
+from expstore.replay.plans import Pad, Steps, checked_indices, read
+from expstore.replay.ring_file import RingFile
+from expstore.replay.rows import UNBOUNDED
+from expstore.replay.sampler import Planner, Uniform
+from expstore.replay.saving import Saver
+from expstore.replay.sharing import watch_forks
 from expstore.replay.source import Source
-from expstore.schema.block import Block
-from expstore.schema.columns import EPISODE, RING_INDEX, Array, Column, Columns, T, select
+from expstore.schema.columns import Columns
 from expstore.schema.nesting import Batch
+from expstore.schema.streams import checked_stream
 
-_RANDOM = -1
-_KEPT_PLANS = 8
+if TYPE_CHECKING:
+    from expstore.dataset.dataset import Dataset
+    from expstore.storage.locations import Location
+    from expstore.store import Store
+
+# Above every id that a store gives out.
+_FIRST_EPISODE_BESIDE_A_STORE = 2**62
 
 
 class RingBuffer:
-    """Decoded steps in a memory-mapped file, to sample batches from. Made by `Dataset.ring`.
+    """Steps in a memory-mapped file, to sample batches from. The oldest make room for the newest.
+
+    Make one to `add` steps to, or get a dataset's from `Dataset.ring`. `capacity` counts steps,
+    and None grows. `dtypes` declares columns' dtypes and permits rounding to them. With a `path`,
+    it starts from the ring in that file, if any, and is written there by `flush`.
 
     Batches are dicts of C-contiguous NumPy arrays, nested as they were written, and belong to the
     caller. Each carries `episode`, `t` and `ring_index`, which counts the rows ever added.
+    `columns` is a name, a list of names, or a function that tests each flat name.
 
-    Threads may share a ring. A forked child keeps the rows as they were at the fork, without a
-    copy, and draws its own batches.
+    Threads may share a ring. A `multiprocessing` worker, forked or spawned, maps the rows as they
+    were when it got the ring, and draws its own batches. Any other pickle is a copy.
     """
 
-    def __init__(self, capacity: int | None, *, seed: int | None = None) -> None:
-        self._capacity = None if capacity is None else whole_number("capacity", capacity)
-        self._seeds = np.random.SeedSequence(
-            None if seed is None else whole_number("seed", seed, least=0)
+    def __init__(
+        self,
+        capacity: int | None,
+        *,
+        dtypes: Mapping[str, Any] | None = None,
+        path: str | os.PathLike[str] | None = None,
+        seed: int | None = None,
+    ) -> None:
+        capacity = None if capacity is None else whole_number("capacity", capacity)
+        self._reseed(
+            np.random.SeedSequence(None if seed is None else whole_number("seed", seed, least=0))
         )
-        self._random = self._seeds.generate_state(1, np.uint64)
+        self._file = None if path is None else RingFile(path)
+        self._hold(Contents(capacity, dtypes, self._file.directory if self._file else None))
         self._source: Source | None = None
-        self._rows = Rows(Layout([]), min(self._capacity or UNBOUNDED, UNBOUNDED))
-        self._geometry = np.zeros(7, np.int64)
-        self._plans: dict[Any, Outputs] = {}
-        self._is_shared = False
-        self._lock, self._refreshing = threading.Lock(), threading.RLock()
-        _rings.add(self)
+        self._saver: Saver | None = None
+        self._uniform = Uniform()
+        # Held through whole transfers to and from stores, and taken before the contents' lock.
+        self._transferring = threading.RLock()
+        if self._file:
+            if not self._file.load(self._contents):
+                self._file.save(self._contents)
+            weakref.finalize(self, self._file.save_at_end, self._contents)
+        watch_forks(self)
 
     def __len__(self) -> int:
-        return len(self._rows)
+        with self._lock:
+            return len(self._rows)
 
     @property
     def capacity(self) -> int | None:
         """The most rows it holds before evicting the oldest, or None if it grows."""
-        return self._capacity
+        return self._contents.capacity
 
     @property
     def nbytes(self) -> int:
         """Mapped bytes in use."""
-        return self._rows.nbytes
+        with self._lock:
+            return self._rows.nbytes
+
+    def add(self, batch: Mapping[str, Any], *, stream: ArrayLike = 0) -> None:
+        """Append a copy of a batch of any size. It and `stream` are as in `Writer.write`.
+
+        The first rows choose the columns. Raises `SchemaError`, adding nothing, if later ones
+        differ, and `StorageError` if the disk is full.
+        """
+        with self._lock:
+            self._intake.add(batch, stream)
+
+    def add_step(self, step: Mapping[str, Any], *, stream: int | str = 0) -> None:
+        """`add` for one step, whose values have no row axis."""
+        with self._lock:
+            self._intake.add_step(step, stream)
+
+    def end(self, stream: ArrayLike = 0) -> None:
+        """Leave the open episode of a stream, or of several, unfinished. No flag is changed."""
+        keys = checked_stream(stream)
+        with self._lock:
+            self._intake.end(keys.tolist() if isinstance(keys, np.ndarray) else [keys])
+
+    def add_field(
+        self, name: str, shape: int | tuple[int, ...], dtype: DTypeLike, default: Any = 0
+    ) -> None:
+        """A new column. The rows so far get `default`, and so do later ones that leave it out."""
+        with self._lock:
+            self._intake.add_field(name, shape, dtype, default)
 
     def sample(
-        self, batch_size: int, *, columns: Columns = None, out: Batch | None = None
+        self,
+        batch_size: int,
+        *,
+        columns: Columns = None,
+        n_step: int = 1,
+        gamma: float = 0.99,
+        out: Batch | None = None,
     ) -> Batch:
         """`batch_size` rows, drawn uniformly and with replacement from all that it holds.
 
-        With `next_obs` among the columns, rows whose successor is unknown are never drawn. `out`
-        is a batch of the same columns and size, to fill and return in place of a new one.
+        With `next_obs` among the columns, rows whose successor is unknown are never drawn.
 
+        With `n_step` above 1, each row covers up to that many steps of its episode: `reward` is
+        their discounted sum, `next_obs` and the flags are the last one's, and `n_step_discount`
+        is `gamma` to the power of their number.
+
+        `out` is a batch of the same columns and size, to fill and return in place of a new one.
         Raises `UsageError` if there is no row to draw.
         """
         with self._lock:
-            plan = (
-                self._plans.get(batch_size) if columns is None and type(batch_size) is int else None
-            )
-            if plan is None:
-                plan = self._sampling_plan(batch_size, columns)
-            rows = self._rows
-            if plan.needs_next and rows.without_successor == rows.stop - rows.start:
-                raise UsageError(
-                    "cannot sample: no step in the ring has a next_obs yet; "
-                    "write next_obs, or leave it out with columns=[...]"
-                )
-            if out is None:
-                buffer = plan.buffer()
-                self._gather(plan, plan.fields, buffer, int(batch_size), _RANDOM)
-                return plan.batch(buffer)
-            origin = np.empty(1, np.uint8)
-            self._gather(plan, plan.aimed_at(out, origin), origin, int(batch_size), _RANDOM)
-            return out
+            return self._draw(self._planner.steps(batch_size, columns, n_step, gamma), out)
+
+    def sample_sequences(
+        self, batch_size: int, length: int, *, columns: Columns = None, pad: Pad = None
+    ) -> Batch:
+        """Windows of consecutive steps of one episode, as arrays of (batch_size, length, ...).
+
+        Every whole window is equally likely. With `pad="end"` a window may start at any row, and
+        with `pad="start"` end at any. Steps that it lacks are zeros, and true in `is_padding`.
+        Raises `UsageError` if there is no window to draw.
+        """
+        with self._lock:
+            return self._draw(self._planner.sequences(batch_size, length, columns, pad), None)
+
+    def take(self, ring_index: ArrayLike, *, columns: Columns = None) -> Batch:
+        """The rows with these indices, in their shape, as in `last`.
+
+        Raises `NotHeldError`, an `IndexError`, if one is evicted or was never filled.
+        """
+        with self._lock:
+            return read(self._rows, checked_indices(ring_index, self._rows), columns)
 
     def last(self, n: int, *, columns: Columns = None) -> Batch:
         """The newest `n` rows, or all if there are fewer, oldest first.
@@ -101,12 +172,7 @@ class RingBuffer:
         n = whole_number("n", n, least=0)
         with self._lock:
             rows = self._rows
-            n = min(n, len(rows))
-            plan = Outputs(rows.layout, self._chosen(columns), n, reuse=False)
-            buffer = plan.buffer()
-            if n:
-                self._gather(plan, plan.fields, buffer, n, rows.stop - n)
-            return plan.batch(buffer)
+            return read(rows, np.arange(max(rows.start, rows.stop - n), rows.stop), columns)
 
     def all(self, *, columns: Columns = None) -> Batch:
         """Every row, oldest first, as in `last`."""
@@ -117,109 +183,115 @@ class RingBuffer:
 
         Returns how many. No step is added twice, even after an error, and none is taken back.
         """
-        return self._fill(refresh=True)
-
-    def __repr__(self) -> str:
-        columns = ", ".join(self._rows.layout.columns)
-        return f"<RingBuffer of {len(self):,} steps in {self.nbytes:,} bytes: {columns}>"
-
-    def __reduce__(self) -> NoReturn:
-        raise UsageError(
-            "a ring does not pickle; pickle its dataset and call ring() on the other side"
-        )
-
-    def _follow(self, source: Source, progress: Callable[[int], None] | None) -> None:
-        self._source = source
-        self._fill(refresh=False, progress=progress)
-
-    def _fill(self, *, refresh: bool, progress: Callable[[int], None] | None = None) -> int:
         if self._source is None:
             raise UsageError("this ring follows no store; make one with dataset.ring()")
-        added = 0
-        with self._refreshing:
-            delivery = self._source.poll(self._capacity, refresh=refresh)
-            if delivery is None:
-                return 0
-            for block in delivery.blocks:
-                with self._lock, uninterrupted():
-                    if not self._rows.stop:
-                        self._rows = Rows(Layout(delivery.columns), self._rows.capacity)
-                    self._append(block, expected=delivery.rows - added)
-                    self._source.acknowledge(block)
-                added += block.rows
-                if progress:
-                    progress(block.rows)
-        return added
+        with self._transferring:
+            return transfers.follow(self._contents, self._source, refresh=True)
 
-    def _append(self, block: Block, expected: int) -> None:
-        rows = self._rows
-        try:
-            if self._is_shared:
-                rows.make_private()
-                self._is_shared = False
-            rows.reserve(expected)
-            rows.append(block)
-        finally:
-            steps, finals = rows.steps, rows.finals
-            self._geometry[:4] = steps.address, steps.stride, finals.address, finals.stride
-            self._geometry[4:] = rows.capacity, rows.start, len(rows)
+    def load(self, dataset: Dataset | Location, *, fill: Mapping[str, Any] | None = None) -> int:
+        """Append a dataset's steps, or the newest that fit, as new episodes. Returns how many.
 
-    def _gather(self, plan: Outputs, fields: Array, out: Array, count: int, first: int) -> None:
-        needs_next = plan.needs_next and first == _RANDOM
-        kernels.gather(self._geometry, fields, out, count, first, self._random, needs_next)
+        An empty ring takes the columns of `dataset.read(fill=fill)`, and any other its own.
+        """
+        if not isinstance(dataset, expstore.Dataset):
+            dataset = expstore.open(dataset)
+        with self._transferring:
+            return transfers.load(self._contents, dataset, fill)
 
-    def _sampling_plan(self, batch_size: int, columns: Columns) -> Outputs:
-        batch_size = whole_number("batch_size", batch_size)
-        if not len(self):
-            raise UsageError(
-                "cannot sample from an empty ring: its dataset has no steps; "
-                "flush the writer and call ring.refresh(), or select more episodes"
-            )
-        names = (
-            tuple(map(str, columns))
-            if isinstance(columns, Iterable) and not isinstance(columns, str)
-            else columns
-        )
-        key = batch_size if names is None else (batch_size, names)
-        if key not in self._plans:
-            chosen = [c for c in self._chosen(names) if names is not None or c.name != "has_next"]
-            if len(self._plans) >= _KEPT_PLANS:
-                del self._plans[next(iter(self._plans))]
-            self._plans[key] = Outputs(self._rows.layout, chosen, batch_size, reuse=True)
-        return self._plans[key]
+    def save_latest(self, store: Store | Location, *, allow_gaps: bool = False) -> int:
+        """Write the rows added since the last save, durably, and return how many.
 
-    def _chosen(self, columns: Columns) -> list[Column]:
-        keys = {column.name: column for column in (EPISODE, T, RING_INDEX)}
-        available = self._rows.layout.columns | keys
-        chosen = available if columns is None else {c.name: c for c in select(available, columns)}
-        return list((chosen | keys).values())
+        Episodes go on from one save to the next. Rows that came from a store are not saved again.
+        Raises `UsageError` if unsaved rows were evicted, unless `allow_gaps`. After a
+        `StorageError`, calling again stores each row exactly once.
+        """
+        if not isinstance(store, expstore.Store):
+            store = expstore.open(store, "a")
+        with self._transferring:
+            if not (self._saver and self._saver.serves(store.uri)):
+                self._saver = Saver(store.uri, store.writer(), self._contents.unsaved)
+            saved = transfers.save(self._contents, self._saver, allow_gaps)
+        store.refresh()
+        return saved
 
+    def flush(self) -> None:
+        """Write the whole ring to its `path`, durably.
 
-_rings: weakref.WeakSet[RingBuffer] = weakref.WeakSet()
-_forking: list[tuple[RingBuffer, np.random.SeedSequence]] = []
+        That also happens when it is garbage collected, and when the interpreter exits normally.
+        """
+        if self._file is None:
+            raise UsageError("only a ring made by RingBuffer(capacity, path=...) can be flushed")
+        with self._lock:
+            self._file.save(self._contents)
 
+    def __repr__(self) -> str:
+        columns = ", ".join(self._rows.layout.columns) or "no columns yet"
+        return f"<RingBuffer of {len(self):,} steps in {self.nbytes:,} bytes: {columns}>"
 
-def _before_fork() -> None:
-    """Both processes will see the same files, so whichever changes its ring first copies them."""
-    for ring in list(_rings):
+    def __reduce__(self) -> tuple[Any, ...]:
+        with self._transferring, self._lock:
+            tables = [array.copy() for array in self._rows.filled()]
+            return self._reduced(tables, self._seeds, self._random.copy(), self._uniform)
+
+    def _reduce_for_worker(self) -> tuple[Any, ...]:
+        with self._transferring, self._lock:
+            self._rows.share()
+            seeds = self._seeds.spawn(1)[0]
+            tables = [table.extent for table in self._rows.tables]
+            return self._reduced(tables, seeds, seeds.generate_state(1, np.uint64), Uniform())
+
+    def _reduced(self, tables: list[Any], *drawing: Any) -> tuple[Any, ...]:
+        # Copied now, since other threads may go on before they are pickled.
+        rest = self._contents.describe(), tables, *copy.deepcopy(drawing), copy.copy(self._source)
+        return partial(type(self), dtypes=self._intake.declared), (self.capacity,), rest
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        description, tables, self._seeds, self._random, self._uniform, self._source = state
+        self._contents.restore(description, tables)
+
+    def _hold(self, contents: Contents) -> None:
+        self._contents, self._lock = contents, contents.lock
+        self._rows, self._intake = contents.rows, contents.intake
+        self._planner = Planner(contents.rows)
+
+    def _reseed(self, seeds: np.random.SeedSequence) -> None:
+        self._seeds, self._random = seeds, seeds.generate_state(1, np.uint64)
+
+    def _draw(self, plan: Steps, out: Batch | None) -> Batch:
+        self._uniform.draw(self._rows, self._random, plan)
+        flat = plan.fill(out)
+        return plan.nest(flat) if out is None else out
+
+    def _follow(
+        self,
+        source: Source,
+        path: str | os.PathLike[str] | None,
+        progress: Callable[[int], None] | None,
+    ) -> None:
+        file = None if path is None else RingFile(path, source.fingerprint())
+        if file:
+            self._hold(Contents(self.capacity, self._intake.declared, file.directory))
+        self._source, self._intake.ids.next = source, _FIRST_EPISODE_BESIDE_A_STORE
+        if file and file.load(self._contents):
+            source.skip()
+            return
+        transfers.follow(self._contents, source, refresh=False, progress=progress)
+        if file:
+            file.save(self._contents)
+
+    def _before_fork(self) -> None:
         # Held through the fork, so that the child inherits no change half made.
-        ring._refreshing.acquire()
-        ring._lock.acquire()
-        ring._is_shared = True
-        _forking.append((ring, ring._seeds.spawn(1)[0]))
+        self._transferring.acquire()
+        self._lock.acquire()
+        self._rows.share()
+        self._child_seeds = self._seeds.spawn(1)[0]
 
-
-def _after_fork(*, is_child: bool) -> None:
-    while _forking:
-        ring, seeds = _forking.pop()
+    def _after_fork(self, *, is_child: bool) -> None:
         if is_child:
-            ring._seeds, ring._random = seeds, seeds.generate_state(1, np.uint64)
-        ring._lock.release()
-        ring._refreshing.release()
+            self._reseed(self._child_seeds)
+            self._file = None
+        self._lock.release()
+        self._transferring.release()
 
 
-os.register_at_fork(
-    before=_before_fork,
-    after_in_parent=lambda: _after_fork(is_child=False),
-    after_in_child=lambda: _after_fork(is_child=True),
-)
+ForkingPickler.register(RingBuffer, RingBuffer._reduce_for_worker)

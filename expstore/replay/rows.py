@@ -1,142 +1,258 @@
-"""A ring's contents: adding steps, linking them to their successors, and evicting the oldest."""
+"""A ring's contents: its tables, and getting rows into them."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from itertools import repeat
+from typing import Any
 
 import numpy as np
 
-from expstore.replay import kernels
-from expstore.replay.layout import FIRST_FINAL, LINK_BYTES, NO_SUCCESSOR, REPEATS_OBS, Layout
-from expstore.replay.mapped import MappedRows
+from expstore.errors import TooLargeError
+from expstore.replay.heap import Heap
+from expstore.replay.kernels import frames, links
+from expstore.replay.kernels.links import LINK_BYTES, MAX_ROWS, OPEN, RING, TERMINAL
+from expstore.replay.layout import Layout, Vocabulary
+from expstore.replay.mapped import Extent, MappedRows
 from expstore.schema.block import Block
-from expstore.schema.columns import Array, T
+from expstore.schema.columns import FLAGS, Array, Column
 from expstore.schema.nesting import with_root
-from expstore.schema.successors import has_final, successors, without_implied_finals
+from expstore.schema.successors import has_final, successors
 
 UNBOUNDED = 2**62
+# The last row of each episode that may go on.
+Tails = dict[int, int]
+
+_COUNTERS = (
+    *("start", "stop", "lap", "without_successor"),
+    *("finals_made", "finals_free", "free_final"),
+)
+# Single steps make room for this many at a time.
+_SPARE_ROWS = 256
+
+
+class Parcel:
+    """Rows as the kernels take them. It may be filled and appended again and again.
+
+    `values` has a C-contiguous array for each field, and `finals` for each part of the
+    observation. `previous` and `endings` are those of `links.append`.
+    """
+
+    def __init__(
+        self,
+        rows: Rows,
+        values: Mapping[str, Array],
+        finals: Mapping[str, Array],
+        previous: Array,
+        endings: Array,
+    ) -> None:
+        self.previous, self.endings = previous, endings
+        self.pictures: list[tuple[Heap, Array, Array]] = []
+        self._alive: list[Array] = []
+        fields = []
+        for name, offset in rows.layout.offsets.items():
+            sides = [values[name], *([finals[name]] if name in finals else [])]
+            addresses = self._addresses(sides)
+            if heap := rows.heaps.get(name):
+                references = [np.empty((len(side), heap.planes), np.int64) for side in sides]
+                pixels, addresses = addresses, self._addresses(references)
+                self.pictures.append((heap, np.array(pixels), np.array(addresses)))
+            fields.append((*addresses, rows.layout.sizes[name], offset))
+        self.fields = np.array(fields, np.int64)
+
+    def _addresses(self, sides: list[Array]) -> list[int]:
+        self._alive += sides
+        return [*(side.ctypes.data for side in sides), 0][:2]
 
 
 class Rows:
-    """Holds the rows numbered `start` to `stop`. Row i is in slot i % capacity."""
+    """Holds the rows numbered `start` to `stop`. Its files are made in `directory`."""
 
-    def __init__(self, layout: Layout, capacity: int) -> None:
-        self.layout, self.capacity = layout, capacity
-        self.start = self.stop = 0
-        self.without_successor = 0
-        self.steps = MappedRows(layout.stride)
-        self.finals = MappedRows(layout.final_stride)
-        self._finals_used = 0
-        self._free_finals: list[int] = []
-        # The last row of each episode that may go on.
-        self._tails: dict[int, int] = {}
+    def __init__(self, capacity: int | None, directory: str | None) -> None:
+        self.capacity, self._directory = min(capacity or UNBOUNDED, UNBOUNDED), directory
+        self.vocabulary = Vocabulary()
+        self.header = np.zeros(1, RING).view(np.int64)
+        self._state = self.header.view(RING)[0]
+        self._state["capacity"] = self.capacity
+        # Rows that are sure to fit, with a final each, in files that nobody shares.
+        self._room = 0
+        self.heaps: dict[str, Heap] = {}
+        self.define(Layout([]))
 
     def __len__(self) -> int:
         return self.stop - self.start
 
     @property
+    def start(self) -> int:
+        return int(self._state["start"])
+
+    @property
+    def stop(self) -> int:
+        return int(self._state["stop"])
+
+    @property
     def nbytes(self) -> int:
-        finals = self._finals_used - len(self._free_finals)
-        return len(self) * self.steps.stride + finals * self.finals.stride
+        finals = int(self._state["finals_made"] - self._state["finals_free"])
+        pictures = sum(heap.nbytes(self.start) for heap in self.heaps.values())
+        return len(self) * self._steps.stride + finals * self._finals.stride + pictures
 
-    def reserve(self, rows: int) -> None:
-        self.steps.reserve(min(self.stop + rows, self.capacity), self.capacity)
+    @property
+    def tables(self) -> list[MappedRows]:
+        return [self._steps, self._finals, *(heap.pages for heap in self.heaps.values())]
 
-    def make_private(self) -> None:
-        """Stop sharing files with other processes."""
-        self.steps, self.finals = self.steps.copy(), self.finals.copy()
+    def define(self, layout: Layout) -> None:
+        """Choose the columns, while there are no rows."""
+        self.heaps = {name: Heap(layout, name, self._directory) for name in layout.pictures}
+        self._use(layout, *self._new_tables(layout))
 
-    def append(self, block: Block) -> None:
-        """Add at most `capacity` rows: all of them, or none if the disk is full."""
-        if block.rows > self.capacity:
-            raise ValueError(
-                f"{block.rows} rows would overwrite each other in {self.capacity} slots"
-            )
-        block = without_implied_finals(block)
-        is_final = has_final(block)
-        self.reserve(block.rows)
-        finals = int(is_final.sum())
-        self.finals.reserve(self._finals_used + max(0, finals - len(self._free_finals)), UNBOUNDED)
-        self._evict(self.stop + block.rows - self.capacity)
+    def widen(self, columns: Sequence[Column], name: str, default: Array) -> None:
+        """Change to these columns, which add one field. The rows so far get its default."""
+        old, layout = self.layout, Layout(columns, {*self.layout.raw, name})
+        tables = self._new_tables(layout)
+        filler = self.as_held(default).reshape(-1).view(np.uint8)
+        for table, before, names in zip(
+            tables, self.filled(), (layout.fields, layout.observations), strict=False
+        ):
+            table.reserve(len(before))
+            after = table.array[: len(before)]
+            after[:, :LINK_BYTES] = before[:, :LINK_BYTES]
+            for field in names:
+                after[:, layout.span(field)] = (
+                    filler if field == name else before[:, old.span(field)]
+                )
+        self._use(layout, *tables)
 
-        following = successors(block)
-        links = np.where(following >= 0, following - np.arange(block.rows), NO_SUCCESSOR)
+    def reserve(self, rows: int, finals: int = 0) -> None:
+        """Make room for more rows, in files of this ring's own."""
+        needed = min(self.stop + rows, self.capacity)
+        if needed > MAX_ROWS:
+            raise TooLargeError(f"a ring holds at most {MAX_ROWS:,} steps; use dataset.batches()")
+        try:
+            self._steps.reserve(needed, self.capacity)
+            self._finals.reserve(min(int(self._state["finals_made"]) + finals, self.capacity))
+        finally:
+            self._state["steps"], self._state["finals"] = self._steps.address, self._finals.address
+        for heap in self.heaps.values():
+            heap.make_private()
+
+    def share(self) -> None:
+        """Others are about to map the files, so the next change must copy them."""
+        self._room = 0
+        for table in self.tables:
+            table.is_shared = True
+
+    def append_one(self, parcel: Parcel) -> None:
+        if not self._room:
+            self.reserve(_SPARE_ROWS, _SPARE_ROWS)
+            self._room = _SPARE_ROWS
+        self._room -= 1
+        self._write(parcel)
+
+    def append(self, block: Block, tails: Tails) -> None:
+        """Add rows that have every field, continuing the episodes in `tails`, which it updates."""
+        # Pages come free only between parcels, so these must be small beside the ring.
+        step = max(self.capacity // 16, 16) if self.heaps else block.rows
+        for first in range(0, block.rows, step):
+            self._append(block.slice(first, first + step), tails)
+
+    def _append(self, block: Block, tails: Tails) -> None:
+        is_final, following = has_final(block), successors(block)
+        endings = np.full(block.rows, OPEN)
         if "terminated" in block.values:
-            links[block["terminated"] != 0] = REPEATS_OBS
-        if finals:
-            links[is_final] = FIRST_FINAL - self._store_finals(block, is_final)
-        self._write(block, links)
-        self._link_tails(block, following)
-        self.without_successor += int((links == NO_SUCCESSOR).sum())
-        self.stop += block.rows
+            endings[block["terminated"] != 0] = TERMINAL
+        finals = int(is_final.sum())
+        endings[is_final] = np.arange(finals)
+        self._room = 0
+        self.reserve(block.rows, finals)
 
-    def _write(self, block: Block, links: Array) -> None:
-        layout = self.layout
-        parts = [layout.to_bytes(links), *(layout.to_bytes(block[c.name]) for c in layout.fields)]
-        offsets = [0, *layout.offsets.values()]
-        fields = np.array(
-            [(p.ctypes.data, p.shape[1], o) for p, o in zip(parts, offsets, strict=True)]
-        )
-        first = self.stop % self.capacity
-        kernels.scatter(
-            self.steps.address, self.steps.stride, self.capacity, first, block.rows, fields
-        )
+        indices, is_last = self.stop + np.arange(block.rows), following < 0
+        previous = np.full(block.rows, -1)
+        previous[following[~is_last]] = indices[~is_last]
+        heads = np.flatnonzero((previous < 0) & (block["t"] > 0))
+        continued = block["episode"][heads].tolist()
+        previous[heads] = list(map(tails.get, continued, repeat(-1)))
 
-    def _store_finals(self, block: Block, is_final: Array) -> Array:
-        count = int(is_final.sum())
-        kept = max(0, len(self._free_finals) - count)
-        reused, self._free_finals[kept:] = self._free_finals[kept:], []
-        fresh = np.arange(self._finals_used, self._finals_used + count - len(reused))
-        self._finals_used += len(fresh)
-        numbers = np.append(np.array(reused, np.int64), fresh)
+        values = {name: self.as_held(block[name]) for name in self.layout.fields}
+        ends = {name: self._finals_of(block, name, is_final) for name in self.layout.observations}
+        self._write(Parcel(self, values, ends, previous, endings))
 
-        for column in self.layout.observations:
-            name = with_root(column.name, "final_obs")
-            field = self.layout.field(self.finals.array, column)
-            if not block.mask(name)[is_final].all():
-                # A part of the observation that was null, and has been filled in.
-                field[numbers] = self.layout.to_bytes(block[column.name][is_final])
-            if name in block.values:
-                field[numbers[block.mask(name)[is_final]]] = self.layout.to_bytes(block[name])
-        return numbers
-
-    def _link_tails(self, block: Block, following: Array) -> None:
-        """Join the rows just written to their episodes' earlier rows."""
-        is_first = block["t"] > 0
-        is_first[following[following >= 0]] = False
-        episodes = block["episode"][is_first].tolist()
-        tails = np.fromiter(map(self._tails.pop, episodes, repeat(-1)), np.int64, len(episodes))
-        steps = self.layout.field(self.steps.array, T)[np.maximum(tails, 0) % self.capacity]
-        continues = (tails >= self.start) & (steps.view(np.int64)[:, 0] + 1 == block["t"][is_first])
-        tails, heads = tails[continues], self.stop + np.flatnonzero(is_first)[continues]
-
-        links = self.layout.links(self.steps.array)
-        old = links[tails % self.capacity]
-        joins = old == NO_SUCCESSOR
-        self.without_successor -= int(joins.sum())
-        # A final that equals the next observation only marked a shard's end. Any other is a jump.
-        ended = np.flatnonzero(old <= FIRST_FINAL)
-        obs = slice(LINK_BYTES, self.finals.stride)
-        given = self.finals.array[FIRST_FINAL - old[ended], obs]
-        ended = ended[(given == self.steps.array[heads[ended] % self.capacity, obs]).all(axis=1)]
-        self._free_finals += (FIRST_FINAL - old[ended]).tolist()
-        joins[ended] = True
-        links[tails[joins] % self.capacity] = (heads - tails)[joins]
-
-        is_last = following < 0
-        for flag in ("terminated", "truncated"):
+        for flag in FLAGS:
             if flag in block.values:
                 is_last &= block[flag] == 0
-        lasts = (self.stop + np.flatnonzero(is_last)).tolist()
-        self._tails.update(zip(block["episode"][is_last].tolist(), lasts, strict=True))
-        if len(self._tails) > 2 * self.capacity:
-            self._tails = {key: row for key, row in self._tails.items() if row >= self.start}
+        for episode in tails.keys() & continued:
+            del tails[episode]
+        tails.update(
+            zip(block["episode"][is_last].tolist(), indices[is_last].tolist(), strict=True)
+        )
+        if len(tails) > 2 * self.capacity:
+            for episode in [episode for episode, index in tails.items() if index < self.start]:
+                del tails[episode]
 
-    def _evict(self, until: int) -> None:
-        if until > self.start:
-            links = self.layout.links(self.steps.array)[
-                np.arange(self.start, until) % self.capacity
-            ]
-            self.without_successor -= int((links == NO_SUCCESSOR).sum())
-            self._free_finals += (FIRST_FINAL - links[links <= FIRST_FINAL]).tolist()
-            self.start = until
+    def _finals_of(self, block: Block, name: str, is_final: Array) -> Array:
+        final = with_root(name, "final_obs")
+        is_given = block.mask(final)[is_final]
+        if final in block.values and is_given.all():
+            return self.as_held(block[final])
+        # This part of the observation was null, and has been filled in.
+        values = block[name][is_final]
+        if final in block.values:
+            values[is_given] = block[final]
+        return self.as_held(values)
+
+    def as_held(self, values: Array) -> Array:
+        return (
+            self.vocabulary.encode(values)
+            if values.dtype.kind == "T"
+            else np.ascontiguousarray(values)
+        )
+
+    def _write(self, parcel: Parcel) -> None:
+        header, previous, endings = self.header, parcel.previous, parcel.endings
+        for heap, pixels, references in parcel.pictures:
+            done = frames.encode(header, heap.header, pixels, references, previous, endings, 0)
+            while done < len(previous):
+                heap.replenish(self.start)
+                done = frames.encode(
+                    header, heap.header, pixels, references, previous, endings, done
+                )
+        links.append(header, parcel.fields, previous, endings)
+
+    def _new_tables(self, layout: Layout) -> tuple[MappedRows, MappedRows]:
+        directory = self._directory
+        return MappedRows(layout.stride, directory), MappedRows(layout.final_stride, directory)
+
+    def _use(self, layout: Layout, steps: MappedRows, finals: MappedRows) -> None:
+        self.layout, self._steps, self._finals, self._room = layout, steps, finals, 0
+        state = self._state
+        state["steps"], state["stride"] = steps.address, steps.stride
+        state["finals"], state["final_stride"] = finals.address, finals.stride
+        state["t_offset"] = layout.offsets["t"]
+        for name, heap in self.heaps.items():
+            heap.move_to(layout.offsets[name])
+
+    def filled(self) -> list[Array]:
+        """Views of the part of each table that is in use."""
+        pages = (heap.pages_used(self.start) for heap in self.heaps.values())
+        used = [min(self.stop, self.capacity), self._state["finals_made"], *pages]
+        return [table.array[:rows] for table, rows in zip(self.tables, used, strict=True)]
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "layout": self.layout.describe(),
+            "words": list(self.vocabulary.words),
+            "counters": {name: int(self._state[name]) for name in _COUNTERS},
+            "heaps": [heap.describe(self.start) for heap in self.heaps.values()],
+        }
+
+    def restore(
+        self, description: dict[str, Any], contents: Sequence[Extent | Array | None]
+    ) -> None:
+        self.define(Layout.described(description["layout"]))
+        self.vocabulary = Vocabulary(description["words"])
+        for table, content in zip(self.tables, contents, strict=True):
+            table.adopt(content)
+        self._use(self.layout, self._steps, self._finals)
+        for name in _COUNTERS:
+            self._state[name] = description["counters"][name]
+        for heap, described in zip(self.heaps.values(), description["heaps"], strict=True):
+            heap.restore(described, self.start)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, KeysView, Mapping
 from itertools import pairwise
 from typing import Any
 
@@ -13,6 +13,7 @@ from expstore.schema.block import Block
 from expstore.schema.casting import Value, as_value, check, column_for, convert
 from expstore.schema.columns import FLAGS, HAS_NEXT, Array, Column, DType, Schema
 from expstore.schema.nesting import Path, leaves, lookup, name_of, root_of, with_root
+from expstore.schema.streams import Key, checked_stream
 from expstore.schema.successors import without_implied_finals
 
 _KEY_BYTES = 16
@@ -64,6 +65,11 @@ class Incoming:
             )
         self._paths[name], self._values[name] = path, value
 
+    @property
+    def names(self) -> KeysView[str]:
+        """The columns that it gives values for."""
+        return self._values.keys()
+
     def _under(self, root: str) -> list[str]:
         return [name for name in self._values if root_of(name) == root]
 
@@ -109,6 +115,12 @@ class Incoming:
             if name not in schema:
                 new.append(column)
         return new
+
+    def streams(self, stream: Any) -> Key | Array:
+        """The caller's `stream`, checked, or else the batch's `episode` column."""
+        if self.episode is not None and not (type(stream) is int and stream == 0):
+            raise ArgumentError("the batch's 'episode' column is its stream; give one or the other")
+        return checked_stream(stream if self.episode is None else self.episode, self.rows)
 
     def done(self) -> Array:
         done = np.zeros(self.rows, bool)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -124,7 +125,7 @@ def check(column: Column, value: Value, *, rounding: bool = False, leading: int 
             raise SchemaError(
                 f"column {column.name!r} has a row of more than {MAX_ROW_CHARACTERS:,} characters"
             )
-    if shape == column.shape and _is_lossless(array.dtype, target):
+    if shape == column.shape and is_lossless(array.dtype, target):
         return
     if shape == column.shape and column.name in FLAGS and np.isin(array, (0, 1)).all():
         return
@@ -151,7 +152,13 @@ def convert(column: Column, given: Any, *, rounding: bool = False, leading: int 
     return value.array.astype(column.dtype, copy=False)
 
 
-def _is_lossless(source: DType, target: DType) -> bool:
+def row_value(column: Column, value: Any) -> Array:
+    """What to fill a column with: a scalar, or one whole row."""
+    is_scalar = getattr(value, "ndim", 0) == 0 and not isinstance(value, list | tuple)
+    return convert(replace(column, shape=()) if is_scalar else column, value, leading=0)
+
+
+def is_lossless(source: DType, target: DType) -> bool:
     if source == target:
         return True
     if "T" in (source.kind, target.kind):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -17,8 +17,8 @@ from expstore.schema.nesting import Path, is_under, name_of, root_of
 
 Array = NDArray[Any]
 DType = np.dtype[Any]
-# How users choose columns. None is the default choice.
-Columns = str | Iterable[str] | None
+# How users choose columns: a name, names, or a test of each flat name. None is the default.
+Columns = str | Iterable[str] | Callable[[str], bool] | None
 
 STRING: DType = np.dtypes.StringDType()
 DTYPES: dict[str, DType] = {
@@ -158,10 +158,14 @@ class Schema(Mapping[str, Column]):
         return Schema(merged.values())
 
 
-def select(columns: Mapping[str, Column], wanted: str | Iterable[str]) -> list[Column]:
+def select(columns: Mapping[str, Column], wanted: Columns) -> list[Column]:
     """The columns with these names; the name of a dict or tuple stands for all its leaves."""
+    if callable(wanted):
+        return [column for name, column in columns.items() if wanted(name)]
     if not isinstance(wanted, Iterable):
-        raise ArgumentError(f"columns must be a name or a list of names, got {wanted!r}")
+        raise ArgumentError(
+            f"columns must be a name, a list of names or a function of a name, got {wanted!r}"
+        )
     chosen: dict[str, Column] = {}
     for prefix in [wanted] if isinstance(wanted, str) else wanted:
         found = {name: column for name, column in columns.items() if is_under(name, str(prefix))}

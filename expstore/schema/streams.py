@@ -40,14 +40,15 @@ class Streams:
 
     def __init__(self, new_ids: NewIds) -> None:
         self._new_ids = new_ids
-        self._open: dict[Key, tuple[int, int]] = {}  # The episode, and its next t.
+        self.open: dict[Key, tuple[int, int]] = {}  # The episode, and its next t.
 
     def assign(self, stream: Key | Array, done: Array) -> tuple[Array, Array]:
         """`episode` and `t` for each row. New episodes are numbered in order of arrival."""
         rows = len(done)
         if not isinstance(stream, np.ndarray):
             if not done[:-1].any():
-                return self._continue(stream, rows, bool(done[-1]))
+                only, start = self.advance(stream, rows, bool(done[-1]))
+                return np.full(rows, only), np.arange(start, start + rows)
             keys, group, order = [stream], np.zeros(rows, np.int64), np.arange(rows)
         else:
             distinct, group = np.unique(stream, return_inverse=True)
@@ -59,13 +60,13 @@ class Streams:
         opens_run = opens_stream | np.append(False, done[:-1])
         run, run_starts = np.cumsum(opens_run) - 1, np.flatnonzero(opens_run)
         runs = np.tile(_NO_EPISODE, (len(run_starts), 1))
-        runs[run[opens_stream]] = list(map(self._open.pop, keys, repeat(_NO_EPISODE)))
+        runs[run[opens_stream]] = list(map(self.open.pop, keys, repeat(_NO_EPISODE)))
         new = np.flatnonzero(runs[:, 0] < 0)
         runs[new[np.argsort(order[run_starts[new]])], 0] = self._new_ids(len(new))
         episode, t = runs[run, 0], np.arange(rows) + (runs[:, 1] - run_starts)[run]
 
         left_open = np.append(opens_stream[1:], True) & ~done
-        self._open.update(
+        self.open.update(
             zip(
                 map(keys.__getitem__, group[left_open].tolist()),
                 zip(episode[left_open].tolist(), (t[left_open] + 1).tolist(), strict=True),
@@ -76,15 +77,16 @@ class Streams:
         as_given[0, order], as_given[1, order] = episode, t
         return as_given[0], as_given[1]
 
-    def _continue(self, stream: Key, rows: int, ends: bool) -> tuple[Array, Array]:
-        episode, start = self._open.pop(stream, _NO_EPISODE)
+    def advance(self, stream: Key, rows: int, ends: bool) -> tuple[int, int]:
+        """The episode and first `t` of rows of which at most the last is done."""
+        episode, start = self.open.pop(stream, _NO_EPISODE)
         if episode < 0:
             episode = int(self._new_ids(1)[0])
         if not ends:
-            self._open[stream] = episode, start + rows
-        return np.full(rows, episode), np.arange(start, start + rows)
+            self.open[stream] = episode, start + rows
+        return episode, start
 
     def end(self, streams: Iterable[Key] | None = None) -> list[int]:
         """Leave these streams' episodes, or all, unfinished. Returns the episodes."""
-        keys = list(self._open) if streams is None else streams
-        return [self._open.pop(key)[0] for key in keys if key in self._open]
+        keys = list(self.open) if streams is None else streams
+        return [self.open.pop(key)[0] for key in keys if key in self.open]

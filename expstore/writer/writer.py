@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from expstore.errors import ArgumentError, SchemaError
+from expstore.errors import SchemaError
 from expstore.schema.batch import Incoming
 from expstore.schema.columns import Array
 from expstore.schema.episodes import START_FACTS, Scalar, checked_tags
@@ -42,11 +42,7 @@ class Writer:
         not fit the store's; then nothing is written and the writer stays usable.
         """
         incoming = Incoming(batch)
-        if incoming.episode is not None and not (type(stream) is int and stream == 0):
-            raise ArgumentError("the batch's 'episode' column is its stream; give one or the other")
-        keys = checked_stream(
-            stream if incoming.episode is None else incoming.episode, incoming.rows
-        )
+        keys = incoming.streams(stream)
         with self._appender.lock:
             self._appender.admit()
             if incoming.rows:

@@ -1,0 +1,1 @@
+"""Rings and datasets in the shapes that other libraries ask for. Each module imports its own."""

@@ -1,0 +1,110 @@
+"""A replay buffer for Stable-Baselines3's off-policy algorithms."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from expstore.arguments import fraction, whole_number
+from expstore.errors import require
+from expstore.replay.ring import RingBuffer
+from expstore.schema.columns import Array
+from expstore.schema.nesting import leaves, name_of
+
+buffers: Any = require("stable_baselines3.common.buffers", extra="torch")
+
+__all__ = ["ReplayBuffer"]
+
+
+class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
+    """Pass it as `replay_buffer_class`. Its steps are in `ring`, with a stream for each env.
+
+    `n_steps` and `gamma`, in `replay_buffer_kwargs`, give n-step returns; under `VecNormalize` it
+    is their sum that is scaled and clipped. `optimize_memory_usage` has no effect, since each
+    observation is held once anyway.
+    """
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: Any,
+        action_space: Any,
+        device: Any = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        handle_timeout_termination: bool = True,
+        n_steps: int = 1,
+        gamma: float = 0.99,
+    ) -> None:
+        # Not the parent's own, which would allocate the arrays that the ring replaces.
+        buffers.BaseBuffer.__init__(
+            self, max(buffer_size // n_envs, 1), observation_space, action_space, device, n_envs
+        )
+        self.handle_timeout_termination = handle_timeout_termination
+        self.n_steps, self.gamma = whole_number("n_steps", n_steps), fraction("gamma", gamma)
+        self.reset()
+
+    def reset(self) -> None:
+        super().reset()
+        action = self._maybe_cast_dtype(self.action_space.dtype)
+        self.ring = RingBuffer(
+            self.buffer_size * self.n_envs,
+            dtypes={"action": action, "reward": np.float32},
+            # The algorithm has seeded NumPy's global generator with its own `seed`.
+            seed=int(np.random.randint(2**31)),
+        )
+
+    def add(
+        self,
+        obs: Any,
+        next_obs: Any,
+        action: Array,
+        reward: Array,
+        done: Array,
+        infos: list[dict[str, Any]],
+    ) -> None:
+        for env, info in enumerate(infos):
+            timed_out = bool(done[env] and info.get("TimeLimit.truncated"))
+            step = {
+                "obs": _of_env(obs, env),
+                "action": action[env],
+                "reward": reward[env],
+                "next_obs": _of_env(next_obs, env),
+                "terminated": bool(done[env]) and not timed_out,
+                "truncated": timed_out,
+            }
+            self.ring.add_step(step, stream=env)
+        self.pos: int = (self.pos + 1) % self.buffer_size
+        self.full: bool = self.full or self.pos == 0
+
+    def sample(self, batch_size: int, env: Any = None) -> Any:
+        batch = self.ring.sample(batch_size, n_step=self.n_steps, gamma=self.gamma)
+        done = batch["terminated"]
+        if not self.handle_timeout_termination:
+            done = done | batch["truncated"]
+        discount = batch.get("n_step_discount")
+        is_dict = isinstance(self.obs_shape, dict)
+        return (buffers.DictReplayBufferSamples if is_dict else buffers.ReplayBufferSamples)(
+            self._observations(batch["obs"], env),
+            self._tensor(batch["action"].reshape(batch_size, self.action_dim)),
+            self._observations(batch["next_obs"], env),
+            self._tensor(done.astype(np.float32)[:, None]),
+            self._tensor(self._normalize_reward(batch["reward"][:, None], env)),
+            None if discount is None else self._tensor(discount[:, None]),
+        )
+
+    def _observations(self, obs: Any, env: Any) -> Any:
+        if not isinstance(obs, dict):
+            return self._tensor(self._normalize_obs(obs.reshape(-1, *self.obs_shape), env))
+        # A slash in a key came back as nesting.
+        flat = {name_of(path): array for path, array in leaves(obs)}
+        shaped = {key: flat[key].reshape(-1, *shape) for key, shape in self.obs_shape.items()}
+        return {key: self._tensor(a) for key, a in self._normalize_obs(shaped, env).items()}
+
+    def _tensor(self, array: Array) -> Any:
+        return self.to_torch(array, copy=False)
+
+
+def _of_env(obs: Any, env: int) -> Any:
+    return {key: part[env] for key, part in obs.items()} if isinstance(obs, dict) else obs[env]

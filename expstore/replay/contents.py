@@ -1,0 +1,55 @@
+"""Everything that a ring holds, in a form that can be written to a file or sent to a process."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from expstore.errors import UnsupportedError
+from expstore.replay.intake import Intake
+from expstore.replay.mapped import Extent
+from expstore.replay.rows import Rows, Tails
+from expstore.replay.saving import Unsaved
+from expstore.schema.columns import Array
+
+# Of the tables' bytes and of descriptions. Pickles and files of another are refused.
+LAYOUT_VERSION = 1
+
+
+class Contents:
+    """Whoever reads or changes any part holds `lock`."""
+
+    def __init__(
+        self, capacity: int | None, dtypes: Mapping[str, Any] | None, directory: str | None
+    ) -> None:
+        self.capacity, self.lock = capacity, threading.Lock()
+        self.rows = Rows(capacity, directory)
+        self.intake = Intake(self.rows, dtypes)
+        self.unsaved = Unsaved()
+        # Of the episodes in the store that it follows.
+        self.followed = Tails()
+
+    def describe(self) -> dict[str, Any]:
+        """Plain data, which with the bytes of `rows.filled()` is all that `restore` needs."""
+        return {
+            "version": LAYOUT_VERSION,
+            "capacity": self.capacity,
+            "rows": self.rows.describe(),
+            "intake": self.intake.describe(),
+            "unsaved": self.unsaved.describe(),
+            "followed": list(self.followed.items()),
+        }
+
+    def restore(self, description: dict[str, Any], tables: Sequence[Extent | Array | None]) -> None:
+        if description["version"] != LAYOUT_VERSION:
+            raise UnsupportedError(
+                "this ring was written by an expstore that lays rings out differently; "
+                "open it there, and move its steps with save_latest() and load()"
+            )
+        self.rows.restore(description["rows"], tables)
+        self.intake.restore(description["intake"])
+        self.unsaved, self.followed = (
+            Unsaved(*description["unsaved"]),
+            dict(description["followed"]),
+        )

@@ -1,0 +1,205 @@
+"""What a ring accepts from its user, and which episode each step belongs to."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from expstore.arguments import whole_number
+from expstore.errors import ArgumentError, SchemaError
+from expstore.replay.layout import Layout
+from expstore.replay.rows import Rows, Tails
+from expstore.replay.step_form import StepForm
+from expstore.schema.batch import Incoming
+from expstore.schema.block import Block
+from expstore.schema.casting import convert, declared_dtypes, row_value
+from expstore.schema.columns import BUILT_IN, DERIVED, Array, Column, Schema, select
+from expstore.schema.limits import MAX_NESTING
+from expstore.schema.nesting import lookup, root_of, split_key, with_root
+from expstore.schema.streams import Key, Streams, checked_stream
+
+_CHUNK_BYTES = 16 * 2**20
+_KEPT_FORMS = 16
+_OPTIONAL = frozenset(column.name for column in BUILT_IN)
+
+
+class EpisodeIds:
+    def __init__(self) -> None:
+        self.next = 0
+
+    def __call__(self, count: int) -> Array:
+        self.next += count
+        return np.arange(self.next - count, self.next)
+
+
+class Intake:
+    """The first rows choose the columns. After that only `add_field` changes them."""
+
+    def __init__(self, rows: Rows, dtypes: Mapping[str, Any] | None) -> None:
+        self._rows, self.declared = rows, declared_dtypes(dtypes)
+        if self.declared.keys() & {"episode", "t"}:
+            raise ArgumentError("a ring's episode and t are always int64; leave them out of dtypes")
+        self.defaults: dict[str, Array] = {}
+        self.ids, self.tails = EpisodeIds(), Tails()
+        self._streams = Streams(self.ids)
+        self._reconsider()
+
+    def add(self, batch: Mapping[str, Any], stream: Any) -> None:
+        incoming = Incoming(batch)
+        keys = incoming.streams(stream)
+        if not incoming.rows:
+            return
+        new = incoming.new_columns(self._schema, self.declared)
+        if new and self._rows.stop:
+            raise SchemaError(
+                f"the ring has no column {new[0].name!r}; "
+                "call add_field first, so that the earlier rows get a default"
+            )
+        self._check_complete(incoming.names)
+        if not self._rows.stop:
+            readable = self._schema.extended(new).readable
+            for name in self.declared:
+                select(readable, name)
+            self._define(readable.values())
+        self._rows.reserve(incoming.rows)
+        try:
+            episode, t = self._streams.assign(keys, incoming.done())
+            for block in incoming.blocks(self._schema, episode, t, _CHUNK_BYTES):
+                self._rows.append(self._completed(block), self.tails)
+        except BaseException:
+            # Later rows must not continue across the missing ones.
+            self.end(None)
+            raise
+
+    def add_step(self, step: Mapping[str, Any], stream: Any) -> None:
+        if type(stream) is not int and isinstance(stream := checked_stream(stream), np.ndarray):
+            raise ArgumentError("a step has one stream; use add() for a step of each of several")
+        form = self._forms.get(tuple(step)) if isinstance(step, dict) else None
+        if form is None or not form.fill(step):
+            self._add_unfamiliar_step(step, stream)
+            return
+        is_done, index = form.is_done(), self._rows.stop
+        try:
+            episode, t = self._streams.advance(stream, 1, is_done)
+            form.place(episode, t, self.tails.pop(episode, -1))
+            self._rows.append_one(form.parcel)
+        except BaseException:
+            self.end([stream])
+            raise
+        if not is_done:
+            self.tails[episode] = index
+
+    def _add_unfamiliar_step(self, step: Mapping[str, Any], stream: Key) -> None:
+        if not isinstance(step, Mapping):
+            raise ArgumentError(f"a step is a dict of values, got {type(step).__name__}")
+        self.add(_as_batch(step, MAX_NESTING), stream)
+        if not (DERIVED - {"next_obs"}) & set(map(root_of, step)):
+            if len(self._forms) >= _KEPT_FORMS:
+                self._forms.clear()
+            form = StepForm(self._rows, self._schema, self.declared, self.defaults, step)
+            self._forms[tuple(step)] = form
+
+    def end(self, streams: Iterable[Key] | None) -> None:
+        for episode in self._streams.end(streams):
+            self.tails.pop(episode, None)
+
+    def add_field(self, name: str, shape: Any, dtype: Any, default: Any) -> None:
+        sizes = shape if isinstance(shape, Iterable) else [shape]
+        column = Column(
+            split_key(name),
+            declared_dtypes({name: dtype})[name],
+            tuple(whole_number("each size in shape", size) for size in sizes),
+        )
+        if name in self._schema:
+            raise SchemaError(f"the ring already has a column {name!r}")
+        self._schema.extended([column])
+        if type(default) is int and default == 0:
+            value = np.zeros(column.shape, column.dtype)
+        else:
+            value = np.array(np.broadcast_to(row_value(column, default), column.shape))
+
+        held = self._rows.layout.columns
+        readable = self._schema.extended([column]).readable.values()
+        if self._rows.stop:
+            has_next = any(c.path[0] == "next_obs" for c in held.values()) or "has_next" not in held
+            added = [c for c in readable if c.source == name and (has_next or c == column)]
+            self._rows.widen([*held.values(), *added], name, value)
+            self._reconsider()
+        else:
+            self._define(readable)
+        self.defaults[name] = value
+
+    def expect(self, columns: Sequence[Column]) -> None:
+        """Get ready for blocks from a store, with these columns."""
+        delivered = Layout(columns).fields
+        self._check_complete(delivered)
+        if not self._rows.stop:
+            declared = [c for c in self._rows.layout.columns.values() if c.source in self.defaults]
+            self._define([*map(self._as_declared, columns), *declared])
+
+    def conformed(self, block: Block) -> Block:
+        """A store's block in the ring's dtypes. Raises `SchemaError` if it does not fit."""
+        for name, column in self._rows.layout.fields.items():
+            rounding = lookup(self.declared, name) is not None
+            sides = [name, with_root(name, "final_obs")] if column.path[0] == "obs" else [name]
+            for side in block.values.keys() & sides:
+                block.values[side] = convert(column, block[side], rounding=rounding)
+        return self._completed(block)
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "defaults": {name: value.tolist() for name, value in self.defaults.items()},
+            "next_episode": self.ids.next,
+            "open": [(key, *place) for key, place in self._streams.open.items()],
+            "tails": list(self.tails.items()),
+        }
+
+    def restore(self, description: dict[str, Any]) -> None:
+        """Call this once the rows are restored."""
+        self._reconsider()
+        for name, value in description["defaults"].items():
+            self.defaults[name] = np.array(value, self._schema[name].dtype)
+        self.ids.next, self.tails = description["next_episode"], dict(description["tails"])
+        self._streams.open.update((key, (episode, t)) for key, episode, t in description["open"])
+
+    def _check_complete(self, given: Collection[str]) -> None:
+        for name in self._rows.layout.fields:
+            if not (name in given or name in self.defaults or name in _OPTIONAL):
+                raise SchemaError(
+                    f"the new rows lack the ring's column {name!r}, which has no default; "
+                    "only fields from add_field may be left out"
+                )
+
+    def _completed(self, block: Block) -> Block:
+        for name, column in self._rows.layout.fields.items():
+            if name not in block.values:
+                block.put(name, block.filled(column, self.defaults.get(name, 0)))
+            elif block[name].dtype != column.dtype:
+                block.put(name, block[name].astype(column.dtype))  # Flags that were not given.
+        return block
+
+    def _as_declared(self, column: Column) -> Column:
+        dtype = lookup(self.declared, column.source)
+        return column if dtype is None else replace(column, dtype=dtype)
+
+    def _define(self, columns: Iterable[Column]) -> None:
+        self._rows.define(Layout(list(columns)))
+        self._reconsider()
+
+    def _reconsider(self) -> None:
+        self._schema = Schema(
+            [*map(self._as_declared, BUILT_IN), *self._rows.layout.fields.values()]
+        )
+        self._forms: dict[tuple[Any, ...], StepForm] = {}
+
+
+def _as_batch(step: Any, depth: int) -> Any:
+    """The same nesting, with a row axis on each value."""
+    if depth >= 0 and isinstance(step, Mapping):
+        return {key: _as_batch(value, depth - 1) for key, value in step.items()}
+    if depth >= 0 and isinstance(step, tuple):
+        return tuple(_as_batch(value, depth - 1) for value in step)
+    return step[None] if isinstance(step, np.ndarray) else [step]

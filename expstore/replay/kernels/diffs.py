@@ -1,0 +1,130 @@
+"""The records that frames are kept in.
+
+A keyframe holds its bytes. Any other frame holds the 4-byte words in which it differs from its
+parent: first their values, then a code byte for each. A code's upper seven bits are the distance
+from the last such word, and its lowest says that the word takes the next value rather than the
+same one again, as along a line of one colour. A code of 0 only moves on.
+
+A frame is known by its *reference*, the offset in its heap at which its header ends.
+"""
+
+from typing import Any
+
+from expstore.replay.kernels.machine import (
+    copy,
+    helper,
+    load8,
+    load32,
+    load64,
+    store8,
+    store32,
+    store64,
+)
+
+NO_FRAME = 0
+HEADER_BYTES = 32
+# Offsets of the header's fields from a frame's data. All but the first two have 32 bits.
+PARENT = -32
+SPENT = -24  # The bytes taken by its parent and that one's children, up to this one.
+FAMILY = -16  # How many frames those are.
+FINGERPRINT = -12
+VALUES = -8
+CODES = -4
+
+# Unchanged stretches are skipped this many bytes at a time, so scratch frames are padded to it.
+STRETCH = 32
+_FARTHEST = 127
+
+
+@helper
+def parent_of(heap: Any, frame: int) -> int:
+    parent: int = load64(heap.address + frame + PARENT)
+    return parent
+
+
+@helper
+def size_of(heap: Any, frame: int) -> int:
+    data = heap.address + frame
+    size: int = HEADER_BYTES + 4 * load32(data + VALUES) + load32(data + CODES)
+    return size
+
+
+@helper
+def write_keyframe(heap: Any, data: int, pixels: int) -> None:
+    words = (heap.frame_bytes + 3) // 4
+    copy(data, pixels, 4 * words)
+    store64(data + PARENT, NO_FRAME)
+    store32(data + VALUES, words)
+    store32(data + CODES, 0)
+
+
+@helper
+def write_diff(heap: Any, data: int, pixels: int, parent: int, codes: int, limit: int) -> bool:
+    """Write how `pixels` differ from those at `parent`, unless that takes `limit` bytes or more.
+
+    `codes` is scratch space.
+    """
+    values = count = 0
+    last_word, last_value = -1, 1 << 32
+    for start in range(0, heap.frame_bytes, STRETCH):
+        differences = 0
+        for offset in range(0, STRETCH, 8):
+            differences |= load64(pixels + start + offset) ^ load64(parent + start + offset)
+        if not differences:
+            continue
+        while (start + STRETCH) // 4 - 1 - last_word > _FARTHEST:
+            store8(codes + count, 0)
+            count, last_word = count + 1, last_word + _FARTHEST - STRETCH // 4
+        if HEADER_BYTES + 4 * values + count + 2 * STRETCH > limit:
+            return False
+        # Each word is written, and kept only if it differs: branches here could not be predicted.
+        for word in range(start // 4, (start + STRETCH) // 4):
+            value = load32(pixels + 4 * word)
+            differs = value != load32(parent + 4 * word)
+            is_new = differs & (value != last_value)
+            store32(data + 4 * values, value)
+            store8(codes + count, (word - last_word) << 1 | is_new)
+            values, count = values + is_new, count + differs
+            last_word, last_value = (word, value) if differs else (last_word, last_value)
+    copy(data + 4 * values, codes, count)
+    store32(data + VALUES, values)
+    store32(data + CODES, count)
+    return True
+
+
+@helper
+def apply_diff(heap: Any, frame: int, pixels: int) -> None:
+    data = heap.address + frame
+    codes = data + 4 * load32(data + VALUES)
+    value, word = data - 4, pixels - 4
+    for place in range(codes, codes + load32(data + CODES)):
+        code = load8(place)
+        if code:
+            value, word = value + 4 * (code & 1), word + 4 * (code >> 1)
+            copy(word, value, 4)
+        else:
+            word += 4 * (_FARTHEST - STRETCH // 4)
+
+
+@helper
+def as_parent(heap: Any, frame: int) -> int:
+    """The address of the pixels of a keyframe or of its child. The last of these is remembered."""
+    key = parent_of(heap, frame)
+    if heap.remembered != frame:
+        copy(heap.canvas, heap.address + (key if key else frame), heap.frame_bytes)
+        if key:
+            apply_diff(heap, frame, heap.canvas)
+        heap.remembered = frame
+    canvas: int = heap.canvas
+    return canvas
+
+
+@helper
+def decode(heap: Any, frame: int, pixels: int) -> None:
+    """`pixels` must have room for a whole number of words."""
+    parent = parent_of(heap, frame)
+    if parent:
+        copy(pixels, as_parent(heap, parent), heap.frame_bytes)
+        apply_diff(heap, frame, pixels)
+    else:
+        copy(pixels, heap.address + frame, heap.frame_bytes)

@@ -1,0 +1,144 @@
+"""Adding rows to a ring, and the links that chain an episode's rows together.
+
+A row starts with two 32-bit links. The second is the distance back to the row that it continues,
+or 0. The first stands in for `next_obs`: if positive, it is the distance to the episode's next
+row. An observation that no following row holds goes to a table of finals, whose rows are laid out
+like the start of a step's.
+"""
+
+from typing import Any
+
+from expstore.replay.kernels.machine import (
+    equal,
+    helper,
+    kernel,
+    load32,
+    load64,
+    move,
+    record,
+    store32,
+)
+from expstore.schema.columns import Array
+
+LINK_BYTES = 8
+BACK = 4
+MAX_ROWS = 2**31 - 4
+
+# The forward links that are no distance.
+REPEATS_OBS = 0  # Terminated with no `next_obs` given, so any will do.
+NO_SUCCESSOR = -1
+FIRST_FINAL = -2  # Final number n is FIRST_FINAL - n.
+
+# How an incoming row ends, unless with the final of some number.
+OPEN, TERMINAL = -1, -2
+
+RING = record(
+    "steps",  # The address of the table of steps.
+    "stride",
+    "finals",  # The address of the table of finals.
+    "final_stride",
+    "t_offset",
+    "capacity",
+    "start",  # It holds the rows from `start` to `stop`. Row i is in slot i % capacity.
+    "stop",
+    "lap",  # `start`, rounded down to a multiple of the capacity.
+    "without_successor",
+    "finals_made",
+    "finals_free",
+    "free_final",  # The head of a list that runs through the free finals' own links.
+)
+
+
+@helper
+def slot_of(ring: Any, index: int) -> int:
+    slot: int = index - ring.lap
+    return slot - ring.capacity if slot >= ring.capacity else slot
+
+
+@helper
+def row_at(ring: Any, index: int) -> int:
+    address: int = ring.steps + slot_of(ring, index) * ring.stride
+    return address
+
+
+@helper
+def final_at(ring: Any, link: int) -> int:
+    address: int = ring.finals + (FIRST_FINAL - link) * ring.final_stride
+    return address
+
+
+@kernel
+def append(header: Array, fields: Array, previous: Array, endings: Array) -> None:
+    """Add a row for each of `previous`, the index of its episode's row before it, or else -1.
+
+    A field is (address of its values, address of its finals or 0, size, offset in a row).
+    """
+    ring = header.view(RING)[0]
+    for number in range(len(previous)):
+        if ring.stop - ring.start == ring.capacity:
+            _evict(ring)
+        row = row_at(ring, ring.stop)
+        for field in range(len(fields)):
+            size = fields[field, 2]
+            move(row + fields[field, 3], fields[field, 0] + number * size, size)
+        store32(row + BACK, 0)
+        if previous[number] >= ring.start:
+            _join(ring, previous[number], row)
+
+        ending = endings[number]
+        if ending >= 0:
+            link = _claim_final(ring)
+            for field in range(len(fields)):
+                finals, size = fields[field, 1], fields[field, 2]
+                if finals:
+                    move(final_at(ring, link) + fields[field, 3], finals + ending * size, size)
+        else:
+            link = REPEATS_OBS if ending == TERMINAL else NO_SUCCESSOR
+        store32(row, link)
+        ring.without_successor += link == NO_SUCCESSOR
+        ring.stop += 1
+
+
+@helper
+def _join(ring: Any, tail_index: int, row: int) -> None:
+    """Link the new row to the one before it, unless the data jumps there."""
+    tail = row_at(ring, tail_index)
+    link = load32(tail)
+    if load64(tail + ring.t_offset) + 1 != load64(row + ring.t_offset):
+        return
+    if link <= FIRST_FINAL and not equal(
+        final_at(ring, link) + LINK_BYTES, row + LINK_BYTES, ring.final_stride - LINK_BYTES
+    ):
+        return
+    _release(ring, link)
+    store32(tail, ring.stop - tail_index)
+    store32(row + BACK, ring.stop - tail_index)
+
+
+@helper
+def _evict(ring: Any) -> None:
+    _release(ring, load32(row_at(ring, ring.start)))
+    ring.start += 1
+    if ring.start - ring.lap == ring.capacity:
+        ring.lap = ring.start
+
+
+@helper
+def _release(ring: Any, link: int) -> None:
+    ring.without_successor -= link == NO_SUCCESSOR
+    if link <= FIRST_FINAL:
+        store32(final_at(ring, link), ring.free_final)
+        ring.free_final = link
+        ring.finals_free += 1
+
+
+@helper
+def _claim_final(ring: Any) -> int:
+    link: int = ring.free_final
+    if ring.finals_free:
+        ring.free_final = load32(final_at(ring, link))
+        ring.finals_free -= 1
+    else:
+        link = FIRST_FINAL - ring.finals_made
+        ring.finals_made += 1
+    return link

@@ -1,0 +1,158 @@
+"""Drawing rows in proportion to their weights.
+
+`sums` is a tree with eight children a node, one cache line of them: those of node i start at
+8 * (i + 1). Its leaves, one for each slot of the ring, come after the `len(least)` inner nodes.
+`least` has the smallest positive weight under each inner node.
+
+A row that was drawn and found invalid is *hidden*: its leaf is negated, and counts as zero.
+"""
+
+import numpy as np
+
+from expstore.replay.kernels.gather import PADDING
+from expstore.replay.kernels.links import RING, row_at, slot_of
+from expstore.replay.kernels.machine import address_of, helper, kernel, prefetch, uniform
+from expstore.replay.kernels.walks import all_are_valid, is_valid, preceding
+from expstore.schema.columns import Array
+
+FAN_OUT = 8
+# Low enough that no sum of weights overflows.
+MAX_WEIGHT = 1e290
+
+
+@helper
+def _mend(sums: Array, least: Array, nodes: Array) -> None:
+    """Recompute the ancestors of `nodes`, which are all on one level, and are overwritten."""
+    are_leaves, count = True, len(nodes)
+    while count and nodes[0] >= FAN_OUT:
+        parents = 0
+        for n in range(count):
+            parent = (nodes[n] >> 3) - 1
+            if parents and nodes[parents - 1] == parent:
+                continue
+            first, total, smallest = np.uint64(FAN_OUT * (parent + 1)), 0.0, np.inf
+            for child in range(FAN_OUT):
+                node = first + np.uint64(child)
+                total += max(sums[node], 0.0)
+                weight = abs(sums[node]) if are_leaves else least[node]
+                smallest = min(smallest, weight if weight > 0 else np.inf)
+            sums[parent], least[parent], nodes[parents] = total, smallest, parent
+            parents += 1
+        are_leaves, count = False, parents
+
+
+@kernel
+def mend(sums: Array, least: Array, leaves: Array) -> None:
+    _mend(sums, least, leaves)
+
+
+@kernel
+def weigh(priorities: Array, alpha: float, weights: Array) -> int:
+    """Returns the position of a priority that is negative or not finite, or else -1."""
+    for n in range(len(priorities)):
+        if not 0 <= priorities[n] < np.inf:
+            return n
+        weights[n] = priorities[n] ** alpha
+    return -1
+
+
+@kernel
+def update(header: Array, sums: Array, least: Array, indices: Array, weights: Array) -> float:
+    """Set the weights of those rows that are still held, and return the largest.
+
+    Changes nothing and returns -1 if an index was never filled or a weight is out of range.
+    """
+    ring = header.view(RING)[0]
+    for n in range(len(indices)):
+        if not (0 <= indices[n] < ring.stop and 0 <= weights[n] <= MAX_WEIGHT):
+            return -1.0
+    nodes, count, largest = np.empty(len(indices), np.int64), 0, 0.0
+    for n in range(len(indices)):
+        if indices[n] >= ring.start:
+            nodes[count] = len(least) + slot_of(ring, indices[n])
+            sums[nodes[count]], largest = weights[n], max(largest, weights[n])
+            count += 1
+    _mend(sums, least, nodes[:count])
+    return largest
+
+
+@kernel
+def admit(header: Array, sums: Array, least: Array, seen: int, weight: float, span: int) -> None:
+    """Give the rows from `seen` on this weight, and show the older ones that they make valid."""
+    ring = header.view(RING)[0]
+    first = max(seen, ring.start)
+    nodes = np.empty(max(ring.stop - first, span), np.int64)
+    for index in range(first, ring.stop):
+        older, count = preceding(ring, index), 0
+        while older != PADDING and older < first and count < span:
+            nodes[count] = len(least) + slot_of(ring, older)
+            sums[nodes[count]] = abs(sums[nodes[count]])
+            older, count = preceding(ring, older), count + 1
+        _mend(sums, least, nodes[:count])
+    for index in range(first, ring.stop):
+        nodes[index - first] = len(least) + slot_of(ring, index)
+        sums[nodes[index - first]] = weight
+    _mend(sums, least, nodes[: ring.stop - first])
+
+
+@kernel
+def draw(
+    header: Array,
+    sums: Array,
+    least: Array,
+    random: Array,
+    span: int,
+    needs_next: bool,
+    anchors: Array,
+    ratios: Array,
+) -> int:
+    """Fill `anchors` with valid ones, and `ratios` with the least weight over each one's own.
+
+    Returns how many rows it hid, or -1 if no valid row has any weight.
+    """
+    ring = header.view(RING)[0]
+    nodes, rests = np.empty(len(anchors), np.int64), np.empty(len(anchors))
+    filled = hidden = 0
+    while filled < len(anchors):
+        total, smallest, count = 0.0, np.inf, len(anchors) - filled
+        for node in range(FAN_OUT):
+            total, smallest = total + sums[node], min(smallest, least[node])
+        if total == 0:
+            return -1
+        for n in range(count):
+            nodes[n], rests[n] = -1, uniform(random) * total
+        while nodes[0] < len(least):
+            _descend(sums, nodes[:count], rests)
+
+        invalid, is_checked = 0, not all_are_valid(ring, span, needs_next)
+        for n in range(count):
+            index = ring.lap + nodes[n] - len(least)
+            anchors[filled + n] = index + ring.capacity if index < ring.start else index
+            prefetch(row_at(ring, anchors[filled + n]))
+        drawn = anchors[filled:]
+        for n in range(count):
+            node = nodes[n]
+            if is_checked and not is_valid(ring, drawn[n], span, needs_next):
+                sums[node], nodes[invalid] = -abs(sums[node]), node
+                invalid += 1
+            else:
+                anchors[filled], ratios[filled] = drawn[n], smallest / sums[node]
+                filled += 1
+        _mend(sums, least, nodes[:invalid])
+        hidden += invalid
+    return hidden
+
+
+@helper
+def _descend(sums: Array, nodes: Array, rests: Array) -> None:
+    """Take every draw down one level, to a child that has weight however the sums were rounded."""
+    for n in range(len(nodes)):
+        first, rest = FAN_OUT * (nodes[n] + 1), rests[n]
+        chosen, before, total = 0, 0.0, 0.0
+        for child in range(FAN_OUT):
+            weight = max(sums[np.uint64(first + child)], 0.0)
+            is_reached = (weight > 0) & (total <= rest)
+            chosen, before = (child, total) if is_reached else (chosen, before)
+            total += weight
+        nodes[n], rests[n] = first + chosen, rest - before
+        prefetch(address_of(sums) + 8 * FAN_OUT * (first + chosen + 1))

@@ -1,0 +1,145 @@
+"""Choosing rows, and following their links.
+
+An *anchor* is the row that was drawn. It is valid for a `span` if that many linked rows start at
+it, and, with `needs_next`, the last of them has a successor.
+"""
+
+from typing import Any
+
+import numba
+import numpy as np
+
+from expstore.replay.kernels.gather import PADDING
+from expstore.replay.kernels.links import BACK, NO_SUCCESSOR, RING, row_at
+from expstore.replay.kernels.machine import as_pointer, helper, kernel, load32, prefetch, uniform
+from expstore.schema.columns import Array
+
+_ROWS_AHEAD = 8
+
+
+@helper
+def is_valid(ring: Any, index: int, span: int, needs_next: bool) -> bool:
+    link = load32(row_at(ring, index))
+    for _ in range(span - 1):
+        if link <= 0:
+            return False
+        index += link
+        prefetch(row_at(ring, index + _ROWS_AHEAD * link))
+        link = load32(row_at(ring, index))
+    return not needs_next or link != NO_SUCCESSOR
+
+
+@helper
+def all_are_valid(ring: Any, span: int, needs_next: bool) -> bool:
+    return span == 1 and not (needs_next and ring.without_successor)
+
+
+@kernel
+def draw(
+    header: Array, random: Array, span: int, needs_next: bool, anchors: Array, patience: int
+) -> int:
+    """Fill `anchors` uniformly with valid ones, by drawing again in place of the others.
+
+    Each miss takes one from `patience`, whose rest is returned. If that is negative, it gave up.
+    """
+    ring = header.view(RING)[0]
+    start, length, filled = ring.start, ring.stop - ring.start, 0
+    while filled < len(anchors) and patience >= 0:
+        for n in range(filled, len(anchors)):
+            anchors[n] = start + int(uniform(random) * length)
+        if all_are_valid(ring, span, needs_next):
+            break
+        for n in range(filled, len(anchors)):
+            prefetch(row_at(ring, anchors[n]))
+        for n in range(filled, len(anchors)):
+            if is_valid(ring, anchors[n], span, needs_next):
+                anchors[filled] = anchors[n]
+                filled += 1
+            else:
+                patience -= 1
+    return patience
+
+
+@kernel
+def draw_from(choices: Array, random: Array, anchors: Array) -> None:
+    for n in range(len(anchors)):
+        anchors[n] = choices[int(uniform(random) * len(choices))]
+
+
+@kernel
+def measure_spans(header: Array, needs_next: bool, spans: Array) -> None:
+    """The longest span for which each row, oldest first, is valid."""
+    ring = header.view(RING)[0]
+    for age in range(len(spans) - 1, -1, -1):
+        link = load32(row_at(ring, ring.start + age))
+        if link > 0:
+            spans[age] = 1 + spans[age + link]
+        else:
+            spans[age] = not needs_next or link != NO_SUCCESSOR
+
+
+@helper
+def _following(ring: Any, index: int, needs_next: bool) -> int:
+    """The next row of a walk, or `PADDING`."""
+    link: int = load32(row_at(ring, index))
+    if link <= 0 or (needs_next and load32(row_at(ring, index + link)) == NO_SUCCESSOR):
+        return PADDING
+    return index + link
+
+
+@helper
+def preceding(ring: Any, index: int) -> int:
+    back: int = load32(row_at(ring, index) + BACK)
+    return index - back if back and index - back >= ring.start else PADDING
+
+
+@kernel
+def walk(header: Array, anchors: Array, backwards: bool, needs_next: bool, paths: Array) -> None:
+    """Fill each of `paths` with the linked rows from its anchor on, or up to it, and `PADDING`.
+
+    All walks take each step together, so that their waits for memory overlap.
+    """
+    ring = header.view(RING)[0]
+    length = paths.shape[1]
+    place, direction = (length - 1, -1) if backwards else (0, 1)
+    for n in range(len(anchors)):
+        paths[n, place] = anchors[n]
+        prefetch(row_at(ring, anchors[n]))
+        prefetch(row_at(ring, anchors[n] + direction))
+    for _ in range(length - 1):
+        for n in range(len(anchors)):
+            index = paths[n, place]
+            if index != PADDING:
+                index = preceding(ring, index) if backwards else _following(ring, index, needs_next)
+                prefetch(row_at(ring, index + (index - paths[n, place])))
+            paths[n, place + direction] = index
+        place += direction
+
+
+@kernel
+def path_ends(paths: Array, gamma: float, lasts: Array, discounts: Array) -> None:
+    """The last row of each path, and gamma to the power of its length."""
+    for n in range(len(paths)):
+        discount = 1.0
+        for step in range(paths.shape[1]):
+            if paths[n, step] != PADDING:
+                lasts[n] = paths[n, step]
+                discount *= gamma
+        discounts[n] = discount
+
+
+@kernel
+def discounted_sums(header: Array, paths: Array, offset: int, gamma: float, sums: Array) -> None:
+    """Sum the field at `offset` along each path, in float64, into `sums` of (paths, width)."""
+    ring = header.view(RING)[0]
+    width = sums.shape[1]
+    for n in range(len(paths)):
+        for part in range(width):
+            # Adding to -0.0 changes no number, not even its sign.
+            total, discount = -0.0, 1.0
+            for step in range(paths.shape[1]):
+                if paths[n, step] != PADDING:
+                    field = as_pointer(row_at(ring, paths[n, step]) + offset)
+                    total += discount * np.float64(numba.carray(field, width, sums.dtype)[part])
+                    discount *= gamma
+            sums[n, part] = total

@@ -1,0 +1,169 @@
+"""The file at a ring's `path`: its tables as they are mapped, then a description and a footer.
+
+It is replaced whole and never changed, so any number of processes may map it, and a crash leaves
+the one before.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import stat
+import struct
+import uuid
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, BinaryIO
+
+from expstore.errors import ArgumentError, DamageError, ExpstoreError, StorageError, UsageError
+from expstore.replay.contents import LAYOUT_VERSION, Contents
+from expstore.replay.mapped import Extent, OpenFile, allocate
+
+_CACHE, _POOL = b"expstore ring of a dataset\n", b"expstore ring, stand-alone\n"
+_KINDS = {_CACHE: "a dataset's ring", _POOL: "a stand-alone ring"}
+# The description's size and checksum.
+_FOOTER = struct.Struct("<QI")
+# A multiple of every system's page size.
+_ALIGNMENT = 2**16
+_READ_BYTES = 2**22
+
+
+class RingFile:
+    """`fingerprint` is that of a dataset's ring. A stand-alone ring has none."""
+
+    def __init__(self, path: object, fingerprint: str | None = None) -> None:
+        if not isinstance(path, str | os.PathLike) or "://" in os.fsdecode(path):
+            raise ArgumentError(f"a ring's path must be that of a local file, got {path!r}")
+        self.path = os.path.realpath(os.path.expanduser(os.fsdecode(path)))
+        self.directory = os.path.dirname(self.path)
+        self._fingerprint, self._magic = fingerprint, _POOL if fingerprint is None else _CACHE
+        self._process, self._identity = os.getpid(), self._identify()
+        self._written: dict[str, Any] | None = None
+
+    def load(self, contents: Contents) -> bool:
+        """Map the file into empty contents. False if there is none, or it is a stale cache."""
+        if self._identity is None:
+            return False
+        with self._errors("read"):
+            if not stat.S_ISREG(os.stat(self.path).st_mode):
+                raise self._refusal("something that is not a ring")
+            with open(self.path, "rb") as file:
+                return self._load(file, contents)
+
+    def _load(self, file: BinaryIO, contents: Contents) -> bool:
+        magic, is_cache = file.read(len(self._magic)), self._magic == _CACHE
+        if not magic:
+            return False  # As from mkstemp.
+        if magic != self._magic:
+            raise self._refusal(_KINDS.get(magic, "something that is not a ring"))
+        head = _description(file)
+        if head and is_cache:
+            found = head["fingerprint"], head["contents"]["version"], head["contents"]["capacity"]
+            if found != (self._fingerprint, LAYOUT_VERSION, contents.capacity):
+                return False
+        if not head or not all(_is_sound(file, *table[1:]) for table in head["tables"]):
+            if is_cache:
+                return False
+            raise DamageError(f"{self.path} is damaged; remove it to start an empty ring")
+        if (capacity := head["contents"]["capacity"]) != contents.capacity:
+            raise self._refusal(f"a ring of capacity {capacity}")
+        self._map(file, head, contents)
+        return True
+
+    def save(self, contents: Contents) -> None:
+        """Replace the file, durably, and map it in place of the contents' own files."""
+        description = contents.describe()
+        if description == self._written:
+            return
+        with self._errors("write"):
+            if self._magic == _POOL and self._identify() != self._identity:
+                raise UsageError(f"{self.path} was replaced by another ring, so it is left alone")
+            os.makedirs(self.directory, exist_ok=True)
+            partial = f"{self.path}.{uuid.uuid4().hex[:8]}.partial"
+            try:
+                with open(partial, "x+b") as file:
+                    head = self._write(file, description, contents)
+                    os.replace(partial, self.path)
+                    self._identity, self._written = self._identify(), description
+                    if self._magic == _CACHE:
+                        self._map(file, head, contents)
+            finally:
+                with suppress(FileNotFoundError):
+                    os.remove(partial)
+            folder = OpenFile(os.open(self.directory, os.O_RDONLY))
+            os.fsync(folder.descriptor)
+
+    def save_at_end(self, contents: Contents) -> None:
+        """For a finalizer, which has no caller to raise to."""
+        if os.getpid() == self._process:
+            try:
+                with contents.lock:
+                    self.save(contents)
+            except ExpstoreError:
+                logging.getLogger("expstore").exception("a ring was NOT written to %s", self.path)
+
+    def _write(self, file: BinaryIO, description: dict[str, Any], contents: Contents) -> Any:
+        tables, end = [], len(self._magic)
+        arrays = contents.rows.filled()
+        for array in arrays:
+            offset = end + -end % _ALIGNMENT
+            tables.append((len(array), offset, array.nbytes, zlib.crc32(array.data)))
+            end = offset + array.nbytes
+        allocate(file.fileno(), 0, end)
+        file.write(self._magic)
+        for array, (_, offset, _, _) in zip(arrays, tables, strict=True):
+            file.seek(offset)
+            file.write(array.data)
+        head = {"fingerprint": self._fingerprint, "tables": tables, "contents": description}
+        text = json.dumps(head).encode()
+        file.write(text + _FOOTER.pack(len(text), zlib.crc32(text)))
+        file.flush()
+        os.fsync(file.fileno())
+        return head
+
+    def _map(self, file: BinaryIO, head: Any, contents: Contents) -> None:
+        shared = OpenFile(os.dup(file.fileno()))
+        tables = [Extent(shared, offset, rows) for rows, offset, _, _ in head["tables"]]
+        contents.restore(head["contents"], tables)
+        # Whatever env was in mid-episode is gone.
+        contents.intake.end(None)
+        self._written = contents.describe()
+
+    def _identify(self) -> tuple[int, int] | None:
+        with self._errors("read"), suppress(FileNotFoundError):
+            status = os.stat(self.path)
+            return status.st_ino, status.st_mtime_ns
+        return None
+
+    def _refusal(self, found: str) -> ArgumentError:
+        return ArgumentError(f"{self.path} holds {found}; give another path, or remove it")
+
+    @contextmanager
+    def _errors(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except ExpstoreError:
+            raise
+        except OSError as error:
+            raise StorageError(f"cannot {verb} {self.path}: {error.strerror}") from error
+
+
+def _description(file: BinaryIO) -> Any:
+    """None if it is damaged."""
+    end = file.seek(-_FOOTER.size, os.SEEK_END)
+    size, checksum = _FOOTER.unpack(file.read())
+    if size > end or not _is_sound(file, end - size, size, checksum):
+        return None
+    file.seek(end - size)
+    return json.loads(file.read(size))
+
+
+def _is_sound(file: BinaryIO, offset: int, size: int, checksum: int) -> bool:
+    """Kernels trust what they map, so a flipped bit must be found here."""
+    file.seek(offset)
+    found = 0
+    for done in range(0, size, _READ_BYTES):
+        found = zlib.crc32(file.read(min(_READ_BYTES, size - done)), found)
+    return found == checksum

@@ -1,0 +1,150 @@
+"""Adding one step in a few microseconds, where checking it as a batch would take a hundred."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from expstore.replay.kernels.links import OPEN, TERMINAL
+from expstore.replay.layout import batch_dtype
+from expstore.replay.rows import Parcel, Rows
+from expstore.schema.casting import convert, is_lossless
+from expstore.schema.columns import DTYPES, STRING, Array, Column, DType, Schema
+from expstore.schema.nesting import Path, lookup, name_of, split_key, with_root
+
+_NUMERIC = [dtype for dtype in DTYPES.values() if dtype != STRING]
+
+
+class _Slot(NamedTuple):
+    """Where one value goes, and what may be put there without a closer look."""
+
+    key: str | int
+    target: Array
+    shape: tuple[int, ...]
+    dtypes: Collection[DType]
+    scalars: Collection[type]
+    column: Column
+
+
+class _Branch(NamedTuple):
+    """A dict with exactly these keys, or a tuple of this many."""
+
+    kind: type
+    keys: tuple[Any, ...]
+    slots: list[_Slot]
+    branches: list[tuple[str | int, _Branch]]
+
+
+class StepForm:
+    """A parcel of one row, for steps that are nested like an `example` that was accepted."""
+
+    def __init__(
+        self,
+        rows: Rows,
+        schema: Schema,
+        declared: Mapping[str, DType],
+        defaults: Mapping[str, Array],
+        example: Mapping[str, Any],
+    ) -> None:
+        self._rows, self._schema, self._declared = rows, schema, declared
+        self._values = {name: _one_row(column) for name, column in schema.items()}
+        self._finals: dict[str, Array] = {}
+        for name, default in defaults.items():
+            self._values[name][0] = rows.as_held(default).reshape(default.shape)
+        self._root = self._branch(example, ())
+        if self._finals:
+            self._finals = {
+                name: self._values[name] for name in rows.layout.observations
+            } | self._finals
+
+        previous, endings = np.zeros(1, np.int64), np.zeros(1, np.int64)
+        self.parcel = Parcel(rows, self._values, self._finals, previous, endings)
+        # These take and give Python's own integers, at half the cost of an array.
+        self._previous, self._ending = previous.data, endings.data
+        self._episode, self._t = self._values["episode"].data, self._values["t"].data
+        self._terminated, self._truncated = self._values["terminated"], self._values["truncated"]
+
+    def fill(self, step: Any, branch: _Branch | None = None) -> bool:
+        """False if the step is nested differently. Raises `SchemaError` if a value does not fit."""
+        _, _, slots, branches = branch or self._root
+        for key, target, shape, dtypes, scalars, column in slots:
+            value = step[key]
+            kind = type(value)
+            if kind in scalars or (
+                kind is np.ndarray and value.shape == shape and value.dtype in dtypes
+            ):
+                target[0] = value
+            elif isinstance(value, dict | tuple):
+                return False
+            else:
+                self._convert(target, value, column)
+        for key, child in branches:
+            value = step[key]
+            if not isinstance(value, child.kind) or _keys(value) != child.keys:
+                return False
+            if not self.fill(value, child):
+                return False
+        return True
+
+    def is_done(self) -> bool:
+        return bool(self._terminated[0] or self._truncated[0])
+
+    def place(self, episode: int, t: int, previous: int) -> None:
+        self._episode[0], self._t[0], self._previous[0] = episode, t, previous
+        if not self._finals:
+            self._ending[0] = TERMINAL if self._terminated[0] else OPEN
+
+    def _convert(self, target: Array, value: Any, column: Column) -> None:
+        kind, to = type(value), column.dtype.kind
+        rounding = lookup(self._declared, column.source) is not None
+        if kind is np.ndarray or isinstance(value, np.generic):
+            is_plain = rounding and value.shape == column.shape and value.dtype.kind == to == "f"
+        else:
+            is_plain = not column.shape and (
+                (kind is float and to == "f")
+                or (kind is int and to in "iuf" and abs(value) < 2**53)
+            )
+        if not (is_plain and _fits(target, value)):
+            checked = convert(column, value, rounding=rounding, leading=0)
+            target[0] = self._rows.as_held(checked).reshape(column.shape)
+
+    def _branch(self, example: Any, path: Path) -> _Branch:
+        branch = _Branch(tuple if isinstance(example, tuple) else dict, _keys(example), [], [])
+        for key in branch.keys:
+            inner = (*path, key) if branch.kind is tuple else split_key(key, path)
+            if isinstance(example[key], Mapping | tuple):
+                branch.branches.append((key, self._branch(example[key], inner)))
+            else:
+                branch.slots.append(self._slot(key, name_of(inner)))
+        return branch
+
+    def _slot(self, key: str | int, name: str) -> _Slot:
+        column = self._schema.readable[name]
+        if column.path[0] == "next_obs":
+            target = self._finals[with_root(name, "obs")] = _one_row(column)
+        else:
+            target = self._values[name]
+        dtypes = {dtype for dtype in _NUMERIC if is_lossless(dtype, column.dtype)}
+        python = {kind for kind in (bool, float) if np.dtype(kind) in dtypes}
+        scalars = () if column.shape else {dtype.type for dtype in dtypes} | python
+        return _Slot(key, target, column.shape, dtypes, scalars, column)
+
+
+def _keys(container: Any) -> tuple[Any, ...]:
+    return tuple(range(len(container)) if isinstance(container, tuple) else container)
+
+
+def _one_row(column: Column) -> Array:
+    return np.zeros((1, *column.shape), batch_dtype(column))
+
+
+@np.errstate(over="raise")
+def _fits(target: Array, value: Any) -> bool:
+    """Assign a number or round an array, unless that overflows."""
+    try:
+        target[0] = value
+    except (FloatingPointError, OverflowError):
+        return False
+    return True

@@ -1,0 +1,177 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import expstore
+from tests.support.batches import assert_same, steps
+from tests.support.replay import (
+    Model,
+    add,
+    assert_frequencies,
+    filled,
+    stacked,
+    traffic,
+    windows_in,
+)
+
+sweep = pytest.mark.parametrize("capacity", [1, 2, 3, 5, 16, 200])
+both_ways = pytest.mark.parametrize("with_next_obs", [True, False])
+samplers = pytest.mark.parametrize("wrap", [lambda r: r, expstore.Prioritized], ids=["ring", "per"])
+
+
+def check_n_step(sampler, model, n, gamma=0.5):
+    paths = {index: path for index in model.held if (path := model.path(index, n))}
+    if not paths:
+        with pytest.raises(ValueError, match="cannot sample"):
+            sampler.sample(1, n_step=n)
+        return
+    batch = sampler.sample(40 * len(paths), n_step=n, gamma=gamma)
+    assert set(batch["ring_index"]) == set(paths)
+    expected = {
+        index: {
+            "obs": model.steps[index]["obs"],
+            "action": model.steps[index]["action"],
+            "reward": sum(gamma**k * model.steps[i]["reward"] for k, i in enumerate(path)),
+            "next_obs": model.next_obs(path[-1]),
+            "terminated": model.steps[path[-1]]["terminated"],
+            "truncated": model.steps[path[-1]]["truncated"],
+            **({"n_step_discount": gamma ** len(path)} if n > 1 else {}),
+        }
+        for index, path in paths.items()
+    }
+    table = stacked(list(expected.values()))
+    rows = np.searchsorted(list(expected), batch["ring_index"])
+    assert_same({name: batch[name] for name in table}, {k: v[rows] for k, v in table.items()})
+
+
+def check_windows(sampler, ring, model, length, pad):
+    expected = model.windows(length, pad)
+    if not expected:
+        with pytest.raises(ValueError, match="cannot sample"):
+            sampler.sample_sequences(1, length, pad=pad)
+        return
+    batch = sampler.sample_sequences(40 * len(expected), length, pad=pad)
+    assert set(windows_in(batch)) == expected
+    assert ("is_padding" in batch) == (pad is not None)
+    padding = batch.pop("is_padding", np.zeros(batch["t"].shape, bool))
+    batch.pop("importance_weight", None)
+    rows = ring.take(batch["ring_index"][~padding])
+    for name, values in batch.items():
+        assert_same(values[~padding], rows[name], name)
+        assert not values[padding].any()
+
+
+@sweep
+@both_ways
+@samplers
+@pytest.mark.parametrize("chunk", [1, 7])
+def test_samplers_agree_with_plain_python_as_the_ring_turns(capacity, with_next_obs, wrap, chunk):
+    ring, model = expstore.RingBuffer(capacity, seed=0), Model(capacity)
+    # One for each kind of batch, so that each carries what it has learnt across additions.
+    kept = [wrap(ring) for _ in range(3)]
+    pairs = list(traffic(capacity, 84, with_next_obs=with_next_obs))
+    for start in range(0, len(pairs), chunk):
+        add(ring, model, pairs[start : start + chunk])
+        check_n_step(kept[0], model, 1)
+        check_n_step(kept[0], model, 3)
+        check_windows(kept[1], ring, model, 3, None)
+        for pad in (None, "start", "end"):
+            check_windows(kept[2], ring, model, 4, pad)
+
+
+@samplers
+@pytest.mark.parametrize("episode", [7, 8, 9])
+@pytest.mark.parametrize("ends", ["terminated", "truncated"])
+def test_episodes_one_shorter_and_one_longer_than_the_capacity(wrap, episode, ends):
+    ring, model = expstore.RingBuffer(8, seed=0), Model(8)
+    sampler = wrap(ring)
+    for number in range(3 * episode):
+        step = {name: values[0] for name, values in steps(1, number).items()}
+        flags = {"terminated": False, "truncated": False, ends: number % episode == episode - 1}
+        add(ring, model, [(step | flags, 0)])
+        for length in (7, 8, 9):
+            check_n_step(sampler, model, length)
+            check_windows(sampler, ring, model, length, None)
+
+
+@both_ways
+def test_walks_follow_interleaved_episodes_across_shards(store, with_next_obs):
+    pairs, model = list(traffic(1, 150, with_next_obs=with_next_obs)), Model(150)
+    with store.writer(max_rows=1) as writer:
+        for step, stream in pairs:
+            writer.write(stacked([step]), stream=stream)
+            model.add(step, stream)
+    ring = store.ring(seed=0)
+    check_n_step(ring, model, 4)
+    for pad in (None, "start", "end"):
+        check_windows(ring, ring, model, 5, pad)
+
+
+@samplers
+@pytest.mark.parametrize("pad", [None, "start", "end"])
+@pytest.mark.parametrize("length", [2, 9])
+def test_every_window_is_equally_likely(wrap, pad, length):
+    ring, model = filled(150, traffic(2, 400, with_next_obs=False))
+    sampler, expected = wrap(ring), model.windows(length, pad)
+    # Small batches are drawn by rejection, until misses have paid for a list.
+    batches = [sampler.sample_sequences(size, length, pad=pad) for size in [3] * 300 + [20_000]]
+    for part in (batches[:-1], batches):
+        counts = Counter(window for batch in part for window in windows_in(batch))
+        assert counts.keys() <= expected
+        assert_frequencies([counts[window] for window in expected], [1] * len(expected))
+
+
+@samplers
+def test_n_step_rows_are_equally_likely_to_the_end_of_each_episode(wrap):
+    ring, _ = filled(100, traffic(3, 250))
+    drawn = wrap(ring).sample(100_000, n_step=5)["ring_index"]
+    assert_frequencies(np.bincount(drawn - 150, minlength=100), np.ones(100))
+
+
+@samplers
+def test_the_only_long_window_in_a_large_ring_is_found(wrap):
+    ring = expstore.RingBuffer(200_000, seed=0)
+    ends = np.arange(200_000) % 10 == 9
+    ends[500:540] = False
+    ring.add(steps(200_000) | {"truncated": ends})
+    assert set(wrap(ring).sample_sequences(8, 50)["ring_index"][:, 0]) == {500}
+    with pytest.raises(ValueError, match="no 51 consecutive steps"):
+        wrap(ring).sample_sequences(8, 51)
+
+
+def test_n_step_sums_each_part_of_a_reward_in_its_own_dtype():
+    ring = expstore.RingBuffer(10, seed=0)
+    ring.add({"reward": np.array([[1, 10], [2, 20], [4, 40]], "f4")})
+    out = ring.sample(50, n_step=2, gamma=0.5)
+    assert ring.sample(50, n_step=2, gamma=0.5, out=out) is out
+    assert_same(out["reward"], np.array([[2, 20], [4, 40], [4, 40]], "f4")[out["t"]])
+    assert_same(out["n_step_discount"], np.array([0.25, 0.25, 0.5], "f4")[out["t"]])
+
+
+def test_sequences_keep_nesting_and_pad_strings():
+    ring = expstore.RingBuffer(10, seed=0)
+    ring.add({"obs": {"word": ["a"], "pair": ([1], [2.0])}, "terminated": [True]})
+    batch = ring.sample_sequences(1, 2, pad="start")
+    assert batch["next_obs"]["word"].tolist() == [["", "a"]]
+    assert_same(batch["obs"]["pair"], (np.array([[0, 1]]), np.array([[0, 2.0]])))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda ring: ring.sample(1, n_step=0), "n_step"),
+        (lambda ring: ring.sample(1, n_step=2, gamma=1.5), "gamma"),
+        (lambda ring: ring.sample(1, n_step=2, gamma=float("nan")), "gamma"),
+        (lambda ring: ring.sample(1, n_step=2), "'reward' is int8"),
+        (lambda ring: ring.sample_sequences(1, 0), "length"),
+        (lambda ring: ring.sample_sequences(1, 2, pad=True), "pad"),
+        (lambda ring: ring.sample_sequences(1, 2, pad="end"), "adds a column 'is_padding'"),
+        (lambda ring: ring.sample(10**14), "memory"),
+    ],
+)
+def test_bad_requests_are_named(call, message):
+    ring = expstore.RingBuffer(10, dtypes={"reward": "int8"})
+    ring.add({"reward": [1, 2, 3], "is_padding": [0, 0, 0]})
+    with pytest.raises(expstore.ExpstoreError, match=message):
+        call(ring)
