@@ -21,11 +21,11 @@ from expstore.schema.successors import without_implied_finals
 from expstore.storage.parallel import fetch_ahead
 
 _MOST_LANES = 16
-# Each lane holds a shard and one decoded block of it. Together they may take this much, or as
-# much as the ring's rows if that is more.
-_LANES_BYTES = 256 * 2**20
+# Each lane holds a shard and one decoded block of it. Together they may take as much as the
+# capacity's raw rows, within these bounds.
+_LEAST_BYTES, _MOST_BYTES = 128 * 2**20, 2**30
 _BLOCK_BYTES = 64 * 2**20
-_PIECE_BYTES = 4 * 2**20
+_PIECE_BYTES = 2 * 2**20
 
 
 class _Part(NamedTuple):
@@ -52,7 +52,9 @@ class Stretch:
         row_bytes = sum(c.row_bytes for c in self.stored if c.path[0] != "final_obs")
         self.piece_rows = max(1, _PIECE_BYTES // row_bytes)
         held = (s.file.size + min(s.file.rows * row_bytes, _BLOCK_BYTES) for s in selection.shards)
-        affordable = max(_LANES_BYTES, capacity * row_bytes) // max(held, default=1)
+        affordable = min(max(capacity * row_bytes, _LEAST_BYTES), _MOST_BYTES) // max(
+            held, default=1
+        )
         # More lanes than shards would decode the same small blocks over and over.
         useful = max(len(self._counts), selection.rows * row_bytes // _BLOCK_BYTES) // ranks + 1
         self.lanes = min(_MOST_LANES, max(2, affordable), useful)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+import os
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from expstore.errors import ArgumentError
+from expstore.errors import ArgumentError, TooLargeError
 from expstore.replay.kernels import gather as sources
 from expstore.replay.kernels.frames import paint
 from expstore.replay.kernels.gather import FROM_FACTS, FROM_LAST, FROM_NEXT, FROM_ROW, gather
@@ -27,6 +28,7 @@ _FACTS = {
     IS_PADDING.name: sources.IS_PADDING,
 }
 _ALIGNMENT = 64
+_MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 # From about this size the allocator maps fresh pages, whose faults cost more than the copy.
 _REUSED_BYTES = 64 * 2**10
 _REUSED_BUFFERS = 4
@@ -56,6 +58,11 @@ class Outputs:
         starts = [self._place(column, shape) for column in columns]
         for column in extra:
             self._place(column, shape[:1])
+        if self._nbytes > _MEMORY_BYTES:
+            raise TooLargeError(
+                f"a batch of {count:,} steps takes {self._nbytes:,} bytes, which is more than "
+                "this machine's memory; ask for fewer steps or columns"
+            )
         self._buffers: list[Array] | None = [] if self._nbytes >= _REUSED_BYTES else None
 
         self._gathered: list[str] = []

@@ -45,6 +45,8 @@ class RingFile:
     def load(self, contents: Contents) -> bool:
         """Map the file into empty contents. False if there is none, or it is a stale cache."""
         if self._identity is None:
+            with self._errors("write"):
+                os.makedirs(self.directory, exist_ok=True)
             return False
         with self._errors("read"):
             if not stat.S_ISREG(os.stat(self.path).st_mode):
@@ -80,7 +82,6 @@ class RingFile:
         with self._errors("write"):
             if self._magic == _POOL and self._identify() != self._identity:
                 raise UsageError(f"{self.path} was replaced by another ring, so it is left alone")
-            os.makedirs(self.directory, exist_ok=True)
             partial = f"{self.path}.{uuid.uuid4().hex[:8]}.partial"
             try:
                 with open(partial, "x+b") as file:
@@ -154,7 +155,7 @@ def _description(file: BinaryIO) -> Any:
     """None if it is damaged."""
     end = file.seek(-_FOOTER.size, os.SEEK_END)
     size, checksum = _FOOTER.unpack(file.read())
-    if size > end or not _is_sound(file, end - size, size, checksum):
+    if not 0 < size <= end or not _is_sound(file, end - size, size, checksum):
         return None
     file.seek(end - size)
     return json.loads(file.read(size))

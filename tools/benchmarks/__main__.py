@@ -4,7 +4,7 @@ import os
 import platform
 from importlib.metadata import version
 
-BENCHMARKS = ("sampling", "disk", "recording", "growth", "memory")
+BENCHMARKS = ("sampling", "samplers", "pixels", "adding", "disk", "recording", "growth", "memory")
 PACKAGES = ("expstore", "numpy", "pyarrow", "gymnasium", "cpprb", "stable-baselines3", "torchrl")
 
 

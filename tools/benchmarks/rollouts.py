@@ -1,5 +1,6 @@
 """Real rollouts with random actions, as plain arrays that owe nothing to expstore."""
 
+from collections.abc import Callable
 from typing import Any
 
 import ale_py
@@ -20,15 +21,27 @@ def atari_env(game: str) -> gym.Env[Any, Any]:
 
 
 def mujoco(id: str, steps: int) -> Transitions:
-    """In float32. Cached, since a million steps take minutes to simulate."""
-    path = WORK / f"{id}-{steps}.npz"
-    if not path.exists():
+    """In float32."""
+
+    def make() -> Transitions:
         made = roll_out(gym.make(id), steps)
-        WORK.mkdir(exist_ok=True)
-        narrow = {
+        return {
             name: a.astype(np.float32) if a.dtype.kind == "f" else a for name, a in made.items()
         }
-        np.savez(path.with_suffix(".part.npz"), **narrow)
+
+    return _cached(f"{id}-{steps}", make, np.savez)
+
+
+def atari(game: str, steps: int) -> Transitions:
+    return _cached(f"{game}-{steps}", lambda: roll_out(atari_env(game), steps), np.savez_compressed)
+
+
+def _cached(name: str, make: Callable[[], Transitions], save: Callable[..., None]) -> Transitions:
+    """Simulating takes minutes."""
+    path = WORK / f"{name}.npz"
+    if not path.exists():
+        WORK.mkdir(exist_ok=True)
+        save(path.with_suffix(".part.npz"), **make())
         path.with_suffix(".part.npz").rename(path)
     return dict(np.load(path))
 

@@ -21,7 +21,7 @@ def main() -> None:
     parser.add_argument(
         "--delay", type=float, default=0.03, help="seconds per request in that race"
     )
-    parser.add_argument("--limit", type=float, default=1800, help="seconds before a trial gives up")
+    parser.add_argument("--limit", type=float, default=3600, help="seconds before a trial gives up")
     parser.add_argument("--only", choices=["local", "minio"])
     parser.add_argument("--seed", type=int, default=0, help="of who is killed when")
     arguments = parser.parse_args()

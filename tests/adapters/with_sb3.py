@@ -1,0 +1,64 @@
+import gymnasium as gym
+import numpy as np
+import torch
+from stable_baselines3 import DQN, SAC
+from stable_baselines3.common import buffers
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
+
+from expstore.adapters.sb3 import ReplayBuffer
+
+
+def train_all(path):
+    short = {"env_kwargs": {"max_episode_steps": 12}}
+    train(path, DQN, make_vec_env("CartPole-v1", 2, **short), buffers.ReplayBuffer)
+    train(path, DQN, make_vec_env("CartPole-v1", wrapper_class=as_dict), buffers.DictReplayBuffer)
+    train(path, SAC, VecNormalize(make_vec_env("Pendulum-v1", 2)), buffers.ReplayBuffer)
+    train(path, SAC, make_vec_env("Pendulum-v1", **short), buffers.NStepReplayBuffer, n_steps=3)
+
+
+def train(path, algorithm, env, reference, **options):
+    model = algorithm(
+        "MultiInputPolicy" if reference is buffers.DictReplayBuffer else "MlpPolicy",
+        env,
+        buffer_size=60,
+        learning_starts=70,
+        batch_size=8,
+        seed=0,
+        replay_buffer_class=ReplayBuffer,
+        replay_buffer_kwargs=options,
+    )
+    ours = model.replay_buffer
+    theirs = reference(60, env.observation_space, env.action_space, n_envs=env.num_envs, **options)
+    ours.add = lambda *step: [theirs.add(*step), ReplayBuffer.add(ours, *step)]
+    before = model.policy.parameters_to_vector()
+    model.learn(100)
+    del ours.add
+    assert (before != model.policy.parameters_to_vector()).any()
+
+    model.save_replay_buffer(path)
+    model.load_replay_buffer(path)
+    assert model.replay_buffer.size() == theirs.size()
+    actual, expected = (
+        tensors(buffer.sample(1500, model.get_vec_normalize_env()))
+        for buffer in (model.replay_buffer, theirs)
+    )
+    assert [(t.dtype, t.shape) for t in actual] == [(t.dtype, t.shape) for t in expected]
+    rows = (torch.cat([tensor.double() for tensor in side], 1) for side in (actual, expected))
+    is_same = torch.cdist(*rows, p=np.inf) < 1e-4
+    assert is_same.any(0).all()
+    assert is_same.any(1).all()
+
+
+def as_dict(env):
+    space = gym.spaces.Dict({"a/x": env.observation_space, "side": gym.spaces.Discrete(2)})
+    return gym.wrappers.TransformObservation(
+        env, lambda obs: {"a/x": obs, "side": int(obs[0] > 0)}, space
+    )
+
+
+def tensors(samples):
+    found = []
+    for part in samples:
+        found += [part[key] for key in sorted(part)] if isinstance(part, dict) else [part]
+    return [tensor for tensor in found if tensor is not None]

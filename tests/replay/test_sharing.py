@@ -1,0 +1,280 @@
+import os
+import pickle
+import resource
+import signal
+import threading
+
+import numpy as np
+import polars as pl
+import pytest
+
+import expstore
+from expstore.errors import DamageError
+from expstore.storage.files import File
+from tests.support.batches import assert_holds, assert_same, run_python, steps
+
+
+def pictured(count, start=0):
+    """Steps whose picture is their number, all over."""
+    numbers = np.arange(start, start + count + 1, dtype="u2")
+    pictures = np.broadcast_to(numbers[:, None, None], (count + 1, 32, 32))
+    given = steps(count, start)
+    return given | {
+        "obs": {"x": given["obs"], "picture": pictures[:-1]},
+        "next_obs": {"x": given["next_obs"], "picture": pictures[1:]},
+    }
+
+
+@pytest.fixture
+def hundred(store):
+    with store.writer(max_rows=40) as writer:
+        writer.write(pictured(100))
+    return store
+
+
+@pytest.fixture
+def shard_reads(monkeypatch):
+    reads, read = [], File.read
+
+    def counted(file, folder):
+        reads.extend([file.path] * file.path.startswith("steps"))
+        return read(file, folder)
+
+    monkeypatch.setattr(File, "read", counted)
+    return reads
+
+
+def test_no_row_is_torn_while_another_thread_adds():
+    ring = expstore.RingBuffer(16)
+    ring.add(pictured(4))
+    prioritized = expstore.Prioritized(ring)
+
+    def add():
+        for start in range(4, 3000, 4):
+            ring.add(pictured(3, start))
+            last = pictured(1, start + 3)
+            ring.add_step(
+                {
+                    k: {n: a[0] for n, a in v.items()} if "obs" in k else v[0]
+                    for k, v in last.items()
+                }
+            )
+
+    adder = threading.Thread(target=add)
+    adder.start()
+    seen = set()
+    while adder.is_alive():
+        for batch in (ring.sample(64), prioritized.sample_sequences(8, 3)):
+            number = batch["ring_index"]
+            assert (batch["reward"] == number).all()
+            assert (batch["obs"]["picture"] == number[..., None, None]).all()
+            assert (batch["next_obs"]["picture"] == number[..., None, None] + 1).all()
+            prioritized.update(number, 2.0)
+            seen.add(number.max())
+    assert len(seen) > 5
+    assert_holds(ring.all(), pictured(16, 2984))
+
+
+WORKERS = """
+import multiprocessing, os, sys, expstore, polars as pl
+from tests.support.batches import assert_holds, steps
+
+def files(ring):
+    return [os.fstat(table.extent.file.descriptor).st_ino for table in ring._rows.tables]
+
+def look(ring):
+    return files(ring), ring.all()["reward"].tolist(), ring.sample(20)["ring_index"].tolist()
+
+def work(ring, moved_on, results):
+    moved_on.wait()
+    seen = look(ring)
+    ring.add(steps(3, 500))
+    results.put((*seen, ring.last(4)["reward"].tolist()))
+
+if __name__ == "__main__":
+    context = multiprocessing.get_context(sys.argv[1])
+    ring = expstore.RingBuffer(100, seed=0)
+    ring.add(steps(100))
+    moved_on, results, own = context.Event(), context.SimpleQueue(), look(ring)
+    for _ in range(2):
+        context.Process(target=work, args=(ring, moved_on, results)).start()
+    with context.Pool(1) as pool:
+        pooled = pool.map(look, [ring, ring], chunksize=1)
+    ring.add(steps(100, 100))
+    moved_on.set()
+    first, second = results.get(), results.get()
+    everyone = [own, first, second, *pooled]
+    assert all(seen[:2] == own[:2] for seen in everyone)
+    assert len({tuple(seen[2]) for seen in everyone}) == 5
+    assert first[3] == second[3] == [99, 500, 501, 502]
+    assert_holds(ring.all(), steps(100, 100))
+    print("shared")
+"""
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_workers_map_one_copy_and_draw_their_own_batches(tmp_path, method):
+    (tmp_path / "workers.py").write_text(WORKERS)
+    code = "import runpy, sys; runpy.run_path(sys.argv.pop(), run_name='__main__')"
+    assert run_python(code, method, tmp_path / "workers.py").stdout == "shared\n"
+
+
+def test_a_pickled_ring_goes_on_following_its_selection(hundred):
+    ring = hundred.where(pl.col("episode_length") > 5).ring(columns=lambda name: "obs" in name)
+    with hundred.writer() as writer:
+        writer.write_episode(pictured(3, 100))
+        writer.write_episode(pictured(6, 200))
+    copy = pickle.loads(pickle.dumps(ring))
+    assert (copy.refresh(), copy.refresh(), ring.refresh()) == (6, 0, 6)
+    assert_same(copy.all(), ring.all())
+
+
+def test_a_path_is_reopened_without_reading_a_shard(store, tmp_path, shard_reads):
+    path = tmp_path / "rings" / "a ring"
+    with store.writer(max_rows=40) as writer:
+        writer.write(pictured(100))
+        writer.flush()
+        built = store.ring(70, path=path, seed=0)
+        shard_reads.clear()
+        reopened, written = store.ring(70, path=str(path), seed=0), path.read_bytes()
+        assert not shard_reads
+        assert_same(reopened.sample(50, n_step=2), built.sample(50, n_step=2))
+        writer.write(pictured(20, 100))
+    assert reopened.refresh() == 20
+    assert_holds(reopened.all(), pictured(70, 50))
+    assert reopened.sample_sequences(1, 70)["t"][0, 0] == 50
+    assert_holds(built.all(), pictured(70, 30))
+    assert path.read_bytes() == written
+    assert os.listdir(path.parent) == ["a ring"]
+
+
+@pytest.mark.parametrize(
+    "options", [{"capacity": 5}, {"columns": "reward"}, {"dtypes": {"reward": "float32"}}, {}]
+)
+def test_a_stale_path_is_rebuilt_under_those_who_map_it(hundred, tmp_path, options):
+    old = hundred.ring(path=tmp_path / "ring")
+    if not options:
+        with hundred.writer() as writer:
+            writer.write(pictured(3))
+    assert_same(
+        hundred.ring(path=tmp_path / "ring", **options).all(), hundred.ring(**options).all()
+    )
+    assert_holds(old.all(), pictured(100))
+
+
+def test_an_empty_dataset_may_have_a_path(store, tmp_path):
+    store.ring(path=tmp_path / "ring")
+    ring = store.ring(path=tmp_path / "ring")
+    with store.writer() as writer:
+        writer.write(steps(3))
+    assert ring.refresh() == 3
+
+
+@pytest.mark.parametrize("damage", ["cut", "table", "description", "footer"])
+def test_a_damaged_file_never_reaches_a_batch(hundred, tmp_path, damage):
+    pool = expstore.RingBuffer(100, path=tmp_path / "pool")
+    pool.load(hundred)
+    pool.flush()
+    hundred.ring(path=tmp_path / "cache")
+    for name in ("pool", "cache"):
+        data = bytearray((tmp_path / name).read_bytes())
+        data[{"table": 2**16 + 9, "description": -30}.get(damage, -7)] ^= 1
+        (tmp_path / name).write_bytes(data[:70_000] if damage == "cut" else data)
+    assert_holds(hundred.ring(path=tmp_path / "cache").all(), pictured(100))
+    with pytest.raises(DamageError, match="pool is damaged"):
+        expstore.RingBuffer(100, path=tmp_path / "pool")
+
+
+def test_a_path_that_holds_anything_else_is_refused_and_left_alone(hundred, tmp_path):
+    (tmp_path / "notes").write_text("mine")
+    expstore.RingBuffer(5, path=tmp_path / "pool").add(steps(2))
+    hundred.ring(path=tmp_path / "cache")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir() if path.is_file()}
+    for make, name, found in [
+        (hundred.ring, "notes", "not a ring"),
+        (hundred.ring, "", "not a ring"),
+        (hundred.ring, "pool", "a stand-alone ring"),
+        (expstore.RingBuffer, "notes", "not a ring"),
+        (expstore.RingBuffer, "cache", "a dataset's ring"),
+        (expstore.RingBuffer, "pool", "a ring of capacity 5"),
+    ]:
+        with pytest.raises(ValueError, match=found):
+            make(9, path=tmp_path / name)
+    assert {path: path.read_bytes() for path in before} == before
+    with pytest.raises(ValueError, match="local file"):
+        hundred.ring(path="s3://bucket/ring")
+
+
+@pytest.mark.parametrize(("ending", "rows"), [("pass", 30), ("os.kill(os.getpid(), 9)", 20)])
+def test_a_pool_comes_back_from_its_path_after_an_exit_or_as_of_its_flush(tmp_path, ending, rows):
+    code = f"""
+        import os, sys, expstore
+        from tests.replay.test_sharing import pictured
+        ring = expstore.RingBuffer(25, path=sys.argv[1])
+        ring.add(pictured(20))
+        ring.flush()
+        ring.add(pictured(10, 20))
+        {ending}
+    """
+    result = run_python(code, tmp_path / "pool", check=False)
+    assert not result.stderr
+    ring = expstore.RingBuffer(25, path=tmp_path / "pool")
+    ring.add(pictured(10, rows))
+    assert_holds(ring.all(), pictured(25, rows - 15))
+    assert ring.last(11)["t"].tolist() == [rows - 1, *range(10)]
+
+
+def test_two_pools_on_one_path_do_not_overwrite_each_other(tmp_path, caplog):
+    first, second = (expstore.RingBuffer(9, path=tmp_path / "pool") for _ in range(2))
+    first.add(steps(2))
+    second.add(steps(3))
+    first.flush()
+    with pytest.raises(RuntimeError, match="replaced by another ring"):
+        second.flush()
+    del second
+    assert "NOT written" in caplog.text
+    assert len(expstore.RingBuffer(9, path=tmp_path / "pool")) == 2
+
+
+@pytest.fixture
+def limit_files():
+    """Past the limit the system refuses to grow a file, as it does on a full disk."""
+    limits, handler = (
+        resource.getrlimit(resource.RLIMIT_FSIZE),
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN),
+    )
+    yield lambda size: resource.setrlimit(resource.RLIMIT_FSIZE, (size or limits[0], limits[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    signal.signal(signal.SIGXFSZ, handler)
+
+
+@pytest.mark.parametrize("size", [500, 2000], ids=["rows", "pictures"])
+def test_a_full_disk_is_an_error_that_leaves_the_ring_sound(store, limit_files, size):
+    noise = np.random.default_rng(0).integers(256, size=(3000, 1, size), dtype="u1")
+    with store.writer(max_rows=100) as writer:
+        writer.write({"obs": noise[:100]})
+        writer.flush()
+        follower, pool = store.ring(4000), expstore.RingBuffer(None)
+        writer.write({"obs": noise[100:]})
+    pool.add_step({"obs": noise[0]})
+    pool.add_step({"obs": noise[1]})
+
+    limit_files(2**20)
+    with pytest.raises(OSError, match="cannot make a ring file"):
+        follower.refresh()
+    with pytest.raises(OSError, match="cannot make a ring file"):
+        list(map(pool.add_step, ({"obs": obs} for obs in noise[2:])))
+    limit_files(None)
+
+    assert_same(pool.all()["obs"], noise[: len(pool)])
+    pool.add({"obs": noise[len(pool) :]})
+    follower.refresh()
+    for ring in (pool, follower):
+        assert_same(ring.all()["obs"], noise)
+
+
+def test_a_ring_too_large_for_the_disk_is_refused_before_it_is_filled():
+    ring = expstore.RingBuffer(None)
+    with pytest.raises(OSError, match="No space left"):
+        ring.add({"obs": np.broadcast_to(np.uint8(0), (2**26, 2**24))})
+    assert not len(ring)
