@@ -43,10 +43,13 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         )
         self.handle_timeout_termination = handle_timeout_termination
         self.n_steps, self.gamma = whole_number("n_steps", n_steps), fraction("gamma", gamma)
+        # With `optimize_memory_usage` the algorithm marks a reset here. `add` sees it for itself.
+        self.dones: dict[int, bool] = {}
         self.reset()
 
     def reset(self) -> None:
         super().reset()
+        self._expected: list[bytes | None] = [None] * self.n_envs
         action = self._maybe_cast_dtype(self.action_space.dtype)
         self.ring = RingBuffer(
             self.buffer_size * self.n_envs,
@@ -74,7 +77,10 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
                 "terminated": bool(done[env]) and not timed_out,
                 "truncated": timed_out,
             }
+            if _bits(step["obs"]) != self._expected[env]:
+                self.ring.end(env)  # It was reset, as by a second `learn`.
             self.ring.add_step(step, stream=env)
+            self._expected[env] = _bits(step["next_obs"])
         self.pos: int = (self.pos + 1) % self.buffer_size
         self.full: bool = self.full or self.pos == 0
 
@@ -104,6 +110,10 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
 
     def _tensor(self, array: Array) -> Any:
         return self.to_torch(array, copy=False)
+
+
+def _bits(obs: Any) -> bytes:
+    return b"".join(map(_bits, obs.values())) if isinstance(obs, dict) else bytes(obs.tobytes())
 
 
 def _of_env(obs: Any, env: int) -> Any:

@@ -5,6 +5,7 @@ They yield whole batches, so give the loader `batch_size=None`. It turns the arr
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator
 from functools import partial
 from itertools import count
@@ -13,11 +14,11 @@ from typing import TYPE_CHECKING, Any
 from expstore.arguments import whole_number
 from expstore.dataset.dataset import Dataset
 from expstore.errors import ArgumentError, require
+from expstore.replay.mixture import Sampler
 from expstore.schema.nesting import Batch
 from expstore.store import open
 
 if TYPE_CHECKING:
-    from expstore.replay.mixture import Sampler
     from expstore.storage.locations import Location
 
 data: Any = require("torch.utils.data", extra="torch")
@@ -36,7 +37,11 @@ class SampledBatches(data.IterableDataset):  # type: ignore[misc]
     def __init__(
         self, sampler: Sampler, batch_size: int, *, batches: int | None = None, **options: Any
     ) -> None:
+        if not isinstance(sampler, Sampler):
+            raise ArgumentError(f"expected a ring, such as dataset.ring(); got {sampler!r}")
         method = sampler.sample_sequences if "length" in options else sampler.sample
+        if unknown := options.keys() - inspect.signature(method).parameters.keys():
+            raise ArgumentError(f"{method.__name__} has no option {unknown.pop()!r}")
         self._draw = partial(method, whole_number("batch_size", batch_size), **options)
         self._batches = None if batches is None else whole_number("batches", batches, least=0)
 

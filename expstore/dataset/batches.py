@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Iterator, Mapping
 from concurrent.futures import CancelledError, Future
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from expstore.arguments import whole_number
 from expstore.dataset.lanes import Reader, Stretch
 from expstore.dataset.projection import Projection
 from expstore.dataset.selection import Selection
-from expstore.errors import ArgumentError
+from expstore.errors import ArgumentError, UsageError
 from expstore.replay.shuffled import Shuffled
 from expstore.replay.source import Delivery
 from expstore.schema.block import Block
@@ -124,6 +124,9 @@ class Batches:
         if load >= max(self._schedule.loads, 1):
             raise ArgumentError(f"this state is from beyond the end of an epoch: {state!r}")
         self._load, self._taken = _Load(epoch, load), taken
+
+    def __reduce__(self) -> NoReturn:
+        raise UsageError("batches do not pickle; keep their state_dict(), and make them again")
 
     def _ring(self, load: _Load) -> Shuffled:
         if self._held is None or self._held[0] != load:

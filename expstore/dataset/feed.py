@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from expstore.dataset.jumps import Finals, find_jumps
 from expstore.dataset.projection import Projection
 from expstore.dataset.selection import Selection, overlapping
 from expstore.dataset.transitions import stored_columns
-from expstore.replay.source import Delivery
+from expstore.replay.source import JUMPS, Delivery
 from expstore.schema.block import Block
-from expstore.schema.columns import EPISODE, T
+from expstore.schema.columns import BUILT_IN, HAS_NEXT
 from expstore.storage.entry import Shard
 from expstore.storage.log import Log
 from expstore.storage.state import State
@@ -38,6 +39,8 @@ class Feed:
         self._settled: Selection | None = None
         # Every episode that was ever selected, and how many of its steps the ring has had.
         self._ids, self._steps = first.ids, np.zeros_like(first.stop)
+        self._finals = Finals()
+        self._ignored: frozenset[range] = frozenset()
 
     def __getstate__(self) -> Mapping[str, Any]:
         """Most workers only sample, so the store is opened again by their first refresh."""
@@ -61,6 +64,10 @@ class Feed:
         ends_run = np.append(episode[1:] != episode[:-1], True)
         at = np.minimum(np.searchsorted(self._ids, episode[ends_run]), len(self._ids) - 1)
         np.maximum.at(self._steps, at, block["t"][ends_run] + 1)
+
+    def ignore(self, uri: str, episodes: Iterable[range]) -> None:
+        if uri == self._log[0].uri:
+            self._ignored |= set(episodes)
 
     def fingerprint(self) -> str:
         selected = self._current(refresh=False)
@@ -88,6 +95,8 @@ class Feed:
         before = self._settled
         steps = self._steps[np.searchsorted(self._ids, now.ids)]
         grown = now.stop > steps
+        for ids in self._ignored:
+            grown &= (now.ids < ids.start) | (now.ids >= ids.stop)
         shards = now.state.shards
         if before is not None:
             # Only an episode that a filter lets in late, say once it ends, needs older shards.
@@ -103,13 +112,22 @@ class Feed:
 
     def _blocks(self, pending: Selection, projection: Projection, rows: int) -> Iterator[Block]:
         """The last `rows` of the pending selection."""
-        columns = stored_columns(pending.state.schema, [EPISODE, T, *projection.columns])
+        schema = pending.state.schema
+        # Whatever is held, the whole observation is read: sequences must not cross its jumps.
+        columns = stored_columns(schema, [*BUILT_IN, *projection.columns, HAS_NEXT])
+        held = {column.source for column in projection.columns}
+        unseen = [column.name for column in schema.observations() if column.name not in held]
         shards, surplus = _last_shards(pending, rows) if rows < pending.rows else (None, 0)
         for block in pending.blocks(columns, verify=True, shards=shards):
             skipped = min(surplus, block.rows)
             surplus -= skipped
             if skipped < block.rows:
-                yield projection.for_ring(block.slice(skipped, block.rows), columns)
+                block, finals = block.slice(skipped, block.rows), self._finals
+                dense = projection.for_ring(block, columns)
+                if unseen:
+                    dense.values[JUMPS], finals = find_jumps(block, unseen, finals)
+                yield dense
+                self._finals = finals
         self._settle(pending)
 
     def _settle(self, delivered: Selection) -> None:

@@ -106,7 +106,7 @@ class Reader:
             self._position = reached
 
     def _for_ring(self, block: Block) -> Block:
-        if "has_next" in block.values:
+        if any(column.path[0] == "next_obs" for column in self._stretch.projection.columns):
             block = block.filter(block["has_next"])
         if not block.rows:
             return block

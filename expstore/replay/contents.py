@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
-from expstore.errors import UnsupportedError
+from expstore.errors import UnsupportedError, UsageError
 from expstore.replay.intake import Intake
 from expstore.replay.mapped import Extent
 from expstore.replay.rows import Rows, Tails
@@ -18,17 +19,26 @@ LAYOUT_VERSION = 1
 
 
 class Contents:
-    """Whoever reads or changes any part holds `lock`."""
+    """Whoever reads or changes any part holds `lock`.
+
+    A signal handler may take it again, as to write a checkpoint. So between any two of Python's
+    instructions the rows are whole, and the handler must not change them.
+    """
 
     def __init__(
         self, capacity: int | None, dtypes: Mapping[str, Any] | None, directory: str | None
     ) -> None:
-        self.capacity, self.lock = capacity, threading.Lock()
+        self.capacity, self.lock = capacity, threading.RLock()
         self.rows = Rows(capacity, directory)
         self.intake = Intake(self.rows, dtypes)
         self.unsaved = Unsaved()
         # Of the episodes in the store that it follows.
         self.followed = Tails()
+
+    def to_change(self) -> AbstractContextManager[object]:
+        if self.lock._is_owned():  # type: ignore[attr-defined]
+            raise UsageError("a signal handler may read or save a ring in use, but not change it")
+        return self.lock
 
     def describe(self) -> dict[str, Any]:
         """Plain data, which with the bytes of `rows.filled()` is all that `restore` needs."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from expstore.arguments import whole_number
 from expstore.errors import ArgumentError, SchemaError
+from expstore.interrupts import uninterrupted
 from expstore.replay.layout import Layout
 from expstore.replay.rows import Rows, Tails
 from expstore.replay.step_form import StepForm
@@ -53,12 +54,13 @@ class Intake:
         if not incoming.rows:
             return
         new = incoming.new_columns(self._schema, self.declared)
-        if new and self._rows.stop:
+        unknown = [name for name in incoming.given if name not in self._rows.layout.columns]
+        if unknown and self._rows.stop:
             raise SchemaError(
-                f"the ring has no column {new[0].name!r}; "
-                "call add_field first, so that the earlier rows get a default"
+                f"the ring has no column {unknown[0]!r}; leave it out, or call add_field first so "
+                "that the earlier rows get a default"
             )
-        self._check_complete(incoming.names)
+        self._check_complete(incoming.given)
         if not self._rows.stop:
             readable = self._schema.extended(new).readable
             for name in self.declared:
@@ -113,7 +115,7 @@ class Intake:
             declared_dtypes({name: dtype})[name],
             tuple(whole_number("each size in shape", size) for size in sizes),
         )
-        if name in self._schema:
+        if name in self._rows.layout.fields or name in _OPTIONAL:
             raise SchemaError(f"the ring already has a column {name!r}")
         self._schema.extended([column])
         if type(default) is int and default == 0:
@@ -124,8 +126,7 @@ class Intake:
         held = self._rows.layout.columns
         readable = self._schema.extended([column]).readable.values()
         if self._rows.stop:
-            has_next = any(c.path[0] == "next_obs" for c in held.values()) or "has_next" not in held
-            added = [c for c in readable if c.source == name and (has_next or c == column)]
+            added = [c for c in readable if c.source == name]
             self._rows.widen([*held.values(), *added], name, value)
             self._reconsider()
         else:
@@ -186,8 +187,9 @@ class Intake:
         return column if dtype is None else replace(column, dtype=dtype)
 
     def _define(self, columns: Iterable[Column]) -> None:
-        self._rows.define(Layout(list(columns)))
-        self._reconsider()
+        with uninterrupted():
+            self._rows.define(Layout(list(columns)))
+            self._reconsider()
 
     def _reconsider(self) -> None:
         self._schema = Schema(

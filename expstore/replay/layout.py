@@ -28,6 +28,8 @@ def planes_of(column: Column) -> Planes | None:
     """None for what is no picture. Cutting where there is no stack costs only a few bytes."""
     if column.is_string or len(column.shape) < 2 or column.row_bytes < _SMALLEST_FRAME:
         return None
+    if column.path[0] == "reward":
+        return None  # Kernels sum it where it lies.
     axes = [size for size in column.shape if size > 1]
     most = min(_MOST_PLANES, column.row_bytes // _SMALLEST_FRAME)
     if len(axes) > 1 and axes[0] <= most and (len(axes) > 3 or axes[0] <= axes[-1]):

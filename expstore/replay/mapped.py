@@ -64,6 +64,9 @@ class MappedRows:
             self.reserve(len(contents))
             self.array[:] = contents
 
+    def is_ready(self, rows: int) -> bool:
+        return rows <= len(self) and not self.is_shared
+
     def reserve(self, rows: int, limit: int = sys.maxsize) -> None:
         """Be ready to write `rows`, growing to at most `limit`. This may change `address`."""
         rows = min(limit, max(rows, len(self) * 5 // 4)) if rows > len(self) else len(self)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
@@ -37,9 +38,9 @@ class Mixture:
                 f"samplers; got {parts!r}"
             )
         weights = [magnitude("a weight", weight) for _, weight in pairs]
-        if not (total := sum(weights)):
+        if not (largest := max(weights)):
             raise ArgumentError("a mixture needs a weight above 0")
-        shares = [Fraction(w / total).limit_denominator(_LARGEST_DENOMINATOR) for w in weights]
+        shares = [Fraction(w / largest).limit_denominator(_LARGEST_DENOMINATOR) for w in weights]
         scale = math.lcm(*(share.denominator for share in shares))
         self._samplers = [sampler for sampler, _ in pairs]
         self._weights = [int(share * scale) for share in shares]
@@ -83,6 +84,7 @@ class Mixture:
             if weight:
                 extra = {} if isinstance(sampler, RingBuffer) else {"beta": beta}
                 # One with no row in this batch still has a say in its columns.
+                sampler = sampler if count else _aside(sampler)
                 batch = getattr(sampler, method)(count or 1, columns=columns, **options, **extra)
                 if isinstance(sampler, Mixture):
                     del batch["source"]
@@ -113,6 +115,14 @@ class Mixture:
 
 
 Sampler = RingBuffer | Prioritized | Mixture
+
+
+def _aside(sampler: Sampler) -> Sampler:
+    """The same, but draws from it count towards no share."""
+    if isinstance(sampler, Mixture):
+        sampler = copy.copy(sampler)
+        sampler._samplers = list(map(_aside, sampler._samplers))
+    return sampler
 
 
 def _is_part(pair: Any) -> bool:

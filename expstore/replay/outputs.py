@@ -34,6 +34,14 @@ _REUSED_BYTES = 64 * 2**10
 _REUSED_BUFFERS = 4
 
 
+def check_fits(steps: int, size: int) -> None:
+    if size > _MEMORY_BYTES:
+        raise TooLargeError(
+            f"a batch of {steps:,} steps takes {size:,} bytes, which is more than this machine's "
+            "memory; ask for fewer steps or columns"
+        )
+
+
 class Outputs:
     """A plan for batches of `columns` with this leading `shape`, each views of one buffer.
 
@@ -58,11 +66,7 @@ class Outputs:
         starts = [self._place(column, shape) for column in columns]
         for column in extra:
             self._place(column, shape[:1])
-        if self._nbytes > _MEMORY_BYTES:
-            raise TooLargeError(
-                f"a batch of {count:,} steps takes {self._nbytes:,} bytes, which is more than "
-                "this machine's memory; ask for fewer steps or columns"
-            )
+        check_fits(count, self._nbytes)
         self._buffers: list[Array] | None = [] if self._nbytes >= _REUSED_BYTES else None
 
         self._gathered: list[str] = []

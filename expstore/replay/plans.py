@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from expstore.errors import ArgumentError, NotHeldError, SchemaError
 from expstore.replay.kernels import walks
-from expstore.replay.outputs import IS_PADDING, Flat, Outputs
+from expstore.replay.outputs import IS_PADDING, Flat, Outputs, check_fits
 from expstore.replay.rows import Rows
 from expstore.schema.casting import as_value
 from expstore.schema.columns import DTYPES, EPISODE, RING_INDEX, Array, Column, Columns, T, select
@@ -97,6 +97,7 @@ class NSteps(Steps):
                 )
         dtype = self._rewards[0].dtype if self._rewards else DTYPES["float32"]
         self._plan(rows, (size,), columns, [Column(("n_step_discount",), dtype), *extra])
+        check_fits(size * n, size * n * 8)
         self._paths, self._lasts = np.empty((size, n), np.int64), np.empty(size, np.int64)
         self._discounts = np.empty(size)
         self.gamma = 1.0

@@ -17,6 +17,7 @@ from numpy.typing import ArrayLike, DTypeLike
 import expstore
 from expstore.arguments import whole_number
 from expstore.errors import UsageError
+from expstore.interrupts import uninterrupted
 from expstore.replay import transfers
 from expstore.replay.contents import Contents
 from expstore.replay.plans import Pad, Steps, checked_indices, read
@@ -74,8 +75,7 @@ class RingBuffer:
         # Held through whole transfers to and from stores, and taken before the contents' lock.
         self._transferring = threading.RLock()
         if self._file:
-            if not self._file.load(self._contents):
-                self._file.save(self._contents)
+            self._file.open_pool(self._contents)
             weakref.finalize(self, self._file.save_at_end, self._contents)
         watch_forks(self)
 
@@ -98,27 +98,27 @@ class RingBuffer:
         """Append a copy of a batch of any size. It and `stream` are as in `Writer.write`.
 
         The first rows choose the columns. Raises `SchemaError`, adding nothing, if later ones
-        differ, and `StorageError` if the disk is full.
+        differ. After a `StorageError` for a full disk, `last` shows how many pictures did fit.
         """
-        with self._lock:
+        with self._to_change():
             self._intake.add(batch, stream)
 
     def add_step(self, step: Mapping[str, Any], *, stream: int | str = 0) -> None:
         """`add` for one step, whose values have no row axis."""
-        with self._lock:
+        with self._to_change():
             self._intake.add_step(step, stream)
 
     def end(self, stream: ArrayLike = 0) -> None:
         """Leave the open episode of a stream, or of several, unfinished. No flag is changed."""
         keys = checked_stream(stream)
-        with self._lock:
+        with self._to_change():
             self._intake.end(keys.tolist() if isinstance(keys, np.ndarray) else [keys])
 
     def add_field(
         self, name: str, shape: int | tuple[int, ...], dtype: DTypeLike, default: Any = 0
     ) -> None:
         """A new column. The rows so far get `default`, and so do later ones that leave it out."""
-        with self._lock:
+        with self._to_change(), uninterrupted():
             self._intake.add_field(name, shape, dtype, default)
 
     def sample(
@@ -192,6 +192,7 @@ class RingBuffer:
         """Append a dataset's steps, or the newest that fit, as new episodes. Returns how many.
 
         An empty ring takes the columns of `dataset.read(fill=fill)`, and any other its own.
+        After an error, the steps that were added until then stay.
         """
         if not isinstance(dataset, expstore.Dataset):
             dataset = expstore.open(dataset)
@@ -201,7 +202,8 @@ class RingBuffer:
     def save_latest(self, store: Store | Location, *, allow_gaps: bool = False) -> int:
         """Write the rows added since the last save, durably, and return how many.
 
-        Episodes go on from one save to the next. Rows that came from a store are not saved again.
+        Episodes go on from one save to the next. Rows that came from a store are not saved again,
+        and `refresh` does not bring back those that were saved.
         Raises `UsageError` if unsaved rows were evicted, unless `allow_gaps`. After a
         `StorageError`, calling again stores each row exactly once.
         """
@@ -210,7 +212,11 @@ class RingBuffer:
         with self._transferring:
             if not (self._saver and self._saver.serves(store.uri)):
                 self._saver = Saver(store.uri, store.writer(), self._contents.unsaved)
-            saved = transfers.save(self._contents, self._saver, allow_gaps)
+            try:
+                saved = transfers.save(self._contents, self._saver, allow_gaps)
+            finally:
+                if self._source:
+                    self._source.ignore(store.uri, self._saver.sink._claimed_ids())
         store.refresh()
         return saved
 
@@ -250,7 +256,7 @@ class RingBuffer:
         self._contents.restore(description, tables)
 
     def _hold(self, contents: Contents) -> None:
-        self._contents, self._lock = contents, contents.lock
+        self._contents, self._lock, self._to_change = contents, contents.lock, contents.to_change
         self._rows, self._intake = contents.rows, contents.intake
         self._planner = Planner(contents.rows)
 

@@ -12,8 +12,9 @@ import os
 import stat
 import struct
 import uuid
+import weakref
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
 
@@ -41,6 +42,17 @@ class RingFile:
         self._fingerprint, self._magic = fingerprint, _POOL if fingerprint is None else _CACHE
         self._process, self._identity = os.getpid(), self._identify()
         self._written: dict[str, Any] | None = None
+        self._contents: Callable[[], Contents | None] = lambda: None
+
+    def open_pool(self, contents: Contents) -> None:
+        """Take over from a ring of this process that has the same path, as when a cell is rerun."""
+        earlier = _pools.get(self.path)
+        if earlier and earlier._process == self._process and (rows := earlier._contents()):
+            earlier.save_at_end(rows)
+            self._identity = self._identify()
+        if not self.load(contents):
+            self.save(contents)
+        self._contents, _pools[self.path] = weakref.ref(contents), self
 
     def load(self, contents: Contents) -> bool:
         """Map the file into empty contents. False if there is none, or it is a stale cache."""
@@ -77,11 +89,13 @@ class RingFile:
     def save(self, contents: Contents) -> None:
         """Replace the file, durably, and map it in place of the contents' own files."""
         description = contents.describe()
-        if description == self._written:
+        found = self._identify()
+        if description == self._written and found:
             return
+        is_taken = found not in (None, self._identity) or _pools.get(self.path, self) is not self
+        if self._magic == _POOL and is_taken and self._written:
+            raise UsageError(f"{self.path} was taken over by another ring, so it is left alone")
         with self._errors("write"):
-            if self._magic == _POOL and self._identify() != self._identity:
-                raise UsageError(f"{self.path} was replaced by another ring, so it is left alone")
             partial = f"{self.path}.{uuid.uuid4().hex[:8]}.partial"
             try:
                 with open(partial, "x+b") as file:
@@ -149,6 +163,9 @@ class RingFile:
             raise
         except OSError as error:
             raise StorageError(f"cannot {verb} {self.path}: {error.strerror}") from error
+
+
+_pools: weakref.WeakValueDictionary[str, RingFile] = weakref.WeakValueDictionary()
 
 
 def _description(file: BinaryIO) -> Any:

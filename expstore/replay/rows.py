@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from itertools import repeat
+from itertools import repeat, starmap, zip_longest
 from typing import Any
 
 import numpy as np
 
 from expstore.errors import TooLargeError
+from expstore.interrupts import uninterrupted
 from expstore.replay.heap import Heap
 from expstore.replay.kernels import frames, links
 from expstore.replay.kernels.links import LINK_BYTES, MAX_ROWS, OPEN, RING, TERMINAL
 from expstore.replay.layout import Layout, Vocabulary
 from expstore.replay.mapped import Extent, MappedRows
+from expstore.replay.source import JUMPS
 from expstore.schema.block import Block
 from expstore.schema.columns import FLAGS, Array, Column
 from expstore.schema.nesting import with_root
@@ -51,18 +53,22 @@ class Parcel:
         self._alive: list[Array] = []
         fields = []
         for name, offset in rows.layout.offsets.items():
-            sides = [values[name], *([finals[name]] if name in finals else [])]
-            addresses = self._addresses(sides)
+            sides = [values[name], finals[name]] if name in finals else [values[name]]
+            self._alive += sides
             if heap := rows.heaps.get(name):
-                references = [np.empty((len(side), heap.planes), np.int64) for side in sides]
-                pixels, addresses = addresses, self._addresses(references)
-                self.pictures.append((heap, np.array(pixels), np.array(addresses)))
-            fields.append((*addresses, rows.layout.sizes[name], offset))
+                # What the row holds of a picture is the references to its frames.
+                pixels, sides = sides, [np.empty((len(s), heap.planes), np.int64) for s in sides]
+                self._alive += sides
+                self.pictures.append(
+                    (heap, np.array(_addresses(pixels)), np.array(_addresses(sides)))
+                )
+            fields.append((*_addresses(sides), rows.layout.sizes[name], offset))
         self.fields = np.array(fields, np.int64)
 
-    def _addresses(self, sides: list[Array]) -> list[int]:
-        self._alive += sides
-        return [*(side.ctypes.data for side in sides), 0][:2]
+
+def _addresses(sides: Sequence[Array]) -> tuple[int, int]:
+    """Of the rows' values, and of their finals' or else 0."""
+    return sides[0].ctypes.data, sides[1].ctypes.data if len(sides) > 1 else 0
 
 
 class Rows:
@@ -127,13 +133,19 @@ class Rows:
         needed = min(self.stop + rows, self.capacity)
         if needed > MAX_ROWS:
             raise TooLargeError(f"a ring holds at most {MAX_ROWS:,} steps; use dataset.batches()")
-        try:
-            self._steps.reserve(needed, self.capacity)
-            self._finals.reserve(min(int(self._state["finals_made"]) + finals, self.capacity))
-        finally:
-            self._state["steps"], self._state["finals"] = self._steps.address, self._finals.address
-        for heap in self.heaps.values():
-            heap.make_private()
+        finals = min(int(self._state["finals_made"]) + finals, self.capacity)
+        wanted = zip_longest(self.tables, (needed, finals), fillvalue=0)
+        if all(starmap(MappedRows.is_ready, wanted)):
+            return
+        # An interrupt must not leave the kernels with the address of a mapping that is gone.
+        with uninterrupted():
+            try:
+                self._steps.reserve(needed, self.capacity)
+                self._finals.reserve(finals)
+            finally:
+                self._use(self.layout, self._steps, self._finals)
+            for heap in self.heaps.values():
+                heap.make_private()
 
     def share(self) -> None:
         """Others are about to map the files, so the next change must copy them."""
@@ -171,6 +183,8 @@ class Rows:
         heads = np.flatnonzero((previous < 0) & (block["t"] > 0))
         continued = block["episode"][heads].tolist()
         previous[heads] = list(map(tails.get, continued, repeat(-1)))
+        if JUMPS in block.values:
+            previous[block[JUMPS]] = -1
 
         values = {name: self.as_held(block[name]) for name in self.layout.fields}
         ends = {name: self._finals_of(block, name, is_final) for name in self.layout.observations}
@@ -211,7 +225,8 @@ class Rows:
         for heap, pixels, references in parcel.pictures:
             done = frames.encode(header, heap.header, pixels, references, previous, endings, 0)
             while done < len(previous):
-                heap.replenish(self.start)
+                with uninterrupted():
+                    heap.replenish(self.start)
                 done = frames.encode(
                     header, heap.header, pixels, references, previous, endings, done
                 )

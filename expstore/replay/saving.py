@@ -11,8 +11,10 @@ import numpy as np
 from expstore.errors import UsageError
 from expstore.interrupts import uninterrupted
 from expstore.replay.source import Sink
-from expstore.schema.columns import Array
 from expstore.schema.nesting import Batch
+
+# The tag of an episode that lacks its first steps, so that its return is not the whole one.
+FRAGMENT = "is_fragment"
 
 
 class Unsaved:
@@ -48,7 +50,7 @@ class Saver:
     """
 
     def __init__(self, uri: str, sink: Sink, unsaved: Unsaved) -> None:
-        self._owner, self._sink, self._unsaved = (uri, os.getpid()), sink, unsaved
+        self._owner, self.sink, self._unsaved = (uri, os.getpid()), sink, unsaved
         self._accepted, self._unflushed = unsaved.first, 0
         self._next_t: dict[int, int] = {}
 
@@ -72,32 +74,43 @@ class Saver:
                 batch = read(wanted)
                 if not allow_gaps:
                     _refuse_gap(len(wanted) - len(batch["t"]))
-                self._end(self._interrupted(batch["episode"], batch["t"]))
-                self._write(batch, wanted.stop)
+                self._write(batch)
         self._end(self._next_t.keys() - open_episodes)
-        self._sink.flush()
+        self.sink.flush()
         self._unsaved.settle(held.stop)
         saved, self._accepted, self._unflushed = self._unflushed, held.stop, 0
         return saved
 
-    def _write(self, batch: Batch, stop: int) -> None:
-        episode, t = batch["episode"].tolist(), (batch["t"] + 1).tolist()
-        with uninterrupted():
-            self._sink.write(batch)
-            self._accepted, self._unflushed = stop, self._unflushed + len(t)
-            self._next_t.update(zip(episode, t, strict=True))
+    def _write(self, batch: Batch) -> None:
+        episode, t, done = batch["episode"].tolist(), batch["t"].tolist(), 0
+        for row in np.sort(np.unique(episode, return_index=True)[1]).tolist():
+            # Its earlier rows are evicted, or are in the hands of another writer.
+            if self._next_t.get(episode[row], 0) != t[row]:
+                self._end(self._next_t.keys() & {episode[row]})
+                self._hand_over(_rows(batch, slice(done, row)), {})
+                self._hand_over(_rows(batch, slice(row, done := row + 1)), {FRAGMENT: True})
+        self._hand_over(_rows(batch, slice(done, None)), {})
 
-    def _interrupted(self, episode: Array, t: Array) -> set[int]:
-        """The episodes that have lost rows to eviction, and must not go on across the gap."""
-        ids, firsts = np.unique(episode, return_index=True)
-        pairs = zip(ids.tolist(), t[firsts].tolist(), strict=True)
-        return {id for id, first in pairs if self._next_t.get(id, first) != first}
+    def _hand_over(self, batch: Batch, tags: dict[str, bool]) -> None:
+        if rows := len(batch["t"]):
+            with uninterrupted():
+                self.sink._write(batch, 0, tags)
+                self._accepted = int(batch["ring_index"][-1]) + 1
+                self._unflushed += rows
+                following = (batch["t"] + 1).tolist()
+                self._next_t.update(zip(batch["episode"].tolist(), following, strict=True))
 
     def _end(self, episodes: set[int]) -> None:
         if episodes:
-            self._sink.end(list(episodes))
+            self.sink.end(list(episodes))
         for episode in episodes:
             del self._next_t[episode]
+
+
+def _rows(batch: Any, rows: slice) -> Any:
+    if isinstance(batch, dict):
+        return {key: _rows(part, rows) for key, part in batch.items()}
+    return tuple(_rows(part, rows) for part in batch) if isinstance(batch, tuple) else batch[rows]
 
 
 def _refuse_gap(evicted: int) -> None:

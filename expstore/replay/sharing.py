@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import concurrent.futures.thread  # noqa: F401 (its fork hook must take its lock after ours)
 import os
 import weakref
 from multiprocessing.reduction import DupFd, ForkingPickler

@@ -1,10 +1,13 @@
 """All that a ring knows about stores: a source to be filled from, and a sink to be saved to."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from expstore.schema.block import Block
 from expstore.schema.columns import Column
+
+# A block may have this column, true in rows that do not continue the one before them.
+JUMPS = "/jumps"
 
 
 class Delivery(NamedTuple):
@@ -25,6 +28,9 @@ class Source(Protocol):
     def acknowledge(self, block: Block) -> None:
         """The ring has taken this block, so its steps must not be delivered again."""
 
+    def ignore(self, uri: str, episodes: Iterable[range]) -> None:
+        """The ring itself has saved these to that store."""
+
     def fingerprint(self) -> str:
         """Equal for sources whose first deliveries are."""
 
@@ -33,6 +39,7 @@ class Source(Protocol):
 
 
 class Sink(Protocol):
-    def write(self, batch: Mapping[str, Any]) -> None: ...
+    def _write(self, batch: Mapping[str, Any], stream: Any, tags: Mapping[str, Any]) -> None: ...
+    def _claimed_ids(self) -> list[range]: ...
     def end(self, stream: Any) -> None: ...
     def flush(self) -> None: ...

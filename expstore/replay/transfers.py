@@ -70,7 +70,7 @@ def receive(
 ) -> int:
     rows, added = contents.rows, 0
     for block in delivery.blocks:
-        with contents.lock, uninterrupted():
+        with uninterrupted(), contents.to_change():
             contents.intake.expect(delivery.columns)
             block, first = contents.intake.conformed(block), rows.stop
             try:

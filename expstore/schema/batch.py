@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, KeysView, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from typing import Any
 
@@ -66,9 +66,9 @@ class Incoming:
         self._paths[name], self._values[name] = path, value
 
     @property
-    def names(self) -> KeysView[str]:
-        """The columns that it gives values for."""
-        return self._values.keys()
+    def given(self) -> list[str]:
+        """The names of the columns that it has values for."""
+        return [*self._values, *(with_root(name, "next_obs") for name in self._next)]
 
     def _under(self, root: str) -> list[str]:
         return [name for name in self._values if root_of(name) == root]

@@ -20,6 +20,7 @@ class Definitions:
     def __init__(self, state: State) -> None:
         self._state, self._committer = state, Committer(state.log)
         self._ids = range(0)
+        self.claims: list[range] = []
 
     @property
     def schema(self) -> Schema:
@@ -48,12 +49,12 @@ class Definitions:
         if prepare(self._state):
             self._state = self._committer.transact(self._state, prepare)
             if entry and not self._ids:
-                self._ids = _ids_of(self._state.version)
+                self._use(_ids_of(self._state.version))
 
     def reserve(self, episodes: int) -> None:
         """Make sure that `new_ids` can give this many without waiting for storage."""
         if len(self._ids) < episodes:
-            self._ids = self.claim()
+            self._use(self.claim())
 
     def claim(self) -> range:
         return _ids_of(self._committer.append(_define([], {})))
@@ -61,6 +62,10 @@ class Definitions:
     def new_ids(self, episodes: int) -> Array:
         ids, self._ids = self._ids[:episodes], self._ids[episodes:]
         return np.arange(ids.start, ids.stop)
+
+    def _use(self, ids: range) -> None:
+        self._ids = ids
+        self.claims.append(ids)
 
 
 def _define(columns: list[Column], envs: Mapping[str, Document]) -> Document:

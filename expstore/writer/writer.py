@@ -41,6 +41,9 @@ class Writer:
         Blocks while the background is behind. Raises `SchemaError` if a column is ragged or does
         not fit the store's; then nothing is written and the writer stays usable.
         """
+        self._write(batch, stream, self._appender.options.tags)
+
+    def _write(self, batch: Mapping[str, Any], stream: Any, tags: Mapping[str, Any]) -> None:
         incoming = Incoming(batch)
         keys = incoming.streams(stream)
         with self._appender.lock:
@@ -49,7 +52,7 @@ class Writer:
                 self._define(incoming)
                 try:
                     episode, t = self._streams.assign(keys, incoming.done())
-                    self._append(incoming, episode, t, self._appender.options.tags)
+                    self._append(incoming, episode, t, tags)
                 except BaseException:
                     # Interrupted part way: later rows must not continue across the missing ones.
                     self._appender.leave_unfinished(self._streams.end())
@@ -112,6 +115,9 @@ class Writer:
 
     def __repr__(self) -> str:
         return f"<Writer {self._appender.uri}{', closed' if self._appender.is_closed else ''}>"
+
+    def _claimed_ids(self) -> list[range]:
+        return self._appender.definitions.claims
 
     def _define(self, incoming: Incoming) -> None:
         definitions = self._appender.definitions

@@ -1,5 +1,6 @@
 import gymnasium as gym
 import numpy as np
+import pytest
 import torch
 from stable_baselines3 import DQN, SAC
 from stable_baselines3.common import buffers
@@ -15,6 +16,13 @@ def train_all(path):
     train(path, DQN, make_vec_env("CartPole-v1", wrapper_class=as_dict), buffers.DictReplayBuffer)
     train(path, SAC, VecNormalize(make_vec_env("Pendulum-v1", 2)), buffers.ReplayBuffer)
     train(path, SAC, make_vec_env("Pendulum-v1", **short), buffers.NStepReplayBuffer, n_steps=3)
+
+    model = SAC(
+        "MlpPolicy", "Pendulum-v1", replay_buffer_class=ReplayBuffer, optimize_memory_usage=True
+    )
+    with pytest.warns(UserWarning, match="truncated"):
+        model.learn(3).learn(2)
+    assert model.replay_buffer.ring.all()["t"].tolist() == [0, 1, 2, 0, 1]
 
 
 def train(path, algorithm, env, reference, **options):

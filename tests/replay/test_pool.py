@@ -241,6 +241,7 @@ def test_evicted_unsaved_rows_are_an_error_and_never_bridged(store):
     saved = store.read()
     assert saved["obs"].tolist() == [0, 1, 4, 5, 6]
     assert saved["has_next"].tolist() == [True, False, True, True, False]
+    assert store.episodes().collect()["is_fragment"].to_list() == [None, True]
 
 
 @pytest.mark.parametrize("elsewhere", [False, True])
@@ -309,3 +310,7 @@ def test_a_datasets_ring_takes_online_steps_beside_its_own(store, memory_place):
     online = memory_place.open("a")
     assert ring.save_latest(online) == 3
     assert_holds(online.read(), steps(3, 100))
+    ring.add(steps(2, 103))
+    assert (ring.save_latest(store), ring.refresh(), len(store)) == (2, 0, 8)
+    with pytest.raises(SchemaError, match="no column 'next_obs'"):
+        store.ring(columns=["obs", "action", "reward"]).add(steps(1))

@@ -135,6 +135,13 @@ def test_a_mixture_keeps_importance_weights_and_takes_sequences():
     assert batch["importance_weight"].tolist() == [0.25, 1, 1, 1]
 
 
+def test_a_small_inner_mixture_keeps_its_shares():
+    inner = expstore.Mixture([(ring_of(1), 1e308), (ring_of(1, start=1), 1e308)])
+    mixture = expstore.Mixture([(inner, 1), (ring_of(1, start=2), 63)])
+    drawn = np.concatenate([mixture.sample(32)["reward"] for _ in range(40)])
+    assert np.bincount(drawn.astype(int)).tolist() == [10, 10, 1260]
+
+
 def test_a_mixture_casts_nothing():
     mixture = expstore.Mixture([(ring_of(3), 1), (ring_of(3, reward=np.ones(3, "f4")), 1)])
     with pytest.raises(ValueError, match="'reward' differs"):

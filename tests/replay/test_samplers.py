@@ -108,6 +108,27 @@ def test_walks_follow_interleaved_episodes_across_shards(store, with_next_obs):
         check_windows(ring, ring, model, 5, pad)
 
 
+@pytest.mark.parametrize("columns", ["reward", "obs/still", "obs", ["next_obs/still"]])
+@pytest.mark.parametrize("max_rows", [1, 7, 1000])
+def test_jumps_stop_a_walk_whatever_columns_the_ring_holds(memory_place, columns, max_rows):
+    pairs, store = list(traffic(4, 80)), memory_place.open("a")
+    ring, written = store.ring(columns=columns, seed=0), stacked([step for step, _ in pairs])
+    for name in ("obs", "next_obs"):
+        written[name] = {"still": np.zeros(80), "moving": written[name]}
+    with store.writer(max_rows=max_rows) as writer:
+        writer.write(written, stream=[stream for _, stream in pairs])
+    ring.refresh()
+    expected = store.ring(seed=0).sample_sequences(3000, 3)
+    assert set(windows_in(ring.sample_sequences(3000, 3))) == set(windows_in(expected))
+
+
+def test_a_large_reward_is_summed_like_any():
+    ring = expstore.RingBuffer(2, seed=0)
+    ring.add({"reward": np.ones((2, 16, 16), "f4")})
+    batch = ring.sample(20, n_step=2, gamma=1)
+    assert (batch["reward"] == 2 - batch["t"][:, None, None]).all()
+
+
 @samplers
 @pytest.mark.parametrize("pad", [None, "start", "end"])
 @pytest.mark.parametrize("length", [2, 9])

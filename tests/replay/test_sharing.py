@@ -225,15 +225,81 @@ def test_a_pool_comes_back_from_its_path_after_an_exit_or_as_of_its_flush(tmp_pa
 
 
 def test_two_pools_on_one_path_do_not_overwrite_each_other(tmp_path, caplog):
-    first, second = (expstore.RingBuffer(9, path=tmp_path / "pool") for _ in range(2))
+    first = expstore.RingBuffer(9, path=tmp_path / "pool")
     first.add(steps(2))
-    second.add(steps(3))
-    first.flush()
-    with pytest.raises(RuntimeError, match="replaced by another ring"):
+    second = expstore.RingBuffer(9, path=tmp_path / "pool")
+    first.add(steps(1))
+    with pytest.raises(RuntimeError, match="taken over by another ring"):
+        first.flush()
+    del first
+    assert "NOT written" in caplog.text
+    second.add(steps(3, 2))
+    os.remove(tmp_path / "pool")
+    second.flush()
+
+    code = "import sys, expstore; r = expstore.RingBuffer(9, path=sys.argv[1]); r.add(r.last(1))"
+    run_python(code, tmp_path / "pool")
+    second.add(steps(2))
+    with pytest.raises(RuntimeError, match="taken over by another ring"):
         second.flush()
     del second
-    assert "NOT written" in caplog.text
-    assert len(expstore.RingBuffer(9, path=tmp_path / "pool")) == 2
+    assert expstore.RingBuffer(9, path=tmp_path / "pool").all()["reward"].tolist() == [
+        0,
+        1,
+        2,
+        3,
+        4,
+        4,
+    ]
+
+
+def test_signal_handlers_may_save_a_ring_or_interrupt_it_anywhere(tmp_path):
+    code = """
+        import pickle, signal, numpy as np, expstore
+        noise = np.random.default_rng(0).integers(256, size=(997, 32, 32), dtype="u1")
+        def check(ring):
+            batch = ring.last(40)
+            assert (batch["obs"] == noise[batch["n"]]).all()
+        def handle(*_):
+            check(pickle.loads(pickle.dumps(ring)))
+            raise KeyboardInterrupt
+        signal.signal(signal.SIGALRM, handle)
+        for turn in range(300):
+            ring = expstore.RingBuffer(None)
+            ring.add({"obs": noise[:2], "n": [0, 1]})
+            check(ring)
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 1e-5 * (turn + 1))
+                while True:
+                    ring.add_step({"obs": noise[len(ring) % 997], "n": len(ring) % 997})
+            except KeyboardInterrupt:
+                check(ring)
+                ring.add_step({"obs": noise[0], "n": 0})
+                check(ring)
+        print("sound")
+    """
+    assert run_python(code).stdout == "sound\n"
+
+
+def test_a_ring_is_not_changed_in_the_middle_of_a_call():
+    ring = expstore.RingBuffer(3)
+    ring.add(steps(3))
+    with pytest.raises(RuntimeError, match="not change it"):
+        ring.sample(1, columns=lambda name: ring.add(steps(len(ring))))
+
+
+def test_forking_while_another_thread_loads(hundred):
+    code = """
+        import os, sys, threading, expstore
+        ring = expstore.RingBuffer(100)
+        store = expstore.open(sys.argv[1])
+        loader = threading.Thread(target=lambda: [ring.load(store) for _ in range(30)])
+        loader.start()
+        while loader.is_alive():
+            os.waitpid(os.fork() or os._exit(0), 0)
+        print(len(ring))
+    """
+    assert run_python(code, hundred.uri).stdout == "100\n"
 
 
 @pytest.fixture

@@ -100,18 +100,10 @@ def _keep(heap: Any, picture: int, known: int, target: int, row: int) -> None:
     for plane in range(heap.planes):
         _extract(heap, picture, plane, pixels)
         fingerprint = _fingerprint(pixels, heap.scratch_bytes // 4)
-        frame = NO_FRAME
-        # The same plane comes first, so that equal pictures get equal references.
-        for other in range(0 if known else heap.planes, heap.planes + plane):
-            if other < heap.planes:
-                candidate = load64(known + 8 * ((plane + other) % heap.planes))
-            else:
-                candidate = load64(target + 8 * (other - heap.planes))
-            if load32(heap.address + candidate + diffs.FINGERPRINT) == fingerprint:
-                decode(heap, candidate, pixels + heap.scratch_bytes)
-                if equal(pixels, pixels + heap.scratch_bytes, heap.frame_bytes):
-                    frame = candidate
-                    break
+        frame = _find(heap, pixels, fingerprint, known, heap.planes if known else 0, plane)
+        if frame == NO_FRAME:
+            # A stack starts out with copies of its first frame.
+            frame = _find(heap, pixels, fingerprint, target, plane, plane - 1)
         if frame == NO_FRAME:
             frame = _write(heap, pixels, load64(known + 8 * plane) if known else NO_FRAME)
             store32(heap.address + frame + diffs.FINGERPRINT, fingerprint)
@@ -119,6 +111,21 @@ def _keep(heap: Any, picture: int, known: int, target: int, row: int) -> None:
         while frame != NO_FRAME:
             store64(heap.needed_until + 8 * ((frame - HEADER_BYTES) // heap.page_bytes), row)
             frame = parent_of(heap, frame)
+
+
+@helper
+def _find(heap: Any, pixels: int, fingerprint: int, frames: int, count: int, first: int) -> int:
+    """Which of the references at `frames` has these pixels, if any.
+
+    Trying the same plane `first` gives equal pictures equal references, which links rely on.
+    """
+    for turn in range(count):
+        frame: int = load64(frames + 8 * ((first + turn) % count))
+        if load32(heap.address + frame + diffs.FINGERPRINT) == fingerprint:
+            decode(heap, frame, pixels + heap.scratch_bytes)
+            if equal(pixels, pixels + heap.scratch_bytes, heap.frame_bytes):
+                return frame
+    return NO_FRAME
 
 
 @helper
