@@ -30,7 +30,8 @@ class Heap:
         self.pages = MappedRows(FRAMES_PER_PAGE * record_bytes, directory)
         self._needed_until: Array = np.empty(0, np.int64)
         self._free: Array = np.empty(0, np.int64)
-        self._scratch = np.zeros((3 + 2 * self.planes, frame_bytes + -frame_bytes % STRETCH), "u1")
+        self._scratch = np.zeros((1 + 4 * self.planes, frame_bytes + -frame_bytes % STRETCH), "u1")
+        self._recent = np.zeros(2 * self.planes, np.int64)
 
         self.header = np.zeros(1, HEAP).view(np.int64)
         state = self._state = self.header.view(HEAP)[0]
@@ -39,7 +40,7 @@ class Heap:
         state["item_bytes"] = column.dtype.itemsize if planes.are_interleaved else 0
         state["record_bytes"], state["page_bytes"] = record_bytes, self.pages.stride
         state["scratch"], state["scratch_bytes"] = self._scratch.ctypes.data, self._scratch.shape[1]
-        state["canvas"] = self._scratch[-1].ctypes.data
+        state["canvas"], state["recent"] = self._scratch[-1].ctypes.data, self._recent.ctypes.data
 
     def move_to(self, offset: int) -> None:
         """The references have a new place in each row."""

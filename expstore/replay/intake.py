@@ -79,15 +79,15 @@ class Intake:
     def add_step(self, step: Mapping[str, Any], stream: Any) -> None:
         if type(stream) is not int and isinstance(stream := checked_stream(stream), np.ndarray):
             raise ArgumentError("a step has one stream; use add() for a step of each of several")
-        form = self._forms.get(tuple(step)) if isinstance(step, dict) else None
+        rows, form = self._rows, self._forms.get(tuple(step)) if isinstance(step, dict) else None
         if form is None or not form.fill(step):
             self._add_unfamiliar_step(step, stream)
             return
-        is_done, index = form.is_done(), self._rows.stop
+        is_done, index = form.terminated[0] or form.truncated[0], rows.stop
         try:
             episode, t = self._streams.advance(stream, 1, is_done)
             form.place(episode, t, self.tails.pop(episode, -1))
-            self._rows.append_one(form.parcel)
+            rows.append_one(form.parcel)
         except BaseException:
             self.end([stream])
             raise

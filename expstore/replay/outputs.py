@@ -12,8 +12,8 @@ import numpy as np
 
 from expstore.errors import ArgumentError, TooLargeError
 from expstore.replay.kernels import gather as sources
-from expstore.replay.kernels.frames import paint
 from expstore.replay.kernels.gather import FROM_FACTS, FROM_LAST, FROM_NEXT, FROM_ROW, gather
+from expstore.replay.kernels.painting import paint
 from expstore.replay.layout import Layout, batch_bytes, batch_dtype
 from expstore.replay.rows import Rows
 from expstore.schema.columns import DTYPES, FLAGS, Array, Column

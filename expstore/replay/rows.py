@@ -29,15 +29,16 @@ _COUNTERS = (
     *("start", "stop", "lap", "without_successor"),
     *("finals_made", "finals_free", "free_final"),
 )
+_START, _STOP = map((RING.names or ()).index, ("start", "stop"))
 # Single steps make room for this many at a time.
-_SPARE_ROWS = 256
+_SPARE_ROWS = 1024
 
 
 class Parcel:
     """Rows as the kernels take them. It may be filled and appended again and again.
 
     `values` has a C-contiguous array for each field, and `finals` for each part of the
-    observation. `previous` and `endings` are those of `links.append`.
+    observation. `places` are those of `links.append`.
     """
 
     def __init__(
@@ -45,11 +46,10 @@ class Parcel:
         rows: Rows,
         values: Mapping[str, Array],
         finals: Mapping[str, Array],
-        previous: Array,
-        endings: Array,
+        places: Array,
     ) -> None:
-        self.previous, self.endings = previous, endings
-        self.pictures: list[tuple[Heap, Array, Array]] = []
+        self.places = places
+        self.pictures: list[tuple[Heap, Array]] = []
         self._alive: list[Array] = []
         fields = []
         for name, offset in rows.layout.offsets.items():
@@ -59,11 +59,11 @@ class Parcel:
                 # What the row holds of a picture is the references to its frames.
                 pixels, sides = sides, [np.empty((len(s), heap.planes), np.int64) for s in sides]
                 self._alive += sides
-                self.pictures.append(
-                    (heap, np.array(_addresses(pixels)), np.array(_addresses(sides)))
-                )
+                self.pictures.append((heap, np.array([_addresses(pixels), _addresses(sides)])))
             fields.append((*_addresses(sides), rows.layout.sizes[name], offset))
-        self.fields = np.array(fields, np.int64)
+        self._alive.append(table := np.array(fields, np.int64))
+        header, count = rows.header.ctypes.data, places.shape[1]
+        self.arguments = header, table.ctypes.data, len(table), places.ctypes.data, count
 
 
 def _addresses(sides: Sequence[Array]) -> tuple[int, int]:
@@ -79,6 +79,7 @@ class Rows:
         self.vocabulary = Vocabulary()
         self.header = np.zeros(1, RING).view(np.int64)
         self._state = self.header.view(RING)[0]
+        self._words = self.header.data  # Several times quicker to read than the record.
         self._state["capacity"] = self.capacity
         # Rows that are sure to fit, with a final each, in files that nobody shares.
         self._room = 0
@@ -90,11 +91,11 @@ class Rows:
 
     @property
     def start(self) -> int:
-        return int(self._state["start"])
+        return self._words[_START]
 
     @property
     def stop(self) -> int:
-        return int(self._state["stop"])
+        return self._words[_STOP]
 
     @property
     def nbytes(self) -> int:
@@ -158,7 +159,9 @@ class Rows:
             self.reserve(_SPARE_ROWS, _SPARE_ROWS)
             self._room = _SPARE_ROWS
         self._room -= 1
-        self._write(parcel)
+        if parcel.pictures:
+            self._encode(parcel)
+        links.append(*parcel.arguments)
 
     def append(self, block: Block, tails: Tails) -> None:
         """Add rows that have every field, continuing the episodes in `tails`, which it updates."""
@@ -188,7 +191,9 @@ class Rows:
 
         values = {name: self.as_held(block[name]) for name in self.layout.fields}
         ends = {name: self._finals_of(block, name, is_final) for name in self.layout.observations}
-        self._write(Parcel(self, values, ends, previous, endings))
+        parcel = Parcel(self, values, ends, np.stack([previous, endings]))
+        self._encode(parcel)
+        links.append(*parcel.arguments)
 
         for flag in FLAGS:
             if flag in block.values:
@@ -220,17 +225,13 @@ class Rows:
             else np.ascontiguousarray(values)
         )
 
-    def _write(self, parcel: Parcel) -> None:
-        header, previous, endings = self.header, parcel.previous, parcel.endings
-        for heap, pixels, references in parcel.pictures:
-            done = frames.encode(header, heap.header, pixels, references, previous, endings, 0)
-            while done < len(previous):
+    def _encode(self, parcel: Parcel) -> None:
+        header, places, done = self.header, parcel.places, 0
+        for heap, addresses in parcel.pictures:
+            while (done := frames.encode(header, heap.header, addresses, places, done)) >= 0:
                 with uninterrupted():
                     heap.replenish(self.start)
-                done = frames.encode(
-                    header, heap.header, pixels, references, previous, endings, done
-                )
-        links.append(header, parcel.fields, previous, endings)
+            done = 0
 
     def _new_tables(self, layout: Layout) -> tuple[MappedRows, MappedRows]:
         directory = self._directory

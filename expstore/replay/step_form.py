@@ -11,10 +11,11 @@ from expstore.replay.kernels.links import OPEN, TERMINAL
 from expstore.replay.layout import batch_dtype
 from expstore.replay.rows import Parcel, Rows
 from expstore.schema.casting import convert, is_lossless
-from expstore.schema.columns import DTYPES, STRING, Array, Column, DType, Schema
+from expstore.schema.columns import DTYPES, FLAGS, STRING, Array, Column, DType, Schema
 from expstore.schema.nesting import Path, lookup, name_of, split_key, with_root
 
 _NUMERIC = [dtype for dtype in DTYPES.values() if dtype != STRING]
+_ARRAY = np.ndarray
 
 
 class _Slot(NamedTuple):
@@ -33,7 +34,7 @@ class _Branch(NamedTuple):
 
     kind: type
     keys: tuple[Any, ...]
-    slots: list[_Slot]
+    slots: list[tuple[Any, ...]]  # Of `_Slot`, as plain tuples, which unpack faster.
     branches: list[tuple[str | int, _Branch]]
 
 
@@ -53,29 +54,30 @@ class StepForm:
         self._finals: dict[str, Array] = {}
         for name, default in defaults.items():
             self._values[name][0] = rows.as_held(default).reshape(default.shape)
-        self._root = self._branch(example, ())
+        root = self._branch(example, ())
+        self._top = root.slots, root.branches
         if self._finals:
             self._finals = {
                 name: self._values[name] for name in rows.layout.observations
             } | self._finals
 
-        previous, endings = np.zeros(1, np.int64), np.zeros(1, np.int64)
-        self.parcel = Parcel(rows, self._values, self._finals, previous, endings)
+        places = np.zeros((2, 1), np.int64)
+        self.parcel = Parcel(rows, self._values, self._finals, places)
         # These take and give Python's own integers, at half the cost of an array.
-        self._previous, self._ending = previous.data, endings.data
+        self._places = places.reshape(-1).data
         self._episode, self._t = self._values["episode"].data, self._values["t"].data
-        self._terminated, self._truncated = self._values["terminated"], self._values["truncated"]
+        self.terminated, self.truncated = (_readable(self._values[flag]) for flag in FLAGS)
 
     def fill(self, step: Any, branch: _Branch | None = None) -> bool:
         """False if the step is nested differently. Raises `SchemaError` if a value does not fit."""
-        _, _, slots, branches = branch or self._root
+        slots, branches = self._top if branch is None else (branch.slots, branch.branches)
         for key, target, shape, dtypes, scalars, column in slots:
             value = step[key]
             kind = type(value)
-            if kind in scalars or (
-                kind is np.ndarray and value.shape == shape and value.dtype in dtypes
-            ):
-                target[0] = value
+            if kind in scalars:
+                target[()] = value
+            elif kind is _ARRAY and value.shape == shape and value.dtype in dtypes:
+                target[...] = value
             elif isinstance(value, dict | tuple):
                 return False
             else:
@@ -88,13 +90,10 @@ class StepForm:
                 return False
         return True
 
-    def is_done(self) -> bool:
-        return bool(self._terminated[0] or self._truncated[0])
-
     def place(self, episode: int, t: int, previous: int) -> None:
-        self._episode[0], self._t[0], self._previous[0] = episode, t, previous
+        self._episode[0], self._t[0], self._places[0] = episode, t, previous
         if not self._finals:
-            self._ending[0] = TERMINAL if self._terminated[0] else OPEN
+            self._places[1] = TERMINAL if self.terminated[0] else OPEN
 
     def _convert(self, target: Array, value: Any, column: Column) -> None:
         kind, to = type(value), column.dtype.kind
@@ -108,7 +107,7 @@ class StepForm:
             )
         if not (is_plain and _fits(target, value)):
             checked = convert(column, value, rounding=rounding, leading=0)
-            target[0] = self._rows.as_held(checked).reshape(column.shape)
+            target[...] = self._rows.as_held(checked).reshape(column.shape)
 
     def _branch(self, example: Any, path: Path) -> _Branch:
         branch = _Branch(tuple if isinstance(example, tuple) else dict, _keys(example), [], [])
@@ -117,7 +116,7 @@ class StepForm:
             if isinstance(example[key], Mapping | tuple):
                 branch.branches.append((key, self._branch(example[key], inner)))
             else:
-                branch.slots.append(self._slot(key, name_of(inner)))
+                branch.slots.append(tuple(self._slot(key, name_of(inner))))
         return branch
 
     def _slot(self, key: str | int, name: str) -> _Slot:
@@ -126,14 +125,21 @@ class StepForm:
             target = self._finals[with_root(name, "obs")] = _one_row(column)
         else:
             target = self._values[name]
-        dtypes = {dtype for dtype in _NUMERIC if is_lossless(dtype, column.dtype)}
+        # Its own comes first, where it is found by identity.
+        dtypes = sorted(
+            (d for d in _NUMERIC if is_lossless(d, column.dtype)), key=column.dtype.__ne__
+        )
         python = {kind for kind in (bool, float) if np.dtype(kind) in dtypes}
         scalars = () if column.shape else {dtype.type for dtype in dtypes} | python
-        return _Slot(key, target, column.shape, dtypes, scalars, column)
+        return _Slot(key, target[0, ...], column.shape, dtypes, scalars, column)
 
 
 def _keys(container: Any) -> tuple[Any, ...]:
     return tuple(range(len(container)) if isinstance(container, tuple) else container)
+
+
+def _readable(flag: Array) -> Any:
+    return flag.data if flag.dtype == bool else flag
 
 
 def _one_row(column: Column) -> Array:
@@ -144,7 +150,7 @@ def _one_row(column: Column) -> Array:
 def _fits(target: Array, value: Any) -> bool:
     """Assign a number or round an array, unless that overflows."""
     try:
-        target[0] = value
+        target[()] = value
     except (FloatingPointError, OverflowError):
         return False
     return True

@@ -148,17 +148,17 @@ def test_a_damaged_shard_never_reaches_a_batch(store):
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/status"), reason="needs /proc")
 def test_ten_times_the_capacity_passes_under_a_memory_cap(store):
-    """1.2 GB of rows, through 120 MB of rings, within 600 MiB: mapped files and Python included."""
-    rows = 120_000
+    """2 GB of rows, through 200 MB of rings, within 1 GB: mapped files and Python included."""
+    rows = 200_000
     with store.writer(max_rows=2000) as writer:
         writer.write({"obs": np.broadcast_to(np.uint8(7), (rows, 10_000)), "n": np.arange(rows)})
     code = """
         import re, sys, numpy as np, expstore
-        batches = expstore.open(sys.argv[1]).batches(256, capacity=12_000)
+        batches = expstore.open(sys.argv[1]).batches(256, capacity=20_000)
         seen = np.sort(np.concatenate([batch["n"].copy() for batch in batches]))
-        print((seen == np.arange(119_999)).all())
+        print((seen == np.arange(199_999)).all())
         print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
     """
     is_complete, kibibytes = run_python(code, store.uri).stdout.split()
     assert is_complete == "True"
-    assert int(kibibytes) < 600 * 2**10
+    assert int(kibibytes) * 1024 < 10**9

@@ -1,5 +1,6 @@
 """The same transitions in each library's buffer, set up for its fastest sampling."""
 
+import logging
 from typing import Any
 
 import cpprb
@@ -15,6 +16,7 @@ from benchmarks.rollouts import Transitions, check_same
 
 # Batches this small are slower on several threads.
 torch.set_num_threads(1)
+logging.getLogger("torchrl").setLevel(logging.WARNING)
 
 
 def expstore_ring(data: Transitions, path: str) -> expstore.RingBuffer:

@@ -3,7 +3,7 @@
 A keyframe holds its bytes. Any other frame holds the 4-byte words in which it differs from its
 parent: first their values, then a code byte for each. A code's upper seven bits are the distance
 from the last such word, and its lowest says that the word takes the next value rather than the
-same one again, as along a line of one colour. A code of 0 only moves on.
+same one again, as along a line of one colour. A longer distance is bridged by unchanged words.
 
 A frame is known by its *reference*, the offset in its heap at which its header ends.
 """
@@ -34,6 +34,7 @@ CODES = -4
 # Unchanged stretches are skipped this many bytes at a time, so scratch frames are padded to it.
 STRETCH = 32
 _FARTHEST = 127
+_BRIDGE = _FARTHEST - STRETCH // 4
 
 
 @helper
@@ -60,9 +61,9 @@ def write_keyframe(heap: Any, data: int, pixels: int) -> None:
 
 @helper
 def write_diff(heap: Any, data: int, pixels: int, parent: int, codes: int, limit: int) -> bool:
-    """Write how `pixels` differ from those at `parent`, unless that takes `limit` bytes or more.
+    """Write how `pixels` differ from those at `parent`, unless that takes over `limit` bytes.
 
-    `codes` is scratch space.
+    It may write a tenth of a frame beyond that. `codes` is scratch space.
     """
     values = count = 0
     last_word, last_value = -1, 1 << 32
@@ -72,11 +73,14 @@ def write_diff(heap: Any, data: int, pixels: int, parent: int, codes: int, limit
             differences |= load64(pixels + start + offset) ^ load64(parent + start + offset)
         if not differences:
             continue
-        while (start + STRETCH) // 4 - 1 - last_word > _FARTHEST:
-            store8(codes + count, 0)
-            count, last_word = count + 1, last_word + _FARTHEST - STRETCH // 4
-        if HEADER_BYTES + 4 * values + count + 2 * STRETCH > limit:
+        if HEADER_BYTES + 4 * values + count > limit:
             return False
+        while (start + STRETCH) // 4 - 1 - last_word > _FARTHEST:
+            last_word += _BRIDGE
+            value = load32(pixels + 4 * last_word)
+            store32(data + 4 * values, value)
+            store8(codes + count, _BRIDGE << 1 | (value != last_value))
+            values, count, last_value = values + (value != last_value), count + 1, value
         # Each word is written, and kept only if it differs: branches here could not be predicted.
         for word in range(start // 4, (start + STRETCH) // 4):
             value = load32(pixels + 4 * word)
@@ -89,7 +93,7 @@ def write_diff(heap: Any, data: int, pixels: int, parent: int, codes: int, limit
     copy(data + 4 * values, codes, count)
     store32(data + VALUES, values)
     store32(data + CODES, count)
-    return True
+    return HEADER_BYTES + 4 * values + count <= limit
 
 
 @helper
@@ -97,13 +101,21 @@ def apply_diff(heap: Any, frame: int, pixels: int) -> None:
     data = heap.address + frame
     codes = data + 4 * load32(data + VALUES)
     value, word = data - 4, pixels - 4
-    for place in range(codes, codes + load32(data + CODES)):
-        code = load8(place)
-        if code:
-            value, word = value + 4 * (code & 1), word + 4 * (code >> 1)
-            copy(word, value, 4)
-        else:
-            word += 4 * (_FARTHEST - STRETCH // 4)
+    end = codes + load32(data + CODES)
+    # Eight codes at a time, so that the loop unrolls.
+    for group in range(codes, end - 7, 8):
+        eight = load64(group)
+        for shift in range(0, 64, 8):
+            value, word = _apply_code(eight >> shift & 255, value, word)
+    for place in range(end - (end - codes & 7), end):
+        value, word = _apply_code(load8(place), value, word)
+
+
+@helper
+def _apply_code(code: int, value: int, word: int) -> tuple[int, int]:
+    value, word = value + 4 * (code & 1), word + 4 * (code >> 1)
+    copy(word, value, 4)
+    return value, word
 
 
 @helper

@@ -13,7 +13,7 @@ INDEX, HAS_NEXT, IS_PADDING = 0, 8, 16
 PADDING = -1
 
 # Enough rows to keep memory busy while we wait for the first, and few enough to stay in cache.
-_TILE = 64
+_TILE = 32
 _PREFETCHED_BYTES = 512
 
 
@@ -30,11 +30,12 @@ def gather(
     obs_bytes = min(ring.final_stride, _PREFETCHED_BYTES)
     sources, facts = np.empty((4, _TILE), np.int64), np.empty((_TILE, 3), np.int64)
 
+    fetched = min(_TILE, len(rows))
+    for n in range(fetched):
+        prefetch_span(row_at(ring, rows[n]), row_bytes)
+
     for done in range(0, len(rows), _TILE):
         tile = min(_TILE, len(rows) - done)
-        for n in range(tile):
-            prefetch_span(row_at(ring, rows[done + n]), row_bytes)
-
         for n in range(tile):
             index, last_index = rows[done + n], lasts[done + n]
             sources[FROM_FACTS, n] = address_of(facts) + n * 24
@@ -54,6 +55,10 @@ def gather(
             sources[FROM_NEXT, n] = following
 
         for field in range(len(fields)):
+            # The next tile is fetched a little at a time, so that copying hides the wait.
+            while fetched < min(done + _TILE + _TILE * (field + 1) // len(fields), len(rows)):
+                prefetch_span(row_at(ring, rows[fetched]), row_bytes)
+                fetched += 1
             source, offset, size = fields[field, 0], fields[field, 1], fields[field, 2]
             target = address_of(out) + fields[field, 3] + done * size
             for n in range(tile):

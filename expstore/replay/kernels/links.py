@@ -8,7 +8,11 @@ like the start of a step's.
 
 from typing import Any
 
+import numba
+import numpy as np
+
 from expstore.replay.kernels.machine import (
+    as_pointer,
     equal,
     helper,
     kernel,
@@ -18,7 +22,6 @@ from expstore.replay.kernels.machine import (
     record,
     store32,
 )
-from expstore.schema.columns import Array
 
 LINK_BYTES = 8
 BACK = 4
@@ -68,12 +71,16 @@ def final_at(ring: Any, link: int) -> int:
 
 
 @kernel
-def append(header: Array, fields: Array, previous: Array, endings: Array) -> None:
-    """Add a row for each of `previous`, the index of its episode's row before it, or else -1.
+def append(header: int, field_table: int, field_count: int, place_table: int, count: int) -> None:
+    """Add rows. It takes addresses, since passing arrays would cost more than adding one step.
 
-    A field is (address of its values, address of its finals or 0, size, offset in a row).
+    A field is (address of its values, address of its finals or 0, size, offset in a row). The
+    places are the index of the row before each, or -1, and then the ending of each.
     """
-    ring = header.view(RING)[0]
+    ring = numba.carray(as_pointer(header), 1, RING)[0]
+    fields = numba.carray(as_pointer(field_table), (field_count, 4), np.int64)
+    previous = numba.carray(as_pointer(place_table), count, np.int64)
+    endings = numba.carray(as_pointer(place_table + 8 * count), count, np.int64)
     for number in range(len(previous)):
         if ring.stop - ring.start == ring.capacity:
             _evict(ring)

@@ -88,10 +88,27 @@ def _prefetch(_: Any, address: Any) -> Any:
         pointer = _pointer(builder, arguments[0])
         kind = ir.FunctionType(ir.VoidType(), [pointer.type, _INT32, _INT32, _INT32])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        # For reading, into every level of cache, as data.
-        builder.call(function, [pointer, _INT32(0), _INT32(3), _INT32(1)])
+        # For reading, as data, into the second level of cache: that can wait for far more lines
+        # at once than the first, which nearly halves the time of a gather.
+        builder.call(function, [pointer, _INT32(0), _INT32(2), _INT32(1)])
 
     return types.void(types.int64), emit
+
+
+def _stream_line(_: Any, target: Any, source: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        pointers = [_pointer(builder, address, ir.VectorType(_INT64, 8)) for address in arguments]
+        store = builder.store(builder.load(pointers[1], align=1), pointers[0], align=64)
+        store.set_metadata("nontemporal", builder.module.add_metadata([_INT32(1)]))
+
+    return types.void(types.int64, types.int64), emit
+
+
+def _fence(_: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), emit
 
 
 def _as_pointer(_: Any, address: Any) -> Any:
@@ -107,6 +124,8 @@ store8, store32, store64 = map(_storer, (_BYTE, _INT32, _INT64))
 copy = intrinsic(_copy)  # copy(target, source, size)
 equal = intrinsic(_equal)  # equal(left, right, size) -> bool
 prefetch = intrinsic(_prefetch)  # prefetch(address), which never faults
+stream_line = intrinsic(_stream_line)  # stream_line(aligned target, source), of 64 bytes
+fence = intrinsic(_fence)
 as_pointer = intrinsic(_as_pointer)  # For `numba.carray`: only loops over arrays are vectorised.
 
 
@@ -132,6 +151,17 @@ def move(target: int, source: int, size: int) -> None:
         copy(target + size - 16, source + size - 16, 16)
     else:
         copy(target, source, size)
+
+
+@helper
+def stream(target: int, source: int, size: int) -> None:
+    """A copy past the caches, which need not read the target first. A `fence` must follow."""
+    head = min(-target & 63, size)
+    tail = head + (size - head & -64)
+    copy(target, source, head)
+    for offset in range(head, tail, 64):
+        stream_line(target + offset, source + offset)
+    copy(target + tail, source + tail, size - tail)
 
 
 @helper
