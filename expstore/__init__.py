@@ -6,14 +6,23 @@ from typing import TYPE_CHECKING, Any
 from expstore.errors import ExpstoreError, ExpstoreWarning
 
 if TYPE_CHECKING:
+    from expstore.analysis.statistics import (
+        aggregate,
+        performance_profile,
+        probability_of_improvement,
+    )
+    from expstore.analysis.summary import summarize
     from expstore.dataset.dataset import Dataset
     from expstore.replay.mixture import Mixture
     from expstore.replay.prioritized import Prioritized
     from expstore.replay.ring import RingBuffer
     from expstore.rollout.collect import collect
+    from expstore.rollout.evaluate import evaluate
     from expstore.rollout.policy import Act
     from expstore.rollout.record import record
+    from expstore.run.run import Run
     from expstore.store import Store, open
+    from expstore.strict_json import to_json
     from expstore.writer.writer import Writer
 
 __version__ = "0.1.0"
@@ -25,11 +34,18 @@ __all__ = [
     "Mixture",
     "Prioritized",
     "RingBuffer",
+    "Run",
     "Store",
     "Writer",
+    "aggregate",
     "collect",
+    "evaluate",
     "open",
+    "performance_profile",
+    "probability_of_improvement",
     "record",
+    "summarize",
+    "to_json",
 ]
 
 # Loaded on first use, so that a process pays only for the libraries it needs.
@@ -39,11 +55,18 @@ _HOMES = {
     "Mixture": "replay.mixture",
     "Prioritized": "replay.prioritized",
     "RingBuffer": "replay.ring",
+    "Run": "run.run",
     "Store": "store",
     "Writer": "writer.writer",
+    "aggregate": "analysis.statistics",
     "collect": "rollout.collect",
+    "evaluate": "rollout.evaluate",
     "open": "store",
+    "performance_profile": "analysis.statistics",
+    "probability_of_improvement": "analysis.statistics",
     "record": "rollout.record",
+    "summarize": "analysis.summary",
+    "to_json": "strict_json",
 }
 
 if not TYPE_CHECKING:

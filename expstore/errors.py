@@ -25,11 +25,15 @@ class QueryError(ExpstoreError, ValueError):
 
 
 class NotFoundError(ExpstoreError, KeyError, ValueError):
-    """There is no such column, episode or version."""
+    """There is no such column, episode, version or slot."""
 
     def __str__(self) -> str:
         # KeyError would wrap the message in quotes.
         return Exception.__str__(self)
+
+
+class EvalExistsError(ExpstoreError, FileExistsError, ValueError):
+    """There is already an evaluation of this name."""
 
 
 class VacuumedError(NotFoundError):
@@ -89,7 +93,7 @@ class MissingExtraError(ExpstoreError, ImportError):
 
 
 class WorkerError(ExpstoreError, RuntimeError):
-    """A worker process failed or died."""
+    """A worker process died, or the policy or env that it ran failed."""
 
 
 class ExpstoreWarning(UserWarning):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from expstore.arguments import duration, seconds, whole_number
 from expstore.dataset.dataset import Dataset
 from expstore.errors import AccessDeniedError, ArgumentError
+from expstore.run.run import Run
 from expstore.storage.folder import Folder
 from expstore.storage.locations import Location, folder_at
 from expstore.storage.log import Log
@@ -19,6 +20,8 @@ from expstore.upkeep.compaction import Compacted, Compaction
 from expstore.upkeep.examination import Examination, check_snapshots
 from expstore.upkeep.vacuuming import Vacuum, Vacuumed
 from expstore.writer.appender import Appender
+from expstore.writer.eval_rows import checked_rows
+from expstore.writer.evaluations import Attempt
 from expstore.writer.options import MAX_BYTES, MAX_ROWS, MAX_SECONDS, WriterOptions
 from expstore.writer.writer import Writer
 
@@ -80,6 +83,44 @@ class Store(Dataset):
             tags=tags,
         )
         return Writer(Appender(self._writable_state(), options))
+
+    def run(self, name: str) -> Run:
+        """The training state of this name, shared with every process that asks for it."""
+        if self._writable:
+            self._writable_state()
+        return Run(self._pinned.log.folder, name, self._pinned.log.timeout, self._writable)
+
+    def metrics(self) -> pl.LazyFrame:
+        """All that runs have published so far, whatever version this store shows.
+
+        The columns are `run`, `group`, `name`, `step`, `time`, and `value` or else `values`.
+        """
+        from expstore.dataset import tables
+
+        return tables.metrics_frame(self._state)
+
+    def evals(self) -> pl.LazyFrame:
+        """A row per evaluated episode: `name`, `index`, and the columns of `episodes()`."""
+        from expstore.dataset import tables
+
+        return tables.evals_frame(self._state)
+
+    def add_evals(
+        self,
+        rows: Any,
+        *,
+        name: str,
+        tags: Mapping[str, Any] | None = None,
+        overwrite: bool = False,
+    ) -> None:
+        """Add results that were computed elsewhere, durably and all at once.
+
+        `rows` is a DataFrame, a list of dicts or a dict of columns. Built-in columns that it lacks
+        are null, `index` counts the rows, and other columns are tags. Raises `EvalExistsError` if
+        the name is taken, unless `overwrite`.
+        """
+        state, checked = self._writable_state(), checked_rows(rows, tags)
+        Attempt(state, name, {}, overwrite=overwrite, resume=False).finish(checked)
 
     def log(self, limit: int | None = None) -> pl.DataFrame:
         """A row for each commit up to this version, or for the last `limit`, oldest first."""
@@ -144,7 +185,7 @@ class Store(Dataset):
         return vacuum.run(self._state, dry_run=dry_run)
 
     def verify(self, *, progress: Progress = None) -> None:
-        """Check the log, the checkpoints, the snapshots, and every step of this version.
+        """Check the log, the checkpoints, the snapshots, the runs, and every row of this version.
 
         Raises `DamageError`, naming the files. `progress` is called for each shard.
         """

@@ -60,6 +60,7 @@ def test_a_store_of_format_1_is_read_whole(format_1, use_checkpoint):
         "create",
         "define",
         "append",
+        "evaluate",
         "delete",
         "snapshot",
         "compact",
@@ -104,6 +105,22 @@ def test_a_store_of_format_1_is_read_whole(format_1, use_checkpoint):
             "pair": (store.read()["next_obs"]["pair"][0],),
         },
     )
+
+    evals = store.evals().collect().fill_nan(-5)
+    assert evals.select(
+        "name", "index", "episode_return", "task", "checkpoint", "info/won"
+    ).rows() == [
+        ("given", 0, 0.5, "é", None, None),
+        ("given", 1, -5, None, None, True),
+        ("played", 1, 4, None, 7, None),
+    ]
+    assert store.metrics().drop("time").collect().rows() == [
+        ("Seed 0", "train", "loss", 3, 0.25, None),
+        ("Seed 0", "train", "errors", 3, None, [1, np.inf]),
+    ]
+    with store.run("Seed 0") as run:
+        assert (run.counter("steps"), run.best_score, run.wait("start", 0)) == (2**40, 1.5, True)
+        assert_same(run.get_weights("latest"), {"w": np.eye(2, 3, dtype="f4")})
 
     assert_holds(format_1.open(version="with the deleted one").episode(DELETED), frozen_steps(40))
     with pytest.raises(expstore.errors.VacuumedError):

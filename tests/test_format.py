@@ -14,6 +14,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import safetensors.numpy
 from referencing import Registry, Resource
 
 import expstore
@@ -59,6 +60,11 @@ def root(tmp_path_factory):
     )
     for env in (lambda: Sampling(spaces), "CartPole-v1"):
         expstore.collect(env, store, episodes=1, keep_steps=False)
+    expstore.evaluate(None, "CartPole-v1", store, name="random", episodes=2)
+    with store.run("A b") as run:
+        run.log({"loss": 1, "errors": [1, 2]})
+        run.increment("steps"), run.offer_score(np.inf), run.signal("start")
+        run.put_weights("latest", {"w": PIXELS})
     return Path(root)
 
 
@@ -74,7 +80,7 @@ def test_entries_and_checkpoints_match_their_schemas_and_their_files(root):
         shard["path"] for entry in entries[:32] for shard in entry.get("steps", [])
     ]
     for entry in [*entries, checkpoint]:
-        for file in entry.get("steps", []) + entry.get("episodes", []):
+        for file in (file for key in ("steps", "episodes", "evals") for file in entry.get(key, [])):
             data = (root / file["path"]).read_bytes()
             assert (len(data), hashlib.sha256(data).hexdigest()) == (file["bytes"], file["sha256"])
 
@@ -83,6 +89,7 @@ def test_the_entries_of_upkeep_match_their_schema(store):
     with store.writer(max_rows=1) as writer:
         for _ in range(4):
             writer.write_episode(steps(1))
+    store.add_evals([{"episode_return": 1}], name="a")
     store.snapshot("before")
     store.drop_snapshot("before")
     store.delete(pl.col("episode") == 0)
@@ -101,6 +108,20 @@ def test_tables_have_the_columns_in_the_spec(root):
             types = {field.name: str(field.type) for field in pq.read_schema(path)}
             assert {name: types[name] for name in expected} == expected
             assert heading == "Steps" or types.keys() - expected.keys() <= {"format"}
+
+
+def test_evals_and_runs_are_as_in_the_spec(root):
+    for heading, pattern in (("Evals", "evals/*"), ("Runs", "runs/%41%20b/*.parquet")):
+        expected = spec_table(heading) | (spec_table("Episodes") if heading == "Evals" else {})
+        schema = pq.read_schema(next(root.glob(pattern)))
+        assert {field.name: str(field.type) for field in schema} == expected
+    state = validate(max(root.glob("runs/*/*.json")).read_text(), "run")
+    assert (state["counters"], state["best_score"]) == ({"steps": 1}, "Infinity")
+    weights = safetensors.numpy.load_file(root / state["weights"]["latest"][0]["path"])
+    assert (weights["w"] == PIXELS).all()
+    assert duckdb.sql(
+        f"SELECT count(*) FROM '{root / state['metrics'][0]['path']}'"
+    ).fetchall() == [(2,)]
 
 
 def test_a_parquet_shard_is_plain_parquet(root):

@@ -11,15 +11,18 @@ import typer
 from expstore import __version__
 from expstore.cli import upkeep
 from expstore.cli.collect import collect
+from expstore.cli.compare import compare
 from expstore.cli.demo import demo
+from expstore.cli.evaluate import evaluate
 from expstore.cli.info import info
 from expstore.cli.output import complain
 from expstore.cli.query import query
 from expstore.errors import ExpstoreError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _command in (demo, collect, info, query, *upkeep.COMMANDS):
+for _command in (demo, collect, info, query, compare, *upkeep.COMMANDS):
     app.command()(_command)
+app.command("eval")(evaluate)
 
 
 @app.callback(invoke_without_command=True)

@@ -28,6 +28,23 @@ StorageOptions = Annotated[
         help="For fsspec, as in endpoint_url=URL. Repeatable.",
     ),
 ]
+PolicyName = Annotated[
+    str | None, typer.Option("--policy", metavar="MODULE:ATTRIBUTE", help="Random if not given.")
+]
+Workers = Annotated[int, typer.Option("--workers", help="Processes.")]
+NumEnvs = Annotated[
+    int | None, typer.Option("--num-envs", help="Envs per worker; the policy gets batches.")
+]
+Tags = Annotated[
+    list[str] | None,
+    typer.Option("--tag", metavar="NAME=VALUE", help="For every episode. Repeatable."),
+]
+
+
+def store_to_write(uri: str, storage_option: list[str] | None) -> Store | str:
+    """A bare URI is opened only once the other arguments have proved right."""
+    options = storage_options_of(storage_option)
+    return expstore.open(uri, "a", storage_options=options) if options else uri
 
 
 def existing_store(

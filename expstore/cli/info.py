@@ -3,7 +3,8 @@
 from typing import Any
 
 from expstore.cli.arguments import AsJson, AtVersion, StorageOptions, StoreUri, existing_store
-from expstore.cli.output import print_table, say, size_text, to_json
+from expstore.cli.output import print_table, say, size_text
+from expstore.strict_json import to_json
 
 
 def info(

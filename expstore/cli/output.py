@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import base64
-import json
-import math
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -82,25 +79,6 @@ def _cell(value: Any) -> str:
     if isinstance(value, datetime):
         return value.isoformat(" ", "seconds")
     return "null" if value is None else printable(str(value))
-
-
-def to_json(value: Any) -> str:
-    """Strictly valid, and ASCII. NaN and the infinities become strings, and bytes base64."""
-    return json.dumps(_plain(value), allow_nan=False).replace("\x7f", "\\u007f")
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _plain(child) for key, child in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_plain, value))
-    if isinstance(value, float):
-        return value if math.isfinite(value) else json.dumps(value)
-    if isinstance(value, bytes):
-        return base64.b64encode(value).decode()
-    if value is None or isinstance(value, int | str):
-        return value
-    return value.isoformat() if isinstance(value, datetime) else str(value)
 
 
 def counted(number: int, noun: str) -> str:

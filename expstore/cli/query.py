@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Annotated, Any, TextIO
 import typer
 
 from expstore.cli.arguments import AsJson, AtVersion, StorageOptions, StoreUri, existing_store
-from expstore.cli.output import complain, print_frame, printable, progress_bar, to_json
+from expstore.cli.output import complain, print_frame, printable, progress_bar
 from expstore.errors import ArgumentError, StorageError
+from expstore.strict_json import to_json
 
 if TYPE_CHECKING:
     import polars as pl
@@ -23,7 +24,9 @@ _TABLE_ROWS = 100
 
 def query(
     store: StoreUri,
-    sql: Annotated[str, typer.Argument(metavar="SQL", help="Over the tables steps and episodes.")],
+    sql: Annotated[
+        str, typer.Argument(metavar="SQL", help="Over steps, episodes, evals, metrics.")
+    ],
     format: Annotated[
         str | None,
         typer.Option(

@@ -17,9 +17,9 @@ from expstore.cli.output import (
     progress_bar,
     say,
     size_text,
-    to_json,
 )
 from expstore.errors import ArgumentError, UsageError
+from expstore.strict_json import to_json
 
 if TYPE_CHECKING:
     from expstore.upkeep.repairing import Repair

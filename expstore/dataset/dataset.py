@@ -120,7 +120,7 @@ class Dataset:
         return dataset
 
     def sql(self, query: str) -> pl.DataFrame:
-        """Run Polars' SQL on the tables `steps` and `episodes`. Raises `QueryError`."""
+        """Run Polars' SQL on `steps`, `episodes`, `evals` and `metrics`. Raises `QueryError`."""
         from expstore.dataset import tables
 
         return tables.run_sql(query, *self._resolved())

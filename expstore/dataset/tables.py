@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,7 +19,11 @@ from expstore.errors import ArgumentError, ExpstoreError, QueryError
 from expstore.schema.block import Block
 from expstore.schema.columns import Array, Column, dtype_name
 from expstore.schema.episodes import BUILT_IN, HIDDEN
+from expstore.storage import metric_files
 from expstore.storage.arrow import to_arrow
+from expstore.storage.state import State
+
+_TABLES = "steps, episodes, evals and metrics"
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +55,14 @@ def episodes_frame(episodes: pa.Table) -> pl.LazyFrame:
     return pl.DataFrame(episodes.drop_columns(HIDDEN)).lazy()
 
 
+def evals_frame(state: State) -> pl.LazyFrame:
+    return pl.DataFrame(state.evals).lazy()
+
+
+def metrics_frame(state: State) -> pl.LazyFrame:
+    return pl.DataFrame(metric_files.read_all(state.log.folder, state.log.timeout)).lazy()
+
+
 def steps_frame(selection: Selection, next_obs: bool) -> pl.LazyFrame:
     """One source serves every file system and both formats, with the store's own credentials."""
     schema = selection.state.schema
@@ -75,6 +88,10 @@ def run_sql(query: str, episodes: pa.Table, selection: Selection) -> pl.DataFram
     if not isinstance(query, str):
         raise ArgumentError(f"an SQL query is a string, got {query!r}")
     tables = {"steps": steps_frame(selection, next_obs=False), "episodes": episodes_frame(episodes)}
+    # These are read whole, so only if the query may want them.
+    for name, frame in (("evals", evals_frame), ("metrics", metrics_frame)):
+        if re.search(rf"\b({name}|show)\b", query, re.IGNORECASE):
+            tables[name] = frame(selection.state)
     with _query_errors():
         return pl.SQLContext(tables).execute(query).collect()
 
@@ -125,5 +142,5 @@ def _query_errors() -> Iterator[None]:
     except (pl.exceptions.PolarsError, OSError) as error:
         # Polars follows its message with the whole query plan.
         message = str(error).partition("\n\nResolved plan")[0].strip()
-        hint = "; the tables are steps and episodes" if message.startswith("relation") else ""
+        hint = f"; the tables are {_TABLES}" if message.startswith("relation") else ""
         raise QueryError(message + hint) from error

@@ -2,29 +2,26 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable
-from contextlib import closing
 from functools import partial
 from itertools import pairwise
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 
 from expstore.arguments import whole_number
 from expstore.dataset.dataset import Dataset, IdRange
-from expstore.errors import ArgumentError, MissingExtraError
-from expstore.rollout.job import SEED_RANGE, Job
-from expstore.rollout.policy import Policy
-from expstore.rollout.processes import run_jobs
+from expstore.errors import ArgumentError
+from expstore.rollout.envs import MakeEnv, tried
+from expstore.rollout.job import Job
+from expstore.rollout.play import SEED_RANGE
+from expstore.rollout.policy import Policy, check_policy
+from expstore.rollout.processes import check_engine, run_jobs
 from expstore.rollout.record import check_recordable
 from expstore.storage.locations import Location
 from expstore.store import Store, as_store
 from expstore.writer.definitions import IDS_PER_CLAIM, Definitions
 from expstore.writer.options import WriterOptions
-
-MakeEnv = Callable[[], gym.Env[Any, Any]]
 
 
 def collect(
@@ -64,16 +61,12 @@ def collect(
     workers = min(whole_number("workers", workers), total)
     num_envs = None if num_envs is None else whole_number("num_envs", num_envs)
     entropy = np.random.SeedSequence(None if seed is None else whole_number("seed", seed, least=0))
-    if engine != "local":
-        raise ArgumentError(f"unknown engine {engine!r}; use 'local'")
-    if policy is not None and not callable(policy):
-        raise ArgumentError(
-            f"policy must be a function from an observation to an action, got {policy!r}"
-        )
+    check_engine(engine)
+    check_policy(policy)
     if steps is None and total > IDS_PER_CLAIM:
         raise ArgumentError(f"one call collects at most {IDS_PER_CLAIM:,} episodes")
     options = WriterOptions.checked(**writer_options)
-    make_env = _tried(env, keep_steps)
+    make_env = tried(env, lambda made: check_recordable(made, keep_steps))
 
     store = as_store(store)
     state = store._writable_state()
@@ -106,31 +99,3 @@ def collect(
 def _split(whole: range, parts: int) -> list[range]:
     edges = [len(whole) * part // parts for part in range(parts + 1)]
     return [whole[start:stop] for start, stop in pairwise(edges)]
-
-
-def _tried(env: str | MakeEnv, keep_steps: bool) -> MakeEnv:
-    """A function that makes the env in any process, once it has made one here."""
-    if not isinstance(env, str) and not callable(env):
-        raise ArgumentError(
-            f"env must be a Gymnasium id or a function that makes an env, got {env!r}"
-        )
-    made = _make(env) if isinstance(env, str) else env()
-    if not isinstance(made, gym.Env):
-        raise ArgumentError(
-            f"the function must make one Gymnasium Env (use num_envs for more), got {made!r}"
-        )
-    with closing(made):
-        check_recordable(made, keep_steps)
-        # A spec works in processes that have not registered its id.
-        return partial(gym.make, made.spec or env) if isinstance(env, str) else env
-
-
-def _make(id: str) -> gym.Env[Any, Any]:
-    try:
-        if id.startswith("ALE/"):
-            importlib.import_module("ale_py")
-        return gym.make(id)
-    except (gym.error.DependencyNotInstalled, ModuleNotFoundError) as error:
-        raise MissingExtraError(f"cannot make {id!r}; install what it needs: {error}") from error
-    except (gym.error.Error, ValueError) as error:
-        raise ArgumentError(f"cannot make {id!r}: {error}") from error

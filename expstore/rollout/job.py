@@ -11,7 +11,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from expstore.rollout.policy import Actor, Policy
+from expstore.rollout.play import SEED_RANGE, play
+from expstore.rollout.policy import Policy
 from expstore.rollout.recorder import Recorder
 from expstore.schema.columns import Array
 from expstore.store import Store
@@ -20,9 +21,6 @@ from expstore.writer.options import WriterOptions
 
 # Told of each unit of work done; says whether to go on.
 Report = Callable[[int], bool]
-
-# Some envs take no larger seed.
-SEED_RANGE = 2**31
 
 
 @dataclass(frozen=True)
@@ -52,55 +50,23 @@ class Job:
                 self.store._writable_state(), self.options, keep_steps=self.keep_steps
             )
             stack.callback(appender.close)
-            self._run([_Lane(env, appender, self.infos) for env in envs], report)
-
-    def _run(self, lanes: list[_Lane], report: Report) -> None:
-        actor = Actor(self.policy, [lane.env for lane in lanes], batched=self.num_envs is not None)
-        waiting, steps_left = iter(self.ids), self.steps
-        while True:
-            started = [
-                not lane.is_running and self._start(lane, next(waiting, None)) for lane in lanes
-            ]
-            running = [number for number, lane in enumerate(lanes) if lane.is_running][:steps_left]
-            if not running:
-                return
-            if any(started):
-                actor.reset(np.array(started))
-
-            # A lane with no episode left stays in the batch, and its action is ignored.
-            acts = actor.act([lanes[0].obs if lane.obs is None else lane.obs for lane in lanes])
-            outcomes = [(0.0, False, False)] * len(lanes)
-            for number in running:
-                outcomes[number] = lanes[number].step(acts[number].action, acts[number].columns)
-            actor.observe(outcomes)
-
-            if steps_left is None:
-                done = sum(not lanes[number].is_running for number in running)
-            else:
-                done, steps_left = len(running), steps_left - len(running)
-            if not report(done) or steps_left == 0:
-                return
-
-    def _start(self, lane: _Lane, id: int | None) -> bool:
-        if id is not None:
-            seed = (id + self.seed_offset) % SEED_RANGE
-            if self.policy is None:
-                # Not the env's seed, whose generator would draw the same numbers.
-                lane.env.action_space.seed(seed + SEED_RANGE)
-            lane.start(id, seed)
-        return id is not None
+            lanes = [_Lane(self, env, appender) for env in envs]
+            play(lanes, self.policy, self.num_envs is not None, self.ids, self.steps, report)
 
 
 class _Lane:
     """A recorded env whose episodes have the ids they are started with."""
 
-    def __init__(self, env: gym.Env[Any, Any], appender: Appender, infos: bool) -> None:
-        self._ids: deque[int] = deque()
-        self.env = Recorder(env, appender, infos=infos, new_ids=self._next_ids)
+    def __init__(self, job: Job, env: gym.Env[Any, Any], appender: Appender) -> None:
+        self._job, self._ids = job, deque[int]()
+        self.env = Recorder(env, appender, infos=job.infos, new_ids=self._next_ids)
         self.obs: Any = None
         self.is_running = False
 
-    def start(self, id: int, seed: int) -> None:
+    def start(self, id: int) -> None:
+        seed = (id + self._job.seed_offset) % SEED_RANGE
+        if self._job.policy is None:
+            self.env.action_space.seed(seed + SEED_RANGE)
         self._ids.append(id)
         self.obs, _ = self.env.reset(seed=seed)
         self.is_running = True

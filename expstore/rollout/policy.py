@@ -9,10 +9,17 @@ import numpy as np
 from gymnasium import Env
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
-from expstore.errors import SchemaError
+from expstore.errors import ArgumentError, SchemaError
 from expstore.schema.columns import Array
 
 Policy = Callable[[Any], Any]
+
+
+def check_policy(policy: object) -> None:
+    if policy is not None and not callable(policy):
+        raise ArgumentError(
+            f"policy must be a function from an observation to an action, got {policy!r}"
+        )
 
 
 class Act:
@@ -33,7 +40,7 @@ class Actor:
     ) -> None:
         self._policy, self._envs, self._batched = policy, envs, batched
         self._reset, self._observe = (getattr(policy, name, None) for name in ("reset", "observe"))
-        self._actions = batch_space(envs[0].action_space, len(envs)) if batched and policy else None
+        self._actions = batch_space(envs[0].action_space, len(envs)) if batched else None
 
     def act(self, observations: Sequence[Any]) -> list[Act]:
         if self._policy is None:

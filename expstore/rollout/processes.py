@@ -23,7 +23,8 @@ import cloudpickle
 
 from expstore.errors import ArgumentError, ExpstoreError, StorageError, WorkerError
 
-Job = Callable[[Callable[[int], bool]], None]
+# A job reports its work as counts, or as lists: reports that come close together are added up.
+Job = Callable[[Callable[[Any], bool]], None]
 
 _REPORT_SECONDS = 0.1
 _START = (
@@ -32,7 +33,12 @@ _START = (
 )
 
 
-def run_jobs(jobs: Sequence[Job], progress: Callable[[int], object]) -> None:
+def check_engine(engine: str) -> None:
+    if engine != "local":
+        raise ArgumentError(f"unknown engine {engine!r}; use 'local'")
+
+
+def run_jobs(jobs: Sequence[Job], progress: Callable[[Any], object]) -> None:
     """However this ends, every worker has been told to stop, has flushed, and has exited."""
     try:
         payloads = [cloudpickle.dumps(job) for job in jobs]
@@ -84,7 +90,7 @@ class _Worker:
         except OSError:
             raise self._died() from None
 
-    def receive(self, progress: Callable[[int], object]) -> bool:
+    def receive(self, progress: Callable[[Any], object]) -> bool:
         """Handle one message. False once the job is done."""
         try:
             kind, content = self.connection.recv()
@@ -104,26 +110,35 @@ class _Worker:
     def _died(self) -> WorkerError:
         return WorkerError(
             f"worker {self._number} ended early, with exit code {self.process.wait()}; "
-            "the steps that it had committed are in the store"
+            "what was committed before that is in the store"
         )
 
 
 def serve(descriptor: int) -> None:
     """A worker's main function. It flushes and exits when its parent hangs up, or on SIGTERM."""
     connection = Connection(descriptor)
-    unreported, reported_at, is_terminated = 0, 0.0, False
+    unreported: Any = None
+    reported_at, is_terminated = 0.0, False
 
     def send(kind: str, content: Any = None) -> None:
         with suppress(BrokenPipeError, ConnectionResetError):  # `report` sees that it hung up.
             connection.send((kind, content))
 
-    def report(done: int) -> bool:
+    def send_progress() -> None:
         nonlocal unreported, reported_at
-        unreported += done
+        if unreported is not None:
+            send("progress", unreported)
+        unreported, reported_at = None, time.monotonic()
+
+    def report(done: Any) -> bool:
+        nonlocal unreported
+        if unreported is None:
+            unreported = done
+        else:
+            unreported += done
         if time.monotonic() < reported_at + _REPORT_SECONDS:
             return True
-        send("progress", unreported)
-        unreported, reported_at = 0, time.monotonic()
+        send_progress()
         return not (is_terminated or connection.poll())
 
     def terminate(*_: object) -> None:
@@ -146,10 +161,11 @@ def serve(descriptor: int) -> None:
         if connection.poll() and isinstance(error, StorageError):
             # The parent has its own error to raise, and would not hear that steps were lost.
             sys.exit(f"error: a worker could not store its last steps: {error}")
+        send_progress()
         own = error if isinstance(error, ExpstoreError) else None
         send("failed", (own, f"{type(error).__name__}: {error}", traceback.format_exc()))
     else:
+        send_progress()
         if is_terminated:
             sys.exit(128 + signal.SIGTERM)
-        send("progress", unreported)
         send("done")

@@ -8,11 +8,13 @@ no commit ever rewrites the whole store.
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 
+import pyarrow as pa
+
 from expstore.errors import ExpstoreError, ExpstoreWarning, SchemaError
-from expstore.storage import episode_files, spans
+from expstore.storage import episode_files, eval_files, spans
 from expstore.storage.documents import Document, encode
 from expstore.storage.entry import FORMAT_VERSION, new_entry
 from expstore.storage.files import File, Upload
@@ -64,7 +66,7 @@ def write(log: Log, first: int, last: int, dropped: Collection[str] = ()) -> Non
     except SchemaError:
         return  # Too large for one document, so the smaller checkpoints go on serving.
     own_dropped = [path for entry in entries for path in entry.dropped]
-    files = [file for entry in entries for file in entry.episodes]
+    merged = partial(_merged, log.folder, {*dropped, *own_dropped})
     checkpoint = new_entry(
         "checkpoint",
         columns=[column for entry in entries for column in entry.document.get("columns", [])],
@@ -72,14 +74,21 @@ def write(log: Log, first: int, last: int, dropped: Collection[str] = ()) -> Non
         snapshots={name: v for entry in entries for name, v in entry.snapshots.items()},
         horizon=max(entry.horizon for entry in entries),
         dropped=own_dropped,
-        episodes=list(_merged(log.folder, files, {*dropped, *own_dropped})),
+        episodes=list(merged([f for entry in entries for f in entry.episodes], episode_files.read)),
+        evals=list(merged([f for entry in entries for f in entry.evals], eval_files.read)),
+        evaluations={name: e for entry in entries for name, e in entry.evaluations.items()},
         manifest=Upload.of(manifest, CHECKPOINTS, "json", len(changes)).store(log.folder),
     )
     data = encode(checkpoint)
     log.folder.create(f"{CHECKPOINTS}/{spans.checkpoint_name(first, last, data)}", data)
 
 
-def _merged(folder: Folder, files: Sequence[File], dropped: Collection[str]) -> Iterator[Document]:
+def _merged(
+    folder: Folder,
+    dropped: Collection[str],
+    files: Sequence[File],
+    read: Callable[[Folder, File], pa.Table],
+) -> Iterator[Document]:
     small = []
     for file in files:
         # A dropped file stays listed, so that versions before its repair raise and lose no rows.
@@ -87,5 +96,5 @@ def _merged(folder: Folder, files: Sequence[File], dropped: Collection[str]) -> 
             yield file.document
         else:
             small.append(file)
-    tables = fetch_ahead(partial(episode_files.read, folder), small, overlap=folder.is_remote)
+    tables = fetch_ahead(partial(read, folder), small, overlap=folder.is_remote)
     yield from (upload.store(folder) for upload in episode_files.encode(tables, CHECKPOINTS))

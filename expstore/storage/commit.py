@@ -157,7 +157,7 @@ def _check_fresh(entry: Document) -> None:
     slot that we have chosen or finds our entry there, so even a long suspension is safe.
     """
     age = time.time() - datetime.fromisoformat(entry["time"]).timestamp()
-    if age > UPLOAD_SECONDS and (entry.get("steps") or entry.get("episodes")):
+    if age > UPLOAD_SECONDS and any(map(entry.get, ("steps", "episodes", "evals"))):
         raise StaleUploadError(
             f"files waited {age:.0f} s for their commit, which is too long; try again"
         )

@@ -18,6 +18,7 @@ SHARD_FORMATS = ("parquet", "jsonl")
 _REQUIRED = {
     "define": ("columns", "envs"),
     "append": ("steps", "episodes"),
+    "evaluate": ("evals", "evaluations"),
     "delete": ("episodes",),
     "snapshot": ("snapshots",),
     "compact": ("steps", "removed"),
@@ -94,6 +95,9 @@ class Entry:
     envs: dict[str, Document]
     change: Change
     episodes: list[File]
+    evals: list[File]
+    # For each name, the attempts that are `shown` and `pending`.
+    evaluations: dict[str, Document]
     dropped: list[str]
     snapshots: dict[str, int | None]
     horizon: int
@@ -102,7 +106,8 @@ class Entry:
     @property
     def files(self) -> list[File]:
         manifests = [self.manifest] if self.manifest else []
-        return [*(shard.file for shard in self.change.steps), *self.episodes, *manifests]
+        shards = (shard.file for shard in self.change.steps)
+        return [*shards, *self.episodes, *self.evals, *manifests]
 
     @staticmethod
     def parse(data: bytes, version: int, location: str) -> Entry:
@@ -129,6 +134,11 @@ class Entry:
                 envs={key: typed(env, dict, "an env") for key, env in envs.items()},
                 change=Change.parse(document, version),
                 episodes=[File.parse(item) for item in member(document, "episodes", list, [])],
+                evals=[File.parse(item) for item in member(document, "evals", list, [])],
+                evaluations={
+                    name: _parse_evaluation(record)
+                    for name, record in member(document, "evaluations", dict, {}).items()
+                },
                 dropped=strings(document, "dropped"),
                 snapshots={
                     name: None if v is None else count(v, name) for name, v in snapshots.items()
@@ -155,6 +165,13 @@ def column_document(column: Column) -> Document:
         "dtype": dtype_name(column.dtype),
         "shape": list(column.shape),
     }
+
+
+def _parse_evaluation(document: object) -> Document:
+    record = typed(document, dict, "an evaluation")
+    for attempt in (record["shown"], record["pending"] or record["shown"]):
+        member(typed(attempt, dict, "an attempt"), "id", str), member(attempt, "settings", dict)
+    return record
 
 
 def _parse_column(document: object) -> Column:

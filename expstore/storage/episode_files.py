@@ -71,7 +71,7 @@ def deleted(tables: Sequence[pa.Table]) -> Array:
     return np.concatenate([np.empty(0, np.int64), *found])
 
 
-def read(folder: Folder, file: File) -> pa.Table:
+def read(folder: Folder, file: File, never_null: Sequence[str] = _NEVER_NULL) -> pa.Table:
     data = file.read(folder)
     with parquet_damage(folder.locate(file.path)):
         parquet = open_parquet(pa.BufferReader(data), file.rows)
@@ -79,7 +79,7 @@ def read(folder: Folder, file: File) -> pa.Table:
         table = parquet.read(use_threads=False)
         table.validate(full=True)
         types = _types(table)
-        if len(types) != table.num_columns or any(table[name].null_count for name in _NEVER_NULL):
+        if len(types) != table.num_columns or any(table[name].null_count for name in never_null):
             raise ValueError("a column is repeated, or has nulls that it may not")
         for name, kind in (_BUILT_IN_TYPES | types).items():
             allowed = [_BUILT_IN_TYPES[name]] if name in _BUILT_IN_TYPES else _WIDTH

@@ -12,7 +12,8 @@ from expstore.storage.documents import Document, checksum, count, member, typed
 from expstore.storage.folder import Folder
 
 # No separator and no leading dot, so a record can never point outside its store.
-_PATH = re.compile(r"(steps|episodes|_checkpoints)/[0-9A-Za-z][0-9A-Za-z_.-]{0,199}")
+_NAME = re.compile(r"[0-9A-Za-z][0-9A-Za-z_.-]{0,199}")
+_DIRECTORIES = ("steps", "episodes", "evals", "_checkpoints")
 
 # Vacuum spares a file that no entry lists until it is this old, whatever its grace period. Nobody
 # tries a new slot with uploads of a third of that age; the rest allows for clocks that differ.
@@ -29,10 +30,12 @@ class File:
     document: Document
 
     @staticmethod
-    def parse(document: object) -> File:
+    def parse(document: object, directory: str | None = None) -> File:
+        """It must lie in `directory`, or else in one of those that the log refers to."""
         record = typed(document, dict, "a file's record")
         path = member(record, "path", str)
-        if not _PATH.fullmatch(path):
+        parent, _, name = path.rpartition("/")
+        if parent not in ([directory] if directory else _DIRECTORIES) or not _NAME.fullmatch(name):
             raise ValueError(f"{path!r} is not a path inside the store")
         rows, size = count(record.get("rows"), "rows"), count(record.get("bytes"), "bytes")
         if size > MAX_FILE_BYTES:

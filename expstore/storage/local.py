@@ -19,13 +19,13 @@ class LocalFolder(Folder):
 
     def _full(self, path: str) -> str:
         """Links are refused, since a store from a stranger could lead anywhere through one."""
-        full = super()._full(path)
-        if path and (
-            os.path.islink(full) or ("/" in path and os.path.islink(os.path.dirname(full)))
-        ):
-            raise StorageError(
-                f"{full} is reached through a symbolic link; copy the store with cp -rL"
-            )
+        full = part = super()._full(path)
+        for _ in path.split("/") if path else ():
+            if os.path.islink(part):
+                raise StorageError(
+                    f"{full} is reached through a symbolic link; copy the store with cp -rL"
+                )
+            part = os.path.dirname(part)
         return full
 
     def _list(self, path: str, after: str) -> list[str]:

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from expstore.errors import DamageError, ExpstoreWarning
 from expstore.schema.limits import MAX_DOCUMENT_BYTES
-from expstore.storage import episode_files
+from expstore.storage import episode_files, eval_files
 from expstore.storage.documents import as_damage, checksum, decode, member, typed
 from expstore.storage.entry import Change, Entry
 from expstore.storage.log import Log
@@ -55,12 +55,13 @@ def cover(first: int, last: int, checkpoints: Iterable[Extent] = ()) -> Iterator
 
 
 class Span:
-    """An extent's entry, with its changes and episodes read on first use."""
+    """An extent's entry, with its changes, episodes and evals read on first use."""
 
     def __init__(self, log: Log, extent: Extent, entry: Entry) -> None:
         self._log, self.extent, self.entry = log, extent, entry
         self._changes: list[Change] | None = None
         self._episodes: tuple[frozenset[str], list[pa.Table]] | None = None
+        self._evals: tuple[frozenset[str], list[pa.Table]] | None = None
 
     def changes(self) -> list[Change]:
         if self._changes is None:
@@ -71,6 +72,11 @@ class Span:
         if self._episodes is None or self._episodes[0] != dropped:
             self._episodes = dropped, self._read(lambda span: span._read_episodes(dropped))
         return self._episodes[1]
+
+    def evals(self, dropped: frozenset[str]) -> list[pa.Table]:
+        if self._evals is None or self._evals[0] != dropped:
+            self._evals = dropped, self._read(lambda span: span._read_evals(dropped))
+        return self._evals[1]
 
     def _read_changes(self) -> list[Change]:
         manifest, change, folder = self.entry.manifest, self.entry.change, self._log.folder
@@ -86,6 +92,10 @@ class Span:
     def _read_episodes(self, dropped: frozenset[str]) -> list[pa.Table]:
         files = [file for file in self.entry.episodes if file.path not in dropped]
         return [episode_files.read(self._log.folder, file) for file in files]
+
+    def _read_evals(self, dropped: frozenset[str]) -> list[pa.Table]:
+        files = [file for file in self.entry.evals if file.path not in dropped]
+        return [eval_files.read(self._log.folder, file) for file in files]
 
     def _read(self, read: Callable[[Span], list[_Part]]) -> list[_Part]:
         try:

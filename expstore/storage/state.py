@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from expstore.errors import NotFoundError, UnsupportedError, VacuumedError
 from expstore.schema.columns import Schema
-from expstore.storage import episode_files, spans
+from expstore.storage import episode_files, eval_files, spans
 from expstore.storage.documents import Document, as_damage
 from expstore.storage.entry import FORMAT_VERSION, Change, Entry, Shard
 from expstore.storage.log import LOG, Log, entry_path
@@ -28,6 +28,7 @@ class State:
         entries = [span.entry for span in parts]
         named = {name: version for entry in entries for name, version in entry.snapshots.items()}
         self.snapshots = {name: version for name, version in named.items() if version is not None}
+        self.evaluations = {name: e for entry in entries for name, e in entry.evaluations.items()}
         # Versions before this one were vacuumed, unless a snapshot kept them.
         self.horizon = max(entry.horizon for entry in entries)
         self.dropped = frozenset(path for entry in entries for path in entry.dropped)
@@ -121,6 +122,15 @@ class State:
                 spans.gather(self.log, self.spans, lambda span: span.episodes(self.dropped))
             )
         return self._episodes
+
+    def eval_tables(self) -> list[pa.Table]:
+        """The rows of all attempts, shown or not."""
+        return spans.gather(self.log, self.spans, lambda span: span.evals(self.dropped))
+
+    @property
+    def evals(self) -> pa.Table:
+        shown = [evaluation["shown"]["id"] for evaluation in self.evaluations.values()]
+        return eval_files.resolve(self.eval_tables(), shown)
 
 
 def _replay(changes: Sequence[Change]) -> list[Shard]:

@@ -12,10 +12,12 @@ import pyarrow as pa
 from expstore.dataset.selection import Selection
 from expstore.errors import DamageError
 from expstore.schema.columns import Array
-from expstore.storage import episode_files, spans
+from expstore.storage import episode_files, eval_files, spans
 from expstore.storage.entry import Entry, Shard
+from expstore.storage.files import File
 from expstore.storage.log import entry_path
 from expstore.storage.parallel import fetch_ahead
+from expstore.storage.run_log import RunLog, RunState
 from expstore.storage.shard_reader import read_blocks
 from expstore.storage.spans import Extent
 from expstore.storage.state import State
@@ -32,10 +34,17 @@ class Examination:
         # What is wrong with each damaged file, by its path.
         self.problems: dict[str, str] = {}
         self.bad_entries: list[str] = []
+        # Of the episodes table, and of the evals table.
         self.bad_episode_files: list[str] = []
         self.bad_checkpoints: list[Extent] = []
         self.bad_shards: list[Shard] = []
-        self._incomplete: set[int] = set()  # Versions whose episode rows could not all be read.
+        self.bad_run_files: list[tuple[RunLog, str]] = []
+        self.rescued_evals: list[pa.Table] = []
+        self._incomplete: set[int] = set()  # Versions whose rows could not all be read.
+
+        for run in RunLog.all(self._folder, self._log.timeout):
+            with self._noting(run.directory, self.bad_entries, run.directory):
+                self._read_run(run, run.poll())
 
         tables = list(self._read_log())
         self.rescued = list(self._read_checkpoints())
@@ -83,7 +92,7 @@ class Examination:
             with self._noting(entry_path(version), self.bad_entries, entry_path(version)):
                 entry = self._log.entry(version)
                 tables = self._read_episodes(entry)
-                if not any(file.path in self.problems for file in entry.episodes):
+                if not any(file.path in self.problems for file in (*entry.episodes, *entry.evals)):
                     return tables
             self._incomplete.add(version)
             return tables
@@ -100,7 +109,21 @@ class Examination:
                     tables.append(episode_files.read(self._folder, file))
                 if file.path in self.problems and entry.operation != "append":
                     self.problems[file.path] += " (the episodes that it deleted may return)"
+        for file in entry.evals:
+            if file.path not in self.state.dropped:
+                with self._noting(file.path, self.bad_episode_files, file.path):
+                    eval_files.read(self._folder, file)
         return tables
+
+    def _read_run(self, run: RunLog, state: RunState) -> None:
+        for file in state.files:
+            with self._noting(file.path, self.bad_run_files, (run, file.path)):
+                try:
+                    file.read(self._folder)
+                except DamageError:
+                    # A live run may have replaced it since.
+                    if any(file.path == live.path for live in run.poll().files):
+                        raise
 
     def _read_checkpoints(self) -> Iterator[pa.Table]:
         """They may hold the only sound copy of a damaged episodes file's rows."""
@@ -110,11 +133,10 @@ class Examination:
                     entry = spans.read_checkpoint(self._log, extent)
                     if entry.manifest:
                         entry.manifest.read(self._folder)
-                    own = [
-                        file for file in entry.episodes if file.path.startswith(spans.CHECKPOINTS)
-                    ]
-                    tables = [episode_files.read(self._folder, file) for file in own]
+                    tables = [episode_files.read(self._folder, f) for f in _own(entry.episodes)]
+                    evals = [eval_files.read(self._folder, f) for f in _own(entry.evals)]
                     if any(extent.first <= v <= extent.last for v in self._incomplete):
+                        self.rescued_evals += evals
                         yield from tables
 
     def _runs_in(self, shard: Shard) -> Iterator[Array]:
@@ -165,6 +187,10 @@ class Examination:
         return broken, dict(
             zip(ids[is_uncounted].tolist(), lengths[is_uncounted].tolist(), strict=True)
         )
+
+
+def _own(files: list[File]) -> list[File]:
+    return [file for file in files if file.path.startswith(spans.CHECKPOINTS)]
 
 
 def check_snapshots(state: State) -> None:

@@ -27,7 +27,7 @@ def describe(state: State, limit: int | None) -> Iterator[dict[str, Any]]:
             "time": entry.time,
             "operation": entry.operation,
             "steps": sum(shard.file.rows for shard in steps),
-            "episodes": sum(file.rows for file in entry.episodes),
+            "episodes": sum(file.rows for file in (*entry.episodes, *entry.evals)),
             "shards_added": len(steps),
             "shards_removed": len(entry.change.removed),
             "detail": _detail(entry),
@@ -39,7 +39,9 @@ def _detail(entry: Entry) -> str:
         f"{name} {'dropped' if v is None else f'= {v}'}" for name, v in entry.snapshots.items()
     ]
     kept = [f"keeps versions from {entry.horizon}"] if entry.horizon else []
-    return ", ".join([*(column.name for column in entry.columns), *named, *kept])
+    return ", ".join(
+        [*(column.name for column in entry.columns), *named, *kept, *entry.evaluations]
+    )
 
 
 def name_version(state: State, name: str) -> None:

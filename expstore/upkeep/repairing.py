@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import uuid
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +15,9 @@ from expstore.schema.columns import BUILT_IN
 from expstore.storage import checkpoints, episode_files
 from expstore.storage.commit import Committer
 from expstore.storage.documents import Document
+from expstore.storage.eval_files import EVALS
+from expstore.storage.files import File
+from expstore.storage.run_log import RunState
 from expstore.storage.staging import Staged
 from expstore.storage.state import State
 from expstore.upkeep.examination import Examination
@@ -47,7 +52,9 @@ class Repair:
 def plan(found: Examination) -> Repair:
     if found.bad_entries:
         problem = found.problems[found.bad_entries[0]]
-        raise DamageError(f"{problem}; a log entry cannot be repaired, only restored from a copy")
+        raise DamageError(
+            f"{problem}; a log entry or a run's state cannot be repaired, only restored from a copy"
+        )
     problems, broken = list(found.problems.values()), found.broken.tolist()
     return Repair(problems, broken, found.lost_steps, list(found.uncounted))
 
@@ -61,7 +68,10 @@ def carry_out(found: Examination) -> None:
     # Rows that only a checkpoint still has go back into the log.
     tables += found.rescued
     if removed or tables or found.bad_episode_files:
-        uploads = {"episodes": list(episode_files.encode(tables))}
+        uploads = {
+            "episodes": list(episode_files.encode(tables)),
+            EVALS: list(episode_files.encode(found.rescued_evals, EVALS)),
+        }
         entry = Staged("repair", uploads, removed=removed, dropped=found.bad_episode_files).upload(
             log
         )
@@ -74,9 +84,21 @@ def carry_out(found: Examination) -> None:
             return entry
 
         state = Committer(log).transact(state, prepare)
+    for run, path in found.bad_run_files:
+        run.publish(uuid.uuid4().hex[:16], 0, partial(_without, path))
     for extent in found.bad_checkpoints:
         log.folder.remove(extent.path)
     checkpoints.write_missing(log, state.version, state.dropped)
+
+
+def _without(path: str, state: RunState) -> Document:
+    """A slot goes back to the weights that it had before, if any."""
+
+    def kept(files: list[File]) -> list[Document]:
+        return [file.document for file in files if file.path != path]
+
+    weights = {slot: kept(files) for slot, files in state.weights.items() if kept(files)}
+    return {"metrics": kept(state.metrics), "weights": weights}
 
 
 def _rebuilt_rows(found: Examination) -> list[pa.Table]:

@@ -24,6 +24,7 @@ _UPLOAD, _TEMPORARY = r"[0-9a-f]{32}\.(parquet|jsonl|json)", r"\.[0-9a-f]{32}\.t
 _OUR_NAMES = {
     "steps": _UPLOAD,
     "episodes": _UPLOAD,
+    "evals": _UPLOAD,
     spans.CHECKPOINTS: f"{_UPLOAD}|{_TEMPORARY}",
     LOG: _TEMPORARY,
 }

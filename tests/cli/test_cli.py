@@ -5,7 +5,6 @@ import os
 import pty
 import signal
 import subprocess
-import sys
 
 import numpy as np
 import polars as pl
@@ -13,39 +12,15 @@ import pytest
 
 import expstore
 from tests.support.batches import eventually, steps
+from tests.support.commands import COMMAND, on_terminal, run
 from tests.support.s3 import BUCKET, KEY, SECRET
 
-COMMAND = [sys.executable, "-m", "expstore"]
 HOSTILE = "[bold red]x[/] \x1b]0;owned\x07\x1b[2J\x9b\u202e :smile:"
 
 
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def run(*arguments, code=0):
-    result = subprocess.run(
-        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=180
-    )
-    assert result.returncode == code, result.stderr
-    return result
-
-
-def on_terminal(*arguments, stream):
-    """What the command writes to a terminal on this stream."""
-    ours, theirs = pty.openpty()
-    pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, stream: theirs}
-    with subprocess.Popen([*COMMAND, *arguments], env=os.environ | {"TERM": "xterm"}, **pipes):
-        os.close(theirs)
-        shown = b""
-        with open(ours, "rb", buffering=0) as terminal:
-            try:
-                while data := terminal.read(4096):
-                    shown += data
-            except OSError:  # How Linux says that the other side has closed.
-                pass
-    return shown.decode()
 
 
 @pytest.fixture

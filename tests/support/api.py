@@ -7,6 +7,7 @@ import typer
 
 import expstore
 from expstore.cli.app import app
+from expstore.dataset.batches import Batches
 from expstore.rollout.recorder import Recorder
 from expstore.rollout.vector_recorder import VectorRecorder
 from expstore.upkeep.compaction import Compacted
@@ -54,9 +55,10 @@ def surface():
     for name in expstore.__all__:
         value = getattr(expstore, name)
         yield from [name, *members(value)] if inspect.isclass(value) else parameters(name, value)
-    yield from parameters("Act", expstore.Act)
+    for name in ("Act", "RingBuffer", "Prioritized", "Mixture"):
+        yield from parameters(name, getattr(expstore, name))
     yield from parameters("writer_options", WriterOptions.checked)
-    for kind in (Recorder, VectorRecorder, Compacted, Vacuumed, Repair):
+    for kind in (Recorder, VectorRecorder, Compacted, Vacuumed, Repair, Batches):
         yield from members(kind)
     for name, kind in vars(expstore.errors).items():
         if inspect.isclass(kind) and issubclass(kind, Exception):

@@ -58,3 +58,30 @@ def stored_transitions(store):
     batch = store.read()
     names = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
     return list(zip(*(batch[name].tolist() for name in names), strict=True))
+
+
+class Scenarios(gym.Env):
+    """Scenario n lasts n % 7 + 1 steps, pays the action at each, and fails if it is `broken`."""
+
+    observation_space = gym.spaces.Box(0, 1e6, (2,), np.float32)
+    action_space = gym.spaces.Discrete(100)
+
+    def __init__(self, broken=None, started=None):
+        self.broken, self.started = broken, [] if started is None else started
+
+    def reset(self, *, seed=None, options=None):
+        self.scenario, self.t = (options or {}).get("scenario", seed), 0
+        self.started.append(seed)
+        return np.float32([self.scenario, 0]), {}
+
+    def step(self, action):
+        if self.scenario == self.broken:
+            raise KeyError("no such map")
+        self.t += 1
+        is_over = self.t == self.scenario % 7 + 1
+        info = {
+            "success": np.bool_(is_over),
+            "route": {"done": np.float32(self.t / 8)},
+            "path": [1],
+        }
+        return np.float32([self.scenario, self.t]), np.float32(action), is_over, False, info

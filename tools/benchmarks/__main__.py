@@ -4,7 +4,18 @@ import os
 import platform
 from importlib.metadata import version
 
-BENCHMARKS = ("sampling", "samplers", "pixels", "adding", "disk", "recording", "growth", "memory")
+BENCHMARKS = (
+    "sampling",
+    "samplers",
+    "pixels",
+    "adding",
+    "disk",
+    "recording",
+    "growth",
+    "memory",
+    "runs",
+    "intervals",
+)
 PACKAGES = ("expstore", "numpy", "pyarrow", "gymnasium", "cpprb", "stable-baselines3", "torchrl")
 
 

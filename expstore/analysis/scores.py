@@ -1,0 +1,128 @@
+"""From a table of results to one score for each task and run, and resampling those."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from expstore.errors import ArgumentError, NotFoundError
+from expstore.schema.columns import Array
+
+Frame = pl.DataFrame | pl.LazyFrame
+# For each task, the scores that become 0 and 1: as a dict, or as a frame of three columns.
+Reference = Mapping[Any, tuple[float, float]] | pl.DataFrame
+
+_NAMED = 5
+_RESAMPLED_AT_ONCE = 2**20
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The runs of each task in turn, with `counts` of them for each."""
+
+    values: Array
+    counts: Array
+
+    @cached_property
+    def starts(self) -> Array:
+        starts: Array = np.cumsum(self.counts) - self.counts
+        return starts
+
+    @property
+    def tasks(self) -> list[slice]:
+        return list(map(slice, self.starts, self.starts + self.counts))
+
+    def task_means(self, samples: Array) -> Array:
+        """From (..., runs) to (..., tasks)."""
+        means: Array = np.add.reduceat(samples, self.starts, axis=-1, dtype=float) / self.counts
+        return means
+
+    def resampled(self, reps: int, random: np.random.Generator) -> Iterator[Array]:
+        """Positions in `values`, as (some reps, runs): each task draws from its own runs."""
+        starts, counts = np.repeat(self.starts, self.counts), np.repeat(self.counts, self.counts)
+        step = max(1, _RESAMPLED_AT_ONCE // len(starts))
+        for done in range(0, reps, step):
+            draws = random.random((min(step, reps - done), len(starts)))
+            yield starts + (draws * counts).astype(np.int64)
+
+
+def grouped_scores(
+    frame: Frame,
+    score: str,
+    task: str | None,
+    run: str,
+    by: str | Sequence[str] | None,
+    reference: Reference | None,
+) -> tuple[pl.DataFrame, list[Scores]]:
+    """The distinct values of `by`, sorted, and the scores of each."""
+    groups = [by] if isinstance(by, str) else list(by or ())
+    keys = [*groups, *([] if task is None else [task]), run]
+    rows = _checked(frame, score, keys)
+    means = rows.group_by(keys).agg(pl.col(score).cast(pl.Float64).sort().mean()).sort(keys)
+    tasks = means[task].unique().sort().to_list() if task is not None else [None]
+    low, high = _ranges(reference, tasks, task)
+
+    labels, found = [], []
+    for part in means.partition_by(groups) if groups else [means]:
+        labels.append(part.head(1).select(groups))
+        counts = dict(part.group_by(task).len().rows()) if task is not None else {None: len(part)}
+        if missing := [name for name in tasks if name not in counts]:
+            raise ArgumentError(
+                f"{labels[-1].row(0, named=True)} has no score for {task} {missing[:_NAMED]}; "
+                "add them, or filter those tasks out for all"
+            )
+        runs = np.array([counts[name] for name in tasks])
+        values = (part[score].to_numpy() - np.repeat(low, runs)) / np.repeat(high - low, runs)
+        found.append(Scores(values, runs))
+    return pl.concat(labels), found
+
+
+def _checked(frame: Frame, score: str, keys: list[str]) -> pl.DataFrame:
+    if not isinstance(frame, pl.DataFrame | pl.LazyFrame):
+        raise ArgumentError(f"expected a Polars frame, got {type(frame).__name__}")
+    schema, names = frame.collect_schema(), [*keys, score]
+    for name in names:
+        if not isinstance(name, str) or name not in schema:
+            raise NotFoundError(f"no column {name!r}; there are {schema.names()}")
+    if len(set(names)) < len(names):
+        raise ArgumentError(f"score, task, run and by must be different columns, got {names}")
+    if not (schema[score].is_numeric() or schema[score] in (pl.Boolean, pl.Null)):
+        raise ArgumentError(f"the score {score!r} must be numeric, but is {schema[score]}")
+    rows = frame.lazy().select(names).collect()
+    if rows.is_empty():
+        raise ArgumentError("there are no scores")
+    is_missing = pl.any_horizontal(pl.all().is_null()) | ~pl.col(score).cast(pl.Float64).is_finite()
+    if len(bad := rows.filter(is_missing)):
+        raise ArgumentError(
+            f"{len(bad):,} of {len(rows):,} rows have a missing, NaN or infinite value, such as "
+            f"{bad.head(_NAMED).to_dicts()}; mend them, or filter them out"
+        )
+    return rows
+
+
+def _ranges(reference: Reference | None, tasks: list[Any], task: str | None) -> tuple[Array, Array]:
+    if reference is None:
+        return np.zeros(len(tasks)), np.ones(len(tasks))
+    if isinstance(reference, pl.DataFrame) and reference.width == 3:
+        if reference[:, 0].is_duplicated().any():
+            raise ArgumentError("the reference has a task twice")
+        reference = {name: (low, high) for name, low, high in reference.rows()}
+    if not isinstance(reference, Mapping):
+        raise ArgumentError(
+            "a reference is a dict of task to (low, high), or a frame of those three columns"
+        )
+    if missing := [name for name in tasks if name not in reference]:
+        raise ArgumentError(f"the reference has no scores for {task} {missing[:_NAMED]}")
+    for name in tasks:
+        pair = np.asarray(reference[name])
+        if pair.shape != (2,) or pair.dtype.kind not in "iuf" or not 0 < np.ptp(pair) < np.inf:
+            raise ArgumentError(
+                f"the reference for {name!r} must be two different numbers, got {reference[name]!r}"
+            )
+    low, high = np.array([reference[name] for name in tasks], float).T
+    return low, high

@@ -1,0 +1,77 @@
+"""`expstore compare`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import expstore
+from expstore.cli.arguments import AsJson, AtVersion, StorageOptions, StoreUri, existing_store
+from expstore.cli.output import print_frame, say
+from expstore.errors import ArgumentError
+from expstore.strict_json import to_json
+
+
+def compare(
+    store: StoreUri,
+    by: Annotated[
+        list[str] | None, typer.Option(help="What to compare: by default name. Repeatable.")
+    ] = None,
+    score: Annotated[str, typer.Option(help="A column of the evals table.")] = "episode_return",
+    task: Annotated[
+        str | None, typer.Option(help="Its column; by default env_id, if known.")
+    ] = None,
+    run: Annotated[
+        str, typer.Option(help="What is resampled, such as a tag with the training seed.")
+    ] = "index",
+    where: Annotated[str | None, typer.Option(metavar="SQL", help="Only these rows.")] = None,
+    reference: Annotated[
+        Path | None,
+        typer.Option(metavar="CSV", help="With a header, then task, score for 0, score for 1."),
+    ] = None,
+    profile: Annotated[bool, typer.Option("--profile", help="Add performance profiles.")] = False,
+    reps: Annotated[int, typer.Option(help="Bootstrap resamplings.")] = 2000,
+    seed: Annotated[int, typer.Option(help="Of the bootstrap.")] = 0,
+    version: AtVersion = None,
+    storage_option: StorageOptions = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compare evaluations: mean, median, IQM and optimality gap, with 95% intervals."""
+    from expstore.analysis.reference_file import read_reference
+
+    opened = existing_store(store, storage_option, version=version)
+    rows = opened.sql(f"SELECT * FROM evals WHERE {where}") if where else opened.evals().collect()
+    if rows.is_empty():
+        raise ArgumentError(f"{opened.uri} has no such evaluations; 'expstore eval' makes one")
+    groups = by or ["name"]
+    if task is None and not rows["env_id"].is_null().all() and "env_id" not in groups:
+        task = "env_id"
+    common: dict[str, Any] = {"score": score, "task": task, "run": run, "reps": reps, "seed": seed}
+    ranges = None
+    if reference:
+        named = read_reference(reference)
+        tasks: Any = rows[task].unique() if task and task in rows.columns else []
+        ranges = {name: named[str(name)] for name in tasks if str(name) in named}
+
+    tables = {"aggregate": expstore.aggregate(rows, by=groups, reference=ranges, **common)}
+    if len(groups) == 1 and rows[groups[0]].n_unique() > 1:
+        tables["improvement"] = expstore.probability_of_improvement(rows, by=groups[0], **common)
+    if profile:
+        tables["profile"] = expstore.performance_profile(
+            rows, by=groups, reference=ranges, **common
+        )
+    if as_json:
+        print(to_json(tables))
+        return
+    titles = {
+        "aggregate": f"{'Normalised ' * bool(reference)}{score}, with 95% intervals over {run}",
+        "improvement": "Probability of improvement",
+        "profile": "Share of runs above each threshold",
+    }
+    for number, (kind, table) in enumerate(tables.items()):
+        if number:
+            say()
+        say(titles[kind], "bold")
+        print_frame(table)

@@ -1,0 +1,37 @@
+"""Loading and running code that a command names."""
+
+import os
+import pkgutil
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from expstore.errors import ArgumentError, ExpstoreError, WorkerError
+
+
+@contextmanager
+def users_code() -> Iterator[None]:
+    try:
+        yield
+    except ExpstoreError:
+        raise
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        raise WorkerError(
+            f"the policy or the env failed with {type(error).__name__}: {error} "
+            f"(in {place.filename}, line {place.lineno})"
+        ) from error
+
+
+def load(kind: str, name: str | None) -> Any:
+    if name is None:
+        return None
+    sys.path.insert(0, os.getcwd())
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError, SyntaxError) as error:
+        raise ArgumentError(
+            f"cannot load the {kind} {name!r} ({error}); give it as module:attribute"
+        ) from error

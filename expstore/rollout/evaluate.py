@@ -1,0 +1,127 @@
+"""`expstore.evaluate`."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from expstore.arguments import whole_number
+from expstore.errors import ArgumentError
+from expstore.rollout.envs import MakeEnv, tried
+from expstore.rollout.policy import Policy, check_policy
+from expstore.rollout.processes import check_engine, run_jobs
+from expstore.rollout.trial import ResetOptions, Trial
+from expstore.storage.locations import Location
+from expstore.store import Store, as_store
+from expstore.writer.evaluations import Attempt, Row, checked_eval_tags
+
+if TYPE_CHECKING:
+    import polars as pl
+
+_MOST_EPISODES = 10**8
+_LONGEST_PAUSE = 30.0
+
+
+def evaluate(
+    policy: Policy | None,
+    env: str | MakeEnv,
+    store: Store | Location,
+    *,
+    name: str,
+    episodes: int,
+    start: int = 0,
+    horizon: int | None = None,
+    reset_options: ResetOptions | None = None,
+    num_envs: int | None = None,
+    workers: int = 1,
+    overwrite: bool = False,
+    resume: bool = False,
+    engine: str = "local",
+    tags: Mapping[str, Any] | None = None,
+    progress: Callable[[int], None] | None = None,
+) -> pl.DataFrame:
+    """Run `episodes` episodes from index `start` on, and return their rows of `store.evals()`.
+
+    Each resets with `seed=index` and `options=reset_options(index)`, and runs to its end or is
+    truncated after `horizon` steps. So the results are the same for any number of workers or envs.
+    `policy`, `env`, `num_envs` and `workers` are as in `collect`. No steps are kept, and so none
+    of an `Act`'s columns. `progress` is called with the episodes just done.
+
+    Rows are committed as they come. If `name` has any, this raises `EvalExistsError` before it
+    runs an episode, unless asked to `overwrite` them once it is complete, or to `resume` by running
+    only the missing indices. A failure of the policy or the env is a `WorkerError` that names the
+    episode's index.
+    """
+    start, episodes = whole_number("start", start, least=0), whole_number("episodes", episodes)
+    horizon = None if horizon is None else whole_number("horizon", horizon)
+    num_envs = None if num_envs is None else whole_number("num_envs", num_envs)
+    workers, checked = whole_number("workers", workers), checked_eval_tags(tags)
+    if episodes > _MOST_EPISODES or start + episodes >= 2**63:
+        raise ArgumentError(
+            f"one call runs at most {_MOST_EPISODES:,} episodes, with int64 indices"
+        )
+    if not (reset_options is None or callable(reset_options)):
+        raise ArgumentError(
+            f"reset_options must be a function from an index to a dict, got {reset_options!r}"
+        )
+    check_engine(engine)
+    check_policy(policy)
+    settings: dict[str, Any] = {
+        "horizon": horizon,
+        "tags": {k: repr(v) for k, v in checked.items()},
+    }
+    make_env = tried(env, lambda made: settings.update(env=made.spec.id if made.spec else None))
+
+    state = as_store(store)._writable_state()
+    attempt = Attempt(state, name, settings, overwrite=overwrite, resume=resume)
+    wanted = np.arange(start, start + episodes)
+    missing = np.setdiff1d(wanted, attempt.rows()["index"].to_numpy()).tolist()
+    if progress and len(missing) < episodes:
+        progress(episodes - len(missing))
+
+    trial = partial(Trial, make_env, policy, num_envs, horizon, reset_options)
+    trials = [trial(missing[first::workers]) for first in range(min(workers, len(missing)))]
+    results = _Results(attempt, checked, progress)
+    try:
+        if workers > 1:
+            run_jobs(trials, results.report)
+        elif trials:
+            trials[0](results.report)
+    finally:
+        results.commit()
+    attempt.finish()
+
+    import polars as pl
+
+    return pl.DataFrame(attempt.rows()).filter(pl.col("index").is_between(start, wanted[-1]))
+
+
+class _Results:
+    """Commits often enough that a kill loses about 1% of the work, and spends at most 5% on it."""
+
+    def __init__(
+        self, attempt: Attempt, tags: Mapping[str, Any], progress: Callable[[int], None] | None
+    ) -> None:
+        self._attempt, self._tags, self._progress = attempt, tags, progress
+        self._rows: list[Row] = []
+        self._started = self._due = time.monotonic()
+
+    def report(self, rows: list[Row]) -> bool:
+        self._rows += [{**row, **self._tags} for row in rows]
+        if self._rows and time.monotonic() >= self._due:
+            self.commit()
+        if rows and self._progress:
+            self._progress(len(rows))
+        return True
+
+    def commit(self) -> None:
+        # Taken first: after a failure of storage there is no point in trying again on the way out.
+        rows, self._rows, began = self._rows, [], time.monotonic()
+        if rows:
+            self._attempt.add(rows)
+        now = time.monotonic()
+        self._due = now + min(max(20 * (now - began), (now - self._started) / 100), _LONGEST_PAUSE)

@@ -1,0 +1,1 @@
+"""Training state that processes share through a store."""

@@ -1,0 +1,84 @@
+"""What a process has done to a run and not yet published."""
+
+from __future__ import annotations
+
+import json
+import math
+import time
+from collections.abc import Sequence
+
+import pyarrow as pa
+
+from expstore.schema.columns import Array
+from expstore.storage import metric_files
+from expstore.storage.documents import Document
+from expstore.storage.files import Upload
+from expstore.storage.run_log import RunLog, RunState
+
+# Group, name, step, microseconds since 1970, and a scalar or else an array.
+Logged = tuple[str, str, int | None, int, float | None, Array | None]
+_KEPT_WEIGHTS = 2
+
+
+class Changes:
+    def __init__(self) -> None:
+        self.logged: list[Logged] = []
+        # A counter's increments are those since it was set, if it was.
+        self.counters: dict[str, int] = {}
+        self.increments: dict[str, int] = {}
+        self.best_score: float | None = None
+        self.signals: set[str] = set()
+        self.weights: dict[str, bytes] = {}
+        self.uploaded_at: float | None = None
+        self._metric_files: list[Document] = []
+        self._weight_files: dict[str, Document] = {}
+
+    def __bool__(self) -> bool:
+        parts = self.logged, self.counters, self.increments, self.signals, self.weights
+        return any(parts) or self.best_score is not None
+
+    def counter(self, name: str, before: int) -> int:
+        return self.counters.get(name, before) + self.increments.get(name, 0)
+
+    @property
+    def uploaded(self) -> list[Document]:
+        return [*self._metric_files, *self._weight_files.values()]
+
+    def upload(self, log: RunLog) -> None:
+        """Under new names each time."""
+        started, directory = time.time(), log.directory
+        uploads = metric_files.encode(self._table(log.name), directory) if self.logged else ()
+        self._metric_files = [upload.store(log.folder) for upload in uploads]
+        self._weight_files = {
+            slot: Upload.of(data, directory, "safetensors", 0).store(log.folder)
+            for slot, data in self.weights.items()
+        }
+        self.uploaded_at = started
+
+    def applied_to(self, state: RunState) -> Document:
+        metrics, logged = list(state.document["metrics"]), state.logged
+        for record in self._metric_files:
+            metrics.append(record | {"first": logged})
+            logged += record["rows"]
+        weights = dict(state.document["weights"])
+        for slot, record in self._weight_files.items():
+            weights[slot] = [record, *weights.get(slot, [])][:_KEPT_WEIGHTS]
+        names = self.counters | self.increments
+        counters = {name: self.counter(name, state.counters.get(name, 0)) for name in names}
+        best = highest([state.best_score, self.best_score])
+        return {
+            "counters": state.counters | counters,
+            "best_score": best if best is None or math.isfinite(best) else json.dumps(best),
+            "signals": sorted({*state.signals, *self.signals}),
+            "weights": weights,
+            "metrics": metrics,
+            "logged": logged,
+        }
+
+    def _table(self, run: str) -> pa.Table:
+        columns = [[run] * len(self.logged), *zip(*self.logged, strict=True)]
+        return pa.table(columns, schema=metric_files.METRICS)
+
+
+def highest(scores: Sequence[float | None]) -> float | None:
+    return max((score for score in scores if score is not None), default=None)

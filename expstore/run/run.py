@@ -1,0 +1,247 @@
+"""The public run."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+import weakref
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, Literal, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from expstore.arguments import duration
+from expstore.errors import AccessDeniedError, ArgumentError, NotFoundError, SchemaError
+from expstore.run.changes import Changes, Logged, highest
+from expstore.run.publisher import Publisher
+from expstore.run.values import (
+    checked_name,
+    decode_weights,
+    encode_weights,
+    integer,
+    named,
+    number_or_array,
+)
+from expstore.schema.columns import Array
+from expstore.storage import metric_files
+from expstore.storage.commit import persist
+from expstore.storage.folder import Folder
+from expstore.storage.run_log import RunLog, RunState
+
+_WAIT_PAUSE = 0.2
+
+
+class Run:
+    """Metrics, counters, signals and weights that processes share. Made by `Store.run`.
+
+    Changes are buffered, and published about once a second. They are durable once `flush()` or
+    `close()` returns, and are flushed when the interpreter exits normally. Reads see this object's
+    own changes, and the others' as of the last poll, which is at most about a second old.
+
+    If publishing fails in the background, the next call raises that error and does nothing else.
+    What was buffered is kept, and lands exactly once. Threads and forked children may use a run,
+    and it pickles by reference.
+    """
+
+    def __init__(self, folder: Folder, name: str, timeout: float, writable: bool) -> None:
+        self._log, self._is_writable = RunLog(folder, name, timeout), writable
+        self._publisher = Publisher(self._log)
+        self._drained = 0
+        self._draining = threading.Lock()
+        # The path and contents of the file that was last read from each slot.
+        self._weights: dict[str, tuple[str, bytes]] = {}
+        self._poll()
+        weakref.finalize(self, self._publisher.abandon).atexit = False
+
+    @property
+    def name(self) -> str:
+        return self._log.name
+
+    def log(
+        self, values: Mapping[str, Any], *, step: int | None = None, group: str = "train"
+    ) -> None:
+        """Add a row to `store.metrics()` for each value, in float64. It never waits for storage.
+
+        An array is a distribution, and is flattened. Nested dicts give names like `loss/value`.
+        """
+        step = step if step is None else integer("step", step)
+        group, now = checked_name("a group", group), time.time_ns() // 1000
+        rows: list[Logged] = []
+        for name, given in named(values):
+            value = number_or_array(name, given)
+            if isinstance(value, float):
+                rows.append((group, name, step, now, value, None))
+            else:
+                rows.append((group, name, step, now, None, value))
+        with self._publisher.lock:
+            self._buffer().logged += rows
+
+    def drain(self) -> dict[str, dict[str, float | Array]]:
+        """By group and name, what anyone has logged since this object's last drain, or ever.
+
+        Scalars give their mean, and arrays are pooled into one. It flushes first.
+        """
+        self.flush()
+        with self._draining:
+            read = partial(metric_files.read_since, self._log.folder, self._drained)
+            table, logged = persist(partial(self._log.read, read), self._deadline())
+            summary, self._drained = _summarized(table), logged
+        return summary
+
+    def increment(self, name: str, by: int = 1) -> None:
+        """Increments from all processes add up exactly. It never waits for storage."""
+        name, by = checked_name("a counter", name), integer("by", by)
+        with self._publisher.lock:
+            increments = self._buffer().increments
+            increments[name] = increments.get(name, 0) + by
+
+    def set_counter(self, name: str, value: int) -> None:
+        """Other processes' increments count on top if they are published later than this."""
+        name, value = checked_name("a counter", name), integer("value", value)
+        with self._publisher.lock:
+            buffer = self._buffer()
+            buffer.counters[name] = value
+            buffer.increments.pop(name, None)
+
+    def counter(self, name: str) -> int:
+        """0 if it was never changed."""
+        with self._publisher.lock:
+            state, unpublished = self._view()
+            value = state.counters.get(checked_name("a counter", name), 0)
+            for changes in unpublished:
+                value = changes.counter(name, value)
+        return value
+
+    def offer_score(self, score: float) -> bool:
+        """Say whether it is higher than any that this process knows of. NaN never is."""
+        number = number_or_array("score", score)
+        if not isinstance(number, float):
+            raise SchemaError(f"a score is one number, got {score!r}")
+        with self._publisher.lock:
+            buffer, best = self._buffer(), self.best_score
+            is_best = not math.isnan(number) and (best is None or number > best)
+            if is_best:
+                buffer.best_score = number
+        return is_best
+
+    @property
+    def best_score(self) -> float | None:
+        """The highest that was offered, if any was."""
+        with self._publisher.lock:
+            state, unpublished = self._view()
+            return highest([state.best_score, *(changes.best_score for changes in unpublished)])
+
+    def signal(self, name: str) -> None:
+        """Set a signal for good, and flush."""
+        name = checked_name("a signal", name)
+        with self._publisher.lock:
+            self._buffer().signals.add(name)
+        self.flush()
+
+    def wait(self, name: str, timeout: float | None = None) -> bool:
+        """Wait until a signal is set, or for `timeout` seconds, and say whether it is."""
+        name = checked_name("a signal", name)
+        end = time.monotonic() + (math.inf if timeout is None else duration("timeout", timeout))
+        with self._publisher.lock:
+            state, _ = self._view()
+        while name not in state.signals and name not in (state := self._poll()).signals:
+            if time.monotonic() >= end:
+                return False
+            time.sleep(max(0.0, min(_WAIT_PAUSE, end - time.monotonic())))
+        return True
+
+    def put_weights(self, slot: str, arrays: Mapping[str, Any]) -> None:
+        """Replace a slot's weights as a whole, and flush. They are stored as safetensors.
+
+        `arrays` has NumPy arrays, or is a PyTorch state dict.
+        """
+        slot, data = checked_name("a slot", slot), encode_weights(arrays)
+        with self._publisher.lock:
+            self._buffer().weights[slot] = data
+        self.flush()
+
+    def get_weights(
+        self, slot: str, *, framework: Literal["numpy", "torch"] = "numpy"
+    ) -> dict[str, Any]:
+        """A copy of a slot's newest weights, which are downloaded only if they have changed.
+
+        Raises `NotFoundError`, listing the slots, if there is no such slot.
+        """
+        slot = checked_name("a slot", slot)
+        if framework not in ("numpy", "torch"):
+            raise ArgumentError(f"framework must be 'numpy' or 'torch', got {framework!r}")
+        with self._publisher.lock:
+            self._view()
+        fetch = partial(self._log.read, partial(self._fetch, slot))
+        path, data = self._weights[slot] = persist(fetch, self._deadline())
+        return decode_weights(data, framework, self._log.folder.locate(path))
+
+    def flush(self) -> None:
+        """Publish every change so far, durably, and poll. Raises a `StorageError` if that fails."""
+        with self._publisher.lock:
+            self._publisher.admit(flushing=True)
+        self._publisher.sync()
+
+    def close(self) -> None:
+        """Flush, and stop polling. If the flush fails the run stays open."""
+        self._publisher.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        closed = ", closed" if self._publisher.is_closed else ""
+        return f"<Run {self.name!r} of {self._log.folder.uri}{closed}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Run, (self._log.folder, self.name, self._log.timeout, self._is_writable)
+
+    def _buffer(self) -> Changes:
+        if not self._is_writable:
+            raise AccessDeniedError(
+                f"{self._log.folder.uri} was opened read-only; open it with mode 'a' to write"
+            )
+        self._publisher.admit()
+        return self._publisher.buffer
+
+    def _view(self) -> tuple[RunState, list[Changes]]:
+        self._publisher.admit()
+        return self._publisher.view()
+
+    def _fetch(self, slot: str, state: RunState) -> tuple[str, bytes]:
+        if not state.weights.get(slot):
+            raise NotFoundError(
+                f"run {self.name!r} has no weights in slot {slot!r}; "
+                f"its slots are {sorted(state.weights)}"
+            )
+        file, held = state.weights[slot][0], self._weights.get(slot)
+        return held if held and held[0] == file.path else (file.path, file.read(self._log.folder))
+
+    def _poll(self) -> RunState:
+        return persist(self._log.poll, self._deadline())
+
+    def _deadline(self) -> float:
+        return time.monotonic() + self._log.timeout
+
+
+def _summarized(table: pa.Table) -> dict[str, dict[str, float | Array]]:
+    numbered = table.select(["group", "name"]).append_column("row", pa.array(np.arange(len(table))))
+    groups = numbered.group_by(["group", "name"], use_threads=False).aggregate([("row", "list")])
+    summary: dict[str, dict[str, float | Array]] = {}
+    for group, name, rows in zip(groups["group"], groups["name"], groups["row_list"], strict=True):
+        own = table.select(["value", "values"]).take(rows.values)
+        scalars = own["value"].drop_null().to_numpy()
+        if len(scalars) == len(own):
+            with np.errstate(all="ignore"):  # Infinities of both signs have the mean NaN.
+                value: float | Array = float(scalars.mean())
+        else:
+            value = np.concatenate([pc.list_flatten(own["values"]).to_numpy(), scalars])
+        summary.setdefault(group.as_py(), {})[name.as_py()] = value
+    return summary

@@ -1,0 +1,100 @@
+"""Numbers and weights as users have them: in Python, NumPy, PyTorch or JAX."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from expstore.errors import ArgumentError, SchemaError, UnsupportedError, require
+from expstore.schema.columns import Array
+from expstore.schema.limits import MAX_FILE_BYTES, MAX_NESTING, MAX_ROW_BYTES
+from expstore.storage.documents import as_damage
+
+_LONGEST_NAME = 256
+
+
+def checked_name(kind: str, name: object) -> str:
+    if not (isinstance(name, str) and 0 < len(name) <= _LONGEST_NAME and name.isprintable()):
+        raise ArgumentError(f"{kind} is named by short printable text, got {name!r}")
+    return name
+
+
+def named(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The leaves of nested dicts, with their keys joined by slashes."""
+    if not isinstance(values, dict | Mapping) or prefix.count("/") > MAX_NESTING:
+        raise ArgumentError(f"expected a dict of names to values, got {type(values).__name__}")
+    for key, value in values.items():
+        name = prefix + checked_name("a value", key)
+        if type(value) is not float and isinstance(value, Mapping):
+            yield from named(value, name + "/")
+        else:
+            yield name, value
+
+
+def number_or_array(name: str, value: Any) -> float | Array:
+    """A float, or a flat copy in float64."""
+    if isinstance(value, float | np.floating | np.integer):
+        return float(value)
+    array = _array(name, value.detach().cpu().double() if _is_torch(value) else value)
+    if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
+        raise SchemaError(f"{name!r} must be a number or an array of them, got {value!r}")
+    if array.size * 8 > MAX_ROW_BYTES:
+        raise SchemaError(f"{name!r} has more than {MAX_ROW_BYTES // 8:,} numbers")
+    return array.astype(np.float64).reshape(-1) if array.ndim else float(array)
+
+
+def integer(name: str, value: Any) -> int:
+    plain = value.item() if getattr(value, "ndim", None) == 0 else value
+    if not isinstance(plain, int) or not -(2**63) <= plain < 2**63:
+        raise ArgumentError(f"{name} must be an integer, got {value!r}")
+    return int(plain)
+
+
+def encode_weights(arrays: Mapping[str, Any]) -> bytes:
+    """As a safetensors file, which takes for granted that arrays are contiguous and distinct."""
+    import safetensors.numpy
+
+    flat = dict(named(arrays))
+    try:
+        if flat and all(map(_is_torch, flat.values())):
+            tensors = {
+                name: value.detach().cpu().contiguous().clone() for name, value in flat.items()
+            }
+            data: bytes = require("safetensors.torch", extra="torch").save(tensors)
+        else:
+            data = safetensors.numpy.save(
+                {name: _array(name, value) for name, value in flat.items()}
+            )
+    except (safetensors.SafetensorError, KeyError, RuntimeError) as error:
+        raise SchemaError(f"weights must be arrays of numbers: {error}") from error
+    if len(data) > MAX_FILE_BYTES:
+        raise SchemaError(f"a slot holds at most {MAX_FILE_BYTES:,} bytes; use several")
+    return data
+
+
+def decode_weights(data: bytes, framework: str, location: str) -> dict[str, Any]:
+    import safetensors
+
+    module = require(f"safetensors.{framework}", extra="torch")
+    with as_damage(location):
+        try:
+            return dict(module.load(data))
+        except safetensors.SafetensorError as error:
+            raise ValueError(error) from error
+        except (KeyError, TypeError) as error:
+            raise UnsupportedError(
+                f"{framework} has no dtype {error}; pass framework='torch'"
+            ) from error
+
+
+def _is_torch(value: object) -> bool:
+    return hasattr(value, "detach") and hasattr(value, "cpu")
+
+
+def _array(name: str, value: Any) -> Array:
+    try:
+        return np.asarray(value.detach().cpu() if _is_torch(value) else value, order="C")
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise SchemaError(f"{name!r} is not a regular array: {error}") from error

@@ -1,0 +1,93 @@
+"""Parquet files of a run's metrics, which are merged as they pile up."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from expstore.schema.episodes import TIMESTAMP
+from expstore.storage.files import File, Upload
+from expstore.storage.folder import Folder
+from expstore.storage.parallel import fetch_ahead
+from expstore.storage.parquet import check_size, open_parquet, parquet_damage
+from expstore.storage.run_log import RunLog, RunState
+
+METRICS = pa.schema(
+    {
+        "run": pa.string(),
+        "group": pa.string(),
+        "name": pa.string(),
+        "step": pa.int64(),
+        "time": TIMESTAMP,
+        "value": pa.float64(),
+        "values": pa.list_(pa.float64()),
+    }
+)
+# A file is full with this many scalars and elements of arrays.
+_MOST_NUMBERS = 2**20
+_FEWEST_MERGED = 4
+
+
+def encode(table: pa.Table, directory: str) -> Iterator[Upload]:
+    numbers = 1 + pc.list_value_length(table["values"]).fill_null(0).to_numpy()
+    _, starts = np.unique((np.cumsum(numbers) - numbers) // _MOST_NUMBERS, return_index=True)
+    for start, part in zip(starts, np.split(numbers, starts[1:]), strict=False):
+        sink = pa.BufferOutputStream()
+        # With no dictionary, the sizes in the footer say how much memory the file takes.
+        settings = {"write_statistics": False, "store_schema": False, "use_dictionary": False}
+        pq.write_table(table.slice(start, len(part)), sink, compression="zstd", **settings)
+        data = sink.getvalue().to_pybytes()
+        yield Upload.of(data, directory, "parquet", len(part), numbers=int(part.sum()))
+
+
+def read(folder: Folder, files: Sequence[File]) -> pa.Table:
+    tables = fetch_ahead(partial(_read, folder), files, overlap=folder.is_remote)
+    return pa.concat_tables([METRICS.empty_table(), *tables])
+
+
+def _read(folder: Folder, file: File) -> pa.Table:
+    data = file.read(folder)
+    with parquet_damage(folder.locate(file.path)):
+        parquet = open_parquet(pa.BufferReader(data), file.rows)
+        check_size(parquet, range(parquet.num_row_groups))
+        table = parquet.read(METRICS.names).cast(METRICS)
+        table.validate(full=True)
+    return table
+
+
+def read_since(folder: Folder, first: int, state: RunState) -> tuple[pa.Table, int]:
+    """A run's rows from number `first` on, and the number of the next."""
+    files = [file for file in state.metrics if file.document["first"] + file.rows > first]
+    skipped = max(0, first - files[0].document["first"]) if files else 0
+    return read(folder, files).slice(skipped), state.logged
+
+
+def read_all(folder: Folder, timeout: float) -> pa.Table:
+    def of_run(log: RunLog) -> pa.Table:
+        return log.read(lambda state: read(folder, state.metrics))
+
+    tables = fetch_ahead(of_run, RunLog.all(folder, timeout), overlap=folder.is_remote)
+    return pa.concat_tables([METRICS.empty_table(), *tables])
+
+
+def due_to_merge(files: Sequence[File]) -> Sequence[File]:
+    """The newest files, from the oldest one that those after it have outgrown.
+
+    Sizes then fall off geometrically, so files are few, and a row is rewritten only a few times.
+    """
+    due, later = len(files), 0
+    for position in reversed(range(len(files))):
+        record = files[position].document
+        ends_at = record["first"] + record["rows"]
+        follows = position + 1 == len(files) or ends_at == files[position + 1].document["first"]
+        if not follows or later + record["numbers"] > _MOST_NUMBERS:
+            break
+        if record["numbers"] <= later and len(files) - position >= _FEWEST_MERGED:
+            due = position
+        later += record["numbers"]
+    return files[due:]

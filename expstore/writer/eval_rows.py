@@ -1,0 +1,89 @@
+"""Results that were computed elsewhere, on their way into the evals table."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Iterable, Mapping
+from datetime import datetime
+from typing import Any
+
+from expstore.errors import ArgumentError, SchemaError
+from expstore.schema.episodes import as_scalar
+from expstore.writer.evaluations import Row, checked_eval_tags
+
+_OUTCOMES = ("terminated", "truncated", "unfinished", "done")
+_RANGES = {"index": range(2**63), "episode_length": range(1, 2**62), "reset_seed": range(2**64)}
+
+
+def checked_rows(given: Any, tags: Mapping[str, Any] | None) -> list[Row]:
+    """Raises `SchemaError`, naming the row and the column."""
+    rows, common = [], checked_eval_tags(tags)
+    for number, row in enumerate(_as_dicts(given)):
+        if not isinstance(row, Mapping):
+            raise ArgumentError(f"row {number} is not a dict, but {reprlib.repr(row)}")
+        try:
+            # The store assigns these two, so that what was read can be added.
+            cells = {k: _cell(k, v) for k, v in row.items() if k not in ("name", "episode")}
+        except SchemaError as error:
+            raise SchemaError(f"row {number}: {error}") from None
+        cells = {name: value for name, value in cells.items() if value is not None}
+        defaults = {
+            "index": number,
+            "outcome": "done",
+            "partial_return": cells.get("episode_return"),
+        }
+        rows.append(defaults | common | cells)
+    if not rows:
+        raise ArgumentError("there are no rows to add")
+    if len({row["index"] for row in rows}) < len(rows):
+        raise SchemaError("each row needs its own index; leave that column out to number them")
+    return rows
+
+
+def _as_dicts(given: Any) -> Iterable[Any]:
+    for method, arguments in (("to_dicts", ()), ("to_pylist", ()), ("to_dict", ("records",))):
+        if hasattr(given, method):
+            return list(getattr(given, method)(*arguments))
+    if isinstance(given, Mapping):
+        try:
+            return [
+                dict(zip(given, cells, strict=True)) for cells in zip(*given.values(), strict=True)
+            ]
+        except (TypeError, ValueError) as error:
+            raise SchemaError("a dict of results needs columns of one length") from error
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        raise ArgumentError(
+            f"expected a DataFrame, a list of dicts or a dict of columns, got {reprlib.repr(given)}"
+        )
+    return given
+
+
+def _cell(name: Any, given: Any) -> Any:
+    value = given.item() if getattr(given, "ndim", None) == 0 else given
+    if value is None:
+        return None
+    if name in _RANGES:
+        value = int(value) if isinstance(value, float) and value.is_integer() else value
+        is_right, expected = (
+            type(value) is int and value in _RANGES[name],
+            "a whole number in range",
+        )
+    elif name in ("episode_return", "partial_return"):
+        is_right, expected = isinstance(value, int | float), "a number"
+        value = float(value) if is_right else value
+    elif name in ("started_at", "ended_at"):
+        is_right, expected = (
+            isinstance(value, datetime) and bool(value.tzinfo),
+            "a time with its zone",
+        )
+    elif name == "outcome":
+        is_right, expected = isinstance(value, str) and value in _OUTCOMES, f"one of {_OUTCOMES}"
+    elif name == "env_id":
+        is_right, expected = isinstance(as_scalar(value), str), "a string"
+    else:
+        is_info = isinstance(name, str) and name.startswith("info/")
+        label = f"the {name}" if is_info else name
+        return checked_eval_tags({label: value})[label]
+    if not is_right:
+        raise SchemaError(f"column {name!r}: expected {expected}, received {reprlib.repr(given)}")
+    return value

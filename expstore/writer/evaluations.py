@@ -1,0 +1,118 @@
+"""Committing an evaluation's rows, so that its name always means one whole attempt."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from expstore.errors import ArgumentError, EvalExistsError, SchemaError, UsageError
+from expstore.schema.episodes import BUILT_IN, WIDENING, Scalar, checked_tags
+from expstore.storage import episode_files, eval_files
+from expstore.storage.commit import Committer
+from expstore.storage.documents import Document
+from expstore.storage.entry import new_entry
+from expstore.storage.eval_files import EVALS, KEYS
+from expstore.storage.staging import Staged
+from expstore.storage.state import State
+from expstore.writer.definitions import Definitions
+
+Row = dict[str, Any]
+_FIXED = pa.schema([*BUILT_IN, *KEYS])
+
+
+def checked_eval_tags(tags: Mapping[str, Any] | None) -> dict[str, Scalar | None]:
+    checked = checked_tags(tags)
+    if taken := checked.keys() & KEYS.names:
+        raise SchemaError(f"tag {taken.pop()!r} is reserved: the evals table has such a column")
+    return checked
+
+
+class Attempt:
+    """A first attempt at a name is shown as it goes. One that overwrites is pending until `finish`.
+
+    `settings` are what a resumed attempt must have in common with its start.
+    """
+
+    def __init__(
+        self, state: State, name: str, settings: Document, *, overwrite: bool, resume: bool
+    ) -> None:
+        if not (isinstance(name, str) and name.strip() and name.isprintable() and len(name) <= 256):
+            raise ArgumentError(f"an evaluation's name is short printable text, got {name!r}")
+        self._name, self._overwrite, self._resume = name, overwrite, resume
+        self._own: Document = {"id": uuid.uuid4().hex, "settings": settings}
+        self._committer = Committer(state.log)
+        self._state = self._committer.transact(state, self._begin)
+        self._ids = iter(Definitions(self._state).claim())
+
+    def rows(self) -> pa.Table:
+        """Its own, as of its start or finish."""
+        return self._rows_of(self._state, self._own)
+
+    def add(self, rows: Sequence[Row]) -> None:
+        """Commit rows that have `index`, and any built-in columns, tags and infos."""
+        self._committer.append(self._staged(rows).upload(self._state.log))
+
+    def finish(self, rows: Sequence[Row] = ()) -> None:
+        """Commit the last rows, and show this attempt in place of any other, in one step."""
+        entry = self._staged(rows).upload(self._state.log)
+
+        def prepare(state: State) -> Document | None:
+            known = state.evaluations.get(self._name, {})
+            if self._own not in (known.get("shown"), known.get("pending")):
+                raise UsageError(f"another process has taken over the evaluation {self._name!r}")
+            if self._own == known["shown"]:
+                return entry if rows else None
+            return entry | {"evaluations": {self._name: {"shown": self._own, "pending": None}}}
+
+        self._state = self._committer.transact(self._state, prepare)
+
+    def _begin(self, state: State) -> Document | None:
+        known = state.evaluations.get(self._name, {})
+        shown, pending = (self._if_begun(state, known.get(key)) for key in ("shown", "pending"))
+        if self._resume:
+            for attempt in [pending] if self._overwrite else [pending, shown]:
+                if attempt and attempt["settings"] == self._own["settings"]:
+                    self._own = attempt
+                    return None
+        if shown and not self._overwrite:
+            if self._resume:
+                raise ArgumentError(
+                    f"cannot resume {self._name!r} with {self._own['settings']}: it was run with "
+                    f"{shown['settings']}; overwrite it, or choose another name"
+                )
+            raise EvalExistsError(
+                f"there is already an evaluation {self._name!r}; choose another name, "
+                "or ask to overwrite or resume it"
+            )
+        record = {"shown": shown or self._own, "pending": self._own if shown else None}
+        return new_entry("evaluate", evals=[], evaluations={self._name: record})
+
+    def _if_begun(self, state: State, attempt: Document | None) -> Document | None:
+        """An attempt that failed before its first row holds no name."""
+        return attempt if attempt and len(self._rows_of(state, attempt)) else None
+
+    def _rows_of(self, state: State, attempt: Document) -> pa.Table:
+        return eval_files.resolve(state.eval_tables(), [attempt["id"]])
+
+    def _staged(self, rows: Sequence[Row]) -> Staged:
+        keys = {"name": self._name, "_attempt": self._own["id"], "_has_steps": False}
+        # A file has one type for each column, so rows with the same types go together.
+        groups: dict[tuple[tuple[str, type], ...], list[Row]] = {}
+        for row in rows:
+            extra = (
+                (k, type(v)) for k, v in row.items() if v is not None and k not in _FIXED_NAMES
+            )
+            groups.setdefault(tuple(extra), []).append(row | keys | {"episode": next(self._ids)})
+        tables = (
+            pa.Table.from_pylist(group, pa.schema([*_FIXED, *((k, WIDENING[t]) for k, t in extra)]))
+            for extra, group in groups.items()
+        )
+        return Staged(
+            "evaluate", {EVALS: list(episode_files.encode(tables, EVALS))}, evaluations={}
+        )
+
+
+_FIXED_NAMES = frozenset(_FIXED.names)
