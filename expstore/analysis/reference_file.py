@@ -13,16 +13,18 @@ def read_reference(path: Path) -> dict[str, tuple[float, float]]:
     try:
         text = path.read_text("utf-8-sig").strip()
         delimiter = max(_DELIMITERS, key=text.partition("\n")[0].count)
-        lines = list(csv.reader(text.splitlines(), delimiter=delimiter))
+        lines = list(csv.reader(text.splitlines(keepends=True), delimiter=delimiter))
     except (OSError, UnicodeError, csv.Error) as error:
         raise ArgumentError(f"cannot read {path} as CSV in UTF-8: {error}") from error
 
+    # A spreadsheet also saves columns that were only formatted.
+    used = {at for cells in lines for at, cell in enumerate(cells) if cell.strip()}
     ranges = {}
     for number, cells in enumerate(lines[1:], start=2):
         if not "".join(cells).strip():
             continue
         try:
-            task, low, high = (cell.strip() for cell in cells)
+            task, low, high = (cell.strip() for at, cell in enumerate(cells) if at in used)
             pair = float(low), float(high)
         except ValueError:
             raise ArgumentError(

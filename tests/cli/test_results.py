@@ -52,7 +52,7 @@ def test_compare_normalises_filters_and_names_mistakes():
     store.add_evals({"game": [1], "seed": [0], "episode_return": [float("nan")]}, name="b")
     command = ["compare", "scores", "--task", "game", "--run", "seed", "--reference", "ranges.csv"]
 
-    Path("ranges.csv").write_bytes(b"\xef\xbb\xbfgame; random; human\r\n1;0;2\r\n\r\n2;0;20\r\n")
+    Path("ranges.csv").write_bytes(b"\xef\xbb\xbfgame; random; human;\r\n1;0;2;\r\n\r\n2;0;20;\r\n")
     lines = run(*command, "--where", "name = 'a'").stdout.splitlines()
     assert lines[3].split() == ["a", "mean", "1.5", "1", "2"]
     assert "1 of 5 rows have a missing, NaN" in run(*command, code=1).stderr
