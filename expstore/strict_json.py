@@ -30,7 +30,7 @@ def _plain(value: Any) -> Any:
         return base64.b64encode(value).decode()
     if getattr(getattr(value, "dtype", None), "kind", "") == "M":
         return _plain(value.astype(str).tolist())  # `tolist` would give nanoseconds as integers.
-    for method in ("to_dicts", "to_list", "tolist"):
+    for method in ("collect", "to_dicts", "to_list", "tolist"):
         if hasattr(value, method):
             converted = getattr(value, method)()
             # Only NumPy's extended floats stay what they are.

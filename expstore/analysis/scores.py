@@ -99,7 +99,8 @@ def _checked(frame: Frame, score: str, keys: list[str]) -> pl.DataFrame:
     is_missing = pl.any_horizontal(pl.all().is_null()) | ~pl.col(score).cast(pl.Float64).is_finite()
     if len(bad := rows.filter(is_missing)):
         raise ArgumentError(
-            f"{len(bad):,} of {len(rows):,} rows have a missing, NaN or infinite value, such as "
+            f"{len(bad):,} of {len(rows):,} rows have a missing, NaN or infinite "
+            f"{' or '.join(name for name in keys if bad[name].has_nulls()) or score}, such as "
             f"{bad.head(_NAMED).to_dicts()}; mend them, or filter them out"
         )
     return rows
@@ -108,6 +109,8 @@ def _checked(frame: Frame, score: str, keys: list[str]) -> pl.DataFrame:
 def _ranges(reference: Reference | None, tasks: list[Any], task: str | None) -> tuple[Array, Array]:
     if reference is None:
         return np.zeros(len(tasks)), np.ones(len(tasks))
+    if task is None:
+        raise ArgumentError("a reference has scores for each task, so name the column of tasks")
     if isinstance(reference, pl.DataFrame) and reference.width == 3:
         if reference[:, 0].is_duplicated().any():
             raise ArgumentError("the reference has a task twice")

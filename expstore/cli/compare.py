@@ -9,7 +9,7 @@ import typer
 
 import expstore
 from expstore.cli.arguments import AsJson, AtVersion, StorageOptions, StoreUri, existing_store
-from expstore.cli.output import print_frame, say
+from expstore.cli.output import complain, print_frame, say
 from expstore.errors import ArgumentError
 from expstore.strict_json import to_json
 
@@ -21,7 +21,7 @@ def compare(
     ] = None,
     score: Annotated[str, typer.Option(help="A column of the evals table.")] = "episode_return",
     task: Annotated[
-        str | None, typer.Option(help="Its column; by default env_id, if known.")
+        str | None, typer.Option(help="Its column; by default env_id, if all rows have one.")
     ] = None,
     run: Annotated[
         str, typer.Option(help="What is resampled, such as a tag with the training seed.")
@@ -45,8 +45,12 @@ def compare(
     rows = opened.sql(f"SELECT * FROM evals WHERE {where}") if where else opened.evals().collect()
     if rows.is_empty():
         raise ArgumentError(f"{opened.uri} has no such evaluations; 'expstore eval' makes one")
+    names = rows["name"].unique().sort()
+    is_complete = opened.info()["evaluations"]
+    if partial := [name for name in names if not is_complete[name]]:
+        complain("warning", f"these evaluations are unfinished, so resume them first: {partial}")
     groups = by or ["name"]
-    if task is None and not rows["env_id"].is_null().all() and "env_id" not in groups:
+    if task is None and not rows["env_id"].has_nulls() and "env_id" not in groups:
         task = "env_id"
     common: dict[str, Any] = {"score": score, "task": task, "run": run, "reps": reps, "seed": seed}
     ranges = None

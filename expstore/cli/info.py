@@ -37,6 +37,11 @@ def print_info(summary: dict[str, Any]) -> None:
         "shards": f"{summary['shards']:,} ({size_text(summary['bytes'])}{per_step})",
         "envs": ", ".join(summary["envs"]),
         "tags": ", ".join(summary["tags"]),
+        "evals": ", ".join(
+            name + ("" if is_complete else " (unfinished)")
+            for name, is_complete in summary["evaluations"].items()
+        ),
+        "runs": ", ".join(summary["runs"]),
     }
     for label, text in lines.items():
         if text:

@@ -21,6 +21,7 @@ from expstore.schema.columns import Array, Column, dtype_name
 from expstore.schema.episodes import BUILT_IN, HIDDEN
 from expstore.storage import metric_files
 from expstore.storage.arrow import to_arrow
+from expstore.storage.run_log import RunLog
 from expstore.storage.state import State
 
 _TABLES = "steps, episodes, evals and metrics"
@@ -119,6 +120,8 @@ def summary(episodes: pa.Table, selection: Selection) -> dict[str, Any]:
             for name in table.columns
             if name not in BUILT_IN.names and not name.startswith("info/")
         ],
+        "evaluations": {name: e["shown"]["is_complete"] for name, e in state.evaluations.items()},
+        "runs": [run.name for run in RunLog.all(state.log.folder, state.log.timeout)],
         "columns": {
             name: {"dtype": dtype_name(c.dtype), "shape": list(c.shape)}
             for name, c in state.schema.items()

@@ -53,8 +53,8 @@ def evaluate(
 
     Rows are committed as they come. If `name` has any, this raises `EvalExistsError` before it
     runs an episode, unless asked to `overwrite` them once it is complete, or to `resume` by running
-    only the missing indices. A failure of the policy or the env is a `WorkerError` that names the
-    episode's index.
+    only the missing indices. Both together resume an overwrite. A failure of the policy or the env
+    is a `WorkerError` that names the episode's index.
     """
     start, episodes = whole_number("start", start, least=0), whole_number("episodes", episodes)
     horizon = None if horizon is None else whole_number("horizon", horizon)
@@ -68,11 +68,13 @@ def evaluate(
         raise ArgumentError(
             f"reset_options must be a function from an index to a dict, got {reset_options!r}"
         )
+    if not (progress is None or callable(progress)):
+        raise ArgumentError(f"progress must be a function of a count, got {progress!r}")
     check_engine(engine)
     check_policy(policy)
     settings: dict[str, Any] = {
         "horizon": horizon,
-        "tags": {k: repr(v) for k, v in checked.items()},
+        "tags": repr(dict(sorted(checked.items()))),
     }
     make_env = tried(env, lambda made: settings.update(env=made.spec.id if made.spec else None))
 

@@ -11,7 +11,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from expstore.errors import ExpstoreError, WorkerError
+from expstore.errors import WorkerError
 from expstore.rollout.infos import scalars_of
 from expstore.rollout.play import SEED_RANGE, play
 from expstore.rollout.policy import Policy
@@ -33,10 +33,13 @@ class Trial:
 
     def __call__(self, report: Callable[[list[Row]], bool]) -> None:
         finished: list[Row] = []
+        is_reporting = False
 
         def hand_over(_: int) -> bool:
-            rows, finished[:] = finished[:], []
-            return report(rows)
+            nonlocal is_reporting
+            rows, finished[:], is_reporting = finished[:], [], True
+            goes_on, is_reporting = report(rows), False
+            return goes_on
 
         with ExitStack() as stack:
             envs = [
@@ -45,14 +48,15 @@ class Trial:
             lanes = [_Lane(self, env, finished) for env in envs]
             try:
                 play(lanes, self.policy, self.num_envs is not None, self.indices, None, hand_over)
-            except ExpstoreError:
-                raise
             except Exception as error:
+                if is_reporting or isinstance(error, WorkerError):
+                    raise
                 # The policy's, since lanes name their own. It may have just seen a last step.
                 running = [lane.index for lane in lanes if lane.is_running]
                 raise _failure(running or [row["index"] for row in finished], error) from error
             finally:
-                hand_over(0)
+                if not is_reporting:
+                    hand_over(0)
 
 
 class _Lane:

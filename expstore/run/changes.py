@@ -29,6 +29,7 @@ class Changes:
         self.best_score: float | None = None
         self.signals: set[str] = set()
         self.weights: dict[str, bytes] = {}
+        self.turn = 0
         self.uploaded_at: float | None = None
         self._metric_files: list[Document] = []
         self._weight_files: dict[str, Document] = {}
@@ -36,6 +37,25 @@ class Changes:
     def __bool__(self) -> bool:
         parts = self.logged, self.counters, self.increments, self.signals, self.weights
         return any(parts) or self.best_score is not None
+
+    def log(self, rows: list[Logged]) -> None:
+        self.logged += rows
+
+    def increment(self, name: str, by: int) -> None:
+        self.increments[name] = self.increments.get(name, 0) + by
+
+    def set_counter(self, name: str, value: int) -> None:
+        self.counters[name] = value
+        self.increments.pop(name, None)
+
+    def offer_score(self, score: float) -> None:
+        self.best_score = highest([self.best_score, score])
+
+    def signal(self, name: str) -> None:
+        self.signals.add(name)
+
+    def put_weights(self, slot: str, data: bytes) -> None:
+        self.weights[slot] = data
 
     def counter(self, name: str, before: int) -> int:
         return self.counters.get(name, before) + self.increments.get(name, 0)

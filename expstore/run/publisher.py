@@ -5,9 +5,14 @@ from __future__ import annotations
 import threading
 import time
 import uuid
+import warnings
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
-from expstore.errors import DamageError, StaleUploadError, UsageError
+from expstore.errors import DamageError, ExpstoreWarning, StaleUploadError, UsageError
 from expstore.interrupts import uninterrupted
 from expstore.run.changes import Changes
 from expstore.storage import metric_files
@@ -17,51 +22,70 @@ from expstore.storage.run_log import RunLog, RunState
 from expstore.writer import lifetime
 
 _PAUSE = 1.0
+_LONGEST_QUEUE = 10_000
 
 
 class Publisher:
-    """Callers change `buffer` while they hold `lock`, which is never held across a request."""
+    """Changes arrive in a queue, and so take no lock.
+
+    `_lock` is never held across a request, or while a signal handler can run: a handler that
+    flushes would wait for the background thread, which would be waiting for the lock.
+    """
 
     def __init__(self, log: RunLog) -> None:
         self.log, self.uri = log, log.folder.locate(log.directory)
         self.is_closed = False
+        self._unmergeable: set[str] = set()
         self.disown()
 
     def disown(self) -> None:
         """Start afresh, as a forked child must: what was buffered is its parent's to publish."""
-        self.lock, self._publishing = threading.RLock(), threading.RLock()
-        self.buffer, self._id, self._turn = Changes(), uuid.uuid4().hex[:16], 0
-        # These have `_turn`, and may or may not have landed.
+        self._lock, self.publishing = threading.Lock(), threading.RLock()
+        self._queue: deque[tuple[Any, ...]] = deque()
+        self._buffer, self._id, self._turn = Changes(), "", 0
+        # These may or may not have landed.
         self._sent: Changes | None = None
         self._error: Exception | None = None
         self._thread: threading.Thread | None = None
         self._stopping = threading.Event()
 
     def admit(self, *, flushing: bool = False) -> None:
-        """Call this with the lock held, before each use. A flush finds its own errors."""
+        """Call this before each use. A flush finds its own errors."""
         if self.is_closed:
             raise UsageError(f"run {self.log.name!r} is closed; get it again with store.run()")
         if self._thread is None:
-            lifetime.track(self)
-            self._thread = threading.Thread(target=self._work, name="expstore-run", daemon=True)
-            self._thread.start()
+            self._start()
         if self._error and not flushing:
             error, self._error = self._error, None
             raise error
 
-    def view(self) -> tuple[RunState, list[Changes]]:
-        """The last poll, and the changes that it lacks. Call this with the lock held."""
-        state, sent = self.log.state, self._sent
-        is_missing = not state.includes(self._id, self._turn)
-        return state, [sent, self.buffer] if sent and is_missing else [self.buffer]
+    def add(self, *change: Any) -> None:
+        """A method of `Changes`, and its arguments."""
+        self.admit()
+        self._queue.append(change)
+        if self.is_closed:
+            self.save()  # It was closed just now, by another thread or a signal handler.
+        elif len(self._queue) > _LONGEST_QUEUE:
+            with self._holding():
+                pass
+
+    @contextmanager
+    def view(self) -> Iterator[tuple[RunState, list[Changes]]]:
+        """The last poll, and the changes that it lacks."""
+        self.admit()
+        with self._holding():
+            state, sent = self.log.state, self._sent
+            is_missing = sent and not state.includes(self._id, sent.turn)
+            yield state, [sent, self._buffer] if sent and is_missing else [self._buffer]
 
     def save(self) -> bool:
         """Publish all that is buffered, and say whether there was anything."""
-        with self._publishing:
+        with self.publishing:
             was_sent = self._send()
-            with uninterrupted(), self.lock:
-                if self.buffer:
-                    self._sent, self.buffer, self._turn = self.buffer, Changes(), self._turn + 1
+            with self._holding():
+                if self._buffer and not self._sent:
+                    self._buffer.turn = self._turn = self._turn + 1
+                    self._sent, self._buffer = self._buffer, Changes()
             was_sent |= self._send()
             self._error = None
             if was_sent:
@@ -75,8 +99,7 @@ class Publisher:
     def close(self) -> None:
         if not self.is_closed:
             self.save()
-            with self.lock:
-                self.is_closed = True
+            self.is_closed = True
             self.save()  # What other threads have added meanwhile.
             self._stopping.set()
             if self._thread and self._thread is not threading.current_thread():
@@ -97,6 +120,24 @@ class Publisher:
                 if is_last:
                     return
 
+    def _start(self) -> None:
+        with self._holding():
+            if self._thread is None:
+                # Only now: until a publisher is tracked, a fork copies it without disowning it.
+                self._id = uuid.uuid4().hex[:16]
+                lifetime.track(self)
+                self._thread = threading.Thread(target=self._work, name="expstore-run", daemon=True)
+                self._thread.start()
+
+    @contextmanager
+    def _holding(self) -> Iterator[None]:
+        """The lock, with the queue moved into the buffer."""
+        with uninterrupted(), self._lock:
+            for _ in range(len(self._queue)):
+                method, *arguments = self._queue.popleft()
+                method(self._buffer, *arguments)
+            yield
+
     def _send(self) -> bool:
         sent, log = self._sent, self.log
         if sent is None:
@@ -104,26 +145,30 @@ class Publisher:
         if sent.uploaded_at is None:
             persist(partial(sent.upload, log), time.monotonic() + log.timeout)
         try:
-            log.publish(self._id, self._turn, sent.applied_to, sent.uploaded, sent.uploaded_at)
+            log.publish(self._id, sent.turn, sent.applied_to, sent.uploaded, sent.uploaded_at)
         except StaleUploadError:
             persist(partial(sent.upload, log), time.monotonic() + log.timeout)
-            log.publish(self._id, self._turn, sent.applied_to, sent.uploaded, sent.uploaded_at)
-        with self.lock:
-            self._sent = None
+            log.publish(self._id, sent.turn, sent.applied_to, sent.uploaded, sent.uploaded_at)
+        with self._holding():
+            self._sent = None if self._sent is sent else self._sent
         return True
 
     def _merge(self) -> None:
         log, started = self.log, time.time()
-        due = metric_files.due_to_merge(log.state.metrics)
+        due = metric_files.due_to_merge(
+            [f for f in log.state.metrics if f.path not in self._unmergeable]
+        )
         if not due:
             return
         paths, deadline = [file.path for file in due], time.monotonic() + log.timeout
         try:
             table = persist(partial(metric_files.read, log.folder, due), deadline)
-        except DamageError:
+        except DamageError as error:
+            # Unless another process has just merged them. Training need not stop for an old file.
             if set(paths) <= {file.path for file in log.poll().metrics}:
-                raise
-            return  # Another process has merged them.
+                self._unmergeable |= set(paths)
+                warnings.warn(f"{error}; 'expstore repair' drops it", ExpstoreWarning, stacklevel=1)
+            return
         [upload] = metric_files.encode(table, log.directory)
         record = persist(partial(upload.store, log.folder), deadline)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-import threading
+import os
 import time
 import weakref
 from collections.abc import Mapping
@@ -43,15 +43,14 @@ class Run:
     own changes, and the others' as of the last poll, which is at most about a second old.
 
     If publishing fails in the background, the next call raises that error and does nothing else.
-    What was buffered is kept, and lands exactly once. Threads and forked children may use a run,
-    and it pickles by reference.
+    What was buffered is kept, and lands exactly once. Threads, signal handlers and forked
+    children may use a run. It pickles by reference, to one object in each process.
     """
 
     def __init__(self, folder: Folder, name: str, timeout: float, writable: bool) -> None:
         self._log, self._is_writable = RunLog(folder, name, timeout), writable
         self._publisher = Publisher(self._log)
         self._drained = 0
-        self._draining = threading.Lock()
         # The path and contents of the file that was last read from each slot.
         self._weights: dict[str, tuple[str, bytes]] = {}
         self._poll()
@@ -77,8 +76,7 @@ class Run:
                 rows.append((group, name, step, now, value, None))
             else:
                 rows.append((group, name, step, now, None, value))
-        with self._publisher.lock:
-            self._buffer().logged += rows
+        self._add(Changes.log, rows)
 
     def drain(self) -> dict[str, dict[str, float | Array]]:
         """By group and name, what anyone has logged since this object's last drain, or ever.
@@ -86,7 +84,7 @@ class Run:
         Scalars give their mean, and arrays are pooled into one. It flushes first.
         """
         self.flush()
-        with self._draining:
+        with self._publisher.publishing:
             read = partial(metric_files.read_since, self._log.folder, self._drained)
             table, logged = persist(partial(self._log.read, read), self._deadline())
             summary, self._drained = _summarized(table), logged
@@ -94,23 +92,15 @@ class Run:
 
     def increment(self, name: str, by: int = 1) -> None:
         """Increments from all processes add up exactly. It never waits for storage."""
-        name, by = checked_name("a counter", name), integer("by", by)
-        with self._publisher.lock:
-            increments = self._buffer().increments
-            increments[name] = increments.get(name, 0) + by
+        self._add(Changes.increment, checked_name("a counter", name), integer("by", by))
 
     def set_counter(self, name: str, value: int) -> None:
         """Other processes' increments count on top if they are published later than this."""
-        name, value = checked_name("a counter", name), integer("value", value)
-        with self._publisher.lock:
-            buffer = self._buffer()
-            buffer.counters[name] = value
-            buffer.increments.pop(name, None)
+        self._add(Changes.set_counter, checked_name("a counter", name), integer("value", value))
 
     def counter(self, name: str) -> int:
         """0 if it was never changed."""
-        with self._publisher.lock:
-            state, unpublished = self._view()
+        with self._publisher.view() as (state, unpublished):
             value = state.counters.get(checked_name("a counter", name), 0)
             for changes in unpublished:
                 value = changes.counter(name, value)
@@ -121,34 +111,29 @@ class Run:
         number = number_or_array("score", score)
         if not isinstance(number, float):
             raise SchemaError(f"a score is one number, got {score!r}")
-        with self._publisher.lock:
-            buffer, best = self._buffer(), self.best_score
-            is_best = not math.isnan(number) and (best is None or number > best)
-            if is_best:
-                buffer.best_score = number
-        return is_best
+        if math.isnan(number):
+            return False
+        best = self.best_score
+        self._add(Changes.offer_score, number)
+        return best is None or number > best
 
     @property
     def best_score(self) -> float | None:
         """The highest that was offered, if any was."""
-        with self._publisher.lock:
-            state, unpublished = self._view()
+        with self._publisher.view() as (state, unpublished):
             return highest([state.best_score, *(changes.best_score for changes in unpublished)])
 
     def signal(self, name: str) -> None:
         """Set a signal for good, and flush."""
-        name = checked_name("a signal", name)
-        with self._publisher.lock:
-            self._buffer().signals.add(name)
+        self._add(Changes.signal, checked_name("a signal", name))
         self.flush()
 
     def wait(self, name: str, timeout: float | None = None) -> bool:
         """Wait until a signal is set, or for `timeout` seconds, and say whether it is."""
         name = checked_name("a signal", name)
         end = time.monotonic() + (math.inf if timeout is None else duration("timeout", timeout))
-        with self._publisher.lock:
-            state, _ = self._view()
-        while name not in state.signals and name not in (state := self._poll()).signals:
+        self._publisher.admit()
+        while name not in self._log.state.signals and name not in self._poll().signals:
             if time.monotonic() >= end:
                 return False
             time.sleep(max(0.0, min(_WAIT_PAUSE, end - time.monotonic())))
@@ -159,9 +144,7 @@ class Run:
 
         `arrays` has NumPy arrays, or is a PyTorch state dict.
         """
-        slot, data = checked_name("a slot", slot), encode_weights(arrays)
-        with self._publisher.lock:
-            self._buffer().weights[slot] = data
+        self._add(Changes.put_weights, checked_name("a slot", slot), encode_weights(arrays))
         self.flush()
 
     def get_weights(
@@ -174,16 +157,14 @@ class Run:
         slot = checked_name("a slot", slot)
         if framework not in ("numpy", "torch"):
             raise ArgumentError(f"framework must be 'numpy' or 'torch', got {framework!r}")
-        with self._publisher.lock:
-            self._view()
+        self._publisher.admit()
         fetch = partial(self._log.read, partial(self._fetch, slot))
         path, data = self._weights[slot] = persist(fetch, self._deadline())
         return decode_weights(data, framework, self._log.folder.locate(path))
 
     def flush(self) -> None:
         """Publish every change so far, durably, and poll. Raises a `StorageError` if that fails."""
-        with self._publisher.lock:
-            self._publisher.admit(flushing=True)
+        self._publisher.admit(flushing=True)
         self._publisher.sync()
 
     def close(self) -> None:
@@ -201,19 +182,14 @@ class Run:
         return f"<Run {self.name!r} of {self._log.folder.uri}{closed}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Run, (self._log.folder, self.name, self._log.timeout, self._is_writable)
+        return _unpickled, (self._log.folder, self.name, self._log.timeout, self._is_writable)
 
-    def _buffer(self) -> Changes:
+    def _add(self, *change: Any) -> None:
         if not self._is_writable:
             raise AccessDeniedError(
                 f"{self._log.folder.uri} was opened read-only; open it with mode 'a' to write"
             )
-        self._publisher.admit()
-        return self._publisher.buffer
-
-    def _view(self) -> tuple[RunState, list[Changes]]:
-        self._publisher.admit()
-        return self._publisher.view()
+        self._publisher.add(*change)
 
     def _fetch(self, slot: str, state: RunState) -> tuple[str, bytes]:
         if not state.weights.get(slot):
@@ -229,6 +205,17 @@ class Run:
 
     def _deadline(self) -> float:
         return time.monotonic() + self._log.timeout
+
+
+_received: dict[tuple[int, str, str, bool], Run] = {}
+
+
+def _unpickled(folder: Folder, name: str, timeout: float, writable: bool) -> Run:
+    """One for each process, or a pool's worker would start a publisher for every task."""
+    key = os.getpid(), folder.uri, name, writable
+    if key not in _received or _received[key]._publisher.is_closed:
+        _received[key] = Run(folder, name, timeout, writable)
+    return _received[key]
 
 
 def _summarized(table: pa.Table) -> dict[str, dict[str, float | Array]]:

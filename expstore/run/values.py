@@ -56,7 +56,9 @@ def encode_weights(arrays: Mapping[str, Any]) -> bytes:
     """As a safetensors file, which takes for granted that arrays are contiguous and distinct."""
     import safetensors.numpy
 
-    flat = dict(named(arrays))
+    pairs = list(named(arrays))
+    if len(flat := dict(pairs)) < len(pairs) or "__metadata__" in flat:
+        raise SchemaError("weights need different names, and none may be '__metadata__'")
     try:
         if flat and all(map(_is_torch, flat.values())):
             tensors = {
@@ -94,6 +96,10 @@ def _is_torch(value: object) -> bool:
 
 
 def _array(name: str, value: Any) -> Array:
+    if isinstance(value, np.ma.MaskedArray):
+        raise SchemaError(
+            f"{name!r} is a masked array; call .compressed() or .filled() on it first"
+        )
     try:
         return np.asarray(value.detach().cpu() if _is_torch(value) else value, order="C")
     except (ValueError, TypeError, RuntimeError) as error:

@@ -171,6 +171,7 @@ def _parse_evaluation(document: object) -> Document:
     record = typed(document, dict, "an evaluation")
     for attempt in (record["shown"], record["pending"] or record["shown"]):
         member(typed(attempt, dict, "an attempt"), "id", str), member(attempt, "settings", dict)
+        member(attempt, "is_complete", bool)
     return record
 
 

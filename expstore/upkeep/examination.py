@@ -113,6 +113,8 @@ class Examination:
             if file.path not in self.state.dropped:
                 with self._noting(file.path, self.bad_episode_files, file.path):
                     eval_files.read(self._folder, file)
+                if file.path in self.problems:
+                    self.problems[file.path] += f" (it held {file.rows:,} rows of an evaluation)"
         return tables
 
     def _read_run(self, run: RunLog, state: RunState) -> None:
@@ -124,6 +126,12 @@ class Examination:
                     # A live run may have replaced it since.
                     if any(file.path == live.path for live in run.poll().files):
                         raise
+            if file.path in self.problems:
+                slots = [
+                    f"weights of slot {s!r}" for s, held in state.weights.items() if file in held
+                ]
+                what = slots[0] if slots else f"{file.rows:,} rows of metrics"
+                self.problems[file.path] += f" (it held {what})"
 
     def _read_checkpoints(self) -> Iterator[pa.Table]:
         """They may hold the only sound copy of a damaged episodes file's rows."""

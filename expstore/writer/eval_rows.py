@@ -17,13 +17,18 @@ _RANGES = {"index": range(2**63), "episode_length": range(1, 2**62), "reset_seed
 
 def checked_rows(given: Any, tags: Mapping[str, Any] | None) -> list[Row]:
     """Raises `SchemaError`, naming the row and the column."""
-    rows, common = [], checked_eval_tags(tags)
+    rows, common, names = [], checked_eval_tags(tags), set()
     for number, row in enumerate(_as_dicts(given)):
         if not isinstance(row, Mapping):
             raise ArgumentError(f"row {number} is not a dict, but {reprlib.repr(row)}")
+        if both := common.keys() & row.keys():
+            raise SchemaError(f"{both.pop()!r} is both a column and one of the tags")
+        # The store assigns these two, so that what was read can be added.
+        row = dict(row)
+        names.add(repr(row.pop("name", None)))
+        row.setdefault("index", row.pop("episode", None))
         try:
-            # The store assigns these two, so that what was read can be added.
-            cells = {k: _cell(k, v) for k, v in row.items() if k not in ("name", "episode")}
+            cells = {name: _cell(name, value) for name, value in row.items()}
         except SchemaError as error:
             raise SchemaError(f"row {number}: {error}") from None
         cells = {name: value for name, value in cells.items() if value is not None}
@@ -35,16 +40,26 @@ def checked_rows(given: Any, tags: Mapping[str, Any] | None) -> list[Row]:
         rows.append(defaults | common | cells)
     if not rows:
         raise ArgumentError("there are no rows to add")
+    if len(names) > 1:
+        raise SchemaError("the column 'name' has several values; rename it, or add each on its own")
     if len({row["index"] for row in rows}) < len(rows):
-        raise SchemaError("each row needs its own index; leave that column out to number them")
+        raise SchemaError(
+            "each row needs its own index, or else episode; without either they are counted"
+        )
     return rows
 
 
 def _as_dicts(given: Any) -> Iterable[Any]:
+    given = (
+        given.collect() if hasattr(given, "collect_schema") and hasattr(given, "collect") else given
+    )
     for method, arguments in (("to_dicts", ()), ("to_pylist", ()), ("to_dict", ("records",))):
         if hasattr(given, method):
             return list(getattr(given, method)(*arguments))
     if isinstance(given, Mapping):
+        for name, column in given.items():
+            if isinstance(column, str | bytes | Mapping | set):
+                raise SchemaError(f"column {name!r} must be a list, got {reprlib.repr(column)}")
         try:
             return [
                 dict(zip(given, cells, strict=True)) for cells in zip(*given.values(), strict=True)

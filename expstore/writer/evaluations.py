@@ -42,7 +42,7 @@ class Attempt:
         if not (isinstance(name, str) and name.strip() and name.isprintable() and len(name) <= 256):
             raise ArgumentError(f"an evaluation's name is short printable text, got {name!r}")
         self._name, self._overwrite, self._resume = name, overwrite, resume
-        self._own: Document = {"id": uuid.uuid4().hex, "settings": settings}
+        self._own: Document = {"id": uuid.uuid4().hex, "settings": settings, "is_complete": False}
         self._committer = Committer(state.log)
         self._state = self._committer.transact(state, self._begin)
         self._ids = iter(Definitions(self._state).claim())
@@ -59,36 +59,47 @@ class Attempt:
         """Commit the last rows, and show this attempt in place of any other, in one step."""
         entry = self._staged(rows).upload(self._state.log)
 
-        def prepare(state: State) -> Document | None:
+        def prepare(state: State) -> Document:
             known = state.evaluations.get(self._name, {})
-            if self._own not in (known.get("shown"), known.get("pending")):
+            shown, pending = known.get("shown"), known.get("pending")
+            if not (self._is_own(shown) or self._is_own(pending)):
                 raise UsageError(f"another process has taken over the evaluation {self._name!r}")
-            if self._own == known["shown"]:
-                return entry if rows else None
-            return entry | {"evaluations": {self._name: {"shown": self._own, "pending": None}}}
+            own = self._own | {"is_complete": True}
+            record = {"shown": own, "pending": pending if self._is_own(shown) else None}
+            return entry | {"evaluations": {self._name: record}}
 
         self._state = self._committer.transact(self._state, prepare)
 
-    def _begin(self, state: State) -> Document | None:
+    def _is_own(self, attempt: Document | None) -> bool:
+        return attempt is not None and attempt["id"] == self._own["id"]
+
+    def _begin(self, state: State) -> Document:
         known = state.evaluations.get(self._name, {})
         shown, pending = (self._if_begun(state, known.get(key)) for key in ("shown", "pending"))
-        if self._resume:
-            for attempt in [pending] if self._overwrite else [pending, shown]:
-                if attempt and attempt["settings"] == self._own["settings"]:
-                    self._own = attempt
-                    return None
-        if shown and not self._overwrite:
-            if self._resume:
-                raise ArgumentError(
-                    f"cannot resume {self._name!r} with {self._own['settings']}: it was run with "
-                    f"{shown['settings']}; overwrite it, or choose another name"
-                )
+        unfinished = shown if shown and not shown["is_complete"] else None
+        earlier = (pending or unfinished) if self._overwrite else shown
+        if self._resume and earlier:
+            self._continue(earlier)
+        elif shown and not self._overwrite:
             raise EvalExistsError(
-                f"there is already an evaluation {self._name!r}; choose another name, "
-                "or ask to overwrite or resume it"
+                f"there is already an evaluation {self._name!r}; choose another name, or pass "
+                "overwrite or resume (--overwrite or --resume)"
             )
-        record = {"shown": shown or self._own, "pending": self._own if shown else None}
+        if shown and not self._is_own(shown):
+            record: Document = {"shown": shown, "pending": self._own}
+        else:
+            record = {"shown": self._own, "pending": pending if self._is_own(shown) else None}
         return new_entry("evaluate", evals=[], evaluations={self._name: record})
+
+    def _continue(self, earlier: Document) -> None:
+        before, now = earlier["settings"], self._own["settings"]
+        for key in {*before, *now}:
+            if before.get(key) != now.get(key):
+                raise ArgumentError(
+                    f"cannot resume {self._name!r}: its {key} was {before.get(key)}, and is now "
+                    f"{now.get(key)}; start it afresh with overwrite alone, or choose another name"
+                )
+        self._own = earlier | {"is_complete": False}
 
     def _if_begun(self, state: State, attempt: Document | None) -> Document | None:
         """An attempt that failed before its first row holds no name."""

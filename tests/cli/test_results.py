@@ -5,6 +5,7 @@ import pytest
 
 import expstore
 from tests.support.commands import on_terminal, run
+from tests.support.envs import Scenarios
 
 
 @pytest.fixture(autouse=True)
@@ -55,6 +56,11 @@ def test_compare_normalises_filters_and_names_mistakes():
     Path("ranges.csv").write_bytes(b"\xef\xbb\xbfgame; random; human;\r\n1;0;2;\r\n\r\n2;0;20;\r\n")
     lines = run(*command, "--where", "name = 'a'").stdout.splitlines()
     assert lines[3].split() == ["a", "mean", "1.5", "1", "2"]
-    assert "1 of 5 rows have a missing, NaN" in run(*command, code=1).stderr
+    assert (
+        "1 of 5 rows have a missing, NaN or infinite episode_return" in run(*command, code=1).stderr
+    )
+    with pytest.raises(RuntimeError):
+        expstore.evaluate(None, lambda: Scenarios(broken=2), store, name="c", episodes=9)
+    assert "unfinished" in run("compare", "scores", "--where", "name = 'c'").stderr
     Path("ranges.csv").write_text("game;random;human\n1;0,5;2\n")
     assert "line 2: expected a task and two numbers" in run(*command, code=1).stderr

@@ -104,8 +104,10 @@ def test_a_name_is_refused_before_any_work_and_overwritten_only_by_a_whole_resul
         evaluate(constant(2), lambda: Scenarios(broken=3), overwrite=True)
     assert_frame_equal(store.evals().collect(), old)
 
+    assert_frame_equal(evaluate(constant(1), Scenarios, tags={"old": True}, resume=True), old)
+
     version = store.version
-    new = evaluate(constant(2), lambda: Scenarios(started=started), resume=True)
+    new = evaluate(constant(2), lambda: Scenarios(started=started), resume=True, overwrite=True)
     assert started == [3, 4]
     assert new["episode_return"].to_list() == [2, 4, 6, 8, 10]
     assert_frame_equal(store.evals().collect(), new)
@@ -115,8 +117,8 @@ def test_a_name_is_refused_before_any_work_and_overwritten_only_by_a_whole_resul
 
 
 def test_an_evaluation_that_failed_at_once_holds_no_name(store):
-    with pytest.raises(WorkerError, match="episode 0 failed with ZeroDivisionError"):
-        expstore.evaluate(lambda obs: 1 / 0, Scenarios, store, name="a", episodes=2)
+    with pytest.raises(WorkerError, match="episode 0 failed with NotFoundError"):
+        expstore.evaluate(lambda obs: store.episode(5), Scenarios, store, name="a", episodes=2)
     assert len(expstore.evaluate(None, Scenarios, store, name="a", episodes=2)) == 2
 
 
@@ -137,9 +139,11 @@ def test_a_killed_evaluation_resumes_where_it_stopped(store):
     evaluate = partial(
         expstore.evaluate, constant(1), lambda: Scenarios(started=started), store, episodes=kept + 5
     )
-    with pytest.raises(ValueError, match=r"cannot resume 'a' with .*'horizon': 3"):
+    with pytest.raises(ValueError, match="cannot resume 'a': its horizon was None, and is now 3"):
         evaluate(name="a", resume=True, horizon=3)
+    assert store.info()["evaluations"] == {"a": False}
     resumed = evaluate(name="a", resume=True, progress=done.append)
+    assert store.info()["evaluations"] == {"a": True}
     assert (started, sum(done)) == (list(range(kept, kept + 5)), kept + 5)
     assert_frame_equal(evaluate(name="a", resume=True, workers=2), resumed)
     assert_frame_equal(results(resumed), results(evaluate(name="b", resume=True)))
@@ -192,7 +196,7 @@ def test_results_from_elsewhere_come_in_any_usual_form(store):
     forms = [columns, frame, frame.to_arrow(), frame.to_dicts(), iter(frame.to_dicts())]
     for number, rows in enumerate(forms):
         store.add_evals(rows, name=str(number), tags={"seed": 3})
-    store.add_evals(store.evals().filter(name="0").collect(), name="again")
+    store.add_evals(store.evals().filter(name="0"), name="again")
     first, *others = map(results, store.evals().collect().partition_by("name"))
     assert len(others) == 5
     for other in others:
@@ -217,6 +221,9 @@ def test_results_from_elsewhere_come_in_any_usual_form(store):
         ([{"started_at": datetime.datetime(2020, 1, 1)}], "zone"),
         ([{"path": [1, 2]}], "'path'"),
         ([{"_attempt": "x"}], "reserved"),
+        ({"episode_return": {0: 10.0}}, "must be a list"),
+        ([{"name": "Pong"}, {"name": "Qbert"}], "several values"),
+        ([{"episode": 1}, {"episode": 1}], "its own index"),
         ([{"index": 1}, {}], "its own index"),
     ],
 )

@@ -160,7 +160,8 @@ def test_increments_and_metrics_from_many_processes_add_up(store):
     code = """
         import os, sys, expstore
         run = expstore.open(sys.argv[1], "a").run("r")
-        run.increment("n")
+        if sys.argv[2] == "used":
+            run.increment("n")
         child = os.fork()
         for turn in range(40):
             run.increment("n", 2)
@@ -170,11 +171,56 @@ def test_increments_and_metrics_from_many_processes_add_up(store):
         if child:
             os.waitpid(child, 0)
     """
-    processes = [subprocess.Popen(python_command(code, store.uri)) for _ in range(3)]
+    processes = [
+        subprocess.Popen(python_command(code, store.uri, use)) for use in ("used", "new", "new")
+    ]
     assert [process.wait() for process in processes] == [0] * 3
-    assert store.run("r").counter("n") == 3 * (1 + 2 * 80)
+    assert store.run("r").counter("n") == 1 + 3 * 2 * 80
     assert store.metrics().collect()["value"].sort().to_list() == np.repeat(range(40), 6).tolist()
     assert len(os.listdir(f"{store.uri}/runs/r")) < 20
+
+
+def test_a_signal_handler_may_flush_at_any_moment(store):
+    code = """
+        import signal, sys, expstore
+        from expstore.run import publisher
+        publisher._PAUSE = 0.01
+        run, flushes, count = expstore.open(sys.argv[1], "a").run("r"), [], 0
+        def handle(*_):
+            flushes.append(run.flush())
+            signal.setitimer(signal.ITIMER_REAL, 0.002 * (len(flushes) < 100))
+        signal.signal(signal.SIGALRM, handle)
+        handle()
+        while len(flushes) < 100:
+            run.increment("n")
+            count += 1
+            assert count % 9 or run.counter("n") == count
+            count % 200 or run.flush()
+        print(count)
+    """
+    assert int(run_python(code, store.uri).stdout) == store.run("r").counter("n") > 100
+
+
+def test_a_process_unpickles_a_run_to_one_object(store):
+    data = pickle.dumps(store.run("r"))
+    with pickle.loads(data) as first:
+        assert pickle.loads(data) is first
+    with pickle.loads(data) as second:
+        second.increment("n")
+
+
+def test_a_damaged_file_of_metrics_stops_no_training(store, no_background):
+    def publish(turns):
+        for turn in range(turns):
+            run.log({"x": turn})
+            run.flush()
+
+    with store.run("r") as run:
+        publish(1)
+        os.remove(f"{store.uri}/{run._log.state.metrics[0].path}")
+        with pytest.warns(expstore.ExpstoreWarning, match="is missing; 'expstore repair'"):
+            publish(30)
+        assert len(run._log.state.metrics) < 12
 
 
 def test_a_long_history_has_few_files_and_keeps_its_order(memory_place, no_background):
