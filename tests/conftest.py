@@ -1,4 +1,5 @@
 import os
+import signal
 import uuid
 
 # Before any client is imported: without these, S3 clients ask a cloud metadata address.
@@ -14,6 +15,9 @@ os.environ.update(
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
     NO_PROXY="127.0.0.1,localhost",
 )
+
+# A shell that runs us in the background has us ignore Ctrl-C, which some tests wait for.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
