@@ -31,7 +31,7 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path):
     build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT]
     subprocess.run(build, check=True, capture_output=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        assert {"expstore/py.typed", "expstore/replay/kernels.py"} <= set(wheel.namelist())
+        assert {"expstore/py.typed", "expstore/replay/kernels/gather.py"} <= set(wheel.namelist())
         wheel.extractall(tmp_path / "site")
     code = "import expstore.cli; print(expstore.__file__); expstore.cli.main()"
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}

@@ -112,8 +112,11 @@ def test_a_write_that_races_another(when, delay):
             place.open("a").snapshot(name)
 
     def flush(place):
-        with suppress(StorageError):
-            writers[-1].flush()
+        # On a busy machine the short timeout may pass before any fault.
+        while not FaultyFileSystem.fault.has_struck:
+            with suppress(StorageError):
+                return writers[-1].flush()
+        return None
 
     writers = []
     for place, _, fault in sweep(when, delay, prepare, flush):
