@@ -153,7 +153,13 @@ class Prioritized:
             width *= FAN_OUT
             inner += width
         leaves = np.abs(self._sums[len(self._least) :])
-        sums, least = np.zeros(inner + slots + -slots % FAN_OUT), np.full(inner, np.inf)
+        sums, least = _aligned(inner + slots + -slots % FAN_OUT, 0), _aligned(inner, np.inf)
         sums[inner : inner + len(leaves)] = leaves
         tree.mend(sums, least, np.arange(inner, inner + len(leaves), FAN_OUT))
         self._sums, self._least, self._hidden_for = sums, least, None
+
+
+def _aligned(size: int, value: float) -> Array:
+    """Starting on a cache line, so that no node's children straddle two."""
+    padded = np.full(size + FAN_OUT, value, np.float64)
+    return padded[-padded.ctypes.data % 64 // 8 :][:size]

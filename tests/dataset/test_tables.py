@@ -137,7 +137,10 @@ def test_the_last_info_of_written_steps_reaches_the_episodes_table(store):
         (lambda store: store.where(pl.col("reward") > 0), "reward"),
         (lambda store: store.where(pl.col("episode_return")), "Boolean"),
         (lambda store: store.sql("SELEC 1"), "SELEC"),
-        (lambda store: store.sql("SELECT * FROM step"), "the tables are steps, episodes, evals and metrics"),
+        (
+            lambda store: store.sql("SELECT * FROM step"),
+            "the tables are steps, episodes, evals and metrics",
+        ),
         (lambda store: store.read(["rewards"]), "no column 'rewards'; there are .*'reward'"),
         (lambda store: store.read(fill={"nope": 0}), "no column 'nope'"),
         (lambda store: store.read(fill={"action": 0.5}), "expected int64"),

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 import tracemalloc
 import uuid
 
@@ -72,6 +73,8 @@ def test_a_writers_memory_does_not_grow_with_its_commits(local_place):
             writer.write_episode(steps(1))
             writer.flush()
         gc.collect()
+        # Python's cache of attribute lookups holds on to up to 4,096 names.
+        (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
         return tracemalloc.get_traced_memory()[0]
 
     with local_place.open("a").writer() as writer:

@@ -25,6 +25,10 @@ def _mend(sums: Array, least: Array, nodes: Array) -> None:
     """Recompute the ancestors of `nodes`, which are all on one level, and are overwritten."""
     are_leaves, count = True, len(nodes)
     while count and nodes[0] >= FAN_OUT:
+        for n in range(count):
+            parent = (nodes[n] >> 3) - 1
+            prefetch(address_of(sums) + 8 * parent)
+            prefetch(address_of(least) + 8 * parent)
         parents = 0
         for n in range(count):
             parent = (nodes[n] >> 3) - 1
@@ -66,6 +70,7 @@ def update(header: Array, sums: Array, least: Array, indices: Array, weights: Ar
     for n in range(len(indices)):
         if not (0 <= indices[n] < ring.stop and 0 <= weights[n] <= MAX_WEIGHT):
             return -1.0
+        prefetch(address_of(sums) + 8 * (len(least) + slot_of(ring, indices[n])))
     nodes, count, largest = np.empty(len(indices), np.int64), 0, 0.0
     for n in range(len(indices)):
         if indices[n] >= ring.start:

@@ -11,10 +11,19 @@ import numpy as np
 
 from expstore.replay.kernels.gather import PADDING
 from expstore.replay.kernels.links import BACK, NO_SUCCESSOR, RING, row_at
-from expstore.replay.kernels.machine import as_pointer, helper, kernel, load32, prefetch, uniform
+from expstore.replay.kernels.machine import (
+    as_pointer,
+    helper,
+    kernel,
+    load32,
+    prefetch,
+    prefetch_span,
+    uniform,
+)
 from expstore.schema.columns import Array
 
 _ROWS_AHEAD = 8
+_FETCHED_EARLY = 64
 
 
 @helper
@@ -57,6 +66,9 @@ def draw(
                 filled += 1
             else:
                 patience -= 1
+    # These arrive while Python makes the batch's arrays.
+    for n in range(min(len(anchors), _FETCHED_EARLY)):
+        prefetch_span(row_at(ring, anchors[n]), min(ring.stride, 256))
     return patience
 
 
