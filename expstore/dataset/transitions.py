@@ -6,7 +6,7 @@ import numpy as np
 
 from expstore.dataset.selection import Selection
 from expstore.schema.block import Block
-from expstore.schema.columns import Column, Schema, select
+from expstore.schema.columns import Array, Column, Schema, select
 from expstore.schema.successors import has_final, successors, with_next_obs
 
 
@@ -64,24 +64,27 @@ def transitions_of_part(
         del block, piece
     if waiting.rows:
         heads = selection.steps_after(waiting, stored, shard)
-        yield _with_successors(Block.concat([waiting, *heads]), "final_obs").slice(0, waiting.rows)
+        joined, _ = _with_successors(Block.concat([waiting, *heads]), "final_obs")
+        yield joined.slice(0, waiting.rows)
 
 
 def _joined(selection: Selection, waiting: Block, block: Block, root: str) -> tuple[Block, Block]:
     """The rows whose successor is now settled, and those that still wait for a later block."""
     if waiting.rows:
         block = Block.concat([waiting, block])
-    waits = (successors(block) < 0) & ~has_final(block)
+    joined, is_known = _with_successors(block, root)
+    waits = ~is_known
     waits[waits] = (
         block["t"][waits] + 1 < selection.stop[selection.positions(block["episode"][waits])]
     )
-    return _with_successors(block, root).filter(~waits), block.filter(waits)
+    return joined.filter(~waits), block.filter(waits)
 
 
-def _with_successors(block: Block, root: str) -> Block:
+def _with_successors(block: Block, root: str) -> tuple[Block, Array]:
+    """Also says for which rows the block had the next observation."""
     following = successors(block)
-    has_next = (following >= 0) | has_final(block) | block["terminated"]
+    is_known = (following >= 0) | has_final(block)
     source = np.where(following >= 0, following, np.arange(block.rows))
     block = with_next_obs(block, root, block, source)
-    block.put("has_next", has_next)
-    return block
+    block.put("has_next", is_known | block["terminated"])
+    return block, is_known

@@ -117,14 +117,13 @@ class Intake:
         )
         if name in self._rows.layout.fields or name in _OPTIONAL:
             raise SchemaError(f"the ring already has a column {name!r}")
-        self._schema.extended([column])
+        readable = self._schema.extended([column]).readable.values()
         if type(default) is int and default == 0:
             value = np.zeros(column.shape, column.dtype)
         else:
             value = np.array(np.broadcast_to(row_value(column, default), column.shape))
 
         held = self._rows.layout.columns
-        readable = self._schema.extended([column]).readable.values()
         if self._rows.stop:
             added = [c for c in readable if c.source == name]
             self._rows.widen([*held.values(), *added], name, value)

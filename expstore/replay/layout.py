@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -94,7 +93,7 @@ def batch_dtype(column: Column) -> np.dtype[Any]:
 
 
 def batch_bytes(column: Column) -> int:
-    return math.prod(column.shape) * batch_dtype(column).itemsize
+    return column.size * batch_dtype(column).itemsize
 
 
 class Vocabulary:

@@ -29,7 +29,7 @@ from expstore.replay.sharing import watch_forks
 from expstore.replay.source import Source
 from expstore.schema.columns import Columns
 from expstore.schema.nesting import Batch
-from expstore.schema.streams import checked_stream
+from expstore.schema.streams import checked_streams
 
 if TYPE_CHECKING:
     from expstore.dataset.dataset import Dataset
@@ -110,9 +110,9 @@ class RingBuffer:
 
     def end(self, stream: ArrayLike = 0) -> None:
         """Leave the open episode of a stream, or of several, unfinished. No flag is changed."""
-        keys = checked_stream(stream)
+        keys = checked_streams(stream)
         with self._to_change():
-            self._intake.end(keys.tolist() if isinstance(keys, np.ndarray) else [keys])
+            self._intake.end(keys)
 
     def add_field(
         self, name: str, shape: int | tuple[int, ...], dtype: DTypeLike, default: Any = 0
@@ -237,7 +237,7 @@ class RingBuffer:
     def __reduce__(self) -> tuple[Any, ...]:
         with self._transferring, self._lock:
             tables = [array.copy() for array in self._rows.filled()]
-            return self._reduced(tables, self._seeds, self._random.copy(), self._uniform)
+            return self._reduced(tables, self._seeds, self._random, self._uniform)
 
     def _reduce_for_worker(self) -> tuple[Any, ...]:
         with self._transferring, self._lock:

@@ -35,6 +35,13 @@ def checked_stream(stream: Any, rows: int | None = None) -> Key | Array:
     return keys
 
 
+def checked_streams(streams: Any) -> list[Key]:
+    """One stream or several, as a list."""
+    keys = checked_stream(streams)
+    listed: list[Key] = keys.tolist() if isinstance(keys, np.ndarray) else [keys]
+    return listed
+
+
 class Streams:
     """The open episode of each stream."""
 

@@ -11,13 +11,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from expstore.schema.columns import Array
 from expstore.schema.episodes import BUILT_IN, WIDENING
 from expstore.storage.files import File, Upload
 from expstore.storage.folder import Folder
-from expstore.storage.parquet import check_size, open_parquet, parquet_damage
+from expstore.storage.parquet import encode_table, open_whole, parquet_damage
 
 _WIDTH = {kind: width for width, kind in enumerate(WIDENING.values())}
 _BUILT_IN_TYPES = dict(zip(BUILT_IN.names, BUILT_IN.types, strict=True))
@@ -50,11 +49,8 @@ def encode(tables: Iterable[pa.Table], directory: str = "episodes") -> Iterator[
 
 
 def _upload(tables: Sequence[pa.Table], directory: str) -> Upload:
-    merged, sink = _current(tables), pa.BufferOutputStream()
-    # With no dictionary, the sizes in the footer say how much memory the file takes.
-    settings = {"write_statistics": False, "store_schema": False, "use_dictionary": False}
-    pq.write_table(merged, sink, compression="zstd", **settings)
-    return Upload.of(sink.getvalue().to_pybytes(), directory, "parquet", len(merged))
+    merged = _current(tables)
+    return Upload.of(encode_table(merged), directory, "parquet", len(merged))
 
 
 def tombstones(ids: Array) -> pa.Table:
@@ -74,9 +70,7 @@ def deleted(tables: Sequence[pa.Table]) -> Array:
 def read(folder: Folder, file: File, never_null: Sequence[str] = _NEVER_NULL) -> pa.Table:
     data = file.read(folder)
     with parquet_damage(folder.locate(file.path)):
-        parquet = open_parquet(pa.BufferReader(data), file.rows)
-        check_size(parquet, range(parquet.num_row_groups))
-        table = parquet.read(use_threads=False)
+        table = open_whole(data, file.rows).read(use_threads=False)
         table.validate(full=True)
         types = _types(table)
         if len(types) != table.num_columns or any(table[name].null_count for name in never_null):

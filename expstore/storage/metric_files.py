@@ -8,13 +8,12 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from expstore.schema.episodes import TIMESTAMP
 from expstore.storage.files import File, Upload
 from expstore.storage.folder import Folder
 from expstore.storage.parallel import fetch_ahead
-from expstore.storage.parquet import check_size, open_parquet, parquet_damage
+from expstore.storage.parquet import encode_table, open_whole, parquet_damage
 from expstore.storage.run_log import RunLog, RunState
 
 METRICS = pa.schema(
@@ -37,11 +36,7 @@ def encode(table: pa.Table, directory: str) -> Iterator[Upload]:
     numbers = 1 + pc.list_value_length(table["values"]).fill_null(0).to_numpy()
     _, starts = np.unique((np.cumsum(numbers) - numbers) // _MOST_NUMBERS, return_index=True)
     for start, part in zip(starts, np.split(numbers, starts[1:]), strict=False):
-        sink = pa.BufferOutputStream()
-        # With no dictionary, the sizes in the footer say how much memory the file takes.
-        settings = {"write_statistics": False, "store_schema": False, "use_dictionary": False}
-        pq.write_table(table.slice(start, len(part)), sink, compression="zstd", **settings)
-        data = sink.getvalue().to_pybytes()
+        data = encode_table(table.slice(start, len(part)))
         yield Upload.of(data, directory, "parquet", len(part), numbers=int(part.sum()))
 
 
@@ -53,9 +48,7 @@ def read(folder: Folder, files: Sequence[File]) -> pa.Table:
 def _read(folder: Folder, file: File) -> pa.Table:
     data = file.read(folder)
     with parquet_damage(folder.locate(file.path)):
-        parquet = open_parquet(pa.BufferReader(data), file.rows)
-        check_size(parquet, range(parquet.num_row_groups))
-        table = parquet.read(METRICS.names).cast(METRICS)
+        table = open_whole(data, file.rows).read(METRICS.names).cast(METRICS)
         table.validate(full=True)
     return table
 

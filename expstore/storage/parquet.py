@@ -100,6 +100,22 @@ def check_size(file: pq.ParquetFile, groups: Iterable[int]) -> None:
         raise ValueError(f"it decodes to more than {MAX_BLOCK_BYTES:,} bytes at once")
 
 
+def encode_table(table: pa.Table) -> bytes:
+    """A file of one of the small tables."""
+    sink = pa.BufferOutputStream()
+    # With no dictionary, the sizes in the footer say how much memory the file takes.
+    settings = {"write_statistics": False, "store_schema": False, "use_dictionary": False}
+    pq.write_table(table, sink, compression="zstd", **settings)
+    return bytes(sink.getvalue())
+
+
+def open_whole(data: bytes, rows: int) -> pq.ParquetFile:
+    """Refuses a file that is too large to decode at once."""
+    file = open_parquet(pa.BufferReader(data), rows)
+    check_size(file, range(file.num_row_groups))
+    return file
+
+
 @contextmanager
 def parquet_damage(location: str) -> Iterator[None]:
     with as_damage(location):

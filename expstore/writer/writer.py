@@ -13,7 +13,7 @@ from expstore.errors import SchemaError
 from expstore.schema.batch import Incoming
 from expstore.schema.columns import Array
 from expstore.schema.episodes import START_FACTS, Scalar, checked_tags
-from expstore.schema.streams import Streams, checked_stream
+from expstore.schema.streams import Streams, checked_streams
 from expstore.writer.appender import Appender
 
 
@@ -89,10 +89,10 @@ class Writer:
 
     def end(self, stream: ArrayLike = 0) -> None:
         """Leave the open episode of a stream, or of several, unfinished. No flag is changed."""
-        keys = checked_stream(stream)
+        keys = checked_streams(stream)
         with self._appender.lock:
             self._appender.check()
-            ended = self._streams.end(keys.tolist() if isinstance(keys, np.ndarray) else [keys])
+            ended = self._streams.end(keys)
             self._appender.leave_unfinished(ended)
 
     def flush(self) -> None:
