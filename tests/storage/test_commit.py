@@ -47,6 +47,7 @@ def test_an_unknown_outcome_is_resolved_by_the_next_flush(s3, s3_place, lands):
     with pytest.raises(CommitUnknownError, match="outcome of commit 2 is unknown"):
         writer.flush()
     s3.intercept = None
+    store._state.log.timeout = 60  # From here on, a slow machine is no outage.
     # Another writer of the same store moves the log on, past the slot that is in doubt.
     with store.writer() as other:
         other.write(steps(2, 5))

@@ -13,10 +13,10 @@ import pytest
 
 import expstore
 from expstore.errors import StorageError, UnreachableError
-from expstore.storage import checkpoints, commit
-from expstore.upkeep import vacuuming
+from expstore.storage import checkpoints, commit, opening, staging
+from expstore.upkeep import history, vacuuming
 from tests.support.batches import assert_holds, assert_same, steps
-from tests.support.faults import Fault, FaultyFileSystem
+from tests.support.faults import Clock, Fault, FaultyFileSystem
 from tests.support.places import Place
 from tests.support.s3 import refusal
 
@@ -36,7 +36,9 @@ def severity(request, monkeypatch):
     """An error that may pass is retried, and any other is raised at once."""
     monkeypatch.setattr(Fault, "error", UnreachableError if request.param == "passing" else OSError)
     monkeypatch.setattr(checkpoints, "LENGTHS", (4, 16))
-    monkeypatch.setattr(commit, "_FIRST_PAUSE", 0.0001)
+    clock = Clock()
+    for module in (commit, history, opening, staging):
+        monkeypatch.setattr(module, "time", clock)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*(checkpoint was not written|only after a failure)")
         yield
@@ -79,7 +81,7 @@ def test_a_write(when, delay):
     def work(place):
         writer, accepted, acknowledged = None, 0, 0
         with suppress(StorageError):
-            writer = place.open("a", timeout=0.002).writer(max_rows=3)
+            writer = place.open("a", timeout=0.5).writer(max_rows=3)
             for extra in ({}, {"late": [1] * 4}, {}):
                 writer.write(steps(4, accepted) | extra)
                 accepted += 4
@@ -104,19 +106,14 @@ def test_a_write(when, delay):
 @pytest.mark.usefixtures("severity")
 def test_a_write_that_races_another(when, delay):
     def prepare(place):
-        writers.append(
-            Place(place.uri.replace("memory", "faulty")).open("a", timeout=0.002).writer()
-        )
+        writers.append(Place(place.uri.replace("memory", "faulty")).open("a", timeout=0.5).writer())
         writers[-1].write(steps(3))
         for name in "abcde":
             place.open("a").snapshot(name)
 
     def flush(place):
-        # On a busy machine the short timeout may pass before any fault.
-        while not FaultyFileSystem.fault.has_struck:
-            with suppress(StorageError):
-                return writers[-1].flush()
-        return None
+        with suppress(StorageError):
+            writers[-1].flush()
 
     writers = []
     for place, _, fault in sweep(when, delay, prepare, flush):
@@ -142,7 +139,7 @@ def small_shards(place):
 def test_a_compaction(when, delay):
     def work(place):
         with suppress(StorageError):
-            place.open("a", timeout=0.002).compact(max_rows=8)
+            place.open("a", timeout=0.5).compact(max_rows=8)
 
     expected = small_shards(Place.in_memory()).ring(seed=0).sample(50)
     for place, _, fault in sweep(when, delay, small_shards, work):
@@ -166,7 +163,7 @@ def test_a_vacuum(when, delay, monkeypatch):
 
     def work(place):
         with suppress(StorageError):
-            place.open("a", timeout=0.002).vacuum(0)
+            place.open("a", timeout=0.5).vacuum(0)
 
     monkeypatch.setattr(vacuuming, "ORPHAN_SECONDS", 0)
     for place, _, fault in sweep(when, delay, prepare, work):

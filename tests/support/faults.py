@@ -1,8 +1,22 @@
 import threading
+import time
 from dataclasses import dataclass, field
 
 import fsspec
 from fsspec.implementations.memory import MemoryFileSystem
+
+
+class Clock:
+    """Stands in for `time`. It moves only when someone sleeps, however busy the machine is."""
+
+    now = 0.0
+    time = staticmethod(time.time)
+
+    def monotonic(self):
+        return self.now
+
+    def sleep(self, seconds):
+        self.now += seconds
 
 
 @dataclass
