@@ -6,13 +6,18 @@ from typing import TYPE_CHECKING, Any
 from expstore.errors import ExpstoreError, ExpstoreWarning
 
 if TYPE_CHECKING:
+    from expstore.analysis.auditing import audit
+    from expstore.analysis.reporting import report
     from expstore.analysis.statistics import (
         aggregate,
         performance_profile,
         probability_of_improvement,
     )
     from expstore.analysis.summary import summarize
+    from expstore.convert.exporting import export_data
+    from expstore.convert.importing import import_data
     from expstore.dataset.dataset import Dataset
+    from expstore.dataset.derived import return_to_go
     from expstore.replay.mixture import Mixture
     from expstore.replay.prioritized import Prioritized
     from expstore.replay.ring import RingBuffer
@@ -38,12 +43,17 @@ __all__ = [
     "Store",
     "Writer",
     "aggregate",
+    "audit",
     "collect",
     "evaluate",
+    "export_data",
+    "import_data",
     "open",
     "performance_profile",
     "probability_of_improvement",
     "record",
+    "report",
+    "return_to_go",
     "summarize",
     "to_json",
 ]
@@ -59,12 +69,17 @@ _HOMES = {
     "Store": "store",
     "Writer": "writer.writer",
     "aggregate": "analysis.statistics",
+    "audit": "analysis.auditing",
     "collect": "rollout.collect",
     "evaluate": "rollout.evaluate",
+    "export_data": "convert.exporting",
+    "import_data": "convert.importing",
     "open": "store",
     "performance_profile": "analysis.statistics",
     "probability_of_improvement": "analysis.statistics",
     "record": "rollout.record",
+    "report": "analysis.reporting",
+    "return_to_go": "dataset.derived",
     "summarize": "analysis.summary",
     "to_json": "strict_json",
 }

@@ -24,6 +24,10 @@ class QueryError(ExpstoreError, ValueError):
     """Polars could not run an expression or an SQL query."""
 
 
+class SourceError(ExpstoreError, ValueError):
+    """A file to import is damaged, ambiguous or of no known format. Nothing was imported."""
+
+
 class NotFoundError(ExpstoreError, KeyError, ValueError):
     """There is no such column, episode, version or slot."""
 
@@ -70,6 +74,14 @@ class NotAStoreError(StoreNotFoundError, ValueError):
 
 class StoreExistsError(StorageError, FileExistsError):
     """Mode "x" found a store already there."""
+
+
+class SourceNotFoundError(StorageError, FileNotFoundError):
+    """There is nothing to import at this location."""
+
+
+class TargetExistsError(StorageError, FileExistsError):
+    """An export would overwrite something."""
 
 
 class CommitUnknownError(StorageError, TimeoutError):

@@ -272,5 +272,10 @@ def as_store(store: Store | Location) -> Store:
     return store if isinstance(store, Store) else open(store, "a")
 
 
+def as_dataset(dataset: Dataset | Location) -> Dataset:
+    """For functions that read, and take a dataset or a store's URI."""
+    return dataset if isinstance(dataset, Dataset) else open(dataset)
+
+
 def _reopen(folder: Folder, timeout: float, version: int, writable: bool) -> Store:
     return Store(State.load(Log(folder, timeout), version), writable=writable)

@@ -9,7 +9,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from expstore import __version__
-from expstore.cli import upkeep
+from expstore.cli import convert, looking, upkeep
 from expstore.cli.collect import collect
 from expstore.cli.compare import compare
 from expstore.cli.demo import demo
@@ -20,9 +20,21 @@ from expstore.cli.query import query
 from expstore.errors import ExpstoreError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _command in (demo, collect, info, query, compare, *upkeep.COMMANDS):
+for _command in (
+    demo,
+    collect,
+    info,
+    query,
+    compare,
+    looking.audit,
+    looking.report,
+    looking.show,
+    *upkeep.COMMANDS,
+):
     app.command()(_command)
 app.command("eval")(evaluate)
+app.command("import")(convert.import_)
+app.command("export")(convert.export)
 
 
 @app.callback(invoke_without_command=True)

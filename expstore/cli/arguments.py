@@ -12,7 +12,7 @@ import expstore
 from expstore.errors import ArgumentError
 
 if TYPE_CHECKING:
-    from expstore import Store
+    from expstore import Dataset, Store
 
 StoreUri = Annotated[str, typer.Argument(metavar="STORE", help="A local path or an s3:// URI.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
@@ -28,10 +28,18 @@ StorageOptions = Annotated[
         help="For fsspec, as in endpoint_url=URL. Repeatable.",
     ),
 ]
+Where = Annotated[
+    str | None,
+    typer.Option("--where", metavar="SQL", help="Only these episodes, as in 'episode_return > 9'."),
+]
 PolicyName = Annotated[
     str | None, typer.Option("--policy", metavar="MODULE:ATTRIBUTE", help="Random if not given.")
 ]
 Workers = Annotated[int, typer.Option("--workers", help="Processes.")]
+Engine = Annotated[
+    str, typer.Option("--engine", metavar="local|ray", help="What runs the workers.")
+]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the file if it exists.")]
 NumEnvs = Annotated[
     int | None, typer.Option("--num-envs", help="Envs per worker; the policy gets batches.")
 ]
@@ -61,8 +69,16 @@ def existing_store(
     return expstore.open(uri, "a", storage_options=options) if writable else store
 
 
+def selected(store: Store, where: str | None) -> Dataset:
+    if where is None:
+        return store
+    from expstore.dataset.tables import sql_condition
+
+    return store.where(sql_condition(where))
+
+
 def storage_options_of(items: list[str] | None) -> dict[str, Any]:
-    pairs = _pairs("--storage-option", items)
+    pairs = pairs_of("--storage-option", items)
     return {
         name: text if name in ("key", "secret", "token") else _value(text) for name, text in pairs
     }
@@ -71,11 +87,11 @@ def storage_options_of(items: list[str] | None) -> dict[str, Any]:
 def tags_of(items: list[str] | None) -> dict[str, Any]:
     from expstore.schema.episodes import as_scalar
 
-    values = ((name, text, as_scalar(_value(text))) for name, text in _pairs("--tag", items))
+    values = ((name, text, as_scalar(_value(text))) for name, text in pairs_of("--tag", items))
     return {name: text if value is None else value for name, text, value in values}
 
 
-def _pairs(flag: str, items: list[str] | None) -> Iterator[tuple[str, str]]:
+def pairs_of(flag: str, items: list[str] | None) -> Iterator[tuple[str, str]]:
     for item in items or ():
         name, equals, text = item.partition("=")
         if not name or not equals:

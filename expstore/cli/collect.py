@@ -8,6 +8,7 @@ import typer
 import expstore
 from expstore.cli.arguments import (
     AsJson,
+    Engine,
     NumEnvs,
     PolicyName,
     StorageOptions,
@@ -30,6 +31,7 @@ def collect(
     episodes: Annotated[int | None, typer.Option(help="Or this many whole episodes.")] = None,
     policy: PolicyName = None,
     workers: Workers = 1,
+    engine: Engine = "local",
     num_envs: NumEnvs = None,
     seed: Annotated[int | None, typer.Option(help="Makes the collection reproducible.")] = None,
     tag: Tags = None,
@@ -62,6 +64,7 @@ def collect(
             episodes=episodes,
             num_envs=num_envs,
             workers=workers,
+            engine=engine,
             seed=seed,
             keep_steps=keep_steps,
             infos=infos,

@@ -7,6 +7,7 @@ import typer
 import expstore
 from expstore.cli.arguments import (
     AsJson,
+    Engine,
     NumEnvs,
     PolicyName,
     StorageOptions,
@@ -34,6 +35,7 @@ def evaluate(
         typer.Option(metavar="MODULE:ATTRIBUTE", help="A function from an index to reset options."),
     ] = None,
     workers: Workers = 1,
+    engine: Engine = "local",
     num_envs: NumEnvs = None,
     tag: Tags = None,
     overwrite: Annotated[
@@ -56,6 +58,7 @@ def evaluate(
             reset_options=load("reset options", reset_options),
             num_envs=num_envs,
             workers=workers,
+            engine=engine,
             overwrite=overwrite,
             resume=resume,
             tags=tags_of(tag),

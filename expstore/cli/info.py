@@ -1,20 +1,38 @@
 """`expstore info`."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from expstore.cli.arguments import AsJson, AtVersion, StorageOptions, StoreUri, existing_store
-from expstore.cli.output import print_table, say, size_text
+import typer
+
+from expstore.cli.arguments import (
+    AsJson,
+    AtVersion,
+    StorageOptions,
+    StoreUri,
+    Where,
+    existing_store,
+    selected,
+)
+from expstore.cli.output import print_table, progress_bar, say, size_text
 from expstore.strict_json import to_json
 
 
 def info(
     store: StoreUri,
+    where: Where = None,
+    fingerprint: Annotated[
+        bool, typer.Option("--fingerprint", help="Add a digest of the content, reading all of it.")
+    ] = False,
     version: AtVersion = None,
     storage_option: StorageOptions = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show what a store holds. It reads no step shard."""
-    summary = existing_store(store, storage_option, version=version).info()
+    """Show what a store holds."""
+    dataset = selected(existing_store(store, storage_option, version=version), where)
+    summary = dataset.info()
+    if fingerprint:
+        with progress_bar("reading"):
+            summary["fingerprint"] = dataset.fingerprint()
     if as_json:
         print(to_json(summary))
     else:
@@ -42,6 +60,7 @@ def print_info(summary: dict[str, Any]) -> None:
             for name, is_complete in summary["evaluations"].items()
         ),
         "runs": ", ".join(summary["runs"]),
+        "content": summary.get("fingerprint", ""),
     }
     for label, text in lines.items():
         if text:

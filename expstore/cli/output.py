@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rich import box, progress
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
+
+from expstore.errors import ArgumentError, ExpstoreError, StorageError
 
 if TYPE_CHECKING:
     import polars as pl
@@ -93,6 +97,29 @@ def size_text(size: float) -> str:
     return f"{size:,.1f} TiB"
 
 
+def check_is_free(output: Path, overwrite: bool) -> None:
+    if output.exists() and not overwrite:
+        raise ArgumentError(f"{output} exists; choose another name, or pass --overwrite")
+
+
+@contextmanager
+def written(output: Path) -> Iterator[Path]:
+    """A temporary file that becomes `output`, so that a failure leaves no half of a result."""
+    temporary = output.parent / f".{output.name}.{os.getpid()}.tmp"
+    try:
+        yield temporary
+        temporary.replace(output)
+    except ExpstoreError:
+        raise
+    except OSError as error:
+        raise StorageError(
+            f"cannot write {output}: {error.strerror or error}; choose another --output"
+        ) from error
+    finally:
+        if temporary.exists():
+            temporary.unlink()
+
+
 @contextmanager
 def progress_bar(label: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
     """On stderr, and only on a terminal. Yields a function to call with the work just done."""
@@ -110,3 +137,18 @@ def progress_bar(label: str, total: int | None = None) -> Iterator[Callable[[int
     ) as bar:
         task = bar.add_task(label, total=total)
         yield lambda done: bar.update(task, advance=done)
+
+
+@contextmanager
+def share_bar(label: str) -> Iterator[Callable[[int, int], None]]:
+    """A `progress_bar` in per cent. Yields a function to call with the work done, and all of it."""
+    shown = 0
+    with progress_bar(f"{label} (%)", 100) as advance:
+
+        def report(done: int, total: int) -> None:
+            nonlocal shown
+            before, shown = shown, 100 * done // max(total, 1)
+            if shown != before:
+                advance(shown - before)
+
+        yield report

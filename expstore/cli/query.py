@@ -2,17 +2,31 @@
 
 from __future__ import annotations
 
-import csv
-import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TextIO
+from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
-from expstore.cli.arguments import AsJson, AtVersion, StorageOptions, StoreUri, existing_store
-from expstore.cli.output import complain, print_frame, printable, progress_bar
-from expstore.errors import ArgumentError, StorageError
+from expstore.cli.arguments import (
+    AsJson,
+    AtVersion,
+    Overwrite,
+    StorageOptions,
+    StoreUri,
+    Where,
+    existing_store,
+    selected,
+)
+from expstore.cli.output import (
+    check_is_free,
+    complain,
+    print_frame,
+    printable,
+    progress_bar,
+    written,
+)
+from expstore.errors import ArgumentError
 from expstore.strict_json import to_json
 
 if TYPE_CHECKING:
@@ -36,18 +50,17 @@ def query(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Write to this file.")
     ] = None,
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace the file if it exists.")
-    ] = False,
+    overwrite: Overwrite = False,
+    where: Where = None,
     version: AtVersion = None,
     storage_option: StorageOptions = None,
     as_json: AsJson = False,
 ) -> None:
     """Run SQL on a store, and print the result or write it to a file."""
     format = _chosen_format("json" if as_json else format, output)
-    if output and output.exists() and not overwrite:
-        raise ArgumentError(f"{output} exists; choose another name, or pass --overwrite")
-    opened = existing_store(store, storage_option, version=version)
+    if output:
+        check_is_free(output, overwrite)
+    opened = selected(existing_store(store, storage_option, version=version), where)
     with progress_bar("querying"):
         frame = opened.sql(sql)
 
@@ -76,23 +89,13 @@ def _chosen_format(format: str | None, output: Path | None) -> str:
 
 
 def _save(frame: pl.DataFrame, format: str, output: Path) -> None:
-    """Through a temporary file, so that a failure leaves no half of a result."""
-    temporary = output.parent / f".{output.name}.{os.getpid()}.tmp"
-    try:
+    with written(output) as path:
         if format == "parquet":
-            with temporary.open("wb") as binary:
+            with path.open("wb") as binary:
                 frame.write_parquet(binary)
         else:
-            with temporary.open("w", encoding="utf-8", newline="") as file:
+            with path.open("w", encoding="utf-8", newline="") as file:
                 _write_text(frame, format, file)
-        temporary.replace(output)
-    except OSError as error:
-        raise StorageError(
-            f"cannot write {output}: {error.strerror or error}; choose another --output"
-        ) from error
-    finally:
-        if temporary.exists():
-            temporary.unlink()
 
 
 def _write_text(frame: pl.DataFrame, format: str, file: TextIO) -> None:
@@ -103,13 +106,6 @@ def _write_text(frame: pl.DataFrame, format: str, file: TextIO) -> None:
         file.write("\n]\n")
         return
 
-    is_terminal = file.isatty()
+    from expstore.convert.csv_export import write_csv
 
-    def cell(value: Any) -> Any:
-        if isinstance(value, str):
-            return printable(value) if is_terminal else value
-        return value if value is None or type(value) in (int, float) else to_json(value).strip('"')
-
-    writer = csv.writer(file)
-    writer.writerow(map(cell, frame.columns))
-    writer.writerows(map(cell, row) for row in frame.iter_rows())
+    write_csv(frame, file, printable if file.isatty() else str)

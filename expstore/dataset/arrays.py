@@ -22,11 +22,10 @@ def read_batch(selection: Selection, projection: Projection) -> Batch:
             "read fewer columns or episodes, or use a ring"
         ) from error
 
-    offsets = np.cumsum(selection.stop) - selection.stop
     for block in transitions(selection, [EPISODE, T, *columns], verify=True):
         if not selection.contains(block).all():
             break
-        rows = offsets[selection.positions(block["episode"])] + block["t"]
+        rows = selection.places(block)
         place = slice(rows[0], rows[-1] + 1) if (np.diff(rows) == 1).all() else rows
         is_filled[place] = True
         for column in columns:

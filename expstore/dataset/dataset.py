@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import pyarrow as pa
 
 from expstore.arguments import whole_number
 from expstore.dataset.arrays import read_batch
 from expstore.dataset.feed import Feed
+from expstore.dataset.filters import Filter, IdRange, finished, shares
 from expstore.dataset.projection import Projection
 from expstore.dataset.selection import Selection
 from expstore.errors import NotFoundError
 from expstore.schema.casting import declared_dtypes
-from expstore.schema.columns import Array, Columns, Schema
+from expstore.schema.columns import Columns, Schema
 from expstore.schema.nesting import Batch
 from expstore.storage.documents import Document
 from expstore.storage.folder import Folder
@@ -31,21 +30,8 @@ if TYPE_CHECKING:
     from expstore.dataset.batches import Batches
     from expstore.replay.ring import RingBuffer
 
-# Given an episodes table, the positions of the rows to keep.
-Filter = Callable[[pa.Table], Array]
-
-
-@dataclass(frozen=True)
-class IdRange:
-    """Keeps a range of episodes, without Polars."""
-
-    ids: range
-
-    def __call__(self, episodes: pa.Table) -> Array:
-        first, stop = np.searchsorted(
-            episodes["episode"].to_numpy(), [self.ids.start, self.ids.stop]
-        )
-        return np.arange(first, stop)
+# The expressions of each call of `with_columns`.
+Layers = tuple[tuple["pl.Expr", ...], ...]
 
 
 class Dataset:
@@ -54,8 +40,8 @@ class Dataset:
     It holds no steps and pickles by reference. `len(dataset)` counts its steps.
     """
 
-    def __init__(self, state: State, filters: tuple[Filter, ...] = ()) -> None:
-        self._pinned, self._filters = state, filters
+    def __init__(self, state: State, filters: tuple[Filter, ...] = (), layers: Layers = ()) -> None:
+        self._pinned, self._filters, self._layers = state, filters, layers
         self._cache: tuple[pa.Table, Selection] | None = None
 
     @property
@@ -75,7 +61,7 @@ class Dataset:
     @property
     def schema(self) -> Schema:
         """The step columns by flat name, each with the `dtype` and `shape` of one row."""
-        return self._state.schema
+        return self._selection().schema if self._layers else self._state.schema
 
     def envs(self) -> list[Document]:
         """Each recorded env's `spec`, `observation_space` and `action_space`, as plain data."""
@@ -119,6 +105,59 @@ class Dataset:
         dataset._resolved()
         return dataset
 
+    def with_columns(self, *exprs: pl.Expr | Sequence[pl.Expr], **named: pl.Expr) -> Dataset:
+        """The finished episodes, with more step columns or other values in those they have.
+
+        Each expression is evaluated over one episode's steps at a time, in `t` order, and can use
+        the columns of `episodes()` too. That happens when the column is first read, and nothing is
+        stored. `episodes()` keeps the stored returns. Raises `QueryError` for an expression that
+        cannot be evaluated, and `SchemaError` for one that would replace `obs` or a flag.
+        """
+        from expstore.dataset.derived import layer_of
+
+        layers = (*self._layers, layer_of(exprs, named))
+        dataset = Dataset(self._state, (*self._filters, finished), layers)
+        dataset._resolved()
+        return dataset
+
+    def split(self, fractions: Sequence[float], *, seed: int = 0) -> list[Dataset]:
+        """Deal each episode to one of several datasets, at random with these probabilities.
+
+        They must add up to 1. An episode's side depends only on its id and the seed, so it stays
+        the same as the store grows, and the sizes are close to the fractions but not exact.
+        """
+        return [self._narrowed(share) for share in shares(fractions, seed, self._filters)]
+
+    def stats(self, columns: Columns = None) -> dict[str, dict[str, Any]]:
+        """For each column by flat name, statistics over its rows that are not null.
+
+        They are `count`, and `mean`, `std`, `min`, `max`, `q01`, `q05`, `q25`, `q50`, `q75`, `q95`
+        and `q99` as float64 in the shape of one row, as NumPy would give them. Text is left out.
+        So are images unless they are asked for, and they have no quantiles. Steps are streamed.
+        """
+        from expstore.dataset.moments import statistics
+
+        return statistics(self._selection(), columns)
+
+    def fingerprint(self) -> str:
+        """32 hexadecimal digits that identify the content, for citing it. It reads every step.
+
+        It covers each step's values and each episode's outcome, seed and tags. It does not depend
+        on ids, times, order or files, so compacting and copying keep it, as do later releases.
+        """
+        from expstore.dataset.digests import fingerprint
+
+        return fingerprint(*self._resolved())
+
+    def to_ray(self, columns: Columns = None, *, fill: Mapping[str, Any] | None = None) -> Any:
+        """A Ray Dataset with a row per step, whose tasks read whole episodes in parallel.
+
+        `columns` and `fill` are as in `read`, and only those columns are decoded. Names are flat.
+        """
+        from expstore.dataset.ray_source import read_with_ray
+
+        return read_with_ray(self, Projection.of(self._selection(), columns, fill, strings=True))
+
     def sql(self, query: str) -> pl.DataFrame:
         """Run Polars' SQL on `steps`, `episodes`, `evals` and `metrics`. Raises `QueryError`."""
         from expstore.dataset import tables
@@ -144,7 +183,7 @@ class Dataset:
         id = whole_number("an episode's id", id, least=-(2**63))
         episodes, selection = self._resolved()
         found = episodes.take(IdRange(range(id, id + 1))(episodes))
-        selection = Selection.of(selection.state, found)
+        selection = Selection.of(selection.state, found, selection.derivation)
         if not selection.rows:
             reason = "was recorded without its steps" if len(found) else "is not in this dataset"
             raise NotFoundError(f"episode {id} {reason}; episodes() lists the ids")
@@ -223,21 +262,27 @@ class Dataset:
             f"{len(episodes):,} episodes, {selection.rows:,} steps>"
         )
 
+    def _repr_html_(self) -> str:
+        from expstore.dataset.notebook import as_html
+
+        return as_html(type(self).__name__, self.info())
+
     def __reduce__(self) -> tuple[Any, ...]:
         log = self._pinned.log
-        return _reopen, (log.folder, log.timeout, self.version, self._filters)
+        return _reopen, (log.folder, log.timeout, self.version, self._filters, self._layers)
 
     def _narrowed(self, keep: Filter) -> Dataset:
-        return Dataset(self._state, (*self._filters, keep))
+        return Dataset(self._state, (*self._filters, keep), self._layers)
 
     def _frozen(self) -> Dataset:
         """The same episodes, pinned and resolved, so that a forked worker needs no Polars."""
-        frozen = Dataset(self._state, self._filters)
-        frozen._resolved()
+        frozen = Dataset(self._state, self._filters, self._layers)
+        frozen._cache = self._cache
+        frozen._selection().derived  # noqa: B018 (it is computed on first use)
         return frozen
 
     def _feed(self, project: Callable[[Selection], Projection]) -> Feed:
-        return Feed(self._selection(), partial(_select, self._filters), project)
+        return Feed(self._selection(), partial(_select, self._filters, self._layers), project)
 
     def _source(self, columns: list[str] | None, fill: Mapping[str, Any]) -> Feed:
         """For `RingBuffer.load`, which brings back strings too."""
@@ -249,21 +294,29 @@ class Dataset:
     def _resolved(self) -> tuple[pa.Table, Selection]:
         state, cache = self._state, self._cache
         if cache is None or cache[1].state is not state:
-            episodes = _filtered(state, self._filters)
-            cache = self._cache = episodes, Selection.of(state, episodes)
+            cache = self._cache = _resolve(self._filters, self._layers, state)
         return cache
 
 
-def _filtered(state: State, filters: tuple[Filter, ...]) -> pa.Table:
-    episodes = state.episodes
+def _resolve(
+    filters: tuple[Filter, ...], layers: Layers, state: State
+) -> tuple[pa.Table, Selection]:
+    episodes, derivation = state.episodes, None
     for keep in filters:
         episodes = episodes.take(keep(episodes))
-    return episodes
+    # An empty store has no columns yet, and a learner may start before its actors.
+    if layers and len(state.episodes):
+        from expstore.dataset.derived import Derivation
+
+        derivation = Derivation(layers, state.schema, episodes)
+    return episodes, Selection.of(state, episodes, derivation)
 
 
-def _select(filters: tuple[Filter, ...], state: State) -> Selection:
-    return Selection.of(state, _filtered(state, filters))
+def _select(filters: tuple[Filter, ...], layers: Layers, state: State) -> Selection:
+    return _resolve(filters, layers, state)[1]
 
 
-def _reopen(folder: Folder, timeout: float, version: int, filters: tuple[Filter, ...]) -> Dataset:
-    return Dataset(State.load(Log(folder, timeout), version), filters)
+def _reopen(
+    folder: Folder, timeout: float, version: int, filters: tuple[Filter, ...], layers: Layers
+) -> Dataset:
+    return Dataset(State.load(Log(folder, timeout), version), filters, layers)

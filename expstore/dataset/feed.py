@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -103,7 +104,9 @@ class Feed:
             joined = np.setdiff1d(now.ids[grown], before.ids, assume_unique=True)
             needed = {shard.file.path for shard in overlapping(shards, joined)}
             shards = [s for s in shards if s.commit > before.state.version or s.file.path in needed]
-        return Selection(now.state, now.ids[grown], steps[grown], now.stop[grown], shards)
+        return replace(
+            now, ids=now.ids[grown], start=steps[grown], stop=now.stop[grown], candidates=shards
+        )
 
     def _projected(self, selection: Selection) -> Projection:
         if not isinstance(self._projection, Projection):
@@ -112,7 +115,7 @@ class Feed:
 
     def _blocks(self, pending: Selection, projection: Projection, rows: int) -> Iterator[Block]:
         """The last `rows` of the pending selection."""
-        schema = pending.state.schema
+        schema = pending.schema
         # Whatever is held, the whole observation is read: sequences must not cross its jumps.
         columns = stored_columns(schema, [*BUILT_IN, *projection.columns, HAS_NEXT])
         held = {column.source for column in projection.columns}

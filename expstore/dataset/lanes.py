@@ -42,7 +42,7 @@ class Stretch:
         self, selection: Selection, projection: Projection, capacity: int, rank: int, ranks: int
     ) -> None:
         self.selection, self.projection = selection, projection
-        self.stored = stored_columns(selection.state.schema, [EPISODE, T, *projection.columns])
+        self.stored = stored_columns(selection.schema, [EPISODE, T, *projection.columns])
         self._counts = np.array(
             list(fetch_ahead(selection.count, selection.shards, overlap=self.is_remote)), np.int64
         )

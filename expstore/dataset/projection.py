@@ -25,7 +25,7 @@ class Projection:
         selection: Selection, wanted: Columns, fill: Mapping[str, Any] | None, *, strings: bool
     ) -> Projection:
         """By default the columns with no nulls or with a fill; strings only if `strings`."""
-        schema = selection.state.schema
+        schema = selection.schema
         if not isinstance(fill, Mapping | None):
             raise ArgumentError(f"fill must be a dict of column name to value, got {fill!r}")
         fills = {
@@ -52,7 +52,7 @@ class Projection:
         selection: Selection,
     ) -> Projection:
         for name in dtypes:
-            select(selection.state.schema, name)
+            select(selection.schema, name)
         return replace(Projection.of(selection, wanted, fill, strings=False), dtypes=dtypes)
 
     def describe(self) -> list[Any]:

@@ -7,16 +7,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 
 from expstore.errors import DamageError
 from expstore.schema.block import Block
-from expstore.schema.columns import EPISODE, Array, Column, T
+from expstore.schema.columns import EPISODE, Array, Column, Schema, T
 from expstore.storage.entry import Shard
 from expstore.storage.shard_reader import RowFilter, read_blocks
 from expstore.storage.state import State
+
+if TYPE_CHECKING:
+    from expstore.dataset.derived import Derivation
 
 
 @dataclass(frozen=True)
@@ -29,12 +33,39 @@ class Selection:
     stop: Array
     # Only these shards, if given, can hold any of them.
     candidates: Sequence[Shard] | None = None
+    derivation: Derivation | None = None
 
     @staticmethod
-    def of(state: State, episodes: pa.Table) -> Selection:
+    def of(state: State, episodes: pa.Table, derivation: Derivation | None = None) -> Selection:
         has_steps = episodes["_has_steps"].to_numpy()
         ids, stop = (episodes[name].to_numpy()[has_steps] for name in ("episode", "episode_length"))
-        return Selection(state, ids, np.zeros_like(stop), stop)
+        return Selection(state, ids, np.zeros_like(stop), stop, None, derivation)
+
+    @property
+    def schema(self) -> Schema:
+        return self.derivation.schema if self.derivation else self.state.schema
+
+    @cached_property
+    def offsets(self) -> Array:
+        """Where each episode starts, if all their steps are laid end to end."""
+        offsets: Array = np.cumsum(self.stop) - self.stop
+        return offsets
+
+    def places(self, block: Block) -> Array:
+        """Where the block's rows are, if all steps are laid end to end."""
+        places: Array = self.offsets[self.positions(block["episode"])] + block["t"]
+        return places
+
+    @cached_property
+    def derived(self) -> dict[str, tuple[Array, Array]]:
+        """Each derived column's values for all those places, and which of them are not null."""
+        if self.derivation is None:
+            return {}
+        whole = Selection(self.state, self.ids, np.zeros_like(self.stop), self.stop)
+        return self.derivation.compute(whole)
+
+    def _is_derived(self, column: Column) -> bool:
+        return self.derivation is not None and column.name in self.derivation.columns
 
     @cached_property
     def rows(self) -> int:
@@ -117,12 +148,26 @@ class Selection:
         verify: bool,
     ) -> Iterator[Block]:
         folder, schema = self.state.log.folder, self.state.schema
+        derived = [column.name for column in columns if self._is_derived(column)]
+        if derived:
+            columns = list(
+                {c.name: c for c in (EPISODE, T, *columns) if c.name not in derived}.values()
+            )
         try:
-            yield from read_blocks(folder, schema, shards, columns, keep=keep, verify=verify)
+            for block in read_blocks(folder, schema, shards, columns, keep=keep, verify=verify):
+                yield self._with_derived(block, derived) if derived else block
+                del block  # Or it would be held while the next is decoded.
         except DamageError:
             # A file that is gone may have been vacuumed since this version was opened.
             self.state.latest().check_not_vacuumed(self.state.version)
             raise
+
+    def _with_derived(self, block: Block, names: list[str]) -> Block:
+        places = self.places(block)
+        for name in names:
+            values, present = self.derived[name]
+            block.put(name, values[places[present[places]]], present[places])
+        return block
 
     def check_total(self, held: int) -> None:
         if held != self.rows:
@@ -139,6 +184,11 @@ class Selection:
         files = [shard.file.sha256 for shard in self.shards]
         digest = hashlib.sha256(repr((files, details)).encode())
         digest.update(np.concatenate([self.ids, self.start, self.stop]).data)
+        for values, present in self.derived.values():
+            digest.update(
+                repr(values.tolist()).encode() if values.dtype.kind == "T" else values.data
+            )
+            digest.update(present.data)
         return digest.hexdigest()
 
     def count(self, shard: Shard) -> int:
@@ -150,7 +200,21 @@ class Selection:
         """Those of the columns that have a value in every selected row."""
         return [column for column in columns if self._is_full(column)]
 
+    def with_values(self) -> list[Column]:
+        """The columns that have a value in any selected row."""
+        return [column for column in self.schema.values() if self._has_values(column)]
+
+    def _has_values(self, column: Column) -> bool:
+        if self._is_derived(column):
+            return bool(self.derived[column.name][1].any())
+        holding = [shard for shard in self.shards if shard.counts.get(column.name)]
+        if self.fills_its_shards or all(shard.is_full(column.name) for shard in self.shards):
+            return bool(holding)
+        return any(block.values for block in self.blocks([column], verify=False, shards=holding))
+
     def _is_full(self, column: Column) -> bool:
+        if self._is_derived(column):
+            return bool(self.derived[column.name][1].all())
         with_nulls = [shard for shard in self.shards if not shard.is_full(column.name)]
         if not with_nulls or self.fills_its_shards:
             return not with_nulls

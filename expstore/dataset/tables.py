@@ -1,4 +1,4 @@
-"""Polars tables. Only this module imports Polars, which a forked process cannot use."""
+"""Polars tables. They are loaded on first use, since a forked process cannot use Polars."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class Where:
         if not len(episodes):
             # An empty store has no tags yet, and a learner may start before its actors.
             return np.empty(0, np.int64)
-        with _query_errors():
+        with query_errors():
             frame = episodes_frame(episodes).with_columns(_keep=self.expression)
             keep = frame.select("_keep").collect().to_series()
         if keep.dtype != pl.Boolean:
@@ -61,12 +61,12 @@ def evals_frame(state: State) -> pl.LazyFrame:
 
 
 def metrics_frame(state: State) -> pl.LazyFrame:
-    return pl.DataFrame(metric_files.read_all(state.log.folder, state.log.timeout)).lazy()
+    return pl.DataFrame(metric_files.read_all(state)).lazy()
 
 
 def steps_frame(selection: Selection, next_obs: bool) -> pl.LazyFrame:
     """One source serves every file system and both formats, with the store's own credentials."""
-    schema = selection.state.schema
+    schema = selection.schema
     following = schema.observations("next_obs") if next_obs else []
     columns = {column.name: column for column in [*schema.values(), *following]}
 
@@ -75,14 +75,14 @@ def steps_frame(selection: Selection, next_obs: bool) -> pl.LazyFrame:
     ) -> Iterator[pl.DataFrame]:
         wanted = [columns[name] for name in names or columns]
         for block in transitions(selection, wanted, verify=False):
-            frame = _to_frame(block, wanted)
+            frame = to_frame(block, wanted)
             if limit is not None:
                 frame, limit = frame.head(limit), limit - min(limit, block.rows)
             yield frame if predicate is None else frame.filter(predicate)
             if limit == 0:
                 return
 
-    return register_io_source(scan, schema=_to_frame(Block(0), list(columns.values())).schema)
+    return register_io_source(scan, schema=to_frame(Block(0), list(columns.values())).schema)
 
 
 def run_sql(query: str, episodes: pa.Table, selection: Selection) -> pl.DataFrame:
@@ -93,12 +93,12 @@ def run_sql(query: str, episodes: pa.Table, selection: Selection) -> pl.DataFram
     for name, frame in (("evals", evals_frame), ("metrics", metrics_frame)):
         if re.search(rf"\b({name}|show)\b", query, re.IGNORECASE):
             tables[name] = frame(selection.state)
-    with _query_errors():
+    with query_errors():
         return pl.SQLContext(tables).execute(query).collect()
 
 
 def sql_condition(text: str) -> pl.Expr:
-    with _query_errors():
+    with query_errors():
         return pl.sql_expr(text)
 
 
@@ -121,15 +121,18 @@ def summary(episodes: pa.Table, selection: Selection) -> dict[str, Any]:
             if name not in BUILT_IN.names and not name.startswith("info/")
         ],
         "evaluations": {name: e["shown"]["is_complete"] for name, e in state.evaluations.items()},
-        "runs": [run.name for run in RunLog.all(state.log.folder, state.log.timeout)],
+        "runs": sorted(
+            {run.name for run in RunLog.all(state.log.folder, state.log.timeout)}
+            | {str(run) for file in state.imported_metrics for run in file.document.get("runs", ())}
+        ),
         "columns": {
             name: {"dtype": dtype_name(c.dtype), "shape": list(c.shape)}
-            for name, c in state.schema.items()
+            for name, c in selection.schema.items()
         },
     }
 
 
-def _to_frame(block: Block, columns: Sequence[Column]) -> pl.DataFrame:
+def to_frame(block: Block, columns: Sequence[Column]) -> pl.DataFrame:
     for name in block.names_under("next_obs"):
         # Unlike an array, a table can say that a row has no successor.
         block.nullify(name, ~block["has_next"])
@@ -137,7 +140,7 @@ def _to_frame(block: Block, columns: Sequence[Column]) -> pl.DataFrame:
 
 
 @contextmanager
-def _query_errors() -> Iterator[None]:
+def query_errors() -> Iterator[None]:
     try:
         yield
     except ExpstoreError:

@@ -6,7 +6,7 @@ import numpy as np
 
 from expstore.dataset.selection import Selection
 from expstore.schema.block import Block
-from expstore.schema.columns import Array, Column, Schema, select
+from expstore.schema.columns import EPISODE, Array, Column, Schema, T, select
 from expstore.schema.successors import has_final, successors, with_next_obs
 
 
@@ -33,7 +33,7 @@ def transitions(
 
     A row whose successor is in a later block waits for it, and is yielded with that block.
     """
-    stored = stored_columns(selection.state.schema, columns)
+    stored = stored_columns(selection.schema, columns)
     blocks = selection.blocks(stored, verify=verify)
     if not any(column.path[0] == "final_obs" for column in stored):
         yield from blocks
@@ -44,6 +44,22 @@ def transitions(
         ready, waiting = _joined(selection, waiting, block, "next_obs")
         if ready.rows:
             yield ready
+
+
+def whole_episodes(selection: Selection, columns: Sequence[Column]) -> Iterator[Block]:
+    """`transitions` in blocks of whole episodes, in the order in which those are completed.
+
+    Within a block rows are ordered by (episode, t). Episodes that are under way wait in memory.
+    """
+    waiting: list[Block] = []
+    for block in transitions(selection, [EPISODE, T, *columns], verify=True):
+        episode = block["episode"]
+        complete = episode[block["t"] + 1 == selection.stop[selection.positions(episode)]]
+        waiting.append(block)
+        if len(complete):
+            parts = [(held, np.isin(held["episode"], complete)) for held in waiting]
+            waiting = [held.filter(~leaves) for held, leaves in parts if not leaves.all()]
+            yield Block.concat([held.filter(leaves) for held, leaves in parts]).in_runs()
 
 
 def transitions_of_part(

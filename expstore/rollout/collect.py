@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -10,18 +11,21 @@ from typing import Any
 import numpy as np
 
 from expstore.arguments import whole_number
-from expstore.dataset.dataset import Dataset, IdRange
+from expstore.dataset.dataset import Dataset
+from expstore.dataset.filters import IdRange
 from expstore.errors import ArgumentError
 from expstore.rollout.envs import MakeEnv, tried
-from expstore.rollout.job import Job
+from expstore.rollout.job import Job, Report
 from expstore.rollout.play import SEED_RANGE
 from expstore.rollout.policy import Policy, check_policy
 from expstore.rollout.processes import check_engine, run_jobs
 from expstore.rollout.record import check_recordable
+from expstore.storage.cluster import check_reachable
 from expstore.storage.locations import Location
 from expstore.store import Store, as_store
 from expstore.writer.definitions import IDS_PER_CLAIM, Definitions
 from expstore.writer.options import WriterOptions
+from expstore.writer.transaction import Transaction, Uploaded
 
 
 def collect(
@@ -51,6 +55,9 @@ def collect(
     the same for any number of workers or envs; with `steps`, for the same numbers. A policy's own
     randomness is its own to seed. One worker runs in this process, and more in new ones.
 
+    With `engine="ray"` each worker is a Ray task, with the same result. One that dies starts over,
+    and nothing is committed before the last has ended.
+
     `progress` is called with the steps or episodes just done. The other options are `record`'s.
     Everything is durable on return. After an error or Ctrl-C, the steps so far are flushed.
     Another process's failure is a `WorkerError`, unless it is one of expstore's own.
@@ -72,6 +79,8 @@ def collect(
     state = store._writable_state()
     if workers > 1 and not state.log.folder.is_shared:
         raise ArgumentError(f"other processes cannot write to {store.uri}; use workers=1")
+    if engine == "ray":
+        check_reachable(state.log.folder)
     ids = Definitions(state).claim()
     seed_offset = int(entropy.generate_state(1)[0]) % SEED_RANGE - ids.start
     job = partial(Job, make_env, policy, num_envs, store, options, keep_steps, infos)
@@ -83,17 +92,42 @@ def collect(
         for share, own_ids in shares
     ]
 
+    unreported = total
+
     def report(done: int) -> bool:
-        if progress and done:
+        nonlocal unreported
+        # A job that is run again reports its first episodes again.
+        if progress and (done := min(done, unreported)):
+            unreported -= done
             progress(done)
         return True
 
-    if workers == 1:
+    if engine == "ray":
+        _run_on_ray(jobs, report, Transaction(state, options))
+    elif workers == 1:
         jobs[0](report)
     else:
         run_jobs(jobs, report)
     store.refresh()
     return store._narrowed(IdRange(ids))
+
+
+def _run_on_ray(jobs: list[Job], report: Report, transaction: Transaction) -> None:
+    """The jobs that came to their end are committed together, whatever becomes of the others."""
+    from expstore.rollout.ray_engine import run_tasks
+
+    results: list[Uploaded] = []
+    with transaction:
+        try:
+            run_tasks([replace(job, commits=False) for job in jobs], report, finish=results.append)
+        finally:
+            # In the jobs' order, so that a seeded ring does not depend on which was quickest.
+            for uploaded in sorted(
+                results, key=lambda done: [s["episodes"] for s in done.files["steps"]]
+            ):
+                transaction.adopt(uploaded)
+            if results:
+                transaction.commit({})
 
 
 def _split(whole: range, parts: int) -> list[range]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -48,8 +49,8 @@ def evaluate(
 
     Each resets with `seed=index` and `options=reset_options(index)`, and runs to its end or is
     truncated after `horizon` steps. So the results are the same for any number of workers or envs.
-    `policy`, `env`, `num_envs` and `workers` are as in `collect`. No steps are kept, and so none
-    of an `Act`'s columns. `progress` is called with the episodes just done.
+    `policy`, `env`, `num_envs`, `workers` and `engine` are as in `collect`. No steps are kept, nor
+    an `Act`'s columns. `progress` is called with the episodes just done.
 
     Rows are committed as they come. If `name` has any, this raises `EvalExistsError` before it
     runs an episode, unless asked to `overwrite` them once it is complete, or to `resume` by running
@@ -89,7 +90,11 @@ def evaluate(
     trials = [trial(missing[first::workers]) for first in range(min(workers, len(missing)))]
     results = _Results(attempt, checked, progress)
     try:
-        if workers > 1:
+        if engine == "ray":
+            from expstore.rollout.ray_engine import run_tasks
+
+            run_tasks(trials, results.report, remainder=results.remainder)
+        elif workers > 1:
             run_jobs(trials, results.report)
         elif trials:
             trials[0](results.report)
@@ -110,15 +115,21 @@ class _Results:
     ) -> None:
         self._attempt, self._tags, self._progress = attempt, tags, progress
         self._rows: list[Row] = []
+        self._seen: set[int] = set()
         self._started = self._due = time.monotonic()
 
     def report(self, rows: list[Row]) -> bool:
+        rows = [row for row in rows if row["index"] not in self._seen]
+        self._seen.update(row["index"] for row in rows)
         self._rows += [{**row, **self._tags} for row in rows]
         if self._rows and time.monotonic() >= self._due:
             self.commit()
         if rows and self._progress:
             self._progress(len(rows))
         return True
+
+    def remainder(self, trial: Trial) -> Trial:
+        return replace(trial, indices=[index for index in trial.indices if index not in self._seen])
 
     def commit(self) -> None:
         # Taken first: after a failure of storage there is no point in trying again on the way out.

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -18,6 +19,7 @@ from expstore.schema.columns import Array
 from expstore.store import Store
 from expstore.writer.appender import Appender
 from expstore.writer.options import WriterOptions
+from expstore.writer.transaction import Uploaded, upload_sealed
 
 # Told of each unit of work done; says whether to go on.
 Report = Callable[[int], bool]
@@ -40,18 +42,21 @@ class Job:
     ids: range
     steps: int | None
     seed_offset: int
+    # If not, it only uploads its shards, and returns them for its caller to commit.
+    commits: bool = True
 
-    def __call__(self, report: Report) -> None:
+    def __call__(self, report: Report) -> Uploaded:
+        state, uploaded = self.store._writable_state(), Uploaded()
+        publish = None if self.commits else partial(upload_sealed, state.log, uploaded)
         with ExitStack() as stack:
             envs = [
                 stack.enter_context(closing(self.make_env())) for _ in range(self.num_envs or 1)
             ]
-            appender = Appender(
-                self.store._writable_state(), self.options, keep_steps=self.keep_steps
-            )
+            appender = Appender(state, self.options, keep_steps=self.keep_steps, publish=publish)
             stack.callback(appender.close)
             lanes = [_Lane(self, env, appender) for env in envs]
             play(lanes, self.policy, self.num_envs is not None, self.ids, self.steps, report)
+        return uploaded
 
 
 class _Lane:

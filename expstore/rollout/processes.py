@@ -15,16 +15,17 @@ import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
 import cloudpickle
 
-from expstore.errors import ArgumentError, ExpstoreError, StorageError, WorkerError
+from expstore.errors import ArgumentError, ExpstoreError, StorageError, WorkerError, require
 
 # A job reports its work as counts, or as lists: reports that come close together are added up.
-Job = Callable[[Callable[[Any], bool]], None]
+Job = Callable[[Callable[[Any], bool]], object]
 
 _REPORT_SECONDS = 0.1
 _START = (
@@ -34,19 +35,49 @@ _START = (
 
 
 def check_engine(engine: str) -> None:
-    if engine != "local":
-        raise ArgumentError(f"unknown engine {engine!r}; use 'local'")
+    if engine not in ("local", "ray"):
+        raise ArgumentError(f"unknown engine {engine!r}; use 'local' or 'ray'")
+    if engine == "ray":
+        require("ray", extra="ray")
 
 
-def run_jobs(jobs: Sequence[Job], progress: Callable[[Any], object]) -> None:
-    """However this ends, every worker has been told to stop, has flushed, and has exited."""
+def pickled(job: Job) -> bytes:
     try:
-        payloads = [cloudpickle.dumps(job) for job in jobs]
+        return bytes(cloudpickle.dumps(job))
     except (pickle.PicklingError, TypeError) as error:
         raise ArgumentError(
             f"the env and the policy must pickle to reach other workers: {error}"
         ) from error
 
+
+class Reporter:
+    """Adds up a job's reports, and sends them on now and then."""
+
+    def __init__(self, send: Callable[[Any], object], seconds: float) -> None:
+        self._send, self._seconds = send, seconds
+        self._unreported: Any = None
+        self._due = 0.0
+
+    def add(self, done: Any) -> bool:
+        """True if it was time to send."""
+        if self._unreported is None:
+            self._unreported = done
+        else:
+            self._unreported += done
+        if is_due := time.monotonic() >= self._due:
+            self.send()
+        return is_due
+
+    def send(self) -> None:
+        unreported, self._unreported = self._unreported, None
+        if unreported:
+            self._send(unreported)
+        self._due = time.monotonic() + self._seconds
+
+
+def run_jobs(jobs: Sequence[Job], progress: Callable[[Any], object]) -> None:
+    """However this ends, every worker has been told to stop, has flushed, and has exited."""
+    payloads = list(map(pickled, jobs))
     workers: list[_Worker] = []
     try:
         workers.extend(_Worker(number) for number in range(len(jobs)))
@@ -117,29 +148,16 @@ class _Worker:
 def serve(descriptor: int) -> None:
     """A worker's main function. It flushes and exits when its parent hangs up, or on SIGTERM."""
     connection = Connection(descriptor)
-    unreported: Any = None
-    reported_at, is_terminated = 0.0, False
+    is_terminated = False
 
     def send(kind: str, content: Any = None) -> None:
         with suppress(BrokenPipeError, ConnectionResetError):  # `report` sees that it hung up.
             connection.send((kind, content))
 
-    def send_progress() -> None:
-        nonlocal unreported, reported_at
-        if unreported is not None:
-            send("progress", unreported)
-        unreported, reported_at = None, time.monotonic()
+    reporter = Reporter(partial(send, "progress"), _REPORT_SECONDS)
 
     def report(done: Any) -> bool:
-        nonlocal unreported
-        if unreported is None:
-            unreported = done
-        else:
-            unreported += done
-        if time.monotonic() < reported_at + _REPORT_SECONDS:
-            return True
-        send_progress()
-        return not (is_terminated or connection.poll())
+        return not (reporter.add(done) and (is_terminated or connection.poll()))
 
     def terminate(*_: object) -> None:
         nonlocal is_terminated
@@ -161,11 +179,11 @@ def serve(descriptor: int) -> None:
         if connection.poll() and isinstance(error, StorageError):
             # The parent has its own error to raise, and would not hear that steps were lost.
             sys.exit(f"error: a worker could not store its last steps: {error}")
-        send_progress()
+        reporter.send()
         own = error if isinstance(error, ExpstoreError) else None
         send("failed", (own, f"{type(error).__name__}: {error}", traceback.format_exc()))
     else:
-        send_progress()
+        reporter.send()
         if is_terminated:
             sys.exit(128 + signal.SIGTERM)
         send("done")

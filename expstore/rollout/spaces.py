@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,6 +12,7 @@ from gymnasium.envs.registration import EnvSpec
 from expstore.errors import SchemaError, UnsupportedError
 from expstore.schema.casting import as_value
 from expstore.schema.columns import STRING, Column
+from expstore.schema.envs import keyed_env
 from expstore.schema.nesting import Path, name_of, split_key
 from expstore.storage.documents import Document
 
@@ -65,15 +63,7 @@ def parts_of(space: Space[Any], value: Any, name: str) -> list[Any]:
 def describe_env(
     spec: EnvSpec | None, observation_space: Space[Any], action_space: Space[Any]
 ) -> tuple[str, Document]:
-    """Strict JSON that describes the env, and a key that is the same whenever that is."""
-    description = _plain(
-        {
-            "spec": spec and vars(spec),
-            "observation_space": _describe(observation_space),
-            "action_space": _describe(action_space),
-        }
-    )
-    return hashlib.sha256(json.dumps(description).encode()).hexdigest()[:16], description
+    return keyed_env(spec and vars(spec), _describe(observation_space), _describe(action_space))
 
 
 def _describe(space: Space[Any]) -> Document:
@@ -95,21 +85,3 @@ def _describe(space: Space[Any]) -> Document:
                 )
                 description[name] = values.flat[0] if is_uniform else values
     return description
-
-
-def _plain(value: Any, depth: int = 0) -> Any:
-    """What JSON cannot hold is named by its type. Nothing in a store is ever imported or run."""
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, float) and not math.isfinite(value):
-        return json.dumps(value)
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    if type(value).__name__ == "WrapperSpec":
-        value = vars(value)
-    if isinstance(value, Mapping) and depth < 64:
-        return {str(key): _plain(child, depth + 1) for key, child in value.items()}
-    if isinstance(value, list | tuple) and depth < 64:
-        return [_plain(child, depth + 1) for child in value]
-    named = value if hasattr(value, "__qualname__") else type(value)
-    return f"<{named.__module__}.{named.__qualname__}>"

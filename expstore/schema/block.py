@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 
@@ -125,6 +126,11 @@ class Block:
         """The same rows, ordered by (episode, t)."""
         order = self.run_order()
         return self if order is None else self.take(order)
+
+    def runs(self) -> Iterator[tuple[int, int]]:
+        """Where each stretch of rows of one episode starts and stops."""
+        starts = np.flatnonzero(np.diff(self["episode"], prepend=-1))
+        return pairwise([*starts.tolist(), self.rows])
 
     def run_order(self) -> Array | None:
         """The positions that order the rows by (episode, t), or None if they already are."""

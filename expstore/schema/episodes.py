@@ -31,6 +31,8 @@ BUILT_IN = pa.schema(
     }
 )
 HIDDEN = ["_has_steps", "_env"]
+# The tags that say of a copy which store it came from, and which id it had there.
+COPIED_FROM, COPIED_EPISODE = "copied_from", "copied_episode"
 # The types of tags and infos, narrowest first.
 WIDENING = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
 
@@ -39,7 +41,7 @@ WIDENING = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.stri
 STARTED_AT = "/started_at"  # microseconds since 1970
 ENDED_AT = "/ended_at"
 START_FACTS = "/start_facts"  # a dict of tags, env_id, _env and reset_seed
-END_FACTS = "/end_facts"  # a dict of info/<key>
+END_FACTS = "/end_facts"  # a dict of info/<key>, and the outcome if the flags do not give it
 
 
 def as_scalar(value: Any) -> Scalar | None:

@@ -77,6 +77,8 @@ def write(log: Log, first: int, last: int, dropped: Collection[str] = ()) -> Non
         episodes=list(merged([f for entry in entries for f in entry.episodes], episode_files.read)),
         evals=list(merged([f for entry in entries for f in entry.evals], eval_files.read)),
         evaluations={name: e for entry in entries for name, e in entry.evaluations.items()},
+        metrics=[file.document for entry in entries for file in entry.metrics],
+        imports={key: source for entry in entries for key, source in entry.imports.items()},
         manifest=Upload.of(manifest, CHECKPOINTS, "json", len(changes)).store(log.folder),
     )
     data = encode(checkpoint)

@@ -12,6 +12,7 @@ from typing import TypeVar
 from expstore.errors import CommitUnknownError, StaleUploadError, StorageError, UnreachableError
 from expstore.storage import checkpoints
 from expstore.storage.documents import Document, encode
+from expstore.storage.entry import FILE_LISTS
 from expstore.storage.files import UPLOAD_SECONDS
 from expstore.storage.log import Log, entry_path
 from expstore.storage.state import State
@@ -157,7 +158,7 @@ def _check_fresh(entry: Document) -> None:
     slot that we have chosen or finds our entry there, so even a long suspension is safe.
     """
     age = time.time() - datetime.fromisoformat(entry["time"]).timestamp()
-    if age > UPLOAD_SECONDS and any(map(entry.get, ("steps", "episodes", "evals"))):
+    if age > UPLOAD_SECONDS and any(map(entry.get, FILE_LISTS)):
         raise StaleUploadError(
             f"files waited {age:.0f} s for their commit, which is too long; try again"
         )

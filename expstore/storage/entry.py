@@ -14,11 +14,22 @@ from expstore.storage.files import File
 
 FORMAT_VERSION = 1
 SHARD_FORMATS = ("parquet", "jsonl")
+FILE_LISTS = ("steps", "episodes", "evals", "metrics")
 # Requiring these keeps one altered key from passing as an unknown one, which would be ignored.
 _REQUIRED = {
     "define": ("columns", "envs"),
     "append": ("steps", "episodes"),
     "evaluate": ("evals", "evaluations"),
+    "import": (
+        "columns",
+        "envs",
+        "steps",
+        "episodes",
+        "evals",
+        "evaluations",
+        "metrics",
+        "imports",
+    ),
     "delete": ("episodes",),
     "snapshot": ("snapshots",),
     "compact": ("steps", "removed"),
@@ -98,6 +109,9 @@ class Entry:
     evals: list[File]
     # For each name, the attempts that are `shown` and `pending`.
     evaluations: dict[str, Document]
+    metrics: list[File]
+    # What is known of each imported source, by the digest of its content.
+    imports: dict[str, Document]
     dropped: list[str]
     snapshots: dict[str, int | None]
     horizon: int
@@ -107,7 +121,7 @@ class Entry:
     def files(self) -> list[File]:
         manifests = [self.manifest] if self.manifest else []
         shards = (shard.file for shard in self.change.steps)
-        return [*shards, *self.episodes, *self.evals, *manifests]
+        return [*shards, *self.episodes, *self.evals, *self.metrics, *manifests]
 
     @staticmethod
     def parse(data: bytes, version: int, location: str) -> Entry:
@@ -130,7 +144,7 @@ class Entry:
                 time=datetime.fromisoformat(member(document, "time", str)).astimezone(UTC),
                 operation=operation,
                 min_writer=member(document, "min_writer", int),
-                columns=[_parse_column(item) for item in member(document, "columns", list, [])],
+                columns=[parse_column(item) for item in member(document, "columns", list, [])],
                 envs={key: typed(env, dict, "an env") for key, env in envs.items()},
                 change=Change.parse(document, version),
                 episodes=[File.parse(item) for item in member(document, "episodes", list, [])],
@@ -138,6 +152,11 @@ class Entry:
                 evaluations={
                     name: _parse_evaluation(record)
                     for name, record in member(document, "evaluations", dict, {}).items()
+                },
+                metrics=[File.parse(item) for item in member(document, "metrics", list, [])],
+                imports={
+                    key: typed(source, dict, "an import")
+                    for key, source in member(document, "imports", dict, {}).items()
                 },
                 dropped=strings(document, "dropped"),
                 snapshots={
@@ -175,7 +194,7 @@ def _parse_evaluation(document: object) -> Document:
     return record
 
 
-def _parse_column(document: object) -> Column:
+def parse_column(document: object) -> Column:
     record = typed(document, dict, "a column")
     path = tuple(
         key if type(key) is str else count(key, "a position")

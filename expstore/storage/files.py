@@ -13,7 +13,7 @@ from expstore.storage.folder import Folder
 
 # No separator and no leading dot, so a record can never point outside its store.
 _NAME = re.compile(r"[0-9A-Za-z][0-9A-Za-z_.-]{0,199}")
-_DIRECTORIES = ("steps", "episodes", "evals", "_checkpoints")
+_DIRECTORIES = ("steps", "episodes", "evals", "metrics", "_checkpoints")
 
 # Vacuum spares a file that no entry lists until it is this old, whatever its grace period. Nobody
 # tries a new slot with uploads of a third of that age; the rest allows for clocks that differ.

@@ -43,7 +43,7 @@ class Folder:
     def __init__(
         self, protocol: str, root: str, uri: str, options: Mapping[str, Any], single_writer: bool
     ) -> None:
-        self._protocol, self._root, self._options = protocol, root.rstrip("/"), dict(options)
+        self._protocol, self.root, self._options = protocol, root.rstrip("/"), dict(options)
         self._single_writer = single_writer
         self._fs: Any = None
         self._pid = 0
@@ -65,7 +65,7 @@ class Folder:
         return f"{self.uri}/{path}" if path else self.uri
 
     def read(self, path: str, start: int, end: int) -> bytes | None:
-        with self._translated("read", path):
+        with self.translated("read", path):
             try:
                 return self._read(self._full(path), start, end)
             except (FileNotFoundError, NotADirectoryError) as error:
@@ -74,27 +74,27 @@ class Folder:
 
     def names(self, path: str = "", *, after: str = "") -> list[str]:
         """The sorted names directly inside a folder."""
-        with self._translated("list", path):
+        with self.translated("list", path):
             return sorted(name for name in self._list(path, after) if name > after)
 
     def details(self, path: str) -> dict[str, Details]:
         """The files directly inside a folder, by name."""
-        with self._translated("list", path):
+        with self.translated("list", path):
             return dict(self._details(path))
 
     def remove(self, path: str) -> None:
         """Remove one file, if it is there."""
-        with self._translated("remove", path), suppress(FileNotFoundError):
+        with self.translated("remove", path), suppress(FileNotFoundError):
             self.fs.rm_file(self._full(path))
 
     def write(self, path: str, data: bytes) -> None:
         """Durably write a file under a name that nobody else uses."""
-        with self._translated("write", path):
+        with self.translated("write", path):
             self._write(self._full(path), data)
 
     def create(self, path: str, data: bytes) -> bool:
         """Durably write a whole file unless it exists, and say whether we did."""
-        with self._translated("create", path):
+        with self.translated("create", path):
             try:
                 self._create(self._full(path), data)
             except FileExistsError:
@@ -110,7 +110,7 @@ class Folder:
             raise self._cannot_create()
 
     def _full(self, path: str) -> str:
-        return f"{self._root}/{path}" if path else self._root or "/"
+        return f"{self.root}/{path}" if path else self.root or "/"
 
     def _list(self, path: str, after: str) -> list[str]:
         try:
@@ -158,7 +158,7 @@ class Folder:
         return (UnreachableError if self.is_remote and not is_permanent else StorageError), ""
 
     @contextmanager
-    def _translated(self, verb: str, path: str) -> Iterator[None]:
+    def translated(self, verb: str, path: str) -> Iterator[None]:
         try:
             yield
         except ExpstoreError:

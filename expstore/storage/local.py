@@ -77,7 +77,7 @@ class LocalFolder(Folder):
     def _make_folder(self, folder: str) -> None:
         """One of the store's is synced even if it exists: its maker may not have got that far."""
         parent = os.path.dirname(folder)
-        is_inside = len(folder) >= len(self._root) and parent != folder
+        is_inside = len(folder) >= len(self.root) and parent != folder
         if folder in self._durable_folders or (not is_inside and os.path.isdir(folder)):
             return
         self._make_folder(parent)

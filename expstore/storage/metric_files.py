@@ -1,4 +1,4 @@
-"""Parquet files of a run's metrics, which are merged as they pile up."""
+"""Parquet files of metrics. A run's are merged as they pile up."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from expstore.storage.folder import Folder
 from expstore.storage.parallel import fetch_ahead
 from expstore.storage.parquet import encode_table, open_whole, parquet_damage
 from expstore.storage.run_log import RunLog, RunState
+from expstore.storage.state import State
 
 METRICS = pa.schema(
     {
@@ -60,12 +61,15 @@ def read_since(folder: Folder, first: int, state: RunState) -> tuple[pa.Table, i
     return read(folder, files).slice(skipped), state.logged
 
 
-def read_all(folder: Folder, timeout: float) -> pa.Table:
-    def of_run(log: RunLog) -> pa.Table:
-        return log.read(lambda state: read(folder, state.metrics))
+def read_all(state: State) -> pa.Table:
+    """What was imported up to this version, and what runs have published up to now."""
+    folder = state.log.folder
 
-    tables = fetch_ahead(of_run, RunLog.all(folder, timeout), overlap=folder.is_remote)
-    return pa.concat_tables([METRICS.empty_table(), *tables])
+    def of_run(log: RunLog) -> pa.Table:
+        return log.read(lambda run: read(folder, run.metrics))
+
+    tables = fetch_ahead(of_run, RunLog.all(folder, state.log.timeout), overlap=folder.is_remote)
+    return pa.concat_tables([read(folder, state.imported_metrics), *tables])
 
 
 def due_to_merge(files: Sequence[File]) -> Sequence[File]:

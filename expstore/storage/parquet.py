@@ -35,10 +35,9 @@ class ParquetEncoder:
 
     def __init__(self, columns: Sequence[Column], sparse: Collection[str]) -> None:
         self._columns, self._sparse = columns, frozenset(sparse)
-        description = {"format": FORMAT_VERSION, "columns": list(map(column_document, columns))}
         self._schema = pa.schema(
             {column.name: arrow_type(column, sparse=column.name in sparse) for column in columns},
-            metadata={"expstore": json.dumps(description)},
+            metadata=described(columns),
         )
         self._sink = pa.BufferOutputStream()
         self._writer = pq.ParquetWriter(self._sink, self._schema, **_settings(columns))
@@ -57,6 +56,23 @@ class ParquetEncoder:
     def finish(self) -> bytes:
         self._writer.close()
         return bytes(self._sink.getvalue())
+
+
+def described(columns: Sequence[Column]) -> dict[str, str]:
+    """The metadata that gives each column's dtype and shape."""
+    description = {"format": FORMAT_VERSION, "columns": list(map(column_document, columns))}
+    return {"expstore": json.dumps(description)}
+
+
+def in_memory(data: bytes) -> pa.BufferReader:
+    """A copy that Arrow owns.
+
+    Its threads may be the last to let go of a buffer. With one of Python's they would need the
+    interpreter, and abort the process if that is exiting.
+    """
+    buffer = pa.allocate_buffer(len(data))
+    pa.FixedSizeBufferWriter(buffer).write(data)
+    return pa.BufferReader(buffer)
 
 
 def _settings(columns: Sequence[Column]) -> dict[str, Any]:
@@ -111,7 +127,7 @@ def encode_table(table: pa.Table) -> bytes:
 
 def open_whole(data: bytes, rows: int) -> pq.ParquetFile:
     """Refuses a file that is too large to decode at once."""
-    file = open_parquet(pa.BufferReader(data), rows)
+    file = open_parquet(in_memory(data), rows)
     check_size(file, range(file.num_row_groups))
     return file
 

@@ -66,7 +66,7 @@ class S3Folder(Folder):
 
     def _classify(self, error: Exception) -> tuple[type[StorageError], str]:
         if _code(error) == "NoSuchBucket":
-            bucket = self._root.partition("/")[0]
+            bucket = self.root.partition("/")[0]
             return StoreNotFoundError, f"; create the bucket {bucket!r} first, or correct its name"
         if type(error).__name__ in _NO_CREDENTIALS:
             return AccessDeniedError, "; give credentials in storage_options or the AWS variables"

@@ -6,15 +6,13 @@ import io
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
-import pyarrow as pa
-
 from expstore.schema.block import Block
 from expstore.schema.columns import EPISODE, Array, Column, Schema, T
 from expstore.storage.entry import Shard
 from expstore.storage.files import File
 from expstore.storage.folder import Folder
 from expstore.storage.parallel import fetch_ahead
-from expstore.storage.parquet import parquet_damage, row_groups
+from expstore.storage.parquet import in_memory, parquet_damage, row_groups
 
 # Given `episode` and `t`, says which rows to keep.
 RowFilter = Callable[[Block], Array]
@@ -89,7 +87,7 @@ _KEYS = ("episode", "t", "terminated", "truncated")
 def _groups(shard: Shard, source: Any, schema: Schema) -> Iterator[_Group]:
     if shard.format == "parquet":
         return row_groups(
-            pa.BufferReader(source) if isinstance(source, bytes) else source, shard.file.rows
+            in_memory(source) if isinstance(source, bytes) else source, shard.file.rows
         )
     from expstore.storage.jsonl import line_groups
 

@@ -11,6 +11,7 @@ from expstore.schema.columns import Schema
 from expstore.storage import episode_files, eval_files, spans
 from expstore.storage.documents import Document, as_damage
 from expstore.storage.entry import FORMAT_VERSION, Change, Entry, Shard
+from expstore.storage.files import File
 from expstore.storage.log import LOG, Log, entry_path
 from expstore.storage.spans import Extent, Span
 
@@ -122,6 +123,15 @@ class State:
                 spans.gather(self.log, self.spans, lambda span: span.episodes(self.dropped))
             )
         return self._episodes
+
+    @property
+    def imports(self) -> dict[str, Document]:
+        return {key: source for span in self.spans for key, source in span.entry.imports.items()}
+
+    @property
+    def imported_metrics(self) -> list[File]:
+        files = (file for span in self.spans for file in span.entry.metrics)
+        return [file for file in files if file.path not in self.dropped]
 
     def eval_tables(self) -> list[pa.Table]:
         """The rows of all attempts, shown or not."""

@@ -34,7 +34,7 @@ class Examination:
         # What is wrong with each damaged file, by its path.
         self.problems: dict[str, str] = {}
         self.bad_entries: list[str] = []
-        # Of the episodes table, and of the evals table.
+        # Of the episodes table, the evals table and imported metrics.
         self.bad_episode_files: list[str] = []
         self.bad_checkpoints: list[Extent] = []
         self.bad_shards: list[Shard] = []
@@ -107,7 +107,7 @@ class Examination:
             if file.path not in self.state.dropped:
                 with self._noting(file.path, self.bad_episode_files, file.path):
                     tables.append(episode_files.read(self._folder, file))
-                if file.path in self.problems and entry.operation != "append":
+                if file.path in self.problems and entry.operation in ("delete", "repair"):
                     self.problems[file.path] += " (the episodes that it deleted may return)"
         for file in entry.evals:
             if file.path not in self.state.dropped:
@@ -115,6 +115,10 @@ class Examination:
                     eval_files.read(self._folder, file)
                 if file.path in self.problems:
                     self.problems[file.path] += f" (it held {file.rows:,} rows of an evaluation)"
+        for file in entry.metrics:
+            if file.path not in self.state.dropped:
+                with self._noting(file.path, self.bad_episode_files, file.path):
+                    file.read(self._folder)
         return tables
 
     def _read_run(self, run: RunLog, state: RunState) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from expstore.dataset.dataset import Filter
+from expstore.dataset.filters import Filter
 from expstore.errors import ArgumentError, StorageError
 from expstore.schema.columns import Array
 from expstore.storage import episode_files
@@ -39,6 +39,9 @@ def _detail(entry: Entry) -> str:
         f"{name} {'dropped' if v is None else f'= {v}'}" for name, v in entry.snapshots.items()
     ]
     kept = [f"keeps versions from {entry.horizon}"] if entry.horizon else []
+    sources = [str(source.get("name")) for source in entry.imports.values()]
+    if sources:
+        return sources[0] + (f" and {len(sources) - 1:,} more" if sources[1:] else "")
     return ", ".join(
         [*(column.name for column in entry.columns), *named, *kept, *entry.evaluations]
     )

@@ -12,7 +12,7 @@ from expstore.errors import DamageError
 from expstore.storage import spans
 from expstore.storage.commit import Committer
 from expstore.storage.documents import Document
-from expstore.storage.entry import Entry, new_entry
+from expstore.storage.entry import FILE_LISTS, Entry, new_entry
 from expstore.storage.files import ORPHAN_SECONDS
 from expstore.storage.folder import Details
 from expstore.storage.log import LOG, Log
@@ -22,9 +22,7 @@ from expstore.storage.state import State
 _UPLOAD, _TEMPORARY = r"[0-9a-f]{32}\.(parquet|jsonl|json)", r"\.[0-9a-f]{32}\.tmp"
 # Only names like those that expstore gives are ever removed.
 _OUR_NAMES = {
-    "steps": _UPLOAD,
-    "episodes": _UPLOAD,
-    "evals": _UPLOAD,
+    **dict.fromkeys(FILE_LISTS, _UPLOAD),
     spans.CHECKPOINTS: f"{_UPLOAD}|{_TEMPORARY}",
     LOG: _TEMPORARY,
 }

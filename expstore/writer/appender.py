@@ -12,7 +12,7 @@ from expstore.interrupts import uninterrupted
 from expstore.schema.block import Block
 from expstore.storage.state import State
 from expstore.writer import lifetime
-from expstore.writer.background import Background, Chunk
+from expstore.writer.background import Background, Chunk, Publish
 from expstore.writer.definitions import Definitions
 from expstore.writer.options import WriterOptions
 from expstore.writer.publisher import Publisher
@@ -26,7 +26,14 @@ _BYTES_PER_ARRAY = 200
 class Appender:
     """Takes blocks that already have their `episode` and `t`. Hold `lock` to add to it."""
 
-    def __init__(self, state: State, options: WriterOptions, *, keep_steps: bool = True) -> None:
+    def __init__(
+        self,
+        state: State,
+        options: WriterOptions,
+        *,
+        keep_steps: bool = True,
+        publish: Publish | None = None,
+    ) -> None:
         self.options, self.keep_steps = options, keep_steps
         self.uri = state.log.folder.uri
         self.definitions = Definitions(state)
@@ -38,7 +45,9 @@ class Appender:
         self._rows = 0  # Since the last rotation that we know of.
         self._closed = threading.Event()
         self._is_inherited = False
-        self.background = Background(Rotation(options, keep_steps), Publisher(state.log))
+        self.background = Background(
+            Rotation(options, keep_steps), publish or Publisher(state.log).publish
+        )
         threading.Thread(target=self._rotate_on_time, name="expstore-timer", daemon=True).start()
         lifetime.track(self)
 

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import threading
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from expstore.errors import UsageError
 from expstore.schema.block import Block
 from expstore.schema.columns import Schema
-from expstore.writer.publisher import Publisher
-from expstore.writer.rotation import Rotation
+from expstore.writer.rotation import Rotation, Sealed
 
+# Empties the list. After an error, the next call goes on from there.
+Publish = Callable[[list[Sealed]], None]
 _QUEUE_LENGTH = 2
 
 
@@ -29,8 +31,8 @@ class Chunk:
 class Background:
     """After a failure the thread keeps its chunks and pauses, until `resume`."""
 
-    def __init__(self, rotation: Rotation, publisher: Publisher) -> None:
-        self._rotation, self._publisher = rotation, publisher
+    def __init__(self, rotation: Rotation, publish: Publish) -> None:
+        self._rotation, self._publish = rotation, publish
         self._chunks: deque[Chunk] = deque()
         self._changed = threading.Condition()
         self._is_paused = self._is_broken = self._is_stopped = False
@@ -101,7 +103,7 @@ class Background:
             try:
                 self._encode(self._chunks[0])
                 is_encoded = True
-                self._publisher.publish(self._rotation.sealed)
+                self._publish(self._rotation.sealed)
             except Exception as error:  # noqa: BLE001 (the user's next call raises it)
                 with self._changed:
                     # Uploads can be repeated, but a half-encoded shard cannot be trusted.

@@ -17,9 +17,9 @@ IDS_PER_CLAIM = 10**9
 
 
 class Definitions:
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: State, ids: range = range(0)) -> None:
         self._state, self._committer = state, Committer(state.log)
-        self._ids = range(0)
+        self._ids = ids
         self.claims: list[range] = []
 
     @property

@@ -8,7 +8,7 @@ from datetime import datetime
 from typing import Any
 
 from expstore.errors import ArgumentError, SchemaError
-from expstore.schema.episodes import as_scalar
+from expstore.schema.episodes import as_scalar, checked_tags
 from expstore.writer.evaluations import Row, checked_eval_tags
 
 _OUTCOMES = ("terminated", "truncated", "unfinished", "done")
@@ -28,7 +28,7 @@ def checked_rows(given: Any, tags: Mapping[str, Any] | None) -> list[Row]:
         names.add(repr(row.pop("name", None)))
         row.setdefault("index", row.pop("episode", None))
         try:
-            cells = {name: _cell(name, value) for name, value in row.items()}
+            cells = {name: checked_cell(name, value) for name, value in row.items()}
         except SchemaError as error:
             raise SchemaError(f"row {number}: {error}") from None
         cells = {name: value for name, value in cells.items() if value is not None}
@@ -73,7 +73,8 @@ def _as_dicts(given: Any) -> Iterable[Any]:
     return given
 
 
-def _cell(name: Any, given: Any) -> Any:
+def checked_cell(name: Any, given: Any) -> Any:
+    """A value as a built-in column, a tag or an info holds it. Raises `SchemaError`."""
     value = given.item() if getattr(given, "ndim", None) == 0 else given
     if value is None:
         return None
@@ -98,7 +99,7 @@ def _cell(name: Any, given: Any) -> Any:
     else:
         is_info = isinstance(name, str) and name.startswith("info/")
         label = f"the {name}" if is_info else name
-        return checked_eval_tags({label: value})[label]
+        return checked_tags({label: value})[label]
     if not is_right:
         raise SchemaError(f"column {name!r}: expected {expected}, received {reprlib.repr(given)}")
     return value

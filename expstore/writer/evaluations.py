@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -20,7 +20,6 @@ from expstore.storage.state import State
 from expstore.writer.definitions import Definitions
 
 Row = dict[str, Any]
-_FIXED = pa.schema([*BUILT_IN, *KEYS])
 
 
 def checked_eval_tags(tags: Mapping[str, Any] | None) -> dict[str, Scalar | None]:
@@ -39,9 +38,7 @@ class Attempt:
     def __init__(
         self, state: State, name: str, settings: Document, *, overwrite: bool, resume: bool
     ) -> None:
-        if not (isinstance(name, str) and name.strip() and name.isprintable() and len(name) <= 256):
-            raise ArgumentError(f"an evaluation's name is short printable text, got {name!r}")
-        self._name, self._overwrite, self._resume = name, overwrite, resume
+        self._name, self._overwrite, self._resume = checked_eval_name(name), overwrite, resume
         self._own: Document = {"id": uuid.uuid4().hex, "settings": settings, "is_complete": False}
         self._committer = Committer(state.log)
         self._state = self._committer.transact(state, self._begin)
@@ -109,21 +106,30 @@ class Attempt:
         return eval_files.resolve(state.eval_tables(), [attempt["id"]])
 
     def _staged(self, rows: Sequence[Row]) -> Staged:
-        keys = {"name": self._name, "_attempt": self._own["id"], "_has_steps": False}
-        # A file has one type for each column, so rows with the same types go together.
-        groups: dict[tuple[tuple[str, type], ...], list[Row]] = {}
-        for row in rows:
-            extra = (
-                (k, type(v)) for k, v in row.items() if v is not None and k not in _FIXED_NAMES
-            )
-            groups.setdefault(tuple(extra), []).append(row | keys | {"episode": next(self._ids)})
-        tables = (
-            pa.Table.from_pylist(group, pa.schema([*_FIXED, *((k, WIDENING[t]) for k, t in extra)]))
-            for extra, group in groups.items()
-        )
+        keys = {"name": self._name, "_attempt": self._own["id"]}
+        tables = tables_of([row | keys for row in rows], self._ids, KEYS)
         return Staged(
             "evaluate", {EVALS: list(episode_files.encode(tables, EVALS))}, evaluations={}
         )
 
 
-_FIXED_NAMES = frozenset(_FIXED.names)
+def checked_eval_name(name: object) -> str:
+    if not (isinstance(name, str) and name.strip() and name.isprintable() and len(name) <= 256):
+        raise ArgumentError(f"an evaluation's name is short printable text, got {name!r}")
+    return name
+
+
+def tables_of(
+    rows: Iterable[Row], ids: Iterator[int], keys: Iterable[pa.Field] = ()
+) -> Iterator[pa.Table]:
+    """Episodes without steps. A table has one type for each column, so there may be several."""
+    fixed = pa.schema([*BUILT_IN, *keys])
+    names = frozenset(fixed.names)
+    groups: dict[tuple[tuple[str, type], ...], list[Row]] = {}
+    for row in rows:
+        types = tuple((k, type(v)) for k, v in row.items() if v is not None and k not in names)
+        groups.setdefault(types, []).append(row | {"episode": next(ids), "_has_steps": False})
+    for types, group in groups.items():
+        yield pa.Table.from_pylist(
+            group, pa.schema([*fixed, *((k, WIDENING[t]) for k, t in types)])
+        )

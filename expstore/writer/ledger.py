@@ -86,7 +86,8 @@ class Ledger:
                 kind = (
                     BUILT_IN.field(name).type if name in BUILT_IN.names else WIDENING[kinds.pop()]
                 )
-                columns[name] = pa.array(values, kind)
+                given = pa.array(values, kind)
+                columns[name] = given.fill_null(columns[name]) if name == "outcome" else given
         yield pa.table(columns)
 
     def _step_columns(self, summary: Block) -> dict[str, pa.Array]:

@@ -7,6 +7,8 @@ import typer
 
 import expstore
 from expstore.cli.app import app
+from expstore.convert.exporting import Exported
+from expstore.convert.importing import Imported
 from expstore.dataset.batches import Batches
 from expstore.rollout.recorder import Recorder
 from expstore.rollout.vector_recorder import VectorRecorder
@@ -58,7 +60,16 @@ def surface():
     for name in ("Act", "RingBuffer", "Prioritized", "Mixture"):
         yield from parameters(name, getattr(expstore, name))
     yield from parameters("writer_options", WriterOptions.checked)
-    for kind in (Recorder, VectorRecorder, Compacted, Vacuumed, Repair, Batches):
+    for kind in (
+        Recorder,
+        VectorRecorder,
+        Compacted,
+        Vacuumed,
+        Repair,
+        Batches,
+        Imported,
+        Exported,
+    ):
         yield from members(kind)
     for name, kind in vars(expstore.errors).items():
         if inspect.isclass(kind) and issubclass(kind, Exception):

@@ -1,0 +1,99 @@
+"""Writing a Ray Dataset to a store: `steps.write_datasink(Sink(store))`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from expstore.convert.cells import shaped
+from expstore.convert.options import Notes, Options
+from expstore.convert.steps import Steps
+from expstore.errors import SchemaError, UsageError
+from expstore.schema.columns import FLAGS
+from expstore.storage.cluster import check_reachable, ray
+from expstore.storage.locations import Location
+from expstore.store import Store, as_store
+from expstore.writer.definitions import Definitions
+from expstore.writer.options import WriterOptions
+from expstore.writer.transaction import Transaction, Uploaded
+
+_IDS_PER_TASK = 10**6
+
+
+class Sink(ray().data.Datasink):  # type: ignore[misc]
+    """Rows of steps with `episode` and `t`, in any order, for one commit. It serves one write.
+
+    Each task uploads the finished episodes that it has whole. The caller gets the other rows and
+    puts them together in memory, so sort a large shuffled dataset by `episode` first. The tag
+    `source_episode` keeps each `episode`. The options are those of `Store.writer`.
+
+    The rows are durable when `write_datasink` returns. If it raises, the store has none of them.
+    """
+
+    def __init__(self, store: Store | Location, **writer_options: Any) -> None:
+        self._options, self._store = WriterOptions.checked(**writer_options), as_store(store)
+        state = self._store._writable_state()
+        check_reachable(state.log.folder)
+        self._ids = Definitions(state).claim()
+        self._transaction: Transaction | None = Transaction(state, self._options, self._share(0))
+
+    def __getstate__(self) -> Mapping[str, Any]:
+        return vars(self) | {"_transaction": None}
+
+    def get_name(self) -> str:
+        return "Expstore"
+
+    def write(self, blocks: Iterable[Any], ctx: Any) -> tuple[Uploaded, list[pa.Table]]:
+        state, rest = self._store._writable_state(), []
+        with Transaction(state, self._options, self._share(ctx.task_idx + 1)) as transaction:
+            for block in blocks:
+                table = ray().data.block.BlockAccessor.for_block(block).to_arrow()
+                if len(table):
+                    is_whole = _in_whole_episodes(table)
+                    self._add(table.filter(is_whole), transaction)
+                    rest.append(table.filter(~is_whole))
+            return transaction.hand_over(), rest
+
+    def on_write_start(self, schema: Any = None) -> None:
+        self._unused()
+
+    def on_write_complete(self, write_result: Any) -> None:
+        with self._unused() as transaction:
+            self._transaction = None
+            rest = []
+            for uploaded, tables in write_result.write_returns:
+                transaction.adopt(uploaded)
+                rest += tables
+            if rest:
+                self._add(pa.concat_tables(rest, promote_options="default"), transaction)
+            transaction.commit({})
+
+    def _unused(self) -> Transaction:
+        if self._transaction is None:
+            raise UsageError("this sink has been used; make a new one for each write")
+        return self._transaction
+
+    def _share(self, number: int) -> range:
+        """Whoever has more episodes than this claims ids of its own."""
+        return self._ids[number * _IDS_PER_TASK :][:_IDS_PER_TASK]
+
+    def _add(self, table: pa.Table, transaction: Transaction) -> None:
+        steps = Steps(transaction, Options(dtypes=self._options.dtypes), Notes(strict=True), None)
+        columns = {f.name: shaped(table[f.name].combine_chunks(), f) for f in table.schema}
+        columns.pop("ring_index", None)
+        steps.add(columns, self._options.tags)
+
+
+def _in_whole_episodes(table: pa.Table) -> np.ndarray[Any, Any]:
+    if missing := {"episode", "t"} - set(table.column_names):
+        raise SchemaError(f"Ray keeps no order, so the rows need {' and '.join(sorted(missing))}")
+    _, episode, rows = np.unique(
+        table["episode"].to_numpy(), return_inverse=True, return_counts=True
+    )
+    is_done = np.zeros(len(table), bool)
+    for flag in set(FLAGS).intersection(table.column_names):
+        is_done |= table[flag].to_numpy().astype(bool)
+    return np.isin(episode, episode[is_done & (table["t"].to_numpy() + 1 == rows[episode])])

@@ -1,0 +1,121 @@
+"""An output writer for RLlib's old API stack, in place of its `DatasetWriter`.
+
+config.offline_data(output=output_writer, output_config={"path": "s3://bucket/run"})
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from expstore.convert.names import POLICY
+from expstore.convert.options import Notes, Options
+from expstore.convert.rllib import DEFAULT_POLICY, count_rows
+from expstore.convert.steps import Steps
+from expstore.errors import ArgumentError, ExpstoreWarning
+from expstore.schema.block import Block
+from expstore.schema.columns import Array, Column, Schema
+from expstore.store import open
+from expstore.writer.appender import Appender
+from expstore.writer.options import WriterOptions
+
+_COLUMNS = {"new_obs": "next_obs", "actions": "action", "rewards": "reward", "infos": "info"}
+
+
+def output_writer(ioctx: Any) -> OutputWriter:
+    """For `output=`, where RLlib takes a function and no class."""
+    return OutputWriter(ioctx)
+
+
+class OutputWriter:
+    """Appends each SampleBatch or MultiAgentBatch to the store at `output_config["path"]`.
+
+    `format` is "parquet" or "json". `max_num_samples_per_file` counts steps. `compress_columns`
+    has SampleBatch names. `output_config` may also have `storage_options`, a `policy` to keep,
+    and any option of `Store.writer`.
+
+    Steps are durable once `flush()` or `close()` returns, or the worker has been stopped.
+    """
+
+    def __init__(self, ioctx: Any, compress_columns: Iterable[str] | None = None) -> None:
+        config = dict(ioctx.output_config)
+        if "path" not in config:
+            raise ArgumentError("output_config needs a 'path', for the store to write to")
+        if compress_columns is None:
+            given = (getattr(ioctx, "config", None) or {}).get("output_compress_columns")
+            compress_columns = config.get("compress_columns", given) or ()
+        config.pop("compress_columns", None)
+        config.setdefault("compress", [_COLUMNS.get(name, name) for name in compress_columns])
+        config.setdefault("max_rows", config.pop("max_num_samples_per_file", 100_000))
+        if config.get("format") == "json":
+            config["format"] = "jsonl"
+        path, storage_options = config.pop("path"), config.pop("storage_options", None)
+        self._policy, options = config.pop("policy", None), WriterOptions.checked(**config)
+        store = open(path, "a", storage_options=storage_options)
+        self._appender, self._notes = Appender(store._writable_state(), options), Notes()
+        self._steps = Steps(
+            _Sink(self._appender), Options(dtypes=options.dtypes), self._notes, None
+        )
+        self._warned: set[str] = set()
+        if (worker := getattr(ioctx, "worker", None)) is not None:
+            self._close_with(worker)
+
+    def write(self, sample_batch: Any) -> None:
+        """Raises `SchemaError` if observations, actions or rewards do not fit the store's."""
+        batches: Mapping[str, Any] = getattr(sample_batch, "policy_batches", None) or {
+            DEFAULT_POLICY: sample_batch
+        }
+        with self._appender.lock:
+            self._appender.admit()
+            for policy, batch in batches.items():
+                if self._policy in (None, policy) and (columns := dict(batch.items())):
+                    rows = count_rows(columns, self._notes, set())
+                    named = {} if policy == DEFAULT_POLICY else {POLICY: [policy] * rows}
+                    tags = self._appender.options.tags
+                    self._steps.add(self._steps.named(columns | named), tags, is_rllib=True)
+        for message in set(self._notes.warnings) - self._warned:
+            self._warned.add(message)
+            warnings.warn(message, ExpstoreWarning, stacklevel=2)
+        self._notes.warnings.clear()
+
+    def flush(self) -> None:
+        self._appender.flush()
+
+    def close(self) -> None:
+        self._appender.close()
+
+    def _close_with(self, worker: Any) -> None:
+        """RLlib never closes a writer, and Ray kills a worker soon after stopping it."""
+        stop = worker.stop
+
+        def close_and_stop() -> None:
+            try:
+                self.close()
+            finally:
+                stop()
+
+        worker.stop = close_and_stop
+
+
+class _Sink:
+    def __init__(self, appender: Appender) -> None:
+        self._appender, self._definitions = appender, appender.definitions
+
+    @property
+    def schema(self) -> Schema:
+        return self._definitions.schema
+
+    def define(self, columns: Sequence[Column]) -> None:
+        self._definitions.define(lambda schema: [c for c in columns if schema.get(c.name) != c])
+
+    def new_ids(self, episodes: int) -> Array:
+        self._definitions.reserve(episodes)
+        return self._definitions.new_ids(episodes)
+
+    def add(self, block: Block, unfinished: Iterable[int] = ()) -> None:
+        if block.rows:
+            # RLlib goes on to change its batch.
+            block.values = {name: values.copy() for name, values in block.values.items()}
+            self._appender.append(block)
+        self._appender.leave_unfinished(unfinished)

@@ -1,0 +1,102 @@
+"""An episode to look at: its frames, or else a plot."""
+
+from __future__ import annotations
+
+import io
+from typing import Any
+
+import numpy as np
+
+from expstore.analysis import charts
+from expstore.dataset.dataset import Dataset
+from expstore.dataset.filters import IdRange, Keep
+from expstore.dataset.transitions import transitions
+from expstore.errors import NotFoundError, require
+from expstore.schema.columns import Array, Column, Schema, T
+from expstore.schema.nesting import leaves, name_of
+
+_SMALLEST_SIDE = 5
+_MOST_FRAMES, _STRIP_FRAMES = 2000, 10
+_FRAME_MILLISECONDS = 50
+
+
+def picture_column(schema: Schema) -> Column | None:
+    """The first of bytes that has a height and a width, with `obs` before any other."""
+    for column in schema.values():
+        sides = sorted(column.shape)[-2:]
+        if column.dtype == np.uint8 and 2 <= len(column.shape) <= 4 and sides[0] >= _SMALLEST_SIDE:
+            return column
+    return None
+
+
+def _frame(row: Array) -> Array:
+    """Grey or RGB. Of a stack, the newest frame."""
+    while row.ndim > 3:
+        row = row[-1]
+    if row.ndim == 3:
+        row = np.moveaxis(row, 0, -1) if row.shape[0] < row.shape[-1] else row
+        return row if row.shape[-1] == 3 else row[..., -1]
+    return row
+
+
+def _frames(dataset: Dataset, id: int, column: Column, most: int, height: int) -> list[Any]:
+    """At most so many, evenly spaced, and enlarged to about this height."""
+    images = require("PIL.Image", extra="report")
+    selection = dataset._narrowed(IdRange(range(id, id + 1)))._selection()
+    wanted, frames = np.linspace(0, selection.rows - 1, min(most, selection.rows)).round(), []
+    for block in transitions(selection, [T, column], verify=True):
+        for row in block.filter(np.isin(block["t"], wanted)).values.get(column.name, ()):
+            image = images.fromarray(np.ascontiguousarray(_frame(row)))
+            image.thumbnail((4 * height, 2 * height))
+            zoom = max(1, height // image.height)
+            frames.append(image.resize((image.width * zoom, image.height * zoom), images.NEAREST))
+    return frames
+
+
+def animation(dataset: Dataset, id: int, column: Column) -> bytes | None:
+    """A GIF, unless the episode has no frames."""
+    frames, file = _frames(dataset, id, column, _MOST_FRAMES, 256), io.BytesIO()
+    if not frames:
+        return None
+    options = {"append_images": frames[1:], "duration": _FRAME_MILLISECONDS, "loop": 0}
+    frames[0].save(file, "GIF", save_all=True, **options)
+    return file.getvalue()
+
+
+def filmstrip(dataset: Dataset, id: int, column: Column) -> bytes | None:
+    """A PNG, unless the episode has no frames."""
+    frames, file = _frames(dataset, id, column, _STRIP_FRAMES, 96), io.BytesIO()
+    if not frames:
+        return None
+    pitch, height = frames[0].width + 2, frames[0].height
+    strip = require("PIL.Image", extra="report").new("RGB", (pitch * len(frames), height), "white")
+    for number, frame in enumerate(frames):
+        strip.paste(frame, (number * pitch, 0))
+    strip.save(file, "PNG", optimize=True)
+    return file.getvalue()
+
+
+def plot(dataset: Dataset, id: int) -> Any:
+    """A figure of the episode's observations, actions and rewards over its steps."""
+    episode = dataset._narrowed(IdRange(range(id, id + 1)))
+    drawn = [c for c in episode.schema.values() if is_drawable(c)]
+    full = episode._selection().without_nulls(drawn)
+    batch = dataset.episode(id, ["t", *(column.name for column in full)])
+    return charts.over_steps({name_of(path): values for path, values in leaves(batch)})
+
+
+def is_drawable(column: Column) -> bool:
+    is_core = column.path[0] in ("obs", "action", "reward")
+    return is_core and not (column.is_string or column.is_binary)
+
+
+def best_episode(dataset: Dataset) -> int:
+    """Of those with steps, the one with the highest return, or else with the highest so far."""
+    ids = dataset._selection().ids
+    if not len(ids):
+        raise NotFoundError("there is no episode with steps to show")
+    rows = dataset._narrowed(Keep(ids)).episodes().fill_nan(None)
+    ranked = rows.sort(
+        "episode_return", "partial_return", descending=True, nulls_last=True, maintain_order=True
+    )
+    return int(ranked.head(1).collect()["episode"][0])

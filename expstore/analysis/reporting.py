@@ -1,0 +1,161 @@
+"""`expstore.report`."""
+
+from __future__ import annotations
+
+import base64
+import warnings
+from collections.abc import Iterator
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+
+from expstore.analysis import charts, pictures
+from expstore.analysis.auditing import audit
+from expstore.analysis.sample import sample_of
+from expstore.analysis.statistics import aggregate
+from expstore.dataset import tables
+from expstore.dataset.dataset import Dataset
+from expstore.dataset.transitions import transitions
+from expstore.errors import ExpstoreWarning, require
+from expstore.schema.block import Block
+from expstore.schema.columns import Array
+from expstore.storage.locations import Location
+from expstore.store import as_dataset
+
+_TAGS, _TAG_VALUES, _ELEMENTS, _EVALUATIONS, _METRICS, _FINDINGS = 4, 16, 24, 24, 12, 5
+# Resampled scores in all, which bounds the time that intervals take.
+_RESAMPLED = 5 * 10**7
+
+
+class Exhibit(NamedTuple):
+    image: str
+    caption: str
+
+
+def report(dataset: Dataset | Location) -> str:
+    """One HTML page about a store or a selection, which needs no network and runs no script.
+
+    Distributions and findings come from a sample of a large dataset, and the page says so.
+    """
+    jinja = require("jinja2", extra="report")
+    dataset = as_dataset(dataset)._frozen()
+    info, episodes, sample = dataset.info(), dataset.episodes().collect(), sample_of(dataset)
+    findings = audit(sample)
+    scope = "all steps" if sample is dataset else f"a sample of {len(sample):,} steps"
+    sections = {
+        "Returns and lengths": _returns(episodes, info["tags"]),
+        "Best and worst episodes": _extremes(dataset, episodes),
+        "Actions and observations": _distributions(sample, scope),
+        "Evaluations": _evaluations(tables.evals_frame(dataset._state)),
+        "Metrics": _metrics(tables.metrics_frame(dataset._state)),
+    }
+    text = files(__package__).joinpath("report.html").read_text("utf-8")
+    template = jinja.Template(text, autoescape=True, undefined=jinja.StrictUndefined)
+    page: str = template.render(
+        info=info,
+        name=info["store"].rpartition("/")[2],
+        sections={title: shown for title, found in sections.items() if (shown := list(found))},
+        scope=scope,
+        counts=findings["check"].value_counts().sort("check").rows(),
+        findings=findings.group_by("check", maintain_order=True).head(_FINDINGS).to_dicts(),
+    )
+    return page
+
+
+def _embedded(data: bytes, kind: str) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
+
+
+def _exhibit(figure: Any, caption: str) -> Exhibit:
+    # As an image, even an SVG can run nothing.
+    return Exhibit(_embedded(charts.encoded(figure, "svg"), "svg+xml"), caption)
+
+
+def _returns(episodes: pl.DataFrame, tags: list[str]) -> Iterator[Exhibit]:
+    finished = episodes.filter(pl.col("outcome") != "unfinished")
+    if finished.is_empty():
+        return
+    columns = {n: finished[f"episode_{n}"].drop_nulls().to_numpy() for n in ("return", "length")}
+    yield _exhibit(charts.histograms(columns, 2, 1.9), f"All {len(finished):,} finished episodes.")
+    if finished["episode_return"].count():
+        caption = "The mean of neighbouring episodes, and their 10th to 90th percentile."
+        yield _exhibit(charts.returns_over_time(finished), caption)
+    useful = [tag for tag in (*tags, "env_id") if 1 < finished[tag].n_unique() <= _TAG_VALUES]
+    for tag in useful[:_TAGS]:
+        caption = "Quartiles, with whiskers to the 5th and 95th percentile; episodes in brackets."
+        shown = finished.select("episode_return", "episode_length", "outcome", tag)
+        yield _exhibit(charts.by_tag(shown, tag), caption)
+
+
+def _extremes(dataset: Dataset, episodes: pl.DataFrame) -> Iterator[Exhibit]:
+    has_steps = pl.col("episode").is_in(pl.Series(dataset._selection().ids).implode())
+    ranked = episodes.filter(has_steps, pl.col("episode_return").is_not_nan())
+    column, returns = pictures.picture_column(dataset.schema), ranked["episode_return"]
+    places = {returns.arg_min(): "Worst", returns.arg_max(): "Best"} if len(ranked) else {}
+    for place, title in reversed(places.items()):
+        id, total, length = ranked.select("episode", "episode_return", "episode_length").row(
+            place or 0
+        )
+        caption = f"{title}: episode {id}, with a return of {total:.6g} in {length:,} steps."
+        if strip := column and pictures.filmstrip(dataset, id, column):
+            yield Exhibit(_embedded(strip, "png"), caption)
+        else:
+            yield _exhibit(pictures.plot(dataset, id), caption)
+
+
+def _distributions(sample: Dataset, scope: str) -> Iterator[Exhibit]:
+    selection = sample._selection()
+    columns = [c for c in selection.schema.values() if c.path[0] in ("obs", "action", "reward")]
+    columns = [column for column in columns if not column.is_string]
+    block = Block.concat([Block(0), *transitions(selection, columns, verify=True)])
+    for roots in (("action", "reward"), ("obs",)):
+        panels: dict[str, Array] = {}
+        for column in (c for c in columns if c.path[0] in roots and c.name in block.values):
+            values = block[column.name].reshape(-1, column.size)
+            if column.is_binary:
+                panels[f"{column.name}, all elements"] = values[:: values.size // 2**20 + 1].ravel()
+            else:
+                names = (f"{column.name}{list(at) or ''}" for at in np.ndindex(column.shape))
+                panels |= dict(zip(names, values.T, strict=True))
+        if panels:
+            cut = f" The first {_ELEMENTS} of {len(panels):,}." if len(panels) > _ELEMENTS else ""
+            shown = dict(list(panels.items())[:_ELEMENTS])
+            yield _exhibit(charts.histograms(shown), f"From {scope}.{cut}")
+
+
+def _evaluations(evals: pl.LazyFrame) -> Iterator[Exhibit]:
+    scored = evals.filter(pl.col("episode_return").is_finite())
+    rows = scored.select("name", "index", "env_id", "episode_return").collect()
+    # Returns compare only within an env.
+    groups = rows.sort("env_id", "name").partition_by("env_id")
+    for group in groups[:_TAGS]:
+        means = group.group_by("name").agg(pl.col("episode_return").mean())
+        best = means.sort("episode_return", "name", descending=True)["name"][:_EVALUATIONS]
+        shown = group.filter(pl.col("name").is_in(best.implode()))
+        reps = int(np.clip(_RESAMPLED // len(shown), 100, 2000))
+        # It warns of an evaluation of one episode, which here simply has no interval.
+        with warnings.catch_warnings(action="ignore", category=ExpstoreWarning):
+            found = aggregate(
+                shown, score="episode_return", task=None, run="index", by="name", reps=reps
+            )
+        order = pl.col("name").cast(pl.Enum(best))
+        env = group["env_id"][0] or "an unknown env"
+        caption = f"Returns on {env}, with 95% bootstrap intervals over episodes."
+        if len(means) > len(best):
+            caption += f" The best {len(best)} of {len(means):,} evaluations."
+        if len(groups) > _TAGS:
+            caption += f" One of {len(groups):,} envs; 'expstore compare' covers them all."
+        yield _exhibit(charts.intervals(found.sort(order)), caption)
+
+
+def _metrics(metrics: pl.LazyFrame) -> Iterator[Exhibit]:
+    rows = metrics.drop("values").filter(pl.col("value").is_finite()).collect()
+    is_score = pl.col("name").str.contains("(?i)return|reward|loss|score|success")
+    names = rows.group_by("group", "name").agg(varies=pl.col("value").n_unique() > 1)
+    chosen = names.sort(~pl.col("varies"), ~is_score, "group", "name").head(_METRICS)
+    frames = [rows.filter(group=group, name=name) for group, name, _ in chosen.rows()]
+    if frames:
+        cut = f" {len(frames)} of {len(names):,} metrics." if len(names) > len(frames) else ""
+        yield _exhibit(charts.curves(frames), f"Neighbouring values are averaged.{cut}")

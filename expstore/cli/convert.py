@@ -1,0 +1,150 @@
+"""`expstore import` and `expstore export`."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from pathlib import PurePosixPath
+from typing import Annotated
+
+import typer
+
+import expstore
+from expstore.cli.arguments import (
+    AsJson,
+    AtVersion,
+    StorageOptions,
+    StoreUri,
+    Tags,
+    Where,
+    existing_store,
+    pairs_of,
+    selected,
+    storage_options_of,
+    store_to_write,
+    tags_of,
+)
+from expstore.cli.output import counted, say, share_bar
+from expstore.errors import ArgumentError
+from expstore.strict_json import to_json
+
+_SUFFIXES = {".hdf5": "d4rl", ".h5": "d4rl", ".npz": "npz", ".csv": "csv"}
+_NOUNS = {"steps": "step", "episodes": "episode", "evals": "eval row", "metrics": "metric row"}
+
+
+def import_(
+    source: Annotated[
+        str, typer.Argument(metavar="SOURCE", help="A file, folder, glob or zip, at any URI.")
+    ],
+    store: StoreUri,
+    format: Annotated[str | None, typer.Option(help="Take only files of this format.")] = None,
+    rename: Annotated[
+        list[str] | None,
+        typer.Option("--map", metavar="THEIRS=OURS", help="Rename a column. Repeatable."),
+    ] = None,
+    table: Annotated[
+        str | None, typer.Option(metavar="steps|episodes|evals|metrics", help="What the rows are.")
+    ] = None,
+    name: Annotated[str | None, typer.Option(help="For its evaluation or run.")] = None,
+    policy: Annotated[str | None, typer.Option(help="Take one of RLlib's policies.")] = None,
+    done_as: Annotated[
+        str | None, typer.Option(metavar="terminated|truncated", help="What a bare 'done' means.")
+    ] = None,
+    time_limit: Annotated[
+        int | None, typer.Option(metavar="STEPS", help="Episodes of this length are truncated.")
+    ] = None,
+    dtype: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN=DTYPE", help="Convert, with rounding. Repeatable."),
+    ] = None,
+    tag: Tags = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Fail where it would skip.")] = False,
+    again: Annotated[bool, typer.Option("--again", help="Even what was imported before.")] = False,
+    decimal: Annotated[str | None, typer.Option(metavar=".|,", help="The decimal mark.")] = None,
+    encoding: Annotated[str | None, typer.Option(help="Of text that is not Unicode.")] = None,
+    max_unpacked: Annotated[
+        int, typer.Option(metavar="BYTES", help="The most to unpack at once.")
+    ] = 2**30,
+    storage_option: StorageOptions = None,
+    source_option: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="For the source, if not --storage-option's."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Add outside data to a store, in one commit. The store is created if needed."""
+    with share_bar("importing") as report:
+        done = expstore.import_data(
+            source,
+            store_to_write(store, storage_option),
+            format=format,
+            rename=dict(pairs_of("--map", rename)),
+            table=table,
+            name=name,
+            policy=policy,
+            done_as=done_as,
+            time_limit=time_limit,
+            dtypes=dict(pairs_of("--dtype", dtype)),
+            tags=tags_of(tag),
+            strict=strict,
+            again=again,
+            decimal=decimal,
+            encoding=encoding,
+            max_unpacked=max_unpacked,
+            storage_options=storage_options_of(source_option or storage_option),
+            progress=report,
+        )
+    summary = asdict(done)
+    if as_json:
+        print(to_json(summary))
+        return
+    _print_notes(done.notes)
+    added = ", ".join(counted(summary[key], noun) for key, noun in _NOUNS.items() if summary[key])
+    skipped = f"; {done.skipped:,} skipped" if done.skipped else ""
+    say(f"imported {added or 'nothing'} ({', '.join(done.formats)}){skipped}")
+
+
+def export(
+    store: StoreUri,
+    target: Annotated[str, typer.Argument(metavar="TARGET", help="A file or folder, at any URI.")],
+    format: Annotated[
+        str | None,
+        typer.Option(help="minari, d4rl, npz, rllib, parquet, csv or expstore; or by the suffix."),
+    ] = None,
+    table: Annotated[
+        str | None, typer.Option(metavar="steps|episodes|evals|metrics", help="For Parquet or CSV.")
+    ] = None,
+    where: Where = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the target.")] = False,
+    version: AtVersion = None,
+    storage_option: StorageOptions = None,
+    target_option: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="For the target, if not --storage-option's."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write a store, or some of its episodes, in another format or to another store."""
+    format = format or _SUFFIXES.get(PurePosixPath(target).suffix.lower())
+    if format is None:
+        raise ArgumentError("pass --format: minari, d4rl, npz, rllib, parquet, csv or expstore")
+    dataset = selected(existing_store(store, storage_option, version=version), where)
+    with share_bar("exporting") as report:
+        done = expstore.export_data(
+            dataset,
+            target,
+            format=format,
+            table=table,
+            overwrite=overwrite,
+            storage_options=storage_options_of(target_option or storage_option),
+            progress=report,
+        )
+    if as_json:
+        print(to_json(asdict(done)))
+        return
+    _print_notes(done.notes)
+    say(f"exported {counted(done.rows, _NOUNS[done.table])} to {done.target}")
+
+
+def _print_notes(notes: list[str]) -> None:
+    for note in notes:
+        say(f"note: {note}")

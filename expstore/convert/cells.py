@@ -1,0 +1,169 @@
+"""A source's column as regular arrays, whether it comes as NumPy, Arrow or Python values."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import date, datetime
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from expstore.schema.casting import as_value
+from expstore.schema.columns import STRING, Array
+from expstore.schema.limits import MAX_NESTING
+from expstore.schema.nesting import Path
+from expstore.strict_json import to_json
+
+_FROM_SPACES = ("obs", "next_obs", "action", "actions")
+_TENSOR = b"ray.data.arrow_tensor"
+
+
+class Leaf(NamedTuple):
+    """`values` has the rows that are `present`. Values that make no regular array stay a list."""
+
+    path: Path
+    values: Array | list[Any]
+    present: Array
+
+    def as_text(self) -> Array:
+        return np.array([v if isinstance(v, str) else to_json(v) for v in self.values], STRING)
+
+
+def leaves(path: Path, cells: Any) -> Iterator[Leaf]:
+    """Dicts and tuples nest, both of whole columns and in each row."""
+    if len(path) > MAX_NESTING:
+        raise ValueError(f"column {path[0]!r} is nested deeper than {MAX_NESTING} levels")
+    if isinstance(cells, Mapping):
+        for key, child in cells.items():
+            yield from leaves(child_path(path, key), child)
+    elif isinstance(cells, tuple):
+        for position, child in enumerate(cells):
+            yield from leaves((*path, position), child)
+    elif isinstance(cells, pa.Array | pa.ChunkedArray):
+        yield from _of_arrow(path, cells)
+    elif isinstance(cells, list):
+        yield from _of_list(path, cells)
+    elif (array := np.asarray(cells)).dtype.kind in "OS":
+        yield from _of_list(path, array.tolist())
+    elif array.size:
+        yield Leaf(path, as_value(str(path[0]), array).array, np.ones(len(array), bool))
+
+
+def child_path(path: Path, key: object) -> Path:
+    """Any key makes a name, though it be a number, empty or unprintable."""
+    text = "".join(c if c.isprintable() else "_" for c in str(key))
+    return (*path, *(part or "_" for part in text.split("/")))
+
+
+def _of_list(path: Path, cells: list[Any]) -> Iterator[Leaf]:
+    kinds = set(map(type, cells))
+    given, present = cells, np.ones(len(cells), bool)
+    if type(None) in kinds:
+        kinds.remove(type(None))
+        present = np.array([cell is not None for cell in cells])
+        given = [cell for cell in cells if cell is not None]
+    if not kinds:
+        return
+    if kinds == {dict}:
+        for key in dict.fromkeys(key for cell in given for key in cell):
+            yield from leaves(
+                child_path(path, key), [cell.get(key) if cell else None for cell in cells]
+            )
+    elif kinds == {tuple} and len(set(map(len, given))) == 1:
+        for at in range(len(given[0])):
+            yield from leaves((*path, at), [cell[at] if cell else None for cell in cells])
+    else:
+        values = _regular(given, kinds)
+        is_spaced = path[0] in _FROM_SPACES and kinds == {list} and len(set(map(len, given))) == 1
+        if (
+            isinstance(values, list)
+            and is_spaced
+            and not isinstance(_regular([given[0]], kinds), np.ndarray)
+        ):
+            # A Tuple space's values, which JSON and msgpack have made lists of.
+            yield from _of_list(path, [cell and tuple(cell) for cell in cells])
+        elif isinstance(values, list) or values.size:
+            yield Leaf(path, values, present)
+
+
+def _regular(cells: list[Any], kinds: set[type]) -> Array | list[Any]:
+    if kinds == {float}:
+        return np.array(cells)
+    if kinds <= {date, datetime}:
+        return np.array([cell.isoformat() for cell in cells], STRING)
+    try:
+        if kinds == {bytes}:
+            return np.array([cell.decode() for cell in cells], STRING)
+        if kinds <= {bool, int, list}:
+            # Far quicker than `as_value`, and as careful with large integers.
+            values = _dense(pa.array(cells))
+            if values is not None:
+                return values
+    except (pa.ArrowException, OverflowError, UnicodeError):
+        pass  # The slower way below has the last word.
+    try:
+        return as_value("", cells).array
+    except ValueError:
+        return cells
+
+
+def _of_arrow(path: Path, cells: Any) -> Iterator[Leaf]:
+    array = cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells
+    if pa.types.is_dictionary(array.type):
+        array = array.dictionary_decode()
+    if pa.types.is_struct(array.type):
+        for member, child in zip(array.type, array.flatten(), strict=True):
+            yield from leaves(child_path(path, member.name), shaped(child, member))
+    elif array.null_count < len(array):
+        values = _dense(array.drop_null())
+        if values is None:
+            yield from _of_list(path, array.to_pylist())
+        elif values.size:
+            yield Leaf(path, values, array.is_valid().to_numpy(zero_copy_only=False))
+
+
+def _dense(array: pa.Array) -> Array | None:
+    shape, kind = [len(array)], array.type
+    while (
+        pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+    ):
+        lengths = pc.min_max(pc.list_value_length(array)).as_py()
+        if array.null_count or lengths["min"] != lengths["max"]:
+            return None
+        shape.append(lengths["max"] or 0)
+        array = array.flatten()
+        kind = array.type
+    is_text = kind in (pa.string(), pa.large_string(), pa.string_view())
+    is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == pa.bool_()
+    # pandas writes NaN as null, and NumPy makes NaN of that again.
+    has_holes = array.null_count and (is_text or kind == pa.bool_())
+    if has_holes or not (is_text or is_number):
+        return None if len(array) else np.empty(0)
+    values: Array = array.to_numpy(zero_copy_only=False)
+    return (values.astype(STRING) if is_text else values).reshape(shape)
+
+
+def shaped(array: pa.Array, field: pa.Field, shape: Sequence[int] | None = None) -> pa.Array:
+    """Tensors of Ray, Arrow and Minari are flat lists, with their shape somewhere else."""
+    metadata = field.metadata or {}
+    if isinstance(array, pa.ExtensionArray):
+        shape, array = getattr(array.type, "shape", None), array.storage
+    elif metadata.get(b"ARROW:extension:name", b"").startswith(_TENSOR):
+        described = metadata[b"ARROW:extension:metadata"]
+        if not described.startswith(b"["):
+            raise ValueError(f"the shape of column {field.name!r} is a pickle, which is not loaded")
+        shape = json.loads(described)
+    elif b"shape" in metadata:
+        shape = json.loads(b"[%s]" % metadata[b"shape"])
+    if shape is None or len(shape) == 1 or not hasattr(array.type, "value_type"):
+        return array
+    present, flat = array.is_valid().to_numpy(zero_copy_only=False), array.flatten()
+    if len(flat) != present.sum() * math.prod(shape):
+        raise ValueError(f"column {field.name!r} does not have the shape {list(shape)}")
+    for size in reversed(shape):
+        flat = pa.FixedSizeListArray.from_arrays(flat, size)
+    return flat if present.all() else flat.take(pa.array(np.cumsum(present) - 1, mask=~present))

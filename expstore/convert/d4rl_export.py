@@ -1,0 +1,95 @@
+"""Writing flat arrays of steps in D4RL's layout, as HDF5 or npz."""
+
+from __future__ import annotations
+
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from expstore.convert import hdf5
+from expstore.convert.d4rl import UNFINISHED
+from expstore.convert.outgoing import Outgoing
+from expstore.errors import SchemaError
+from expstore.schema.columns import DTYPES, Column
+from expstore.schema.nesting import root_of, with_root
+
+_NAMES = {
+    "obs": "observations",
+    "next_obs": "next_observations",
+    "action": "actions",
+    "reward": "rewards",
+    "terminated": "terminals",
+    "truncated": "timeouts",
+    "info": "infos",
+}
+# Makes the array of all rows for a name.
+Allocate = Callable[[str, Column], Any]
+
+
+def write_hdf5(steps: Outgoing, path: Path) -> None:
+    with hdf5.h5py().File(path, "w") as root:
+
+        def allocate(name: str, column: Column) -> Any:
+            dtype = hdf5.h5py().string_dtype() if column.is_string else column.dtype
+            rows = min(max(1, 2**18 // column.row_bytes), steps.rows)
+            packing = {"chunks": (rows, *column.shape), "compression": "gzip"} if rows else {}
+            return root.create_dataset(name, (steps.rows, *column.shape), dtype, **packing)
+
+        _fill(steps, allocate)
+
+
+def write_npz(steps: Outgoing, path: Path) -> None:
+    """A zip takes one array after another, so each is first put together in a file of its own."""
+    files: dict[str, Path] = {}
+
+    def allocate(name: str, column: Column) -> Any:
+        dtype = _text_dtype(steps, column) if column.is_string else column.dtype
+        files[name] = path.with_name(f"{len(files)}.npy")
+        return np.lib.format.open_memmap(files[name], "w+", dtype, (steps.rows, *column.shape))
+
+    _fill(steps, allocate)
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        for name, file in files.items():
+            archive.write(file, f"{name}.npy")
+            file.unlink()
+
+
+def _text_dtype(steps: Outgoing, column: Column) -> str:
+    source = steps.selection.schema[column.source]
+    finals = [source.under("final_obs")] if source.path[0] == "obs" else []
+    held = [source, *finals]
+    blocks = steps.selection.blocks(held, verify=True)
+    lengths = (
+        np.strings.str_len(b[c.name]).max() for b in blocks for c in held if c.name in b.values
+    )
+    return f"U{max(1, max(lengths, default=1))}"
+
+
+def _fill(steps: Outgoing, allocate: Allocate) -> None:
+    columns = steps.without_nulls()
+    names = {
+        c.name: with_root(c.name, _NAMES.get(root_of(c.name), root_of(c.name))) for c in columns
+    }
+    if len({*names.values(), UNFINISHED}) <= len(names):
+        raise SchemaError(f"a column has one of this format's own names: {[*_NAMES.values()]}")
+    arrays = {column.name: allocate(names[column.name], column) for column in columns}
+    arrays[UNFINISHED] = allocate(UNFINISHED, Column((UNFINISHED,), DTYPES["bool"]))
+    steps.note_lost_tags()
+    for block in steps.blocks(columns):
+        at = steps.positions(block)
+        is_cut = (block["t"] + 1 == steps.selection.stop[at]) & ~block.done
+        # Readers of this layout know no other way to tell where an episode stops.
+        block.values |= {"truncated": block["truncated"] | is_cut, UNFINISHED: is_cut}
+        steps.notes.add(
+            f"# unfinished episode(s) [ends|end] in a timeout, marked in {UNFINISHED!r}",
+            np.count_nonzero(is_cut),
+        )
+        steps.note_repeated_obs(block)
+        rows = steps.selection.places(block)
+        for part in np.split(np.arange(block.rows), np.flatnonzero(np.diff(rows) != 1) + 1):
+            source, target = slice(part[0], part[-1] + 1), slice(rows[part[0]], rows[part[-1]] + 1)
+            for name, array in arrays.items():
+                array[target] = hdf5.storable(block[name][source])

@@ -1,0 +1,132 @@
+"""`expstore.export_data`."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from expstore.convert import d4rl_export, minari_export, parquet_export
+from expstore.convert.csv_export import write_csv
+from expstore.convert.destination import Destination
+from expstore.convert.importing import copy_dataset, run_import
+from expstore.convert.novelty import Progress
+from expstore.convert.options import TABLES, Notes, Options, check_choice
+from expstore.convert.outgoing import Outgoing
+from expstore.convert.targets import staged
+from expstore.dataset import tables
+from expstore.dataset.dataset import Dataset
+from expstore.errors import ArgumentError, TargetExistsError
+from expstore.storage.locations import Location, folder_at
+from expstore.store import Store, as_dataset, open
+
+FORMATS = ("minari", "d4rl", "npz", "rllib", "parquet", "csv", "expstore")
+_FOLDERS = {
+    "minari": minari_export.OWN_NAMES,
+    "rllib": parquet_export.OWN_NAMES,
+    "parquet": parquet_export.OWN_NAMES,
+}
+
+
+@dataclass(frozen=True)
+class Exported:
+    """What was written, and all that the format could not hold as it is."""
+
+    target: str
+    table: str
+    rows: int
+    notes: list[str]
+
+
+def export_data(
+    dataset: Dataset | Location,
+    target: Location,
+    *,
+    format: str,
+    table: str | None = None,
+    overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+    progress: Progress | None = None,
+) -> Exported:
+    """Write a store or a selection in another format, at any fsspec URI.
+
+    `format` is "minari", "rllib" or "parquet" for a folder, "d4rl" (HDF5), "npz" or "csv" for a
+    file, or "expstore". `table` chooses "steps", "episodes", "evals" or "metrics" for Parquet, or
+    one of the last three for CSV. `storage_options` are the target's. `progress` is called with
+    the steps that are done, and all there are.
+
+    A local target appears whole or not at all. Raises `TargetExistsError` if there is one, unless
+    `overwrite`, and `SchemaError` for steps that the format cannot hold.
+    """
+    format = {"hdf5": "d4rl"}.get(str(format), format or "")
+    check_choice("format", format, FORMATS)
+    allowed = {"parquet": TABLES, "csv": TABLES[1:]}.get(format, TABLES[:1])
+    check_choice(f"for {format}, table", table, allowed)
+    table, dataset, folder = (
+        table or allowed[0],
+        as_dataset(dataset),
+        folder_at(target, storage_options),
+    )
+    if f"{folder.uri}/".startswith(f"{dataset.uri}/"):
+        raise ArgumentError(f"{folder.uri} is in the store itself; choose a target outside it")
+    report, notes = progress or (lambda done, total: None), Notes()
+    if format == "expstore":
+        store = _store_at(target, storage_options, overwrite)
+        fill = partial(_replace_episodes, dataset, report)
+        copied = run_import(store, [format], fill, Options(replaces=True), notes)
+        return Exported(store.uri, table, copied.steps, copied.notes)
+
+    with staged(folder, _FOLDERS.get(format), overwrite=overwrite) as path:
+        if table != "steps":
+            rows = _write_table(_small_table(dataset, table), format, path)
+        else:
+            steps = Outgoing(dataset._frozen(), notes, report)
+            rows = steps.rows
+            writers: dict[str, Callable[[Outgoing, Path], None]] = {
+                "minari": partial(minari_export.write, dataset_id=posixpath.basename(folder.root)),
+                "d4rl": d4rl_export.write_hdf5,
+                "npz": d4rl_export.write_npz,
+                "rllib": parquet_export.write_rllib,
+                "parquet": parquet_export.write_plain,
+            }
+            writers[format](steps, path)
+    return Exported(folder.uri, table, rows, notes.lines())
+
+
+def _store_at(target: Location, options: Mapping[str, Any] | None, overwrite: bool) -> Store:
+    store = open(target, "a", storage_options=options)
+    state = store._state
+    # One that holds nothing is what a failed export leaves.
+    if not overwrite and (len(state.episodes) or state.evaluations or store.info()["runs"]):
+        raise TargetExistsError(
+            f"there is already a store at {store.uri}; import into it to add to it, "
+            "or pass overwrite (--overwrite) to replace its episodes"
+        )
+    return store
+
+
+def _replace_episodes(dataset: Dataset, report: Progress, to: Destination) -> None:
+    to.transaction.delete(to.transaction.state.episodes["episode"].to_numpy())
+    copy_dataset(dataset, report, to)
+
+
+def _small_table(dataset: Dataset, table: str) -> pl.DataFrame:
+    if table == "episodes":
+        return dataset.episodes().collect()
+    return (tables.evals_frame if table == "evals" else tables.metrics_frame)(
+        dataset._state
+    ).collect()
+
+
+def _write_table(frame: pl.DataFrame, format: str, path: Path) -> int:
+    if format == "csv":
+        with path.open("w", encoding="utf-8", newline="") as file:
+            write_csv(frame, file)
+    else:
+        parquet_export.write_tables([], frame.to_arrow(), path)
+    return len(frame)

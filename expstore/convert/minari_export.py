@@ -1,0 +1,121 @@
+"""Writing a Minari dataset, in its HDF5 storage and with images as they are."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from expstore.convert import hdf5
+from expstore.convert.minari import MAIN_DATA, METADATA, RESET_INFO
+from expstore.convert.minari_spaces import space_for, spec_text, to_minari
+from expstore.convert.outgoing import Outgoing
+from expstore.errors import SchemaError
+from expstore.schema.block import Block
+from expstore.schema.columns import Array, Column
+from expstore.schema.episodes import BUILT_IN
+from expstore.schema.nesting import Path as ColumnPath
+from expstore.schema.nesting import with_root
+from expstore.schema.successors import same_bits
+from expstore.storage.documents import Document
+
+OWN_NAMES = f"data/({MAIN_DATA}|{METADATA})"
+# Minari opens only datasets that name one of its releases.
+_VERSION = "0.5.3"
+_NAMES = {
+    "action": "actions",
+    "reward": "rewards",
+    "terminated": "terminations",
+    "truncated": "truncations",
+}
+
+
+def write(steps: Outgoing, path: Path, dataset_id: str) -> None:
+    at_reset = [column for column in steps.columns if column.path[0] == RESET_INFO]
+    steps.columns = [column for column in steps.columns if column not in at_reset]
+    columns = steps.without_nulls()
+    if missing := {"obs", "action", "reward"} - {column.path[0] for column in columns}:
+        raise SchemaError(f"Minari needs {', '.join(sorted(missing))}, which these steps lack")
+    (path / "data").mkdir()
+    with hdf5.h5py().File(path / "data" / MAIN_DATA, "w", track_order=True) as root:
+        for block in steps.blocks([*columns, *at_reset]):
+            steps.note_repeated_obs(block)
+            positions = steps.positions(block)
+            for start, stop in block.runs():
+                position, episode = int(positions[start]), block.slice(start, stop)
+                group = root.create_group(f"episode_{position}")
+                group.attrs.update(_attributes(steps, position, episode))
+                for place, values in _arrays(episode, columns, steps):
+                    name = "/".join(f"_index_{k}" if isinstance(k, int) else k for k in place)
+                    dtype = hdf5.h5py().string_dtype() if values.dtype.kind == "T" else None
+                    packing = "gzip" if values.nbytes > 2**16 else None
+                    group.create_dataset(
+                        name, None, dtype, hdf5.storable(values), compression=packing
+                    )
+    metadata = _described_env(steps, columns) | {
+        "dataset_id": dataset_id,
+        "minari_version": _VERSION,
+        "data_format": "hdf5",
+        "jpeg_encoding": False,
+        "total_episodes": len(steps.episodes),
+        "total_steps": steps.rows,
+        "dataset_size": round((path / "data" / MAIN_DATA).stat().st_size / 1e6, 1),
+    }
+    (path / "data" / METADATA).write_text(json.dumps(metadata))
+
+
+def _arrays(
+    episode: Block, columns: list[Column], steps: Outgoing
+) -> Iterator[tuple[ColumnPath, Array]]:
+    for column in columns:
+        root, *rest = column.path
+        values = episode[column.name]
+        if root == "obs":
+            following = episode[with_root(column.name, "next_obs")]
+            if episode.rows > 1 and not same_bits(following[:-1], values[1:]).all():
+                raise SchemaError(
+                    f"in episode {episode['episode'][0]} a next_obs is not the following obs, "
+                    "and Minari holds each observation once; export to HDF5 or Parquet"
+                )
+            yield ("observations", *rest), np.concatenate([values, following[-1:]])
+        elif root in _NAMES:
+            yield (_NAMES[str(root)], *rest), values
+        elif root not in ("episode", "t", "next_obs", "has_next"):
+            first = (
+                episode.values.get(with_root(column.name, RESET_INFO)) if root == "info" else None
+            )
+            if first is None or first.shape[1:] != values.shape[1:]:
+                steps.notes.add("infos and other columns repeat their first row for the reset")
+                first = values
+            place = ("infos", *(rest if root == "info" else column.path))
+            yield place, np.concatenate([first[:1], values])
+
+
+def _attributes(steps: Outgoing, position: int, episode: Block) -> dict[str, Any]:
+    row, rewards = steps.episodes.slice(position, 1).to_pylist()[0], episode["reward"]
+    tags = {k: v for k, v in row.items() if k not in BUILT_IN.names and not k.startswith("info/")}
+    if taken := tags.keys() & {"id", "seed", "total_steps"}:
+        tags = {f"tag_{name}" if name in taken else name: value for name, value in tags.items()}
+    with np.errstate(all="ignore"):
+        summary = {
+            f"rewards_{n}": getattr(rewards, n)() for n in ("sum", "mean", "std", "max", "min")
+        }
+    own = {"id": position, "total_steps": episode.rows, "seed": row["reset_seed"]}
+    return {name: value for name, value in (tags | summary | own).items() if value is not None}
+
+
+def _described_env(steps: Outgoing, columns: list[Column]) -> Document:
+    envs = steps.dataset.envs()
+    is_known = len(envs) == 1 and not steps.episodes["_env"].null_count
+    described = {}
+    for key, root in (("observation_space", "obs"), ("action_space", "action")):
+        own = [column for column in columns if column.path[0] == root]
+        is_as_recorded = is_known and all(steps.dataset._state.schema.get(c.name) == c for c in own)
+        if not is_as_recorded:
+            steps.notes.add(f"no one {key} is known, so it is the widest that the dtypes allow")
+        described[key] = json.dumps(to_minari(envs[0][key] if is_as_recorded else space_for(own)))
+    spec = spec_text(envs[0]["spec"]) if is_known else None
+    return described | ({"env_spec": spec} if spec else {})

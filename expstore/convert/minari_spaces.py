@@ -1,0 +1,86 @@
+"""Minari's descriptions of spaces and specs, and ours."""
+
+from __future__ import annotations
+
+import json
+import math
+from typing import Any
+
+import numpy as np
+
+from expstore.schema.columns import Column
+from expstore.storage.documents import Document
+
+_SPEC_KEYS = (
+    *("id", "entry_point", "reward_threshold", "nondeterministic", "max_episode_steps"),
+    *(
+        "order_enforce",
+        "disable_env_checker",
+        "kwargs",
+        "additional_wrappers",
+        "vector_entry_point",
+    ),
+)
+
+
+def _shape_of(space: Document) -> tuple[int, ...] | None:
+    if space["type"] == "MultiBinary":
+        return tuple(np.atleast_1d(space["n"]).tolist())
+    if space["type"] == "MultiDiscrete":
+        return np.shape(space["nvec"])
+    return tuple(space["shape"]) if "shape" in space else None
+
+
+def from_minari(space: Document) -> Document:
+    ours = {key: value for key, value in space.items() if key != "subspaces"}
+    children = space.get("subspaces")
+    if isinstance(children, dict):
+        return ours | {"spaces": {key: from_minari(child) for key, child in children.items()}}
+    if children is not None:
+        return ours | {"spaces": list(map(from_minari, children))}
+    for bound in ("low", "high"):
+        if bound in ours and len(values := np.unique(ours[bound])) == 1:
+            ours[bound] = values.item()
+    return ours if space["type"] == "Text" else ours | {"shape": list(_shape_of(space) or ())}
+
+
+def to_minari(space: Document) -> Document:
+    theirs = {key: value for key, value in space.items() if key != "spaces"}
+    children = space.get("spaces")
+    if isinstance(children, dict):
+        return theirs | {"subspaces": {key: to_minari(child) for key, child in children.items()}}
+    if children is not None:
+        return theirs | {"subspaces": list(map(to_minari, children))}
+    for bound in ("low", "high"):
+        if bound in theirs:
+            values = np.array(theirs[bound], object).astype(space["dtype"])
+            theirs[bound] = np.broadcast_to(values, space["shape"]).tolist()
+    return theirs
+
+
+def space_for(columns: list[Column], depth: int = 1) -> Document:
+    """The widest space that holds these columns, for data whose env was not recorded."""
+    column = columns[0]
+    if len(column.path) > depth:
+        keys = dict.fromkeys(c.path[depth] for c in columns)
+        children = {
+            k: space_for([c for c in columns if c.path[depth] == k], depth + 1) for k in keys
+        }
+        if isinstance(column.path[depth], int):
+            return {"type": "Tuple", "spaces": [children[key] for key in sorted(keys)]}
+        return {"type": "Dict", "spaces": children}
+    if column.is_string:
+        charset = "".join(map(chr, range(32, 127)))
+        return {"type": "Text", "min_length": 0, "max_length": 2**20, "charset": charset}
+    low, high = {"f": (-math.inf, math.inf), "b": (0, 1)}.get(column.dtype.kind) or (
+        np.iinfo(column.dtype).min,
+        np.iinfo(column.dtype).max,
+    )
+    details = {"dtype": column.dtype.name, "shape": list(column.shape), "low": low, "high": high}
+    return {"type": "Box", **details}
+
+
+def spec_text(spec: dict[str, Any] | None) -> str | None:
+    """None for a spec with parts that were not plain data, from which no env could be made."""
+    text = json.dumps({key: spec[key] for key in _SPEC_KEYS if key in spec}) if spec else None
+    return None if text is None or '"<' in text else text

@@ -1,0 +1,159 @@
+"""What other tools and people call our columns, and which table a set of columns is for."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+
+# Keys of trajectories and marks on steps that only importing has. No column starts with a slash.
+POLICY = "/policy"
+ENDS = "/ends"
+
+_FOR_STEPS = {
+    "obs": "observation observations state states",
+    "next_obs": "new_obs next_observation next_observations next_state next_states obs_next",
+    "action": "actions act acts",
+    "reward": "rewards rew rews",
+    "terminated": "terminateds terminal terminals termination terminations is_terminal",
+    "truncated": "truncateds truncation truncations timeout timeouts",
+    "done": "dones is_done is_last",
+    "info": "infos env_infos",
+    "episode": "eps_id episode_id episode_ids episode_index ep ep_id trajectory_id",
+    "t": "step timestep time_step episode_step episode_index_forwards",
+    "agent": "agent_id agent_index env_index env_idx stream",
+    "has_next": "",
+    POLICY: "module_id policy_id",
+}
+_FOR_EPISODES = {
+    "episode_return": "return returns episode_reward total_reward ep_return r score reward",
+    "episode_length": "length episode_len ep_length len l steps num_steps n_steps",
+    "episode": "episode_id eps_id ep",
+    "env_id": "env environment task game",
+    **dict.fromkeys(("partial_return", "outcome", "reset_seed", "started_at", "ended_at"), ""),
+    **dict.fromkeys(("name", "index"), ""),
+}
+_METRICS = frozenset({"run", "group", "name", "step", "time", "value", "values"})
+
+
+def _inverted(aliases: Mapping[str, str]) -> dict[str, str]:
+    return {alias: name for name, others in aliases.items() for alias in (name, *others.split())}
+
+
+_ALIASES = {
+    "steps": _inverted(_FOR_STEPS),
+    "episodes": _inverted(_FOR_EPISODES),
+    "evals": _inverted(_FOR_EPISODES),
+    "metrics": {name: name for name in _METRICS},
+}
+_ELEMENT = re.compile(r"(.*?[^\d_.\[])[_.\[]?(\d+)\]?")
+
+
+def tidy(header: str) -> str:
+    """`Episode Return`, `episode-return` and `EPISODE_RETURN ` are one name."""
+    root, slash, rest = header.strip().partition("/")
+    return re.sub(r"[\s-]+", "_", root.strip()).lower() + slash + rest
+
+
+def mapped(headers: Iterable[str], rename: Mapping[str, str]) -> dict[str, str]:
+    """Each header with the user's name for it, less those that were mapped to nothing."""
+    headers = list(headers)
+    present, wanted = {tidy(header) for header in headers}, {}
+    present |= {match[1] for match in map(_ELEMENT.fullmatch, present) if match}
+    for old, new in rename.items():
+        # Whichever way round the user thought of it, only one side is in the file.
+        old, new = (new, old) if tidy(old) not in present and tidy(new) in present else (old, new)
+        wanted[tidy(old)] = new
+    names = {header: _mapped(header, wanted) for header in headers}
+    return {header: name for header, name in names.items() if name}
+
+
+def _mapped(header: str, wanted: Mapping[str, str]) -> str:
+    name = tidy(header)
+    root, slash, rest = name.partition("/")
+    if name in wanted:
+        return wanted[name]
+    if root in wanted:
+        return wanted[root] and wanted[root] + slash + rest
+    if (match := _ELEMENT.fullmatch(name)) and match[1] in wanted:
+        return wanted[match[1]] and f"{wanted[match[1]]}_{match[2]}"
+    return header
+
+
+def canonical(names: Iterable[str], table: str) -> dict[str, str]:
+    """Our name for each. Of several aliases for one, the first in our list has it."""
+    aliases, found = _ALIASES[table], {}
+    roots = {name: tidy(name).partition("/") for name in names}
+    claims: dict[str, str] = {}
+    for root in sorted(
+        {root for root, _, _ in roots.values()} & aliases.keys(), key=list(aliases).index
+    ):
+        claims.setdefault(aliases[root], root)
+    for name, (root, slash, rest) in roots.items():
+        is_ours = root in aliases and claims[aliases[root]] == root
+        found[name] = f"{aliases[root]}{slash}{rest}" if is_ours else name
+    if len(set(found.values())) < len(found):
+        raise ValueError(f"two of its columns have the same name: {list(found)}")
+    return found
+
+
+def rivals(found: Mapping[str, str], table: str) -> Iterator[tuple[str, list[str]]]:
+    """Each alias that `canonical` chose over others, and those others."""
+    for name, ours in found.items():
+        others = [n for n in found if n != name and _ALIASES[table].get(tidy(n)) == ours]
+        if others and tidy(name) != ours:
+            yield name, others
+
+
+def vectors(names: Iterable[str]) -> dict[str, list[str]]:
+    """The columns that are elements of one vector, as `obs_0` and `obs_1` are of `obs`."""
+    names, groups = list(names), dict[str, list[tuple[int, str]]]()
+    for name in names:
+        if "/" not in name and (match := _ELEMENT.fullmatch(tidy(name))):
+            groups.setdefault(match[1], []).append((int(match[2]), name))
+    found = {}
+    for base, members in groups.items():
+        positions = sorted(position for position, _ in members)
+        is_ours = _ALIASES["steps"].get(base) in ("obs", "next_obs", "action")
+        is_whole = positions == list(range(positions[0], positions[-1] + 1)) and positions[0] < 2
+        if is_ours and not is_whole:
+            raise ValueError(f"the columns of {base!r} are numbered {positions}, with a gap")
+        if is_whole and base not in names and (is_ours or len(members) > 1):
+            found[base] = [name for _, name in sorted(members)]
+    return found
+
+
+def recognised(names: Iterable[str]) -> int:
+    """How many of these mean something, in any table."""
+    roots = (tidy(name).partition("/")[0] for name in names)
+    bases = (match[1] if (match := _ELEMENT.fullmatch(root)) else root for root in roots)
+    return sum(any(base in aliases for aliases in _ALIASES.values()) for base in bases)
+
+
+def table_for(names: Collection[str]) -> str:
+    """Raises `ValueError` if the names do not tell."""
+    tidied = {tidy(name).partition("/")[0] for name in names}
+    steps = {_ALIASES["steps"].get(name) for name in (*tidied, *vectors(names))}
+    episodes = {_ALIASES["episodes"].get(name) for name in tidied - {"reward"}}
+    is_summary = {"episode_return", "episode_length"} <= episodes
+    if steps & {"obs", "action"}:
+        return "steps"
+    if "reward" in steps and not is_summary:
+        if steps & {"terminated", "truncated", "done"} or {"episode", "t"} <= steps:
+            return "steps"
+        if "episode_length" in episodes:
+            return "episodes"
+        if "episode_return" not in episodes:
+            raise ValueError(
+                "its 'reward' may be a step's or a whole episode's; pass --table steps, or "
+                "--table evals"
+            )
+    if is_summary and "score" not in tidied and not {"name", "index"} <= tidied:
+        return "episodes"
+    if "episode_return" in episodes:
+        return "evals"
+    if {"name", "value"} <= tidied <= _METRICS:
+        return "metrics"
+    raise ValueError(
+        f"its columns {str(list(names))[:300]} are not those of steps (obs, action, reward), "
+        "episodes (episode_return, episode_length) or scores (score); rename with --map THEIRS=OURS"
+    )

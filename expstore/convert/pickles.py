@@ -1,0 +1,110 @@
+"""Reading pickles of NumPy arrays and plain containers, without running anything that they name.
+
+NumPy's own constructors are not handed out either: a crafted dtype or state can make them read
+raw bytes as pointers.
+"""
+
+from __future__ import annotations
+
+import io
+import math
+import pickle
+import pickletools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from expstore.schema.columns import Array, DType
+
+_PLAIN_DTYPE = re.compile(r"[<>|=]?([biuf][1248]|[SU][0-9]+|O[48]?)")
+# The only opcodes whose argument makes the unpickler allocate more than the pickle holds.
+_MEMO_OPCODES = ("PUT", "LONG_BINPUT")
+
+
+def plain_dtype(code: str | bytes) -> DType:
+    text = code.decode() if isinstance(code, bytes) else code
+    if not _PLAIN_DTYPE.fullmatch(text):
+        raise ValueError(f"it holds an array of type {text!r}, which is not numbers or text")
+    return np.dtype(text)
+
+
+class _DType:
+    def __init__(self, code: str, *_: object) -> None:
+        self.dtype = plain_dtype(code)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.dtype = self.dtype.newbyteorder(state[1])
+
+
+def _real(stand_in: Any) -> DType:
+    if type(stand_in) is not _DType:
+        raise ValueError("an array has no dtype")
+    return stand_in.dtype
+
+
+class _Array(np.ndarray[Any, Any]):
+    def __setstate__(self, state: Any) -> None:
+        *_, shape, stand_in, is_fortran, data = state
+        dtype, count = _real(stand_in), math.prod(shape)
+        if len(data) != (count if dtype.hasobject else count * dtype.itemsize):
+            raise ValueError("an array's data does not match its shape")
+        super().__setstate__((1, shape, dtype, is_fortran, data))
+
+
+def _from_buffer(data: Any, stand_in: Any, shape: Any, order: Any, axes: Any = None) -> Array:
+    array = np.frombuffer(bytes(data) if len(data) < 64 else data, _real(stand_in))
+    return array.reshape(shape).transpose(axes) if axes else array.reshape(shape, order=order)
+
+
+def _scalar(stand_in: Any, data: Any) -> Any:
+    # Python 2 wrote bytes as text.
+    raw = data.encode("latin1") if isinstance(data, str) else data
+    return np.frombuffer(raw, _real(stand_in), 1)[0]
+
+
+def _bytes(data: Any = b"", encoding: str = "latin1") -> bytes:
+    if encoding not in ("latin1", "latin-1"):
+        raise ValueError(f"it asks for the codec {encoding!r}")
+    return data.encode("latin1") if isinstance(data, str) else bytes(memoryview(data))
+
+
+_ADMITTED: dict[str, Callable[..., Any] | None] = {
+    "numpy.dtype": _DType,
+    "numpy.ndarray": None,  # Only ever an argument of `_reconstruct`.
+    "numpy.core.multiarray._reconstruct": lambda *_: _Array(0),
+    "numpy.core.multiarray.scalar": _scalar,
+    "numpy.core.numeric._frombuffer": _from_buffer,
+    "_codecs.encode": _bytes,
+    "builtins.bytes": _bytes,
+    "builtins.bytearray": _bytes,
+    "builtins.list": list,
+    "builtins.dict": dict,
+    "builtins.set": set,
+    "builtins.frozenset": frozenset,
+    "collections.OrderedDict": dict,
+    "collections.defaultdict": lambda *_: {},
+}
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        home = module.replace("numpy._core", "numpy.core").replace("__builtin__", "builtins")
+        if f"{home}.{name}" not in _ADMITTED:
+            raise ValueError(
+                f"its pickle needs {module}.{name}, and only NumPy arrays and plain containers "
+                "are loaded"
+            )
+        return _ADMITTED[f"{home}.{name}"]
+
+
+def load(data: bytes) -> Any:
+    """Raises `ValueError`, naming anything that is not admitted."""
+    for opcode, argument, _ in pickletools.genops(data):
+        if opcode.name in _MEMO_OPCODES and argument > len(data):  # type: ignore[operator]
+            raise ValueError("its pickle is damaged")
+    try:
+        return _Unpickler(io.BytesIO(data), encoding="latin1").load()
+    except pickle.UnpicklingError as error:
+        raise ValueError(f"its pickle is damaged: {error}") from error

@@ -1,0 +1,80 @@
+"""Recognising rows that RLlib wrote a second time."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from functools import cache
+
+import numpy as np
+
+from expstore.schema.columns import Array
+
+_REMEMBERED_ROWS = 2**18
+_PIECE_WORDS = 2**17
+
+
+def row_hashes(arrays: Iterable[Array], rows: int) -> Array:
+    """64 bits for each row of these columns."""
+    total = np.zeros(rows, np.uint64)
+    for array in arrays:
+        if array.dtype.kind == "T":
+            array = np.array([hash(tuple(row)) for row in array.reshape(rows, -1).tolist()])
+        flat = np.ascontiguousarray(array).reshape(rows, -1)
+        words = flat.view(f"u{np.gcd(flat.shape[1] * flat.itemsize, 4)}")
+        factors, step = _factors(words.shape[1] + 1), max(1, _PIECE_WORDS // words.shape[1])
+        total *= factors[-1]
+        for start in range(0, rows, step):
+            total[start : start + step] += words[start : start + step] @ factors[:-1]
+    return total
+
+
+@cache
+def _factors(count: int) -> Array:
+    return np.random.default_rng(count).integers(2**64, size=count, dtype=np.uint64) | np.uint64(1)
+
+
+@dataclass
+class _Trail:
+    hashes: list[int] = field(default_factory=list)
+    # Where a repetition that is under way has got to.
+    position: int | None = None
+
+
+class Repeats:
+    """Remembers the rows of the most recent trajectories."""
+
+    def __init__(self) -> None:
+        self._trails: dict[Hashable, _Trail] = {}
+        self._rows = 0
+
+    def count(self, key: Hashable, hashes: list[int], *, continues: bool, anywhere: bool) -> int:
+        """How many of these rows, from the first on, the trajectory has had already.
+
+        A repetition starts only where the rows do not continue it: at its first row, or else
+        `anywhere` if the hashes include the step's number.
+        """
+        trail = self._trails.get(key)
+        if trail is None or (continues and trail.position is None):
+            return 0
+        starts = [0] if trail.position is None else [trail.position, 0]
+        if anywhere and hashes[0] in trail.hashes:
+            starts = [trail.hashes.index(hashes[0])]
+        trail.position = None
+        for start in starts:
+            known = trail.hashes[start : start + len(hashes)]
+            if known and known == hashes[: len(known)]:
+                if start + len(known) < len(trail.hashes):
+                    trail.position = start + len(known)
+                return len(known)
+        return 0
+
+    def add(self, key: Hashable, hashes: list[int], *, is_new: bool) -> None:
+        trail = self._trails.pop(key, None)
+        if trail is None or is_new:
+            self._rows -= len(trail.hashes) if trail else 0
+            trail = _Trail()
+        trail.hashes += hashes
+        self._trails[key], self._rows = trail, self._rows + len(hashes)
+        while self._rows > _REMEMBERED_ROWS:
+            self._rows -= len(self._trails.pop(next(iter(self._trails))).hashes)

@@ -1,0 +1,130 @@
+"""Step columns that Polars expressions work out, an episode at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from expstore.arguments import fraction
+from expstore.dataset import scratch
+from expstore.dataset.selection import Selection
+from expstore.dataset.tables import episodes_frame, query_errors, to_frame
+from expstore.dataset.transitions import whole_episodes
+from expstore.errors import ArgumentError, SchemaError
+from expstore.schema.block import Block
+from expstore.schema.columns import DERIVED, DTYPES, FLAGS, STRING, Array, Column, Schema
+from expstore.schema.nesting import root_of, split_key
+
+_NEVER_REPLACED = {*DERIVED, *FLAGS, "obs"}
+
+
+def return_to_go(gamma: float = 1.0) -> pl.Expr:
+    """The column `return_to_go`: `reward[t] + gamma * reward[t + 1] + ...` to the episode's end.
+
+    For `Dataset.with_columns`, or any frame with `episode`, `t` and `reward`. It is float64.
+    """
+    gamma, reward = fraction("gamma", gamma), pl.col("reward").cast(pl.Float64).fill_null(0)
+    if gamma == 1:
+        total = reward.cum_sum()
+    elif gamma == 0:
+        total = reward
+    else:
+        # Polars has a running mean with these weights, but no running sum.
+        weights = (1 - gamma ** reward.cum_count().cast(pl.Float64)) / (1 - gamma)
+        total = reward.ewm_mean(alpha=1 - gamma) * weights
+    return total.over("episode", order_by="t", descending=True).alias("return_to_go")
+
+
+def layer_of(exprs: Sequence[Any], named: Mapping[str, Any]) -> tuple[pl.Expr, ...]:
+    given = [e for item in exprs for e in (item if isinstance(item, list | tuple) else [item])]
+    for expr in (*given, *named.values()):
+        if not isinstance(expr, pl.Expr | str):
+            raise ArgumentError(f"expected Polars expressions or column names, got {expr!r}")
+
+    def parsed(expr: pl.Expr | str) -> pl.Expr:
+        return pl.col(expr) if isinstance(expr, str) else expr
+
+    return (*map(parsed, given), *(parsed(expr).alias(name) for name, expr in named.items()))
+
+
+class Derivation:
+    def __init__(
+        self, layers: Sequence[Sequence[pl.Expr]], stored: Schema, episodes: pa.Table
+    ) -> None:
+        exprs = [expr for layer in layers for expr in layer]
+        self._layers = [[expr.over("episode") for expr in layer] for layer in layers]
+        used = {"episode", "t", *(name for expr in exprs for name in expr.meta.root_names())}
+        # Selectors and patterns do not say which columns they will take.
+        takes_any = any(expr.meta.has_multiple_outputs() for expr in exprs)
+        self._inputs = [
+            column
+            for name, column in stored.readable.items()
+            if name in used or (takes_any and name in stored and not column.is_binary)
+        ]
+        table = episodes_frame(episodes).collect()
+        self._ids = table["episode"].to_numpy()
+        self._episodes = table.select(n for n in table.columns if n in used and n not in stored)
+
+        self.columns: dict[str, Column] = {}
+        with query_errors():
+            frame = self._frame(Block(0, {"episode": self._ids[:0]})).lazy()
+            for layer in self._layers:
+                for name, dtype in frame.select(layer).collect_schema().items():
+                    self.columns[name] = _column(name, dtype, stored)
+                frame = frame.with_columns(layer)
+        kept = Schema(column for name, column in stored.items() if name not in self.columns)
+        self.schema = kept.extended(self.columns.values())
+
+    def compute(self, selection: Selection) -> dict[str, tuple[Array, Array]]:
+        rows, is_there = selection.rows, DTYPES["bool"]
+        found = {
+            name: (scratch.zeros((rows, *c.shape), c.dtype), scratch.zeros((rows,), is_there))
+            for name, c in self.columns.items()
+        }
+        for block in whole_episodes(selection, self._inputs):
+            places, frame = selection.places(block), self._frame(block)
+            with query_errors():
+                for layer in self._layers:
+                    frame = frame.with_columns(layer)
+            for name, (values, present) in found.items():
+                at = places[frame[name].is_not_null().to_numpy()]
+                if len(at):
+                    values[at], present[at] = _values(frame[name].drop_nulls()), True
+        return found
+
+    def _frame(self, block: Block) -> pl.DataFrame:
+        steps = to_frame(block, self._inputs)
+        if not self._episodes.width:
+            return steps
+        return steps.hstack(self._episodes[np.searchsorted(self._ids, block["episode"])])
+
+
+def _column(name: str, dtype: Any, stored: Schema) -> Column:
+    if root_of(name) in _NEVER_REPLACED:
+        raise SchemaError(f"column {name!r} cannot be replaced; name the result with .alias(...)")
+    shape: tuple[int, ...] = ()
+    while isinstance(dtype, pl.Array):
+        shape, dtype = (*shape, dtype.size), dtype.inner
+    kind = {"boolean": "bool"}.get(str(dtype).lower(), str(dtype).lower())
+    if kind not in DTYPES:
+        raise SchemaError(
+            f"column {name!r} would be {dtype}; cast it to numbers, bool or text, or a list to an "
+            "array with .list.to_array(size)"
+        )
+    return Column(stored[name].path if name in stored else split_key(name), DTYPES[kind], shape)
+
+
+def _values(series: pl.Series) -> Array:
+    cells = series
+    while isinstance(cells.dtype, pl.Array):
+        cells = cells.explode()
+    if cells.null_count():
+        raise SchemaError(
+            f"column {series.name!r} has nulls inside its arrays; use .fill_null(...)"
+        )
+    values = series.to_numpy()
+    return values.astype(STRING) if values.dtype.kind in "OU" else values

@@ -1,0 +1,75 @@
+"""Statistics of step columns, in one pass."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from expstore.dataset import scratch
+from expstore.dataset.selection import Selection
+from expstore.dataset.transitions import transitions
+from expstore.errors import SchemaError
+from expstore.schema.columns import Array, Column, Columns, select
+
+_PERCENTS = (1, 5, 25, 50, 75, 95, 99)
+_PIECE_NUMBERS = 2**18
+
+
+def statistics(selection: Selection, wanted: Columns) -> dict[str, dict[str, Any]]:
+    schema = selection.schema
+    if wanted is None:
+        columns = [c for c in schema.values() if not (c.is_binary or c.name in ("episode", "t"))]
+    else:
+        columns = select(schema.readable, wanted)
+        if columns and all(column.is_string for column in columns):
+            raise SchemaError(f"column {columns[0].name!r} is text, which has no statistics")
+    tallies = [_Tally(column, selection.rows) for column in columns if not column.is_string]
+    for block in transitions(selection, [tally.column for tally in tallies], verify=True):
+        for name in block.names_under("next_obs"):
+            block.nullify(name, ~block["has_next"])
+        for tally in tallies:
+            if tally.column.name in block.values:
+                tally.add(block[tally.column.name])
+    return {tally.column.name: tally.result() for tally in tallies}
+
+
+class _Tally:
+    def __init__(self, column: Column, rows: int) -> None:
+        self.column, self._count = column, 0
+        self._mean, self._squares = np.zeros(column.size), np.zeros(column.size)
+        self._min, self._max = np.full(column.size, np.inf), np.full(column.size, -np.inf)
+        # An exact quantile needs every value. Laid out so, only one element's are in use at a time.
+        self._values = scratch.zeros((column.size, 0 if column.is_binary else rows), column.dtype)
+
+    @np.errstate(invalid="ignore", over="ignore")
+    def add(self, values: Array) -> None:
+        rows, stride = values.reshape(len(values), -1), max(1, _PIECE_NUMBERS // self.column.size)
+        if self._values.size:
+            self._values[:, self._count : self._count + len(rows)] = rows.T
+        for start in range(0, len(rows), stride):
+            piece = rows[start : start + stride].astype(np.float64)
+            mean, before, self._count = piece.mean(axis=0), self._count, self._count + len(piece)
+            # Chan's update, which stays exact where the mean dwarfs the spread.
+            shift, share = mean - self._mean, len(piece) / self._count
+            self._squares += ((piece - mean) ** 2).sum(axis=0) + shift**2 * before * share
+            is_finite = np.isfinite(shift)
+            self._mean = np.where(is_finite, self._mean + shift * share, self._mean + mean)
+            self._min = np.minimum(self._min, piece.min(axis=0))
+            self._max = np.maximum(self._max, piece.max(axis=0))
+
+    @np.errstate(invalid="ignore")
+    def result(self) -> dict[str, Any]:
+        count, size = self._count, self.column.size
+        found = {"mean": self._mean, "std": np.sqrt(self._squares / max(count, 1))}
+        found |= {"min": self._min, "max": self._max}
+        if not self.column.is_binary:
+            quantiles = np.empty((size, len(_PERCENTS)))
+            for element in range(size if count else 0):
+                values = self._values[element, :count].astype(np.float64)
+                quantiles[element] = np.percentile(values, _PERCENTS, overwrite_input=True)
+            found |= {f"q{p:02}": quantiles[:, at].copy() for at, p in enumerate(_PERCENTS)}
+        return {"count": count} | {
+            name: (values if count else np.full(size, np.nan)).reshape(self.column.shape)[()]
+            for name, values in found.items()
+        }

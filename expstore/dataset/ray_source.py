@@ -1,0 +1,68 @@
+"""A dataset as Ray Data reads it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from expstore.dataset.filters import IdRange
+from expstore.dataset.projection import Projection
+from expstore.dataset.transitions import transitions
+from expstore.storage.cluster import check_reachable, ray
+
+if TYPE_CHECKING:
+    from expstore.dataset.dataset import Dataset
+
+
+def read_with_ray(dataset: Dataset, projection: Projection) -> Any:
+    check_reachable(dataset._state.log.folder)
+    return ray().data.read_datasource(_Source(dataset._narrowed(IdRange(range(2**62))), projection))
+
+
+class _Source(ray().data.Datasource):  # type: ignore[misc]
+    def __init__(self, dataset: Dataset, projection: Projection) -> None:
+        super().__init__()
+        self._dataset, self._projection, self._projection_map = dataset, projection, None
+
+    def get_name(self) -> str:
+        return "Expstore"
+
+    def supports_projection_pushdown(self) -> bool:
+        return True
+
+    def estimate_inmemory_data_size(self) -> int:
+        return len(self._dataset) * sum(column.row_bytes for column in self._pruned().columns)
+
+    def get_read_tasks(self, parallelism: int, *_: Any, **__: Any) -> list[Any]:
+        """Stretches of episodes with about equal steps, and no more of them than shards."""
+        selection, projection = self._dataset._selection(), self._pruned()
+        parts = min(parallelism, len(selection.shards))
+        cuts = np.searchsorted(
+            selection.offsets, np.arange(parts) * (selection.rows // max(parts, 1))
+        )
+        row_bytes, tasks = sum(column.row_bytes for column in projection.columns), []
+        for first, stop in pairwise(np.unique([*cuts, len(selection.ids)]).tolist()):
+            ids = range(selection.ids[first], selection.ids[stop - 1] + 1)
+            rows = int(selection.stop[first:stop].sum())
+            metadata = ray().data.block.BlockMetadata(rows, rows * row_bytes, None)
+            read = partial(_read, self._dataset._narrowed(IdRange(ids)), projection)
+            tasks.append(ray().data.ReadTask(read, metadata))
+        return tasks
+
+    def _pruned(self) -> Projection:
+        """Ray passes down the columns that a `select_columns` keeps."""
+        wanted = self.get_projection_map()
+        columns = [c for c in self._projection.columns if not wanted or c.name in wanted]
+        return replace(self._projection, columns=columns)
+
+
+def _read(dataset: Dataset, projection: Projection) -> Iterator[Any]:
+    for block in transitions(dataset._selection(), projection.columns, verify=True):
+        arrays = {column.name: projection.dense(block, column) for column in projection.columns}
+        plain = {name: a.astype(object) if a.dtype.kind == "T" else a for name, a in arrays.items()}
+        yield ray().data.block.BlockAccessor.batch_to_block(plain)

@@ -1,0 +1,80 @@
+"""Running jobs as Ray tasks. Only the caller commits, so a task that dies can be run again."""
+
+from __future__ import annotations
+
+import pickle
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from expstore.errors import ExpstoreError, ExpstoreWarning, WorkerError
+from expstore.rollout.processes import Job, Reporter, pickled
+from expstore.storage.cluster import ray
+
+_DEATHS = ("WorkerCrashed", "NodeDied", "LocalRayletDied", "OutOfMemory", "ObjectLost")
+_RETRIES = 3
+_REPORT_SECONDS = 0.5
+
+
+def run_tasks(
+    jobs: Sequence[Job],
+    progress: Callable[[Any], object],
+    *,
+    finish: Callable[[Any], object] = lambda result: None,
+    remainder: Callable[[Any], Job] = lambda job: job,
+) -> None:
+    """`finish` gets what each job returns. A dead worker's job is followed by its `remainder`."""
+    library = ray()
+    mailbox = library.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(_Mailbox).remote()
+    task = library.remote(num_cpus=1, max_retries=0)(_serve)
+    running = {task.remote(pickled(job), mailbox): (job, 0) for job in jobs}
+    deaths = tuple(getattr(library.exceptions, f"{name}Error") for name in _DEATHS)
+    try:
+        while running:
+            ended, _ = library.wait(list(running), timeout=_REPORT_SECONDS)
+            for report in library.get(mailbox.take.remote()):
+                progress(report)
+            for handle in ended:
+                job, retries = running.pop(handle)
+                try:
+                    finish(library.get(handle))
+                except library.exceptions.RayTaskError as error:
+                    cause = error.cause
+                    if isinstance(cause, ExpstoreError):
+                        raise cause from error
+                    raise WorkerError(
+                        f"a worker failed: {type(cause).__name__}: {cause}"
+                    ) from error
+                except deaths as error:
+                    if retries == _RETRIES:
+                        raise WorkerError(f"a worker died {retries + 1} times: {error}") from error
+                    message = "a Ray worker died, and its episodes are being run again"
+                    warnings.warn(message, ExpstoreWarning, stacklevel=3)
+                    job = remainder(job)
+                    running[task.remote(pickled(job), mailbox)] = job, retries + 1
+    finally:
+        for handle in running:
+            library.cancel(handle, force=True)
+        library.kill(mailbox)
+
+
+class _Mailbox:
+    def __init__(self) -> None:
+        self._reports: list[Any] = []
+
+    def put(self, report: Any) -> None:
+        self._reports.append(report)
+
+    def take(self) -> list[Any]:
+        reports, self._reports = self._reports, []
+        return reports
+
+
+def _serve(payload: bytes, mailbox: Any) -> Any:
+    reporter = Reporter(lambda done: ray().get(mailbox.put.remote(done)), _REPORT_SECONDS)
+    try:
+        return pickle.loads(payload)(
+            lambda done: reporter.add(done) or True
+        )  # Ray stops it by force.
+    finally:
+        reporter.send()

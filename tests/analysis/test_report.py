@@ -1,0 +1,101 @@
+import base64
+import io
+import re
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import numpy as np
+import polars as pl
+from PIL import Image
+
+import expstore
+from expstore.analysis import sample
+from tests.support.batches import steps
+from tests.support.commands import run
+
+TEXT = "<script>$\\x{{7*7}}$日"
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.text, self.images = set(), "", []
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        for name, value in attributes:
+            if name in ("src", "href"):
+                kind, data = re.fullmatch(r"data:image/(.+);base64,(.*)", value).groups()
+                self.images.append((kind, base64.b64decode(data)))
+
+    def handle_data(self, data):
+        self.text += data
+
+    def labels(self):
+        drawings = [ElementTree.fromstring(data) for kind, data in self.images if kind != "png"]
+        return {text for drawing in drawings for text in drawing.itertext()}
+
+
+def test_a_report_has_every_part_and_keeps_text_as_text(store):
+    for policy in (TEXT, "plain"):
+        expstore.collect("CartPole-v1", store, episodes=5, seed=0, tags={"policy": policy, TEXT: 1})
+        expstore.evaluate(None, "CartPole-v1", store, name=policy, episodes=3)
+    with store.run("_run") as logged:
+        for step, loss in enumerate([1, np.nan, 0.5]):
+            logged.log({TEXT: loss}, step=step)
+    page = Page(expstore.report(store))
+    assert "script" not in page.tags
+    assert TEXT in page.text
+    assert "5 duplicate" in page.text
+    expected = {f"{TEXT} (5)", TEXT, f"train/{TEXT}", "obs[3]", "interquartile mean", "_run"}
+    assert expected <= page.labels()
+
+
+def test_odd_stores_have_reports(store):
+    assert "Nothing was found" in expstore.report(store)
+    with store.writer() as writer:
+        writer.write(steps(2) | {"reward": [np.nan, np.inf], "truncated": [True, True]})
+        writer.write({"word": ["only"]})
+    store.add_evals({"episode_return": [1.0]}, name="one")
+    assert "not_finite" in expstore.report(store)
+    assert "Nothing" in expstore.report(store.where(pl.col("episode") == 2))
+
+
+def test_a_large_store_is_sampled_and_the_page_says_so(store, monkeypatch):
+    monkeypatch.setattr(sample, "_MOST_STEPS", 1000)
+    with store.writer() as writer:
+        writer.write(steps(400_000) | {"truncated": np.arange(400_000) % 2 == 1})
+    html = expstore.report(store)
+    assert re.search(r"From a sample of 1,0\d\d steps", html)
+    assert "All 200,000 finished episodes" in html
+    assert len(html) < 400_000
+
+
+def test_pixels_make_filmstrips_and_a_gif(store, tmp_path):
+    frames = np.arange(0, 250, 10, dtype=np.uint8)[:, None, None] + np.zeros((8, 8), np.uint8)
+    stacks = np.stack([frames[:-1], frames[1:]], axis=1)
+    with store.writer() as writer:
+        for reward in (1.0, 2.0):
+            writer.write(
+                {"obs": stacks, "reward": np.full(24, reward), "truncated": np.arange(24) == 23}
+            )
+    strips = [data for kind, data in Page(expstore.report(store)).images if kind == "png"]
+    strip = np.array(Image.open(io.BytesIO(strips[0])))
+    assert (len(strips), strip[0, 0, 0], strip[0, -5, 0]) == (2, 10, 240)
+
+    assert "episode 1, of 24 steps" in run("show", store.uri, "-o", tmp_path / "a.gif").stdout
+    with Image.open(tmp_path / "a.gif") as gif:
+        gif.seek(23)
+        assert (gif.n_frames, gif.size, gif.convert("L").getpixel((0, 0))) == (24, (256, 256), 240)
+
+
+def test_the_commands_without_pixels(store, tmp_path):
+    with store.writer() as writer:
+        writer.write(steps(5, ends="truncated"))
+    run("show", store.uri, 0, "-o", tmp_path / "a.png")
+    with Image.open(tmp_path / "a.png") as plot:
+        assert len(plot.getcolors(10**6)) > 10
+    run("report", store.uri, "-o", tmp_path / "a.html")
+    assert "Best: episode 0" in (tmp_path / "a.html").read_text()
+    assert "--overwrite" in run("report", store.uri, "-o", tmp_path / "a.html", code=1).stderr

@@ -1,0 +1,222 @@
+import csv
+import gc
+import json
+import shutil
+import warnings
+
+import duckdb
+import gymnasium as gym
+import h5py
+import minari
+import numpy as np
+import polars as pl
+import pytest
+from polars.testing import assert_frame_equal
+
+import expstore
+from expstore.errors import ArgumentError, SchemaError, TargetExistsError
+from tests.support.batches import assert_holds, assert_same, steps
+from tests.support.commands import run
+from tests.support.envs import Sampling
+from tests.support.sources import episode_rows, imported, says
+
+SPACE = gym.spaces.Dict(
+    pixels=gym.spaces.Box(0, 255, (32, 32, 3), np.uint8),
+    pair=gym.spaces.Tuple([gym.spaces.Discrete(3, start=1), gym.spaces.Box(-np.inf, 1, (2, 2))]),
+    bits=gym.spaces.MultiBinary(3),
+    counts=gym.spaces.MultiDiscrete([2, 3]),
+)
+STEP_FORMATS = ["minari", "d4rl", "npz", "rllib", "parquet", "expstore"]
+CORE = ["obs", "next_obs", "action", "reward", "terminated", "truncated", "t"]
+
+
+@pytest.fixture
+def mixed(tmp_path):
+    """Interleaved episodes across small shards, one unfinished, and one that is not selected."""
+    store = expstore.open(tmp_path / "mixed", "x")
+    with store.writer(max_rows=4, tags={"policy": "=1+1"}) as writer:
+        for start in (0, 3, 6):
+            writer.write(steps(3, start) | {"logp": np.float16([1, 2, 3])}, stream="long")
+            ends = "truncated" if start else "terminated"
+            writer.write(steps(2, 100 + start, ends=ends) | {"logp": np.float16([4, 5])})
+    return store.where(pl.col("partial_return") != 207)
+
+
+@pytest.mark.parametrize("format", STEP_FORMATS)
+def test_a_selection_comes_back_from_every_format_and_place(mixed, place, format):
+    target = f"{place.uri}/out-v0"
+    done = expstore.export_data(mixed, target, format=format, storage_options=place.options)
+    assert done.rows == len(mixed) == 13
+    back, _ = imported(target, storage_options=place.options)
+    assert sorted(episode_rows(back)) == sorted(episode_rows(mixed))
+    ours, theirs = mixed.read(CORE), back.read(CORE)
+    order = np.argsort(theirs["reward"])
+    assert_same({name: values[order] for name, values in theirs.items()}, ours)
+    assert back.schema["info/logp" if format == "minari" else "logp"].dtype == np.float16
+
+
+@pytest.mark.parametrize("format", STEP_FORMATS)
+def test_nested_spaces_and_text_come_back(store, tmp_path, format):
+    space = gym.spaces.Dict(**SPACE, word=gym.spaces.Text(4))
+    expstore.collect(lambda: Sampling(space), store, episodes=2, seed=0)
+    expstore.export_data(store, tmp_path / "out-v0", format=format)
+    back = imported(tmp_path / "out-v0")[0].steps(next_obs=True).collect()
+    ours = store.steps(next_obs=True).collect().drop("episode")
+    assert_frame_equal(back.select(ours.columns), ours)
+
+
+@pytest.mark.parametrize("format", ["d4rl", "npz", "parquet", "csv", "expstore"])
+def test_an_empty_selection(mixed, tmp_path, format):
+    nothing = mixed.where(pl.lit(False))
+    assert expstore.export_data(nothing, tmp_path / "out", format=format).rows == 0
+    assert imported(tmp_path / "out")[1].steps == 0
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", lambda: Sampling(SPACE)])
+def test_minari_loads_an_export(store, tmp_path, monkeypatch, env):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    expstore.collect(env, store, episodes=3, seed=0, tags={"policy": "random"})
+    expstore.export_data(store, tmp_path / "mine-v0", format="minari")
+    loaded, table = minari.load_dataset("mine-v0"), store.episodes().collect()
+    assert (loaded.total_steps, loaded.total_episodes) == (len(store), 3)
+    made = loaded.recover_environment() if isinstance(env, str) else env()
+    assert loaded.observation_space == made.observation_space
+    described = loaded.storage.get_episode_metadata(range(3))
+    for episode, row, about in zip(loaded, table.to_dicts(), described, strict=True):
+        ours = store.episode(row["episode"])
+        assert_same(episode.actions, ours["action"]), assert_same(episode.rewards, ours["reward"])
+        theirs, obs = episode.observations, ours["next_obs"]
+        assert_same(
+            *((theirs[1:], obs) if isinstance(env, str) else (theirs["pixels"][1:], obs["pixels"]))
+        )
+        assert (about["seed"], about["policy"]) == (row["reset_seed"], "random")
+    assert (
+        imported(tmp_path / "mine-v0")[0].envs()[0]["action_space"]
+        == store.envs()[0]["action_space"]
+    )
+
+
+@pytest.mark.parametrize("storage", ["hdf5", "arrow", "parquet"])
+@pytest.mark.parametrize("jpeg", [False, True])
+def test_what_minari_writes_imports(store, tmp_path, monkeypatch, storage, jpeg):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
+    with warnings.catch_warnings(action="ignore"):
+        played = Sampling(SPACE)
+        played.action_space = SPACE["pair"]
+        collector = minari.DataCollector(played, data_format=storage, jpeg_encoding=jpeg)
+        with expstore.record(collector, store) as env:
+            for seed in range(2):
+                env.reset(seed=seed)
+                while not any(env.step(env.action_space.sample())[2:4]):
+                    pass
+            theirs = collector.create_dataset("theirs-v0")
+        # It leaves a temporary folder to the garbage collector, which would warn in a later test.
+        del collector, env
+        gc.collect()
+    back, result = imported(tmp_path / "minari")
+    expected, found = store.read(CORE), back.read(CORE)
+    if jpeg:
+        assert says(result, "JPEG")
+        expected["obs"]["pixels"] = np.concatenate([e.observations["pixels"][:-1] for e in theirs])
+        expected["next_obs"]["pixels"] = found["next_obs"]["pixels"]
+    assert_same(found, expected)
+    assert back.episodes().collect()["reset_seed"].to_list() == [0, 1]
+
+
+def test_d4rl_is_what_its_readers_expect(mixed, tmp_path):
+    result = expstore.export_data(mixed, tmp_path / "a.hdf5", format="d4rl")
+    expstore.export_data(mixed, tmp_path / "a.npz", format="npz")
+    assert says(result, "1 unfinished episode") and says(result, "no tags (policy)")  # noqa: PT018
+    with h5py.File(tmp_path / "a.hdf5") as file, np.load(tmp_path / "a.npz") as npz:
+        for arrays in (file, npz):
+            assert_same(arrays["next_observations"][:], mixed.read()["next_obs"])
+            assert arrays["timeouts"][:].nonzero()[0].tolist() == [8, 12]
+            assert arrays["terminals"][:].nonzero()[0].tolist() == [10]
+
+
+def test_a_parquet_folder_is_safe_to_glob(store, tmp_path, monkeypatch):
+    monkeypatch.setattr("expstore.convert.parquet_export._FILE_BYTES", 5)
+    with store.writer(max_rows=2, format="jsonl") as writer:
+        writer.write(steps(2, ends="truncated"))
+        writer.write(steps(2, 2, ends="truncated") | {"late": np.ones((2, 2))})
+    expstore.export_data(store, tmp_path / "out", format="parquet")
+    assert len(list((tmp_path / "out").iterdir())) == 2
+    glob = f"{tmp_path}/out/**/*.parquet"
+    assert pl.read_parquet(glob)["late"].to_list() == [None, None, [1, 1], [1, 1]]
+    assert duckdb.sql(f"SELECT sum(next_obs[1]) FROM '{glob}'").fetchall() == [(10,)]
+
+
+def test_csv_holds_no_formula_and_comes_back(store, tmp_path):
+    texts = ["=1+1", "-2", " @x", "'=a", "plain"]
+    rows = {"episode_return": [-1.5] * 5, "episode_length": [2] * 5, "=tag": texts}
+    store.add_evals(rows, name="+name")
+    with store.run("r") as logged:
+        logged.log({"loss": 0.5, "errors": [1, 2]}, step=3)
+    for table in ("evals", "metrics"):
+        expstore.export_data(store, tmp_path / table, format="csv", table=table)
+    cells = [
+        cell for row in csv.reader((tmp_path / "evals").read_text().splitlines()) for cell in row
+    ]
+    assert {cell for cell in cells if cell.lstrip().startswith(tuple("=+-@"))} == {"-1.5"}
+    evals = imported(tmp_path / "evals")[0].evals().collect()
+    assert (evals["=tag"].to_list(), evals["name"][0]) == (texts, "+name")
+    assert_frame_equal(imported(tmp_path / "metrics")[0].metrics(), store.metrics())
+
+
+def test_what_a_format_cannot_hold_is_refused_and_leaves_nothing(store, tmp_path):
+    with store.writer() as writer:
+        writer.write(steps(2) | {"next_obs": np.zeros((2, 2), np.float32)})
+    with pytest.raises(SchemaError, match="in episode 0 a next_obs is not the following obs"):
+        expstore.export_data(store, tmp_path / "out", format="minari")
+    with pytest.raises(ArgumentError, match="in the store itself"):
+        expstore.export_data(store, f"{store.uri}/steps", format="parquet", overwrite=True)
+    assert [path.name for path in tmp_path.iterdir()] == ["run [1] é"]
+
+
+@pytest.mark.parametrize("format", ["npz", "parquet", "expstore"])
+def test_nothing_is_overwritten_unless_asked(mixed, place, format):
+    options = {"format": format, "storage_options": place.options}
+    expstore.export_data(mixed, f"{place.uri}/out", **options)
+    short = mixed.where(pl.col("episode_length") == 2)
+    with pytest.raises(TargetExistsError, match="--overwrite"):
+        expstore.export_data(short, f"{place.uri}/out", **options)
+    expstore.export_data(short, f"{place.uri}/out", overwrite=True, **options)
+    assert len(imported(f"{place.uri}/out", storage_options=place.options)[0]) == 4
+    place.write("mine/thesis.tex", b"years of work")
+    with pytest.raises(OSError, match=r"thesis|folder"):
+        expstore.export_data(short, f"{place.uri}/mine", overwrite=True, **options)
+    assert place.read("mine/thesis.tex")
+
+
+def test_a_copy_has_everything_and_a_later_one_only_what_is_new(store, s3_place, tmp_path):
+    expstore.collect("CartPole-v1", store, episodes=2, keep_steps=False, tags={"a": 1})
+    expstore.evaluate(None, "CartPole-v1", store, name="random", episodes=2)
+    writer, logged, copy = store.writer(), store.run("r"), s3_place.open("a")
+    for start in (0, 2):
+        writer.write(steps(2, start)), writer.flush()
+        logged.log({"loss": start}), logged.put_weights("w", {"w": np.full(2, start)})
+        assert expstore.import_data(store, copy).episodes == (1 if start else 3)
+    writer.close(), logged.close()
+    expstore.import_data(shutil.make_archive(tmp_path / "zipped", "zip", store.uri), copy)
+    version = copy.version
+    assert expstore.import_data(store.uri, copy).version == version
+    copy.verify()
+    assert_holds(copy.read(), steps(4))
+    theirs = copy.episodes().drop("episode", "copied_from").rename({"copied_episode": "episode"})
+    assert_frame_equal(theirs, store.episodes(), check_column_order=False)
+    assert_frame_equal(copy.evals().drop("episode"), store.evals().drop("episode"))
+    assert_frame_equal(copy.metrics(), store.metrics())
+    assert (copy.envs(), copy.run("r").get_weights("w")["w"].tolist()) == (store.envs(), [2, 2])
+
+
+def test_the_commands(tmp_path):
+    source, store = tmp_path / "mine.csv", tmp_path / "store"
+    source.write_text("x,gain,done\n1,2,0\n2,3,1\n3,4,1\ntorn\n")
+    arguments = ("import", source, store, "--map", "x=obs", "--map", "gain=reward")
+    assert "mine.csv, line 5" in run(*arguments, "--strict", code=1).stderr
+    first = run(*arguments)
+    assert first.stdout.endswith("imported 3 steps, 2 episodes (table); 1 skipped\n")
+    assert "only 'done'" in first.stdout and "warning: " in first.stderr  # noqa: PT018
+    assert "imported before" in run(*arguments).stdout
+    done = run("export", store, tmp_path / "a.npz", "--where", "episode_return > 4", "--json")
+    assert json.loads(done.stdout)["rows"] == 2
