@@ -24,8 +24,8 @@ Key = tuple[Any, ...]
 
 _NO_FLAG = "# episode(s) with no last flag [is|are] unfinished; see --time-limit"
 _DONE = (
-    "# episode(s) [ends|end] with only 'done': the outcome is 'done' and the last step is terminated, "
-    "unless you pass --done-as truncated or --time-limit"
+    "# episode(s) [ends|end] with only 'done': the outcome is 'done' and the last step is "
+    "terminated, unless you pass --done-as truncated or --time-limit"
 )
 
 

@@ -10,13 +10,28 @@ BENCHMARKS = (
     "pixels",
     "adding",
     "disk",
+    "writing",
+    "importing",
+    "returns",
     "recording",
+    "scaling",
+    "startup",
     "growth",
     "memory",
     "runs",
     "intervals",
 )
-PACKAGES = ("expstore", "numpy", "pyarrow", "gymnasium", "cpprb", "stable-baselines3", "torchrl")
+PACKAGES = (
+    "expstore",
+    "numpy",
+    "pyarrow",
+    "gymnasium",
+    "cpprb",
+    "stable-baselines3",
+    "torchrl",
+    "minari",
+    "ray",
+)
 
 
 def main() -> None:

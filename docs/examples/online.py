@@ -1,0 +1,104 @@
+"""Two actors and a DQN learner that share nothing but a store. One actor is killed on the way.
+
+Usage: python online.py STORE [UPDATES]
+"""
+
+import copy
+import multiprocessing
+import sys
+import time
+
+import gymnasium as gym
+import numpy as np
+
+import expstore
+
+ENV, WARM_UP, STEPS_PER_UPDATE = "CartPole-v1", 1000, 4
+
+
+def act(uri, seed):
+    store, random = expstore.open(uri, "a"), np.random.default_rng(seed)
+    env = expstore.record(gym.make(ENV), store, tags={"actor": seed}, max_seconds=0.5)
+    with store.run("dqn") as run, env:
+        run.wait("start")
+        while not run.wait("stop", timeout=0):
+            updates = run.counter("updates")
+            if run.counter("steps") > WARM_UP + STEPS_PER_UPDATE * updates:
+                time.sleep(0.05)
+                continue
+            weights, epsilon = run.get_weights("latest"), max(0.02, 1 - updates / 2000)
+            env.set_tags(updates=updates)
+            (obs, _), is_over = env.reset(seed=int(random.integers(2**31))), False
+            while not is_over:
+                hidden = np.maximum(weights["0.weight"] @ obs + weights["0.bias"], 0)
+                values = weights["2.weight"] @ hidden + weights["2.bias"]
+                action = random.integers(2) if random.random() < epsilon else values.argmax()
+                obs, _, terminated, truncated, _ = env.step(action)
+                is_over = terminated or truncated
+                run.increment("steps")
+
+
+def start_actor(uri, seed):
+    actor = multiprocessing.get_context("spawn").Process(target=act, args=(uri, seed), daemon=True)
+    actor.start()
+    return actor
+
+
+def learn(uri, updates):
+    # Only the learner needs these, and each actor imports this file again.
+    import polars as pl
+    import torch
+    from torch import nn
+
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    network = nn.Sequential(nn.Linear(4, 256), nn.ReLU(), nn.Linear(256, 2))
+    optimizer = torch.optim.Adam(network.parameters(), 1e-3)
+    store = expstore.open(uri, "x")
+    ring, actors = (
+        store.ring(100_000, dtypes={"reward": "float32"}),
+        [start_actor(uri, n) for n in (0, 1)],
+    )
+
+    with store.run("dqn") as run:
+        run.put_weights("latest", network.state_dict())
+        run.signal("start")
+        while len(ring) < WARM_UP:
+            time.sleep(0.1)
+            ring.refresh()
+        for update in range(updates):
+            if update % 100 == 0:
+                target = copy.deepcopy(network)
+                run.put_weights("latest", network.state_dict())
+                ring.refresh()
+            if update == updates // 3:
+                actors[0].kill()
+                actors[0] = start_actor(uri, 2)
+
+            batch = {name: torch.from_numpy(a) for name, a in ring.sample(128, n_step=5).items()}
+            with torch.no_grad():
+                following = target(batch["next_obs"]).amax(1) * ~batch["terminated"]
+                wanted = batch["reward"] + batch["n_step_discount"] * following
+            taken = network(batch["obs"]).gather(1, batch["action"][:, None])[:, 0]
+            loss = nn.functional.smooth_l1_loss(taken, wanted)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            run.log({"loss": loss}, step=update)
+            run.increment("updates")
+        run.signal("stop")
+    for actor in actors:
+        actor.join()
+
+    store.refresh()
+    quarter = (pl.col("updates") * 4 // (updates + 1)).alias("quarter")
+    progress = (
+        store.episodes()
+        .group_by(quarter)
+        .agg(pl.col("episode_return").mean(), pl.col("actor").unique().sort())
+    )
+    print(progress.sort("quarter").collect())
+
+
+if __name__ == "__main__":
+    learn(sys.argv[1], int(sys.argv[2]) if len(sys.argv) > 2 else 20_000)
