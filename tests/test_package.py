@@ -5,7 +5,10 @@ import sys
 import zipfile
 
 import pytest
+import typer
 
+import expstore
+from expstore.cli.app import app
 from tests.support.batches import ROOT, run_python
 
 PAGES = [
@@ -31,7 +34,7 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path):
     build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT]
     subprocess.run(build, check=True, capture_output=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        assert {"expstore/py.typed", "expstore/replay/kernels/gather.py"} <= set(wheel.namelist())
+        assert {"expstore/py.typed", "expstore/analysis/report.html"} <= set(wheel.namelist())
         wheel.extractall(tmp_path / "site")
     code = "import expstore.cli; print(expstore.__file__); expstore.cli.main()"
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
@@ -58,3 +61,26 @@ def test_a_missing_extra_says_what_to_install():
                 print(isinstance(error, expstore.ExpstoreError), str(error).split()[-1])
     """
     assert run_python(code).stdout == "True '.[gym]'\nTrue '.[s3]'\n"
+
+
+def test_the_reference_pages_list_everything_public():
+    pages = {name: (ROOT / "docs" / f"{name}.md").read_text() for name in ("api", "cli")}
+    kinds = "Store", "Writer", "Run", "RingBuffer", "Prioritized", "Mixture"
+    members = [name for kind in kinds for name in dir(getattr(expstore, kind)) if name[0] != "_"]
+    errors = [name for name in vars(expstore.errors) if name.endswith("Error")]
+    names = [*expstore.__all__, *members, *errors]
+    assert [name for name in names if not re.search(rf"`{name}[`(]", pages["api"])] == []
+    commands = typer.main.get_command(app).commands
+    assert [name for name in commands if f"| `expstore {name} " not in pages["cli"]] == []
+
+
+def test_links_between_pages_lead_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in headings}
+
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("schemas/*.md")]:
+        for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name}: {path}"
+            assert not anchor or anchor in anchors(target), f"{page.name}: {path}#{anchor}"

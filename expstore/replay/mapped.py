@@ -8,12 +8,15 @@ import os
 import sys
 import tempfile
 import weakref
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
 from expstore.errors import StorageError
 from expstore.schema.columns import Array
+
+MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def ring_directory() -> str:
@@ -93,8 +96,19 @@ class MappedRows:
         if extent.rows:
             size = extent.rows * self.stride
             mapping = mmap.mmap(extent.file.descriptor, size, access=access, offset=extent.offset)
+            _prefer_huge_pages(mapping)
             self.array = np.frombuffer(mapping, np.uint8).reshape(extent.rows, self.stride)
             self.address, self.extent = self.array.ctypes.data, extent
+
+
+def _prefer_huge_pages(mapping: mmap.mmap) -> None:
+    """With small ones, every random row also misses the processor's cache of page addresses.
+
+    A ring that may not stay in memory keeps them, or it would read megabytes back for each row.
+    """
+    if hasattr(mmap, "MADV_HUGEPAGE") and len(mapping) <= MEMORY_BYTES // 4:
+        with suppress(OSError):  # It is only a hint, which a kernel without them refuses.
+            mapping.madvise(mmap.MADV_HUGEPAGE)
 
 
 def _unnamed_file(directory: str) -> OpenFile:

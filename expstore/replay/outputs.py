@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,6 +14,7 @@ from expstore.replay.kernels import gather as sources
 from expstore.replay.kernels.gather import FROM_FACTS, FROM_LAST, FROM_NEXT, FROM_ROW, gather
 from expstore.replay.kernels.painting import paint
 from expstore.replay.layout import Layout, batch_bytes, batch_dtype
+from expstore.replay.mapped import MEMORY_BYTES
 from expstore.replay.rows import Rows
 from expstore.schema.columns import DTYPES, FLAGS, Array, Column
 from expstore.schema.nesting import Batch, leaves, name_of, nester
@@ -28,14 +28,13 @@ _FACTS = {
     IS_PADDING.name: sources.IS_PADDING,
 }
 _ALIGNMENT = 64
-_MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 # From about this size the allocator maps fresh pages, whose faults cost more than the copy.
 _REUSED_BYTES = 64 * 2**10
 _REUSED_BUFFERS = 4
 
 
 def check_fits(steps: int, size: int) -> None:
-    if size > _MEMORY_BYTES:
+    if size > MEMORY_BYTES:
         raise TooLargeError(
             f"a batch of {steps:,} steps takes {size:,} bytes, which is more than this machine's "
             "memory; ask for fewer steps or columns"

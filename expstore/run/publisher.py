@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from expstore import lifetime
 from expstore.errors import DamageError, ExpstoreWarning, StaleUploadError, UsageError
 from expstore.interrupts import uninterrupted
 from expstore.run.changes import Changes
@@ -19,7 +20,6 @@ from expstore.storage import metric_files
 from expstore.storage.commit import persist
 from expstore.storage.documents import Document
 from expstore.storage.run_log import RunLog, RunState
-from expstore.writer import lifetime
 
 _PAUSE = 1.0
 _LONGEST_QUEUE = 10_000

@@ -7,11 +7,11 @@ import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
+from expstore import lifetime
 from expstore.errors import ExpstoreWarning, UsageError
 from expstore.interrupts import uninterrupted
 from expstore.schema.block import Block
 from expstore.storage.state import State
-from expstore.writer import lifetime
 from expstore.writer.background import Background, Chunk, Publish
 from expstore.writer.definitions import Definitions
 from expstore.writer.options import WriterOptions
