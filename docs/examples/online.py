@@ -20,6 +20,7 @@ def act(uri, seed):
     store, random = expstore.open(uri, "a"), np.random.default_rng(seed)
     env = expstore.record(gym.make(ENV), store, tags={"actor": seed}, max_seconds=0.5)
     with store.run("dqn") as run, env:
+        run.signal(f"actor {seed} is up")
         run.wait("start")
         while not run.wait("stop", timeout=0):
             updates = run.counter("updates")
@@ -38,9 +39,11 @@ def act(uri, seed):
                 run.increment("steps")
 
 
-def start_actor(uri, seed):
+def start_actor(uri, run, seed):
     actor = multiprocessing.get_context("spawn").Process(target=act, args=(uri, seed), daemon=True)
     actor.start()
+    if not run.wait(f"actor {seed} is up", timeout=120):
+        sys.exit(f"actor {seed} did not start")
     return actor
 
 
@@ -55,25 +58,25 @@ def learn(uri, updates):
     network = nn.Sequential(nn.Linear(4, 256), nn.ReLU(), nn.Linear(256, 2))
     optimizer = torch.optim.Adam(network.parameters(), 1e-3)
     store = expstore.open(uri, "x")
-    ring, actors = (
-        store.ring(100_000, dtypes={"reward": "float32"}),
-        [start_actor(uri, n) for n in (0, 1)],
-    )
+    ring = store.ring(100_000, dtypes={"reward": "float32"})
 
     with store.run("dqn") as run:
+        actors = [start_actor(uri, run, seed) for seed in (0, 1)]
         run.put_weights("latest", network.state_dict())
         run.signal("start")
         while len(ring) < WARM_UP:
             time.sleep(0.1)
             ring.refresh()
         for update in range(updates):
+            while run.counter("steps") < STEPS_PER_UPDATE * update // 2:
+                time.sleep(0.05)  # The actors are behind. They wait for us in the same way.
             if update % 100 == 0:
                 target = copy.deepcopy(network)
                 run.put_weights("latest", network.state_dict())
                 ring.refresh()
             if update == updates // 3:
                 actors[0].kill()
-                actors[0] = start_actor(uri, 2)
+                actors[0] = start_actor(uri, run, 2)
 
             batch = {name: torch.from_numpy(a) for name, a in ring.sample(128, n_step=5).items()}
             with torch.no_grad():

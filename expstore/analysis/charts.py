@@ -75,12 +75,12 @@ def histograms(columns: Mapping[str, Array], across: int = 4, height: float = 1.
         values = values[np.abs(values) < 1e300]
         low, high = (values.min(), values.max()) if len(values) else (0.0, 0.0)
         if high - low <= 60 and abs(low) < 1e9 and (values % 1 == 0).all():
-            edges = np.arange(low - 0.5, high + 1)
+            axes.bar(*np.unique(values, return_counts=True), color=_BLUE)
             axes.locator_params("x", integer=True, min_n_ticks=1)
         else:
             margin = 1e-6 * max(abs(low), abs(high), 1e-30)
             edges = np.linspace(low - margin, high + margin, 51)
-        axes.stairs(np.histogram(values, edges)[0], edges, fill=True, color=_BLUE)
+            axes.stairs(np.histogram(values, edges)[0], edges, fill=True, color=_BLUE)
         axes.set(title=_label(name), yticks=[])
         axes.spines["left"].set_visible(False)
     return figure
@@ -131,14 +131,15 @@ def _binned(frame: pl.DataFrame, x: str, y: str, points: int = _POINTS) -> pl.Da
 def returns_over_time(episodes: pl.DataFrame) -> Any:
     figure, [axes] = _grid(1, 1, 2.4)
     finished = episodes.drop_nulls("episode_return").with_row_index("_number")
-    is_timed = not finished["ended_at"].has_nulls()
+    # Of episodes that run side by side the short ones end first, so their ends would mislead.
+    is_timed = not finished["started_at"].has_nulls()
     points = int(np.clip(len(finished) // 10, 20, _POINTS))
-    curve = _binned(finished, "ended_at" if is_timed else "_number", "episode_return", points)
+    curve = _binned(finished, "started_at" if is_timed else "_number", "episode_return", points)
     x = curve["x"].to_numpy()
     axes.fill_between(x, curve["low"], curve["high"], color=_BLUE, alpha=0.2, lw=0)
     axes.plot(x, curve["y"], color=_BLUE, marker="." if len(curve) < 30 else None)
     axes.set(
-        ylabel="return", xlabel="end of the episode (UTC)" if is_timed else "episode, in order"
+        ylabel="return", xlabel="start of the episode (UTC)" if is_timed else "episode, in order"
     )
     return figure
 
