@@ -27,7 +27,7 @@ class Sink(ray().data.Datasink):  # type: ignore[misc]
     """Rows of steps with `episode` and `t`, in any order, for one commit. It serves one write.
 
     Each task uploads the finished episodes that it has whole. The caller gets the other rows and
-    puts them together in memory, so sort a large shuffled dataset by `episode` first. The tag
+    puts them together in memory, so group a large shuffled dataset by `episode` first. The tag
     `source_episode` keeps each `episode`. The options are those of `Store.writer`.
 
     The rows are durable when `write_datasink` returns. If it raises, the store has none of them.
@@ -47,15 +47,24 @@ class Sink(ray().data.Datasink):  # type: ignore[misc]
         return "Expstore"
 
     def write(self, blocks: Iterable[Any], ctx: Any) -> tuple[Uploaded, list[pa.Table]]:
-        state, rest = self._store._writable_state(), []
+        state = self._store._writable_state()
         with Transaction(state, self._options, self._share(ctx.task_idx + 1)) as transaction:
-            for block in blocks:
-                table = ray().data.block.BlockAccessor.for_block(block).to_arrow()
-                if len(table):
-                    is_whole = _in_whole_episodes(table)
-                    self._add(table.filter(is_whole), transaction)
-                    rest.append(table.filter(~is_whole))
+            tables = (ray().data.block.BlockAccessor.for_block(b).to_arrow() for b in blocks)
+            rest = self._add_whole_episodes(tables, transaction)
+            if len(rest) > 1:
+                rest = self._add_whole_episodes([_joined(rest)], transaction)
             return transaction.hand_over(), rest
+
+    def _add_whole_episodes(
+        self, tables: Iterable[pa.Table], transaction: Transaction
+    ) -> list[pa.Table]:
+        """Returns the other rows."""
+        rest = []
+        for table in filter(len, tables):
+            is_whole = _in_whole_episodes(table)
+            self._add(table.filter(is_whole), transaction)
+            rest.append(table.filter(~is_whole))
+        return rest
 
     def on_write_start(self, schema: Any = None) -> None:
         self._unused()
@@ -68,7 +77,7 @@ class Sink(ray().data.Datasink):  # type: ignore[misc]
                 transaction.adopt(uploaded)
                 rest += tables
             if rest:
-                self._add(pa.concat_tables(rest, promote_options="default"), transaction)
+                self._add(_joined(rest), transaction)
             transaction.commit({})
 
     def _unused(self) -> Transaction:
@@ -85,6 +94,10 @@ class Sink(ray().data.Datasink):  # type: ignore[misc]
         columns = {f.name: shaped(table[f.name].combine_chunks(), f) for f in table.schema}
         columns.pop("ring_index", None)
         steps.add(columns, self._options.tags)
+
+
+def _joined(tables: list[pa.Table]) -> pa.Table:
+    return pa.concat_tables(tables, promote_options="default")
 
 
 def _in_whole_episodes(table: pa.Table) -> np.ndarray[Any, Any]:

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 import polars as pl
 
-from expstore.analysis.findings import Findings
+from expstore.analysis.findings import CHECKS, Findings
 from expstore.analysis.sample import sample_of
 from expstore.analysis.teleports import Dynamics, find_jumps
 from expstore.dataset.dataset import Dataset
 from expstore.dataset.digests import DIGEST, episode_digests, put_digests
 from expstore.dataset.transitions import whole_episodes
-from expstore.errors import ArgumentError, require
+from expstore.errors import ArgumentError, ExpstoreWarning, require
 from expstore.schema.block import Block
 from expstore.schema.columns import FLAGS, Array, Column, Schema
 from expstore.schema.envs import leaves_of
@@ -37,6 +39,7 @@ def audit(
     against: Dataset | Location | None = None,
     replay: bool = False,
     env: str | MakeEnv | None = None,
+    skip: str | Collection[str] = (),
     progress: Callable[[int], None] | None = None,
 ) -> pl.DataFrame:
     """What would spoil offline training: a row for each finding. It reads every step.
@@ -45,11 +48,16 @@ def audit(
     first step with that fault, and `steps` counts those that have it.
     Episodes that `against` has too are duplicates. `replay` plays each episode again from its seed
     and actions, in `env`, or else in the recorded env if Gymnasium has it registered just so.
-    `progress` is called with the steps just checked.
+    `skip` names checks to leave out. `progress` is called with the steps just checked.
     """
     if env is not None and not replay:
         raise ArgumentError("an env is only for replay; pass replay too (--replay)")
+    skipped = [skip] if isinstance(skip, str) else list(skip)
+    if unknown := [name for name in skipped if name not in CHECKS]:
+        raise ArgumentError(f"there is no check {unknown[0]!r}; they are {', '.join(CHECKS)}")
     dataset, findings = as_dataset(dataset)._frozen(), Findings()
+    if not len(dataset):
+        warnings.warn("there are no steps to audit", ExpstoreWarning, stacklevel=2)
     other = None if against is None else as_dataset(against)._frozen()
     if replay:
         require("gymnasium", extra="gym")
@@ -90,11 +98,14 @@ def audit(
     _check_time_limits(
         table.with_columns(is_truncated=is_truncated), selection.state.envs, findings
     )
-    _check_duplicates(selection.ids, digests, other, findings)
+    # Short episodes of a few integers repeat by chance.
+    is_rich = any(c.dtype.kind == "f" or c.size > 16 for c in observed)
+    is_telling = (selection.stop >= _FEWEST_STEPS) | is_rich
+    _check_duplicates(selection.ids[is_telling], digests[is_telling], other, findings)
     if selection.rows >= _FEWEST_STEPS:
         is_recorded = not table["env_id"].has_nulls() and not table["_env"].has_nulls()
         constants.report(selection.rows, findings, by_element=not is_recorded)
-    return findings.table()
+    return findings.table().filter(~pl.col("check").is_in(skipped))
 
 
 def _checked_rows(block: Block, name: str) -> Array:
@@ -136,13 +147,14 @@ def _check_spaces(block: Block, env: Document, findings: Findings) -> None:
         for path, space in (leaf for root in roots for leaf in leaves_of(env[key], (root,))):
             name, bounds = name_of(path), _bounds(space)
             if bounds and name in block.values and list(block[name].shape[1:]) == space["shape"]:
-                low, high = bounds
-
-                def is_outside(values: Array, low: Array = low, high: Array = high) -> Array:
-                    return (values < low) | (values > high)
-
+                is_outside = partial(_is_outside, *bounds, space["type"] != "Box")
                 message = f"a value is outside the recorded {space['type']} space"
                 _report_rows("out_of_space", block, name, is_outside, message, findings)
+
+
+def _is_outside(low: Array, high: Array, is_whole: bool, values: Array) -> Array:
+    outside: Array = (values < low) | (values > high)
+    return outside | (np.floor(values) < values) if is_whole else outside
 
 
 def _bounds(space: Document) -> tuple[Array, Array] | None:

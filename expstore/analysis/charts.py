@@ -87,9 +87,9 @@ def histograms(columns: Mapping[str, Array], across: int = 4, height: float = 1.
 
 
 @_styled()
-def by_tag(episodes: pl.DataFrame, tag: str) -> Any:
+def by_tag(episodes: pl.DataFrame, title: str) -> Any:
     """Boxes from the first quartile to the third, with whiskers to the 5th and 95th percentiles."""
-    groups = episodes.filter(pl.col("outcome") != "unfinished").sort(tag).partition_by(tag)
+    groups = episodes.sort("tag").partition_by("tag")
     figure, panels = _grid(2, 2, 0.8 + 0.3 * len(groups))
     shares = {"whislo": 0.05, "q1": 0.25, "med": 0.5, "q3": 0.75, "whishi": 0.95}
     for axes, name in zip(panels, ("return", "length"), strict=True):
@@ -97,7 +97,7 @@ def by_tag(episodes: pl.DataFrame, tag: str) -> Any:
         summary = {key: values.quantile(q, "linear").fill_null(np.nan) for key, q in shares.items()}
         boxes = [
             group.select(**summary).row(0, named=True)
-            | {"label": f"{_label(group[tag][0])} ({len(group):,})"}
+            | {"label": f"{_label(group['tag'][0])} ({len(group):,})"}
             for group in groups
         ]
         looks = {"boxprops": {"facecolor": "#bcd3ee"}, "medianprops": {"color": _BLUE, "lw": 2}}
@@ -109,7 +109,7 @@ def by_tag(episodes: pl.DataFrame, tag: str) -> Any:
             widths=0.6,
             **looks,
         )
-        axes.set(title=f"{name} by {_label(tag)}")
+        axes.set(title=f"{name} by {_label(title)}")
         axes.invert_yaxis()
     panels[1].set_yticks([])
     return figure

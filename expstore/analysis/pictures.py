@@ -12,7 +12,7 @@ from expstore.dataset.dataset import Dataset
 from expstore.dataset.filters import IdRange, Keep
 from expstore.dataset.transitions import transitions
 from expstore.errors import NotFoundError, require
-from expstore.schema.columns import Array, Column, Schema, T
+from expstore.schema.columns import Array, Column, T
 from expstore.schema.nesting import leaves, name_of
 
 _SMALLEST_SIDE = 5
@@ -20,9 +20,9 @@ _MOST_FRAMES, _STRIP_FRAMES = 2000, 10
 _FRAME_MILLISECONDS = 50
 
 
-def picture_column(schema: Schema) -> Column | None:
-    """The first of bytes that has a height and a width, with `obs` before any other."""
-    for column in schema.values():
+def picture_column(dataset: Dataset, id: int) -> Column | None:
+    """The episode's first of bytes that has a height and a width, with `obs` before any other."""
+    for column in dataset._narrowed(IdRange(range(id, id + 1)))._selection().with_values():
         sides = sorted(column.shape)[-2:]
         if column.dtype == np.uint8 and 2 <= len(column.shape) <= 4 and sides[0] >= _SMALLEST_SIDE:
             return column
@@ -30,12 +30,13 @@ def picture_column(schema: Schema) -> Column | None:
 
 
 def _frame(row: Array) -> Array:
-    """Grey or RGB. Of a stack, the newest frame."""
+    """Grey or RGB, with no opaque alpha. Of a stack, the newest frame."""
     while row.ndim > 3:
         row = row[-1]
     if row.ndim == 3:
         row = np.moveaxis(row, 0, -1) if row.shape[0] < row.shape[-1] else row
-        return row if row.shape[-1] == 3 else row[..., -1]
+        is_colour = row.shape[-1] == 3 or (row.shape[-1] == 4 and (row[..., 3] == 255).all())
+        return row[..., :3] if is_colour else row[..., -1]
     return row
 
 

@@ -29,6 +29,7 @@ class Replay:
             raise ArgumentError(
                 "replay needs actions and each episode's reset_seed, and there are none"
             )
+        self._actions = list(map(name_of, actions))
         self._nest, keys = nester(actions), self._episodes["_env"].unique().to_pylist()
         if env is None:
             self._envs = {key: _registered(self._selection.state.envs.get(key, {})) for key in keys}
@@ -73,8 +74,15 @@ class Replay:
         obs, _ = env.reset(seed=seed)
         yield from ((0, True, *found) for found in _compared(episode, 0, {"obs": obs}))
         for t in range(episode.rows):
-            action = self._nest({name: episode[name][t] for name in episode.names_under("action")})
-            obs, reward, terminated, truncated, _ = env.step(action["action"])
+            if not all(episode.mask(name)[t] for name in self._actions):
+                yield t, False, "action", "no action is stored"
+                return
+            action = self._nest({name: episode[name][t] for name in self._actions})
+            try:
+                obs, reward, terminated, truncated, _ = env.step(action["action"])
+            except Exception as error:  # noqa: BLE001 (it is a finding)
+                yield t, False, "action", f"the env raises {type(error).__name__}: {error}"
+                return
             given = {"next_obs": obs, "reward": reward, "terminated": terminated}
             # Without its own, a last step repeats its `obs`. And anyone may cut an episode short.
             if not episode["has_next"][t] or (terminated and _repeats_obs(episode, t)):

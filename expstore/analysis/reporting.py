@@ -13,6 +13,7 @@ import polars as pl
 
 from expstore.analysis import charts, pictures
 from expstore.analysis.auditing import audit
+from expstore.analysis.findings import Findings
 from expstore.analysis.sample import sample_of
 from expstore.analysis.statistics import aggregate
 from expstore.dataset import tables
@@ -42,7 +43,7 @@ def report(dataset: Dataset | Location) -> str:
     jinja = require("jinja2", extra="report")
     dataset = as_dataset(dataset)._frozen()
     info, episodes, sample = dataset.info(), dataset.episodes().collect(), sample_of(dataset)
-    findings = audit(sample)
+    findings = audit(sample) if len(sample) else Findings().table()
     scope = "all steps" if sample is dataset else f"a sample of {len(sample):,} steps"
     sections = {
         "Returns and lengths": _returns(episodes, info["tags"]),
@@ -85,20 +86,22 @@ def _returns(episodes: pl.DataFrame, tags: list[str]) -> Iterator[Exhibit]:
     useful = [tag for tag in (*tags, "env_id") if 1 < finished[tag].n_unique() <= _TAG_VALUES]
     for tag in useful[:_TAGS]:
         caption = "Quartiles, with whiskers to the 5th and 95th percentile; episodes in brackets."
-        shown = finished.select("episode_return", "episode_length", "outcome", tag)
+        # Under a plain name, since Polars would take one like "*" for a pattern.
+        shown = finished.select("episode_return", "episode_length", tag=finished[tag])
         yield _exhibit(charts.by_tag(shown, tag), caption)
 
 
 def _extremes(dataset: Dataset, episodes: pl.DataFrame) -> Iterator[Exhibit]:
     has_steps = pl.col("episode").is_in(pl.Series(dataset._selection().ids).implode())
     ranked = episodes.filter(has_steps, pl.col("episode_return").is_not_nan())
-    column, returns = pictures.picture_column(dataset.schema), ranked["episode_return"]
+    returns = ranked["episode_return"]
     places = {returns.arg_min(): "Worst", returns.arg_max(): "Best"} if len(ranked) else {}
     for place, title in reversed(places.items()):
         id, total, length = ranked.select("episode", "episode_return", "episode_length").row(
             place or 0
         )
         caption = f"{title}: episode {id}, with a return of {total:.6g} in {length:,} steps."
+        column = pictures.picture_column(dataset, id)
         if strip := column and pictures.filmstrip(dataset, id, column):
             yield Exhibit(_embedded(strip, "png"), caption)
         else:

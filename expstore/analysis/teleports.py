@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import numpy as np
+import polars as pl
 
 from expstore.analysis.findings import Findings
 from expstore.schema.block import Block
@@ -15,6 +16,8 @@ from expstore.schema.successors import same_bits
 _FEWEST_STEPS, _MOST_STEPS, _MOST_ELEMENTS = 50, 50_000, 1024
 # A step is a teleport if most elements miss their prediction by this many times the usual.
 _MISS = 12
+# And by this many times as much as in the steps around it.
+_ALONE = 5
 # Or if any one moves this many times as far as its values lie apart.
 _LEAP = 10
 _USUAL = 80  # A percentile that leaves room for a fault in every episode.
@@ -41,9 +44,9 @@ class Dynamics:
         ]
         self._stack_axis: int | None = None
         self._weights: Array | None = None
-        # For the steps just before an episode's end, and just after: the episode, `t`, and
-        # whether the step looks more like a reset than the end itself does.
-        self._beside_ends: dict[str, list[Array]] = {"late": [], "early": []}
+        # The steps just before an episode's end, and just after: how much each looks like a reset,
+        # and how much the end itself does.
+        self._beside_ends: dict[str, list[pl.DataFrame]] = {"late": [], "early": []}
         sample = sample.filter(self._has_moved(sample))
         if sample.rows < _FEWEST_STEPS:
             return
@@ -70,13 +73,20 @@ class Dynamics:
         findings.add_rows("teleport", block, rows, self._obs, message)
 
     def finish(self, findings: Findings) -> None:
-        """Where a reset is no larger than a violent step, it shows only over many episodes."""
-        for side, parts in self._beside_ends.items():
-            episode, t, is_odd = np.concatenate([np.empty((3, 0), np.int64), *parts], axis=1)
-            # By chance it would be at most a half, and this is four deviations above that.
-            if is_odd.sum() > max(len(t) / 2 + 2 * len(t) ** 0.5, 0.7 * len(t)):
-                message = f"the env seems to reset here, so the flags are a row too {side}"
-                findings.add("teleport", episode[is_odd > 0], t[is_odd > 0], self._obs, message)
+        """Where a reset is no larger than a violent step, it shows only over several episodes."""
+        sides = {side: pl.concat(parts) for side, parts in self._beside_ends.items() if parts}
+        if not sides:
+            return
+        side, steps = max(sides.items(), key=lambda item: item[1]["beside"].fill_nan(0).sum())
+        odd = steps.filter(pl.col("beside").fill_nan(0) > pl.col("across"))
+        # By chance at most a half would be odd, and this is four deviations above that.
+        is_common = len(odd) > max(len(steps) / 2 + 2 * len(steps) ** 0.5, 0.7 * len(steps))
+        # A few will do if they lead clearly: a first step can be as sudden as the reset before it.
+        is_clear = (odd["beside"] > 1.2 * odd["across"]) & (odd["beside"] > self._rare_surprise)
+        is_plain = is_clear.sum() >= max(3, 0.6 * len(steps))
+        if is_common or is_plain:
+            message = f"the env seems to reset here, so the flags are a row too {side}"
+            findings.add("teleport", odd["episode"], odd["t"], self._obs, message)
 
     def _compare_ends(self, block: Block, has_moved: Array) -> None:
         ends = np.flatnonzero(block.done[:-1] & ~has_moved[:-1])
@@ -85,8 +95,9 @@ class Dynamics:
             if len(rows):
                 beside, across = block.take(rows + shift), block.take(rows)
                 across.values[self._following] = block[self._obs][rows + 1]
-                is_odd = self._surprise(beside) > self._surprise(across)
-                self._beside_ends[side].append(np.stack([beside["episode"], beside["t"], is_odd]))
+                surprises = {"beside": self._surprise(beside), "across": self._surprise(across)}
+                keys = beside.select(["episode", "t"]).values
+                self._beside_ends[side].append(pl.DataFrame(keys | surprises))
 
     @np.errstate(invalid="ignore", over="ignore")
     def _surprise(self, block: Block) -> Array:
@@ -150,14 +161,28 @@ class Dynamics:
             # No model is trusted with more than a fiftieth of a stride.
             scale = np.maximum(np.percentile(misses, _USUAL, axis=0), self._stride / 50)
         self._miss = scale
+        self._rare_surprise = np.nanpercentile(self._surprise(sample)[is_finite], 90)
 
     @np.errstate(invalid="ignore", over="ignore")
     def _is_outlier(self, block: Block) -> Array:
         inputs, moves = self._pairs(block)
         moves = moves[:, self._smooth]
-        is_missed = np.abs(moves - inputs @ self._weights) > _MISS * self._miss
-        is_long = np.abs(moves) > self._stride
-        is_strange = (is_missed.mean(axis=1) > 0.5) & (is_long.mean(axis=1) >= 0.5)
-        leaps = (np.abs(moves) > _LEAP * self._spread).any(axis=1)
+        misses = np.abs(moves - inputs @ self._weights)
+        # Where the model is merely wrong, as for a policy's rare violent phase, it is so for long.
+        is_missed = (misses > _MISS * self._miss) & (misses > _ALONE * _nearby(misses))
+        lengths, around = np.abs(moves), _nearby(np.abs(moves))
+        is_long = lengths > np.maximum(self._stride, around)
+        is_strange = (is_missed.mean(axis=1) > 0.5) & (is_long.mean(axis=1) > 0.5)
+        leaps = (lengths > _LEAP * np.maximum(self._spread, around)).any(axis=1)
         found: Array = (is_strange | leaps) & np.isfinite(moves).all(axis=1)
         return found
+
+
+def _nearby(values: Array) -> Array:
+    """For each row, the second greatest of the six around it. One wrong `obs` spoils two steps."""
+    padded = np.pad(np.nan_to_num(values), [(3, 3), (0, 0)])
+    greatest = second = np.zeros_like(values)
+    for at in (0, 1, 2, 4, 5, 6):
+        rows = padded[at : at + len(values)]
+        greatest, second = np.maximum(greatest, rows), np.clip(rows, second, greatest)
+    return second

@@ -39,6 +39,9 @@ def audit(
         str | None,
         typer.Option(metavar="ID|MODULE:ATTRIBUTE", help="For --replay: an id, or what makes it."),
     ] = None,
+    skip: Annotated[
+        list[str] | None, typer.Option(metavar="CHECK", help="Leave out a check; repeatable.")
+    ] = None,
     where: Where = None,
     version: AtVersion = None,
     storage_option: StorageOptions = None,
@@ -52,7 +55,9 @@ def audit(
     )
     with users_code() if replay else nullcontext(), progress_bar("steps", len(dataset)) as advance:
         made = load("env", env) if is_function else env
-        found = expstore.audit(dataset, against=other, replay=replay, env=made, progress=advance)
+        found = expstore.audit(
+            dataset, against=other, replay=replay, env=made, skip=skip or (), progress=advance
+        )
     if as_json:
         print(to_json({"steps": len(dataset), "findings": found}))
     elif found.is_empty():
@@ -102,7 +107,7 @@ def show(
 
     dataset = selected(existing_store(store, storage_option, version=version), where)
     id = pictures.best_episode(dataset) if episode is None else episode
-    length, column = len(dataset.episode(id, "t")["t"]), pictures.picture_column(dataset.schema)
+    length, column = len(dataset.episode(id, "t")["t"]), pictures.picture_column(dataset, id)
     output = output or Path(f"episode-{id}.{'gif' if column else 'png'}")
     kind = output.suffix.removeprefix(".").lower()
     if kind not in ("gif", "png", "svg"):

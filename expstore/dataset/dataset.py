@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pyarrow as pa
 
 from expstore.arguments import whole_number
 from expstore.dataset.arrays import read_batch
 from expstore.dataset.feed import Feed
-from expstore.dataset.filters import Filter, IdRange, finished, shares
+from expstore.dataset.filters import Filter, IdRange, Keep, finished, shares
 from expstore.dataset.projection import Projection
 from expstore.dataset.selection import Selection
 from expstore.errors import NotFoundError
@@ -97,13 +98,15 @@ class Dataset:
     def where(self, expr: pl.Expr) -> Dataset:
         """The episodes for which an expression over `episodes()` is true. It copies nothing.
 
-        Raises `QueryError` if the expression cannot be evaluated.
+        One that draws at random is drawn once. Raises `QueryError` if it cannot be evaluated.
         """
         from expstore.dataset import tables
 
-        dataset = self._narrowed(tables.Where(expr))
-        dataset._resolved()
-        return dataset
+        keep, (episodes, _) = tables.Where(expr), self._resolved()
+        if not np.array_equal(rows := keep(episodes), keep(episodes)):
+            # It draws at random, and a worker or a refresh must not draw again.
+            return self._narrowed(Keep(episodes["episode"].to_numpy()[rows]))
+        return self._narrowed(keep)
 
     def with_columns(self, *exprs: pl.Expr | Sequence[pl.Expr], **named: pl.Expr) -> Dataset:
         """The finished episodes, with more step columns or other values in those they have.
@@ -115,10 +118,7 @@ class Dataset:
         """
         from expstore.dataset.derived import layer_of
 
-        layers = (*self._layers, layer_of(exprs, named))
-        dataset = Dataset(self._state, (*self._filters, finished), layers)
-        dataset._resolved()
-        return dataset
+        return self._narrowed(finished, layer_of(exprs, named))
 
     def split(self, fractions: Sequence[float], *, seed: int = 0) -> list[Dataset]:
         """Deal each episode to one of several datasets, at random with these probabilities.
@@ -257,9 +257,11 @@ class Dataset:
 
     def __repr__(self) -> str:
         episodes, selection = self._resolved()
+        evaluations = len(selection.state.evaluations)
+        more = f", {evaluations:,} evaluations" if evaluations else ""
         return (
             f"<{type(self).__name__} {self.uri} at version {selection.state.version}: "
-            f"{len(episodes):,} episodes, {selection.rows:,} steps>"
+            f"{len(episodes):,} episodes, {selection.rows:,} steps{more}>"
         )
 
     def _repr_html_(self) -> str:
@@ -271,8 +273,11 @@ class Dataset:
         log = self._pinned.log
         return _reopen, (log.folder, log.timeout, self.version, self._filters, self._layers)
 
-    def _narrowed(self, keep: Filter) -> Dataset:
-        return Dataset(self._state, (*self._filters, keep), self._layers)
+    def _narrowed(self, keep: Filter, *layers: tuple[pl.Expr, ...]) -> Dataset:
+        episodes, selection = self._resolved()
+        narrowed = Dataset(selection.state, (*self._filters, keep), (*self._layers, *layers))
+        narrowed._cache = _resolve((keep,), narrowed._layers, selection.state, episodes)
+        return narrowed
 
     def _frozen(self) -> Dataset:
         """The same episodes, pinned and resolved, so that a forked worker needs no Polars."""
@@ -294,14 +299,14 @@ class Dataset:
     def _resolved(self) -> tuple[pa.Table, Selection]:
         state, cache = self._state, self._cache
         if cache is None or cache[1].state is not state:
-            cache = self._cache = _resolve(self._filters, self._layers, state)
+            cache = self._cache = _resolve(self._filters, self._layers, state, state.episodes)
         return cache
 
 
 def _resolve(
-    filters: tuple[Filter, ...], layers: Layers, state: State
+    filters: tuple[Filter, ...], layers: Layers, state: State, episodes: pa.Table
 ) -> tuple[pa.Table, Selection]:
-    episodes, derivation = state.episodes, None
+    derivation = None
     for keep in filters:
         episodes = episodes.take(keep(episodes))
     # An empty store has no columns yet, and a learner may start before its actors.
@@ -313,7 +318,7 @@ def _resolve(
 
 
 def _select(filters: tuple[Filter, ...], layers: Layers, state: State) -> Selection:
-    return _resolve(filters, layers, state)[1]
+    return _resolve(filters, layers, state, state.episodes)[1]
 
 
 def _reopen(

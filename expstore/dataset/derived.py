@@ -67,7 +67,8 @@ class Derivation:
         ]
         table = episodes_frame(episodes).collect()
         self._ids = table["episode"].to_numpy()
-        self._episodes = table.select(n for n in table.columns if n in used and n not in stored)
+        wanted = [n for n in table.columns if (n in used or takes_any) and n not in stored]
+        self._episodes = pl.DataFrame([table[name] for name in wanted])
 
         self.columns: dict[str, Column] = {}
         with query_errors():

@@ -93,7 +93,9 @@ def evaluate(
         if engine == "ray":
             from expstore.rollout.ray_engine import run_tasks
 
-            run_tasks(trials, results.report, remainder=results.remainder)
+            # Reports wait in an actor, and are lost if its node is.
+            while trials := [rest for rest in map(results.remainder, trials) if rest.indices]:
+                run_tasks(trials, results.report, remainder=results.remainder)
         elif workers > 1:
             run_jobs(trials, results.report)
         elif trials:

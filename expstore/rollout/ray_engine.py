@@ -73,8 +73,7 @@ class _Mailbox:
 def _serve(payload: bytes, mailbox: Any) -> Any:
     reporter = Reporter(lambda done: ray().get(mailbox.put.remote(done)), _REPORT_SECONDS)
     try:
-        return pickle.loads(payload)(
-            lambda done: reporter.add(done) or True
-        )  # Ray stops it by force.
+        # It is never asked to stop, since Ray does that by force.
+        return pickle.loads(payload)(lambda done: reporter.add(done) or True)
     finally:
         reporter.send()

@@ -199,3 +199,59 @@ def test_the_command(cartpole, store):
     [finding] = json.loads(run("audit", store.uri, "--json", code=1).stdout)["findings"]
     assert (finding["check"], finding["episode"], finding["t"]) == ("not_finite", 0, 0)
     assert "nothing found" in run("audit", store.uri, "--where", "episode > 0").stdout
+
+
+def balance(obs):
+    return np.float32([np.clip(obs @ [0.5, 8, 0.7, 1.2], -3, 3)])
+
+
+@pytest.mark.parametrize(
+    ("env", "policy", "episodes", "random"),
+    [
+        ("InvertedPendulum-v5", balance, 3, 0),
+        ("Hopper-v5", lambda obs: np.zeros(3, np.float32), 15, 15),
+        ("HalfCheetah-v5", lambda obs: np.sin(obs[:6] * 99, dtype=np.float32) / 20, 3, 1),
+        ("MountainCar-v0", lambda obs: 2 * int(obs[1] >= 0), 30, 0),
+        ("FrozenLake-v1", None, 100, 0),
+    ],
+)
+def test_experts_and_mixed_policies_raise_no_alarm(env, policy, episodes, random):
+    store = fresh()
+    expstore.collect(env, store, policy=policy, episodes=episodes, seed=0)
+    if random:
+        expstore.collect(env, store, episodes=random, seed=1)
+    assert expstore.audit(store, skip="constant").rows() == []
+
+
+@pytest.mark.parametrize(("shift", "side"), [(1, "late"), (-1, "early")])
+@pytest.mark.parametrize(("env", "episodes"), [("Pendulum-v1", 10), ("Reacher-v5", 40)])
+def test_shifted_flags_are_said_to_be_late_or_early(env, episodes, shift, side):
+    batch = expstore.collect(env, fresh(), episodes=episodes, seed=0).read(["obs", "action", "t"])
+    is_last = np.roll(batch["t"] == 0, shift - 1)
+    store = written(batch | {"truncated": is_last})
+    messages = expstore.audit(store).filter(check="teleport")["message"]
+    assert {message.split()[-1] for message in messages} == {side}
+    assert episodes / 2 < len(messages) <= episodes
+
+
+@pytest.mark.parametrize(
+    ("action", "checks"), [(7, ["out_of_space", "replay"]), (None, ["replay"])]
+)
+def test_an_action_that_cannot_be_replayed_is_a_finding(store, action, checks):
+    expstore.collect("CartPole-v1", store, episodes=3, seed=0)
+    changed = store.with_columns(action=pl.when(episode=1, t=2).then(action).otherwise("action"))
+    found = expstore.audit(changed, replay=True, skip="teleport")
+    assert found.select("check", "episode", "t").rows() == [(check, 1, 2) for check in checks]
+
+
+def test_a_fraction_is_outside_a_discrete_space(store):
+    expstore.collect("CartPole-v1", store, episodes=1, seed=0)
+    changed = store.with_columns(action=pl.when(t=2).then(0.5).otherwise("action"))
+    assert places(changed, "out_of_space") == [(0, 2)]
+
+
+def test_an_audit_that_would_check_nothing_says_so(store):
+    with pytest.warns(expstore.ExpstoreWarning, match="no steps"):
+        expstore.audit(store)
+    with pytest.raises(ArgumentError, match="no check 'dupes'"):
+        expstore.audit(store, skip="dupes")

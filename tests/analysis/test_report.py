@@ -1,4 +1,5 @@
 import base64
+import contextlib
 import io
 import re
 from html.parser import HTMLParser
@@ -99,3 +100,22 @@ def test_the_commands_without_pixels(store, tmp_path):
     run("report", store.uri, "-o", tmp_path / "a.html")
     assert "Best: episode 0" in (tmp_path / "a.html").read_text()
     assert "--overwrite" in run("report", store.uri, "-o", tmp_path / "a.html", code=1).stderr
+
+
+def test_tags_named_like_patterns(store):
+    for value in (1, 2):
+        expstore.collect("CartPole-v1", store, episodes=2, tags={"*": value, "^a.*$": value})
+    assert expstore.report(store).count("Quartiles") == 2
+
+
+def test_show_keeps_the_colours_of_rgba_and_plots_an_episode_without_frames(store, tmp_path):
+    frames = np.full((2, 8, 8, 4), [255, 0, 0, 255], np.uint8)
+    with store.writer() as writer:
+        writer.write_episode({"reward": [1.0, 2.0]})
+        writer.write_episode({"reward": [1.0, 2.0], "frame": frames})
+    with contextlib.chdir(tmp_path):
+        run("show", store.uri, 0)
+        run("show", store.uri, 1)
+    assert (tmp_path / "episode-0.png").exists()
+    with Image.open(tmp_path / "episode-1.gif") as image:
+        assert image.convert("RGB").getpixel((0, 0)) == (255, 0, 0)

@@ -227,3 +227,18 @@ def test_a_notebook_shows_stored_text_as_text(store):
 # People publish these, so they must be the same in every release.
 FROZEN_SPLIT = [9, 16, 17, 29]
 FROZEN_FINGERPRINT = "cf5a525c2fb809531a35f0e851b0b807"
+
+
+def test_a_random_selection_is_drawn_once(store):
+    expstore.collect("CartPole-v1", store, episodes=40, seed=0)
+    drawn = store.where(pl.int_range(pl.len()).shuffle() < 20)
+    derived = drawn.with_columns(expstore.return_to_go()), *drawn.split([1])
+    for other in (*derived, pickle.loads(pickle.dumps(drawn))):
+        assert other.read("episode")["episode"].tolist() == drawn.read()["episode"].tolist()
+
+
+def test_several_episode_columns_at_once_become_step_columns(store):
+    expstore.collect("CartPole-v1", store, episodes=1, seed=0, tags={"k": 3})
+    total = pl.sum_horizontal(pl.col("^(reward|k)$")).alias("total")
+    batch = store.with_columns(pl.col("k", "episode_return"), total).read()
+    assert [batch[name][0] for name in ("k", "episode_return", "total")] == [3, len(store), 4]
