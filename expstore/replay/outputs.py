@@ -21,6 +21,8 @@ from expstore.schema.nesting import Batch, leaves, name_of, nester
 
 IS_PADDING = Column(("is_padding",), DTYPES["bool"])
 Flat = dict[str, Array]
+# A column's name, shape and dtype, and where in a buffer it starts.
+_View = tuple[str, tuple[int, ...], Any, int]
 
 _FACTS = {
     "ring_index": sources.INDEX,
@@ -28,8 +30,7 @@ _FACTS = {
     IS_PADDING.name: sources.IS_PADDING,
 }
 _ALIGNMENT = 64
-# From about this size the allocator maps fresh pages, whose faults cost more than the copy.
-_REUSED_BYTES = 64 * 2**10
+# A fresh buffer's page faults can cost more than the copy into it.
 _REUSED_BUFFERS = 4
 
 
@@ -60,13 +61,13 @@ class Outputs:
         self._strings = [column.name for column in columns if column.is_string]
         self._zeros = np.zeros(rows.layout.stride, np.uint8)
 
-        self._views: list[tuple[str, tuple[int, ...], Any, int]] = []
+        self._views: list[_View] = []
         self._nbytes = 0
         starts = [self._place(column, shape) for column in columns]
         for column in extra:
             self._place(column, shape[:1])
         check_fits(count, self._nbytes)
-        self._buffers: list[Array] | None = [] if self._nbytes >= _REUSED_BYTES else None
+        self._buffers: list[_Buffer] = []
 
         self._gathered: list[str] = []
         fields, sides = [], dict[str, list[Column]]()
@@ -82,10 +83,8 @@ class Outputs:
     def fill(self, rows: Array, lasts: Array, out: Batch | None = None) -> Flat:
         """The rows with these indices. Their flags and `next_obs` are those of `lasts`."""
         if out is None:
-            fields, buffer, view = self._fields, self._buffer(), np.ndarray
-            flat = {
-                name: view(shape, dtype, buffer, start) for name, shape, dtype, start in self._views
-            }
+            fields, free = self._fields, self._buffer()
+            flat, buffer = free.views(), free.memory
         else:
             flat, fields, buffer = self._checked(out), self._fields.copy(), np.empty(1, np.uint8)
             fields[:, 3] = [flat[name].ctypes.data - buffer.ctypes.data for name in self._gathered]
@@ -104,18 +103,14 @@ class Outputs:
         self._nbytes += size + -size % _ALIGNMENT
         return start
 
-    def _buffer(self) -> Array:
+    def _buffer(self) -> _Buffer:
         """Memory that no earlier batch still refers to."""
-        buffers = self._buffers
-        if buffers is None:
-            return np.empty(self._nbytes, np.uint8)
-        for position in range(len(buffers)):
-            # One reference is the list's and one the argument's. Every view would add its own.
-            if sys.getrefcount(buffers[position]) == 2:
-                return buffers[position]
-        buffers.append(np.empty(self._nbytes, np.uint8))
-        del buffers[:-_REUSED_BUFFERS]
-        return buffers[-1]
+        for buffer in self._buffers:
+            if sys.getrefcount(buffer.memory) == buffer.references:
+                return buffer
+        self._buffers.append(_Buffer(self._views, self._nbytes))
+        del self._buffers[:-_REUSED_BUFFERS]
+        return self._buffers[-1]
 
     def _checked(self, out: Batch) -> Flat:
         given = {name_of(path): a for path, a in leaves(out)} if isinstance(out, Mapping) else {}
@@ -135,6 +130,22 @@ class Outputs:
                     f"out[{name!r}] must be a writable C-contiguous {dtype} array of shape {shape}"
                 )
         return given
+
+
+class _Buffer:
+    """Each view of `memory` adds a reference to it."""
+
+    def __init__(self, views: Sequence[_View], size: int) -> None:
+        self.memory = np.empty(size, np.uint8)
+        self._whole = {
+            name: np.ndarray(shape, dtype, self.memory, start)
+            for name, shape, dtype, start in views
+        }
+        self.references = sys.getrefcount(self.memory)
+
+    def views(self) -> Flat:
+        # Several times quicker than making each from the memory again.
+        return {name: whole[...] for name, whole in self._whole.items()}
 
 
 class _Picture:

@@ -17,6 +17,8 @@ from expstore.schema.successors import same_bits
 
 # Bytes, or an array for strings, or a list of those for a nested space.
 Packed = Any
+# What envs often give for a wider column, such as float32 rewards.
+_NARROWER = {"float64": ["float32"], "int64": ["int32"]}
 
 
 class Packer:
@@ -48,9 +50,14 @@ class Packer:
             np.ndarray,
         )
 
+        narrower = {DTYPES[name] for name in _NARROWER.get(dtype.name, ())}
+
         def pack_array(value: Any) -> Packed:
-            if type(value) is ndarray and value.dtype is dtype and value.shape == shape:
-                return value.tobytes()
+            if type(value) is ndarray and value.shape == shape:
+                if value.dtype is dtype:
+                    return value.tobytes()
+                if value.dtype in narrower:
+                    return value.astype(dtype).tobytes()
             return checked(value)
 
         if self.column.is_string:

@@ -135,7 +135,14 @@ class Block:
     def run_order(self) -> Array | None:
         """The positions that order the rows by (episode, t), or None if they already are."""
         episode = self["episode"]
-        return None if (episode[1:] >= episode[:-1]).all() else np.argsort(episode, kind="stable")
+        return None if (episode[1:] >= episode[:-1]).all() else stable_order(episode)
+
+
+def stable_order(keys: Array) -> Array:
+    if keys.dtype.kind in "iu" and int(keys.max()) - int(low := keys.min()) < 2**16:
+        # NumPy sorts these by radix, several times as fast.
+        keys = (keys - low).astype(np.uint16) if keys.itemsize > 2 else keys
+    return np.argsort(keys, kind="stable")
 
 
 def bytes_held(values: Array) -> int:

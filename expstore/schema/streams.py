@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from itertools import repeat
+from itertools import compress, repeat
 from typing import Any
 
 import numpy as np
 
 from expstore.errors import ArgumentError
+from expstore.schema.block import stable_order
 from expstore.schema.casting import as_value
 from expstore.schema.columns import Array
 
@@ -56,14 +57,14 @@ class Streams:
             if not done[:-1].any():
                 only, start = self.advance(stream, rows, bool(done[-1]))
                 return np.full(rows, only), np.arange(start, start + rows)
-            keys, group, order = [stream], np.zeros(rows, np.int64), np.arange(rows)
+            grouped, order = np.zeros(rows, bool), np.arange(rows)
         else:
-            distinct, group = np.unique(stream, return_inverse=True)
-            order = np.argsort(group, kind="stable")
-            keys, group, done = distinct.tolist(), group[order], done[order]
+            order = stable_order(stream)
+            grouped, done = stream[order], done[order]
 
         # From here on rows are grouped by stream, and a run is one episode's rows.
-        opens_stream = np.append(True, group[1:] != group[:-1])
+        opens_stream = np.append(True, grouped[1:] != grouped[:-1])
+        keys = grouped[opens_stream].tolist() if isinstance(stream, np.ndarray) else [stream]
         opens_run = opens_stream | np.append(False, done[:-1])
         run, run_starts = np.cumsum(opens_run) - 1, np.flatnonzero(opens_run)
         runs = np.tile(_NO_EPISODE, (len(run_starts), 1))
@@ -72,10 +73,11 @@ class Streams:
         runs[new[np.argsort(order[run_starts[new]])], 0] = self._new_ids(len(new))
         episode, t = runs[run, 0], np.arange(rows) + (runs[:, 1] - run_starts)[run]
 
-        left_open = np.append(opens_stream[1:], True) & ~done
+        is_last = np.append(opens_stream[1:], True)
+        left_open = is_last & ~done
         self.open.update(
             zip(
-                map(keys.__getitem__, group[left_open].tolist()),
+                compress(keys, (~done[is_last]).tolist()),
                 zip(episode[left_open].tolist(), (t[left_open] + 1).tolist(), strict=True),
                 strict=True,
             )

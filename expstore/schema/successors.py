@@ -83,5 +83,11 @@ def same_bits(left: Array, right: Array) -> Array:
     if left.dtype.kind != "T":
         word = np.gcd(left.shape[1] * left.itemsize, 8)
         left, right = left.view(f"u{word}"), right.view(f"u{word}")
-    equal: Array = (left == right).all(axis=1)
+    # Reducing short rows one by one is slow, and few elements differ as a rule.
+    differs = left != right
+    if differs.shape[1] > 256 or np.count_nonzero(differs) > differs.size // 8:
+        equal: Array = ~differs.any(axis=1)
+        return equal
+    equal = np.ones(len(differs), bool)
+    equal[np.flatnonzero(differs) // differs.shape[1]] = False
     return equal

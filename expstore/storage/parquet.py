@@ -89,6 +89,8 @@ def _settings(columns: Sequence[Column]) -> dict[str, Any]:
         "use_dictionary": False,
         "write_statistics": ["episode"],
         "write_page_checksum": True,
+        # Pages end only between batches. Numbers go quicker in large ones, and pixels are large.
+        "write_batch_size": 1024 if any(c.is_binary or c.is_string for c in columns) else 2**16,
     }
 
 

@@ -20,6 +20,8 @@ from expstore.writer.rotation import Rotation
 
 # At most two chunks are held, and the one being encoded is copied twice: 256 MiB in all.
 _CHUNK_BYTES = 64 * 2**20
+# Enough for a good row group. Starting on it early leaves less for a flush to wait for.
+_CHUNK_ROWS = 2**18
 _BYTES_PER_ARRAY = 200
 
 
@@ -71,9 +73,13 @@ class Appender:
         if self.is_closed:
             self.check()
         self._chunk.blocks.append(block)
-        self._chunk.nbytes += block.nbytes + _BYTES_PER_ARRAY * len(block.values)
+        size = block.nbytes + _BYTES_PER_ARRAY * len(block.values)
+        self._chunk.nbytes += size
+        self._chunk.rows += block.rows
         self._rows += block.rows
-        if self._rows >= self.options.max_rows or self._chunk.nbytes >= self.chunk_bytes:
+        # A large block makes a good row group as it is, and joining it to others is a copy.
+        is_full = max(self._chunk.nbytes, 3 * size) >= self.chunk_bytes
+        if is_full or self._chunk.rows >= _CHUNK_ROWS or self._rows >= self.options.max_rows:
             self._submit(rotate=False)
 
     def leave_unfinished(self, episodes: Iterable[int]) -> None:

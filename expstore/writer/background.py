@@ -24,6 +24,7 @@ class Chunk:
     schema: Schema
     blocks: list[Block] = field(default_factory=list)
     unfinished: list[int] = field(default_factory=list)
+    rows: int = 0
     nbytes: int = 0
     rotate: bool = False
 

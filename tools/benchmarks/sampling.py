@@ -28,7 +28,7 @@ def _against_peers(data: Transitions, title: str) -> None:
         }
         for size in (256, 4096):
             contenders = {name: partial(buffer.sample, size) for name, buffer in buffers.items()}
-            times = alternate(contenders, rounds=15, calls=256_000 // size)
+            times = alternate(contenders, rounds=11, calls=1_024_000 // size)
             report_times(f"A batch of {size} from {title}", times, against="expstore")
 
 

@@ -2,8 +2,16 @@
 
 import numpy as np
 
-from expstore.replay.kernels.links import FIRST_FINAL, NO_SUCCESSOR, RING, final_at, row_at
-from expstore.replay.kernels.machine import address_of, kernel, load32, move, prefetch_span
+from expstore.replay.kernels.links import FIRST_FINAL, NO_SUCCESSOR, final_at, geometry, row_at
+from expstore.replay.kernels.machine import (
+    address_of,
+    copy,
+    helper,
+    kernel,
+    load32,
+    load64,
+    prefetch_span,
+)
 from expstore.schema.columns import Array
 
 # Where an output's bytes come from: the row, the last row of its n steps, that one's successor,
@@ -13,7 +21,7 @@ INDEX, HAS_NEXT, IS_PADDING = 0, 8, 16
 PADDING = -1
 
 # Enough rows to keep memory busy while we wait for the first, and few enough to stay in cache.
-_TILE = 32
+_TILE = 64
 _PREFETCHED_BYTES = 512
 
 
@@ -25,20 +33,22 @@ def gather(
 
     A field is (source, offset in the source, size, offset of its output from `out`).
     """
-    ring = header.view(RING)[0]
+    ring = geometry(header)
     row_bytes = min(ring.stride, _PREFETCHED_BYTES)
     obs_bytes = min(ring.final_stride, _PREFETCHED_BYTES)
     sources, facts = np.empty((4, _TILE), np.int64), np.empty((_TILE, 3), np.int64)
+    for n in range(_TILE):
+        sources[FROM_FACTS, n] = address_of(facts) + n * 24
+    per_field = _TILE // max(len(fields), 1) + 1
 
     fetched = min(_TILE, len(rows))
     for n in range(fetched):
         prefetch_span(row_at(ring, rows[n]), row_bytes)
 
     for done in range(0, len(rows), _TILE):
-        tile = min(_TILE, len(rows) - done)
-        for n in range(tile):
-            index, last_index = rows[done + n], lasts[done + n]
-            sources[FROM_FACTS, n] = address_of(facts) + n * 24
+        tile_rows, tile_lasts = rows[done : done + _TILE], lasts[done : done + _TILE]
+        for n in range(len(tile_rows)):
+            index, last_index = tile_rows[n], tile_lasts[n]
             facts[n, 0], facts[n, 1], facts[n, 2] = max(index, 0), 0, index == PADDING
             if index == PADDING:
                 row = last = following = address_of(zeros)
@@ -54,12 +64,47 @@ def gather(
             sources[FROM_ROW, n], sources[FROM_LAST, n] = row, last
             sources[FROM_NEXT, n] = following
 
+        horizon = min(done + 3 * _TILE, len(rows))
         for field in range(len(fields)):
-            # The next tile is fetched a little at a time, so that copying hides the wait.
-            while fetched < min(done + _TILE + _TILE * (field + 1) // len(fields), len(rows)):
-                prefetch_span(row_at(ring, rows[fetched]), row_bytes)
+            # The next two tiles are fetched a little at a time, so that copying hides the wait.
+            for index in rows[fetched : min(fetched + per_field, horizon)]:
+                prefetch_span(row_at(ring, index), row_bytes)
                 fetched += 1
             source, offset, size = fields[field, 0], fields[field, 1], fields[field, 2]
             target = address_of(out) + fields[field, 3] + done * size
-            for n in range(tile):
-                move(target + n * size, sources[source, n] + offset, size)
+            table = address_of(sources) + source * _TILE * 8
+            _move_all(target, table, offset, size, len(tile_rows))
+
+
+@helper
+def _move_all(target: int, sources: int, offset: int, size: int, count: int) -> None:
+    """Pack `size` bytes from `offset` past each address in a table.
+
+    As `move` would, but choosing the way only once.
+    """
+    if size == 8:
+        _move_ends(target, sources, offset, 8, count, 8)
+    elif size == 1:
+        _move_ends(target, sources, offset, 1, count, 1)
+    elif size == 4:
+        _move_ends(target, sources, offset, 4, count, 4)
+    elif 8 < size < 16:
+        _move_ends(target, sources, offset, size, count, 8)
+    elif 16 <= size <= 32:
+        _move_ends(target, sources, offset, size, count, 16)
+    elif 32 < size <= 64:
+        _move_ends(target, sources, offset, size, count, 32)
+    elif 64 < size <= 96:
+        _move_ends(target, sources, offset, size, count, 48)
+    else:
+        for n in range(count):
+            copy(target + n * size, load64(sources + 8 * n) + offset, size)
+
+
+@helper
+def _move_ends(target: int, sources: int, offset: int, size: int, count: int, end: int) -> None:
+    for n in range(count):
+        source, place = load64(sources + 8 * n) + offset, target + n * size
+        copy(place, source, end)
+        if size > end:
+            copy(place + size - end, source + size - end, end)

@@ -6,7 +6,7 @@ row. An observation that no following row holds goes to a table of finals, whose
 like the start of a step's.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -22,6 +22,7 @@ from expstore.replay.kernels.machine import (
     record,
     store32,
 )
+from expstore.schema.columns import Array
 
 LINK_BYTES = 8
 BACK = 4
@@ -50,6 +51,25 @@ RING = record(
     "finals_free",
     "free_final",  # The head of a list that runs through the free finals' own links.
 )
+
+
+class Geometry(NamedTuple):
+    """What locates rows. Unlike the header, it need not be read again after each store."""
+
+    steps: int
+    stride: int
+    finals: int
+    final_stride: int
+    lap: int
+    capacity: int
+
+
+@helper
+def geometry(header: Array) -> Geometry:
+    ring = header.view(RING)[0]
+    return Geometry(
+        ring.steps, ring.stride, ring.finals, ring.final_stride, ring.lap, ring.capacity
+    )
 
 
 @helper

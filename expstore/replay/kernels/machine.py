@@ -178,4 +178,4 @@ def uniform(random: Array) -> float:
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     bits ^= bits >> np.uint64(31)
-    return float((bits >> np.uint64(11)) * 2.0**-53)
+    return float(np.int64(bits >> np.uint64(11)) * 2.0**-53)
