@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import date, datetime
 from typing import Any, NamedTuple
 
@@ -109,6 +110,16 @@ def _regular(cells: list[Any], kinds: set[type]) -> Array | list[Any]:
         return as_value("", cells).array
     except ValueError:
         return cells
+
+
+def as_floats(cells: Any) -> Any:
+    """An array in place of a list of equally long lists of floats. Anything else stays."""
+    first = cells[0] if type(cells) is list and cells else None
+    if type(first) is list and first and type(first[0]) is float:
+        with suppress(pa.ArrowException, OverflowError):
+            values = _dense(pa.array(cells))
+            return cells if values is None else values
+    return cells
 
 
 def _of_arrow(path: Path, cells: Any) -> Iterator[Leaf]:

@@ -19,8 +19,15 @@ import numpy as np
 from expstore.schema.columns import Array, DType
 
 _PLAIN_DTYPE = re.compile(r"[<>|=]?([biuf][1248]|[SU][0-9]+|O[48]?)")
-# The only opcodes whose argument makes the unpickler allocate more than the pickle holds.
-_MEMO_OPCODES = ("PUT", "LONG_BINPUT")
+# The bytes of each opcode's argument, or a negative code for one whose size varies.
+_ARGUMENTS = {ord(opcode.code): opcode.arg.n if opcode.arg else 0 for opcode in pickletools.opcodes}
+_LENGTH_BYTES = {
+    pickletools.TAKEN_FROM_ARGUMENT1: 1,
+    pickletools.TAKEN_FROM_ARGUMENT4: 4,
+    pickletools.TAKEN_FROM_ARGUMENT4U: 4,
+    pickletools.TAKEN_FROM_ARGUMENT8U: 8,
+}
+_STOP, _PUT, _LONG_BINPUT = pickle.STOP + pickle.PUT + pickle.LONG_BINPUT
 
 
 def plain_dtype(code: str | bytes) -> DType:
@@ -99,11 +106,36 @@ class _Unpickler(pickle.Unpickler):
         return _ADMITTED[f"{home}.{name}"]
 
 
+def _check_memo(data: bytes) -> None:
+    """A place in the memo is the only way to make the unpickler allocate more than it is given.
+
+    `pickletools.genops` would find them too, but copies every array on its way.
+    """
+    at = 0
+    while at < len(data) and (code := data[at]) in _ARGUMENTS:
+        if code == _STOP:
+            return
+        start, size, place = at + 1, _ARGUMENTS[code], 0
+        if size >= 0:
+            at = start + size
+        elif width := _LENGTH_BYTES.get(size):
+            at = start + width + int.from_bytes(data[start : start + width], "little")
+        else:
+            at = data.find(b"\n", start) + 1 or len(data)
+            if code in pickle.GLOBAL + pickle.INST:
+                at = data.find(b"\n", at) + 1 or len(data)
+        if code == _LONG_BINPUT:
+            place = int.from_bytes(data[start:at], "little")
+        elif code == _PUT:
+            place = int(data[start:at])
+        if place > len(data):
+            break
+    raise ValueError("its pickle is damaged")
+
+
 def load(data: bytes) -> Any:
     """Raises `ValueError`, naming anything that is not admitted."""
-    for opcode, argument, _ in pickletools.genops(data):
-        if opcode.name in _MEMO_OPCODES and argument > len(data):  # type: ignore[operator]
-            raise ValueError("its pickle is damaged")
+    _check_memo(data)
     try:
         return _Unpickler(io.BytesIO(data), encoding="latin1").load()
     except pickle.UnpicklingError as error:

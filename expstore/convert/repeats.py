@@ -11,7 +11,6 @@ import numpy as np
 from expstore.schema.columns import Array
 
 _REMEMBERED_ROWS = 2**18
-_PIECE_WORDS = 2**17
 
 
 def row_hashes(arrays: Iterable[Array], rows: int) -> Array:
@@ -21,12 +20,18 @@ def row_hashes(arrays: Iterable[Array], rows: int) -> Array:
         if array.dtype.kind == "T":
             array = np.array([hash(tuple(row)) for row in array.reshape(rows, -1).tolist()])
         flat = np.ascontiguousarray(array).reshape(rows, -1)
-        words = flat.view(f"u{np.gcd(flat.shape[1] * flat.itemsize, 4)}")
-        factors, step = _factors(words.shape[1] + 1), max(1, _PIECE_WORDS // words.shape[1])
-        total *= factors[-1]
-        for start in range(0, rows, step):
-            total[start : start + step] += words[start : start + step] @ factors[:-1]
+        for words in _as_words(flat.view(np.uint8)):
+            factors = _factors(words.shape[1] + 1)
+            total = total * factors[-1] + np.einsum("ij,j->i", words, factors[:-1])
     return total
+
+
+def _as_words(data: Array) -> list[Array]:
+    """Every byte is in the low half of some word, since a product loses the high half's bits."""
+    width = data.shape[1]
+    if width % 8 or width < 1024:
+        return [data.view(f"u{np.gcd(width, 4)}")]
+    return [data.view("<u8"), data[:, 4:-4].view("<u8"), data[:, -4:].view("<u4")]
 
 
 @cache

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from expstore.convert import chunks
-from expstore.convert.cells import leaves
+from expstore.convert.cells import as_floats, leaves
 from expstore.convert.chunks import CHUNK_BYTES, CHUNK_ROWS, Chunk, as_list
 from expstore.convert.destination import Destination
 from expstore.convert.names import POLICY
@@ -141,7 +141,8 @@ class _Intake:
             batch[POLICY] = [policy] * rows
         if self._batches and batch.keys() != self._batches[0].keys():
             self.flush()
-        self._batches.append(batch)
+        # Held as lists, they would keep the garbage collector busy.
+        self._batches.append({name: as_floats(cells) for name, cells in batch.items()})
         self._rows += rows
         self._bytes += _size(batch.get("obs"))
         if self._rows >= CHUNK_ROWS or self._bytes >= CHUNK_BYTES // 2:

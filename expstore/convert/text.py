@@ -33,6 +33,7 @@ def lines(file: File) -> Generator[str]:
 
 def records(file: File, skip: Skip) -> Generator[tuple[int, int, Any]]:
     """The line, size and value of each of JSON Lines, of an array's items, or of one document."""
+    loads = _quickest_loads()
     with closing(lines(file)) as source:
         numbered = ((n, line) for n, line in enumerate(source, start=1) if not line.isspace())
         first = next(numbered, (1, ""))
@@ -44,13 +45,29 @@ def records(file: File, skip: Skip) -> Generator[tuple[int, int, Any]]:
                 return
         for number, line in chain([first], numbered):
             try:
-                value = json.loads(line)
+                value = loads(line)
                 if not isinstance(value, dict):
                     raise json.JSONDecodeError("Expecting an object", line, 0)
             except json.JSONDecodeError as error:
                 skip(f"{file.location}, line {number}", f"it is not valid JSON ({error.msg})")
             else:
                 yield number, len(line), value
+
+
+def _quickest_loads() -> Callable[[str], Any]:
+    """msgspec, from the `convert` extra, reads numbers several times as fast, and as exactly."""
+    try:
+        import msgspec
+    except ModuleNotFoundError:
+        return json.loads
+
+    def loads(line: str) -> Any:
+        try:
+            return msgspec.json.decode(line)
+        except (msgspec.DecodeError, UnicodeError):
+            return json.loads(line)  # It takes a bare NaN, and words the errors.
+
+    return loads
 
 
 def _may_open_a_document(line: str) -> bool:

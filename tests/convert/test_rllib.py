@@ -8,6 +8,7 @@ import pytest
 
 import expstore
 from expstore.convert import rllib
+from expstore.convert.repeats import row_hashes
 from expstore.errors import SchemaError, SourceError
 from tests.support.sources import episode_rows, imported, pack, rllib_batch, says, write_lines
 
@@ -178,3 +179,9 @@ def test_batches_in_parquet_with_a_policy_missing_from_some(tmp_path):
     pq.write_table(pa.Table.from_pylist(records), tmp_path / "x")
     store, _ = imported(tmp_path / "x")
     assert store.where(pl.col("policy") == "b").read()["obs"].tolist() == [[1, 0], [1, 1]]
+
+
+def test_rows_that_differ_only_in_high_bits_are_not_taken_for_repeats():
+    rows = np.zeros((256, 1024), np.uint8)
+    rows[np.arange(1, 256), np.arange(1, 256) * 4 - 1] = rows[1:, -1] = 128
+    assert len(set(row_hashes([rows], len(rows)).tolist())) == len(rows)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 import warnings
 
 import numpy as np
@@ -306,3 +307,17 @@ def test_evaluations_that_were_rewritten_replace_and_others_get_a_new_name(store
     assert evals["name"].to_list() == ["logs"] * 4 + ["logs-2"] * 2
     means = store.metrics().filter(name="episode_return_mean").collect()
     assert means.select("run", "value").rows() == [("logs", 1.5), ("logs", 3.5), ("logs-2", 5.5)]
+
+
+@pytest.mark.parametrize("has_msgspec", [True, False])
+def test_json_numbers_are_exact_with_either_parser(tmp_path, store, monkeypatch, has_msgspec):
+    if not has_msgspec:
+        monkeypatch.setitem(sys.modules, "msgspec", None)
+    numbers = np.random.default_rng(0).integers(2**64, size=2000, dtype=np.uint64).view(float)
+    numbers = np.append(numbers[np.isfinite(numbers)], [np.nan, -np.inf, -0.0, 5e-324])
+    lines = (json.dumps({"obs": number, "seen": 2**63 - 1}) for number in numbers.tolist())
+    (tmp_path / "steps.jsonl").write_text("\n".join(lines))
+    expstore.import_data(tmp_path / "steps.jsonl", store)
+    batch = store.read()
+    assert batch["obs"].tobytes() == numbers.tobytes()
+    assert set(batch["seen"]) == {2**63 - 1}

@@ -314,3 +314,13 @@ def test_a_datasets_ring_takes_online_steps_beside_its_own(store, memory_place):
     assert (ring.save_latest(store), ring.refresh(), len(store)) == (2, 0, 8)
     with pytest.raises(SchemaError, match="no column 'next_obs'"):
         store.ring(columns=["obs", "action", "reward"]).add(steps(1))
+
+
+def test_fields_of_every_width_come_back():
+    random = np.random.default_rng(0)
+    batch = {f"w{n}": random.integers(256, size=(150, n), dtype=np.uint8) for n in range(1, 131)}
+    ring = expstore.RingBuffer(150)
+    ring.add(batch)
+    drawn = ring.sample(200)
+    for name, values in batch.items():
+        np.testing.assert_array_equal(drawn[name], values[drawn["ring_index"]], name)

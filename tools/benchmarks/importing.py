@@ -1,5 +1,6 @@
 """Importing RLlib's JSON, commit included, against RLlib only reading it."""
 
+import logging
 import os
 
 from ray.rllib.offline import JsonReader
@@ -11,6 +12,7 @@ from benchmarks.writing import to_rllib
 
 
 def run(scale: float) -> None:
+    logging.getLogger("ray.rllib").setLevel(logging.ERROR)
     steps = int(1_000_000 * scale)
     for id in ("HalfCheetah-v5", "Walker2d-v5"):
         _compare(id, mujoco(id, steps), steps // 5)
