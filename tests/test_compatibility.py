@@ -179,3 +179,14 @@ def test_unknown_keys_are_ignored_and_kept(memory_place, monkeypatch):
     assert any(
         b'"novel":"kept"' in memory_place.read(path) for path in memory_place.paths("_checkpoints")
     )
+
+
+def test_imports_into_format_1_are_read_whole_and_remembered(tmp_path):
+    store = expstore.open(shutil.copytree(FROZEN / "format-1-imports", tmp_path / "store"), "a")
+    store.verify()
+    assert store.read()["obs"].tolist() == [[0.5, 1], [1.5, 2]]
+    assert store.episodes().select("outcome", "source_episode").collect().rows() == [("done", 7)]
+    assert store.metrics().select("name", "step", "value").collect().rows() == [("loss", 3, 0.25)]
+    assert store.fingerprint() == "f06c295493f9d4647f03f672f8faa290"
+    (tmp_path / "again.csv").write_text("name,step,value\nloss,3,0.25\n")
+    assert expstore.import_data(tmp_path / "again.csv", store).metrics == 0

@@ -85,11 +85,13 @@ def test_entries_and_checkpoints_match_their_schemas_and_their_files(root):
             assert (len(data), hashlib.sha256(data).hexdigest()) == (file["bytes"], file["sha256"])
 
 
-def test_the_entries_of_upkeep_match_their_schema(store):
+def test_the_entries_of_upkeep_match_their_schema(store, tmp_path):
     with store.writer(max_rows=1) as writer:
         for _ in range(4):
             writer.write_episode(steps(1))
     store.add_evals([{"episode_return": 1}], name="a")
+    (tmp_path / "metrics.csv").write_text("name,value\nloss,1\n")
+    expstore.import_data(tmp_path / "metrics.csv", store)
     store.snapshot("before")
     store.drop_snapshot("before")
     store.delete(pl.col("episode") == 0)

@@ -139,14 +139,27 @@ def _with_vectors(columns: dict[str, Any]) -> dict[str, Any]:
         frame = pl.DataFrame([pl.Series(name, columns[name], strict=False) for name in members])
         if all(dtype.is_numeric() or dtype in (pl.Boolean, pl.Null) for dtype in frame.dtypes):
             is_empty = frame.select(pl.all_horizontal(pl.all().is_null())).to_series()
-            if frame.filter(~is_empty).null_count().sum_horizontal().item():
-                # An empty cell is how spreadsheets and pandas save NaN.
-                frame = frame.cast(pl.Float64).fill_null(float("nan"))
+            frame = _in_one_dtype(frame, frame.filter(~is_empty).null_count().row(0))
             columns = {name: cells for name, cells in columns.items() if name not in members}
             if not is_empty.all():
                 vector = pl.when(~is_empty).then(pl.concat_arr(pl.all()))
                 columns[base] = frame.select(vector).to_series().to_arrow()
     return columns
+
+
+def _in_one_dtype(frame: pl.DataFrame, holes: tuple[int, ...]) -> pl.DataFrame:
+    if len(set(frame.dtypes)) == 1 and not any(holes):
+        return frame
+    if not (any(holes) or any(dtype.is_float() for dtype in frame.dtypes)):
+        return frame.cast(pl.Int64)
+    for cells in frame:
+        if cells.dtype.is_integer() and (cells.cast(pl.Int128).abs() > 2**53).any():
+            raise ValueError(
+                f"column {cells.name!r} has integers that its vector of floats would round; "
+                "give it another name with --map"
+            )
+    # An empty cell is how spreadsheets and pandas save NaN.
+    return frame.cast(pl.Float64).fill_null(float("nan"))
 
 
 def rows_of(columns: Mapping[str, Any]) -> Iterator[Row]:

@@ -321,3 +321,19 @@ def test_json_numbers_are_exact_with_either_parser(tmp_path, store, monkeypatch,
     batch = store.read()
     assert batch["obs"].tobytes() == numbers.tobytes()
     assert set(batch["seen"]) == {2**63 - 1}
+
+
+@pytest.mark.parametrize(
+    ("cells", "vector"),
+    [("0.5,1", [0.5, 1.0]), ("1,0.5", [1.0, 0.5]), ("true,2", [1, 2]), ("false,0.5", [0.0, 0.5])],
+)
+def test_a_vectors_columns_may_differ_in_type(tmp_path, store, cells, vector):
+    (tmp_path / "a.csv").write_text(f"obs_0,obs_1,done\n{cells},true\n")
+    expstore.import_data(tmp_path / "a.csv", store)
+    assert repr(store.read()["obs"].tolist()) == repr([vector])
+
+
+def test_a_vector_does_not_round_its_integers(tmp_path, store):
+    (tmp_path / "a.csv").write_text(f"obs_0,obs_1,done\n0.5,{2**53 + 1},true\n")
+    with pytest.raises(SourceError, match=r"'obs_1' has integers .* would round"):
+        expstore.import_data(tmp_path / "a.csv", store)

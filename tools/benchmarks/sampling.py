@@ -15,6 +15,7 @@ def run(scale: float) -> None:
     for id in ("HalfCheetah-v5", "Walker2d-v5"):
         _against_peers(mujoco(id, steps), f"{steps:,} {id} steps")
     _at_ten_times_the_size(mujoco("HalfCheetah-v5", steps))
+    _without_waiting_for_memory(mujoco("HalfCheetah-v5", steps))
 
 
 def _against_peers(data: Transitions, title: str) -> None:
@@ -41,3 +42,13 @@ def _at_ten_times_the_size(data: Transitions) -> None:
         contenders[f"{len(ring):,} steps"] = partial(ring.sample, 256)
     times = alternate(contenders, rounds=15, calls=2000)
     report_times("A batch of 256 HalfCheetah-v5 steps", times, against=next(iter(times)))
+
+
+def _without_waiting_for_memory(data: Transitions) -> None:
+    contenders = {}
+    for steps in (len(data["obs"]), 2000):
+        ring = expstore.RingBuffer(steps, seed=0)
+        ring.add(data)
+        contenders[f"{steps:,} steps"] = partial(ring.sample, 4096)
+    times = alternate(contenders, rounds=11, calls=250)
+    report_times("A batch of 4096 HalfCheetah-v5 steps", times, against=next(iter(times)))

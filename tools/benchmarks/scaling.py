@@ -65,5 +65,6 @@ def _report(path: str, episodes: int) -> None:
         f"{store.info()['episodes']:,}",
         f"{time.perf_counter() - started:.1f}",
         f"{size // 1024:,}",
+        f"{store._state.episodes.nbytes / store.info()['episodes']:.0f}",
     )
-    report("A report", ("episodes", "s", "KiB"), [cells])
+    report("A report", ("episodes", "s", "KiB", "bytes of memory for each"), [cells])

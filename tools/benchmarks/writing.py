@@ -27,26 +27,25 @@ _RLLIB_NAMES = ("obs", "actions", "rewards", "new_obs", "terminateds", "truncate
 
 def run(scale: float) -> None:
     steps = int(1_000_000 * scale)
+    quick = {"write_table": to_parquet, "JsonWriter": to_rllib}
     for id in ("HalfCheetah-v5", "Walker2d-v5"):
         data = mujoco(id, steps)
-        _compare(f"{steps:,} {id} steps", data, {"write_table": to_parquet}, rounds=7)
+        _compare(f"{steps:,} {id} steps", data, quick, rounds=9)
         _first_batch(f"{steps:,} {id} steps", data)
-        # Some of the peers take minutes for them all.
+        # The other peers take minutes for them all.
         tenth = {name: values[: steps // 10] for name, values in data.items()}
         _compare(
             f"{steps // 10:,} {id} steps", tenth, _peers("arrow" if "Cheetah" in id else ""), 3
         )
     pixels = {name: v[: steps // 200] for name, v in atari("MsPacman", steps // 50).items()}
-    _compare(
-        f"{steps // 200:,} MsPacman steps", pixels, {"write_table": to_parquet} | _peers("arrow"), 3
-    )
+    _compare(f"{steps // 200:,} MsPacman steps", pixels, quick | _peers("arrow"), 7)
 
 
 def _peers(other_storage: str) -> dict[str, Write]:
     """Minari's Arrow storage slows down with each episode, so it is only for long ones."""
     storages = filter(None, ("hdf5", other_storage))
     peers: dict[str, Write] = {f"Minari, {s}": partial(to_minari, storage=s) for s in storages}
-    return peers | {"JsonWriter": to_rllib, "h5py with gzip": _to_hdf5}
+    return peers | {"h5py with gzip": _to_hdf5}
 
 
 def _compare(title: str, data: Transitions, peers: dict[str, Write], rounds: int) -> None:
@@ -56,8 +55,10 @@ def _compare(title: str, data: Transitions, peers: dict[str, Write], rounds: int
     with scratch() as folder:
         writers = {"expstore": to_store, **peers}
         times = alternate({n: partial(in_new_folder, w) for n, w in writers.items()}, rounds=rounds)
-        check_same(expstore.open(f"{folder}/0").read(), data)
-    report_times(f"Writing {title}", times, against="expstore", unit="ms")
+        store = expstore.open(f"{folder}/0")
+        check_same(store.read(), data)
+        size = store.info()["bytes"] / len(store)
+    report_times(f"Writing {title}, to {size:.0f} bytes each", times, against="expstore", unit="ms")
 
 
 def _first_batch(title: str, data: Transitions) -> None:

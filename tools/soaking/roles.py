@@ -139,7 +139,7 @@ def _until_over(target: Target) -> Iterator[bool]:
 
 def _slow_down(delay: float) -> None:
     """Each of a folder's operations is one request, and passes through this method."""
-    translated = Folder._translated
+    translated = Folder.translated
 
     @contextmanager
     def delayed(*arguments: Any) -> Iterator[None]:
@@ -149,4 +149,4 @@ def _slow_down(delay: float) -> None:
         time.sleep(delay / 2)
 
     if delay:
-        Folder._translated = delayed
+        Folder.translated = delayed
