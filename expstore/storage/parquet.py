@@ -39,7 +39,8 @@ class ParquetEncoder:
             {column.name: arrow_type(column, sparse=column.name in sparse) for column in columns},
             metadata=described(columns),
         )
-        self._sink = pa.BufferOutputStream()
+        # Arrow's own pool would hold on to each size that this has outgrown.
+        self._sink = pa.BufferOutputStream(pa.system_memory_pool())
         self._writer = pq.ParquetWriter(self._sink, self._schema, **_settings(columns))
 
     @property

@@ -28,6 +28,6 @@ def _compare(name: str, whole: Transitions, steps: int) -> None:
             "expstore": lambda: expstore.import_data(source, f"{folder}/{len(os.listdir(folder))}"),
             "JsonReader": lambda: sum(batch.count for batch in JsonReader(source).read_all_files()),
         }
-        times = alternate(contenders, rounds=5)
+        times = alternate(contenders, rounds=9)
         check_same(expstore.open(f"{folder}/1").read(), {c: data[c] for c in ("obs", "next_obs")})
     report_times(f"{steps:,} {name} steps of RLlib JSON", times, against="JsonReader", unit="ms")

@@ -30,7 +30,8 @@ def run(scale: float) -> None:
         # With the allocator as users have it, which gives large blocks back.
         plain = {name: value for name, value in os.environ.items() if "MALLOC" not in name}
         commands = {
-            n: [sys.executable, "-c", _PEAK, f"{folder}/{n}", str(steps), str(n)] for n in (1, 10)
+            n: [sys.executable, "-c", _PEAK, f"{folder}/{n}", str(steps), str(n)]
+            for n in (1, 10, 30)
         }
         peaks = {n: int(subprocess.check_output(c, env=plain)) // 1024 for n, c in commands.items()}
         rows = [(f"{n * steps:,} steps", f"{peak:,}") for n, peak in peaks.items()]

@@ -21,7 +21,7 @@ INDEX, HAS_NEXT, IS_PADDING = 0, 8, 16
 PADDING = -1
 
 # Enough rows to keep memory busy while we wait for the first, and few enough to stay in cache.
-_TILE = 64
+_TILE = 32
 _PREFETCHED_BYTES = 512
 
 

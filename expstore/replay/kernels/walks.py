@@ -23,7 +23,7 @@ from expstore.replay.kernels.machine import (
 from expstore.schema.columns import Array
 
 _ROWS_AHEAD = 8
-_FETCHED_EARLY = 64
+_FETCHED_EARLY = 32
 
 
 @helper
