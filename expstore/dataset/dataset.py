@@ -100,10 +100,11 @@ class Dataset:
 
         One that draws at random is drawn once. Raises `QueryError` if it cannot be evaluated.
         """
-        from expstore.dataset import tables
+        from expstore.dataset import expressions, tables
 
         keep, (episodes, _) = tables.Where(expr), self._resolved()
-        if not np.array_equal(rows := keep(episodes), keep(episodes)):
+        rows = keep(episodes)
+        if expressions.shuffles(expr) or not np.array_equal(rows, keep(episodes)):
             # It draws at random, and a worker or a refresh must not draw again.
             return self._narrowed(Keep(episodes["episode"].to_numpy()[rows]))
         return self._narrowed(keep)
@@ -112,8 +113,8 @@ class Dataset:
         """The finished episodes, with more step columns or other values in those they have.
 
         Each expression is evaluated over one episode's steps at a time, in `t` order, and can use
-        the columns of `episodes()` too. That happens when the column is first read, and nothing is
-        stored. `episodes()` keeps the stored returns. Raises `QueryError` for an expression that
+        the columns of `episodes()` by name. That happens when the column is first read, and nothing
+        is stored. `episodes()` keeps the stored returns. Raises `QueryError` for an expression that
         cannot be evaluated, and `SchemaError` for one that would replace `obs` or a flag.
         """
         from expstore.dataset.derived import layer_of

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from expstore.arguments import fraction
 from expstore.dataset import scratch
+from expstore.dataset.expressions import columns_named
 from expstore.dataset.selection import Selection
 from expstore.dataset.tables import episodes_frame, query_errors, to_frame
 from expstore.dataset.transitions import whole_episodes
@@ -56,7 +57,6 @@ class Derivation:
         self, layers: Sequence[Sequence[pl.Expr]], stored: Schema, episodes: pa.Table
     ) -> None:
         exprs = [expr for layer in layers for expr in layer]
-        self._layers = [[expr.over("episode") for expr in layer] for layer in layers]
         used = {"episode", "t", *(name for expr in exprs for name in expr.meta.root_names())}
         # Selectors and patterns do not say which columns they will take.
         takes_any = any(expr.meta.has_multiple_outputs() for expr in exprs)
@@ -67,16 +67,18 @@ class Derivation:
         ]
         table = episodes_frame(episodes).collect()
         self._ids = table["episode"].to_numpy()
-        wanted = [n for n in table.columns if (n in used or takes_any) and n not in stored]
-        self._episodes = pl.DataFrame([table[name] for name in wanted])
 
+        self._layers: list[list[_Term]] = []
         self.columns: dict[str, Column] = {}
+        types = to_frame(Block(0, {"episode": self._ids[:0]}), self._inputs).schema
         with query_errors():
-            frame = self._frame(Block(0, {"episode": self._ids[:0]})).lazy()
-            for layer in self._layers:
-                for name, dtype in frame.select(layer).collect_schema().items():
-                    self.columns[name] = _column(name, dtype, stored)
-                frame = frame.with_columns(layer)
+            for layer in layers:
+                facts = table.drop(*stored, *types, strict=False)
+                terms = [_Term(expr, facts, types) for expr in layer]
+                made = [pl.Series(n, dtype=t) for term in terms for n, t in term.types.items()]
+                types = pl.DataFrame(schema=types).with_columns(made).schema
+                self.columns |= {s.name: _column(s.name, s.dtype, stored) for s in made}
+                self._layers.append(terms)
         kept = Schema(column for name, column in stored.items() if name not in self.columns)
         self.schema = kept.extended(self.columns.values())
 
@@ -87,21 +89,29 @@ class Derivation:
             for name, c in self.columns.items()
         }
         for block in whole_episodes(selection, self._inputs):
-            places, frame = selection.places(block), self._frame(block)
+            places, frame = selection.places(block), to_frame(block, self._inputs)
+            owners = np.searchsorted(self._ids, block["episode"])
             with query_errors():
                 for layer in self._layers:
-                    frame = frame.with_columns(layer)
+                    frame = frame.with_columns(s for term in layer for s in term(frame, owners))
             for name, (values, present) in found.items():
                 at = places[frame[name].is_not_null().to_numpy()]
                 if len(at):
                     values[at], present[at] = _values(frame[name].drop_nulls()), True
         return found
 
-    def _frame(self, block: Block) -> pl.DataFrame:
-        steps = to_frame(block, self._inputs)
-        if not self._episodes.width:
-            return steps
-        return steps.hstack(self._episodes[np.searchsorted(self._ids, block["episode"])])
+
+class _Term:
+    """One expression. Of the episodes' columns it sees only those that it names."""
+
+    def __init__(self, expr: pl.Expr, episodes: pl.DataFrame, steps: pl.Schema) -> None:
+        self._expr = expr.over("episode")
+        self._facts = [episodes[name] for name in columns_named(expr, episodes.schema, steps)]
+        seen = steps | {fact.name: fact.dtype for fact in self._facts}
+        self.types = pl.LazyFrame(schema=seen).select(self._expr).collect_schema()
+
+    def __call__(self, steps: pl.DataFrame, owners: Array) -> pl.DataFrame:
+        return steps.hstack([fact.gather(owners) for fact in self._facts]).select(self._expr)
 
 
 def _column(name: str, dtype: Any, stored: Schema) -> Column:

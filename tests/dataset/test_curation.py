@@ -2,6 +2,7 @@ import pickle
 
 import numpy as np
 import polars as pl
+import polars.selectors as cs
 import pytest
 
 import expstore
@@ -242,3 +243,26 @@ def test_several_episode_columns_at_once_become_step_columns(store):
     total = pl.sum_horizontal(pl.col("^(reward|k)$")).alias("total")
     batch = store.with_columns(pl.col("k", "episode_return"), total).read()
     assert [batch[name][0] for name in ("k", "episode_return", "total")] == [3, len(store), 4]
+
+
+def test_a_selector_by_type_takes_no_episode_column(store):
+    expstore.collect("CartPole-v1", store, episodes=1, seed=0, tags={"k": 3.0})
+    first = store.with_columns(cs.float() * 2, three=pl.col("k"))
+    total = pl.sum_horizontal(cs.float()).alias("total")
+    pair = pl.struct("three", "episode_length").struct.field("episode_length").alias("n")
+    batch = first.with_columns(total, pair, both=pl.sum_horizontal(pl.col("three", "k"))).read()
+    assert batch.keys() - store.read().keys() == {"three", "total", "n", "both"}
+    assert [batch[name][0] for name in ("total", "n", "both")] == [5, len(store), 6]
+    with pytest.raises(QueryError, match="duplicate"):
+        store.with_columns(pl.col("reward") + 1, pl.col("reward") + 2)
+
+
+def test_a_draw_among_few_episodes_is_not_made_again(store):
+    expstore.collect("CartPole-v1", store, episodes=2, seed=0, tags={"k": "a.sample()"})
+    for _ in range(10):
+        drawn = store.where(pl.col("episode") == pl.col("episode").sample(1).first())
+        copies = [pickle.loads(pickle.dumps(drawn)) for _ in range(4)]
+        assert {copy.fingerprint() for copy in copies} == {drawn.fingerprint()}
+    ring = store.where(pl.col("k") == "a.sample()").ring(1000)
+    expstore.collect("CartPole-v1", store, episodes=1, seed=5, tags={"k": "a.sample()"})
+    assert ring.refresh() > 0
