@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from expstore import errors
 from expstore.errors import ExpstoreError, ExpstoreWarning
 
 if TYPE_CHECKING:
@@ -84,13 +85,21 @@ _HOMES = {
     "to_json": "strict_json",
 }
 
+
+def _load(name: str) -> Any:
+    return getattr(importlib.import_module(f"expstore.{_HOMES[name]}"), name)
+
+
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module 'expstore' has no attribute {name!r}")
-        value = globals()[name] = getattr(importlib.import_module(f"expstore.{_HOMES[name]}"), name)
-        return value
+        try:
+            return globals().setdefault(name, _load(name))
+        except errors.MissingExtraError:
+            # `help` and `import *` touch every name, so only a call is refused.
+            return lambda *args, **options: _load(name)(*args, **options)
 
 
 def __dir__() -> list[str]:

@@ -119,5 +119,5 @@ def require(module: str, *, extra: str) -> ModuleType:
     except ModuleNotFoundError as error:
         raise MissingExtraError(
             f"{error.name} is not installed; install expstore with its '{extra}' extra, "
-            f"as in: pip install '.[{extra}]'"
+            f"as in its clone: pip install '.[{extra}]'"
         ) from error

@@ -53,8 +53,10 @@ def test_a_missing_extra_says_what_to_install():
     code = """
         import sys
         sys.modules.update(gymnasium=None, s3fs=None)
-        import expstore
-        for call in (lambda: expstore.record, lambda: expstore.open("s3://bucket/store")):
+        import expstore, pydoc
+        from expstore import *
+        assert "RingBuffer" in pydoc.render_doc(expstore)
+        for call in (lambda: record(None, "store"), lambda: expstore.open("s3://bucket/store")):
             try:
                 call()
             except ImportError as error:

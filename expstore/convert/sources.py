@@ -121,6 +121,8 @@ def reading(location: str) -> Iterator[None]:
     try:
         yield
     except SchemaError as error:
+        if str(error).startswith(location):
+            raise
         raise SchemaError(f"{location}: {error}") from error
     except ExpstoreError:
         raise

@@ -251,7 +251,7 @@ def _flags(name: str, leaf: Leaf) -> Array:
         raise ValueError(f"column {name!r} has the shape {values.shape}, and not a flag a step")
     wrong = values[(values != 0) & (values != 1)] if values.dtype.kind in "biuf" else values
     if len(wrong):
-        raise ValueError(f"column {name!r} must be true or false, and has {wrong[0]}")
+        raise ValueError(f"column {name!r} must be true or false, and has {wrong.item(0)!r}")
     flags = np.zeros(len(leaf.present), bool)
     flags[leaf.present] = values != 0
     return flags

@@ -14,6 +14,7 @@ from expstore.convert.delimited import Delimited
 from expstore.convert.destination import Destination
 from expstore.convert.numerals import Numerals, is_missing
 from expstore.convert.sources import File, reading
+from expstore.schema.columns import FLAGS
 from expstore.schema.episodes import as_scalar
 from expstore.schema.nesting import root_of
 from expstore.storage.metric_files import METRICS
@@ -21,8 +22,12 @@ from expstore.strict_json import to_json
 from expstore.writer.evaluations import Row
 
 _SUMMARIES = ("total", "sum", "mean", "median", "average")
-_FLAGS = ("terminated", "truncated", "done", "has_next")
-_NUMBERS = ("obs", "next_obs", "action", "reward", "episode_return", "episode_length", "value")
+_STEP_FLAGS = ("done", "has_next")
+_FLAGS = (*FLAGS, *_STEP_FLAGS)
+_VECTORS = ("obs", "next_obs", "action")
+_NUMBERS = (*_VECTORS, "reward", "episode_return", "episode_length", "value")
+# NumPy prints only the ends of a long array.
+_ABRIDGED = r"(?s)^(array\()?\[.*[\d.\]]\s*,?\s+\.\.\.,?\s+[-\d\[]"
 
 
 def read_parquet(file: File, to: Destination) -> None:
@@ -43,6 +48,8 @@ def read_delimited(file: File, to: Destination) -> None:
     roles = {header: ours[name] for header, name in given.items()}
     for base, members in names.vectors(given.values()).items():
         roles |= {h: names.canonical([base], kind)[base] for h, n in given.items() if n in members}
+    if kind != "steps":
+        roles = {header: role for header, role in roles.items() if role not in _STEP_FLAGS}
     _read(typed_chunks(table, roles, to, is_lenient=False), file, to)
     if table.has_unnamed_values:
         to.notes.add("a column with no name was left out")
@@ -60,9 +67,11 @@ def typed_chunks(
         columns, is_torn = {}, pl.repeat(False, len(frame), eager=True)
         for cells in frame:
             role = roles.get(cells.name)
+            if role in _VECTORS:
+                _check_not_abridged(cells, numbers)
             # An observation or an action may be a word, unless most are numbers.
             is_number = role in _NUMBERS and not numerals.is_numeric(cells.name)
-            if is_number and role in ("obs", "next_obs", "action"):
+            if is_number and role in _VECTORS:
                 is_number = 2 * numerals.floats(cells).count() >= cells.count()
             if role not in _FLAGS and not is_number:
                 columns[cells.name] = numerals.values(cells)
@@ -83,6 +92,14 @@ def typed_chunks(
             numbers = _take(numbers, kept)
         tidy = {names.tidy(name): cells for name, cells in columns.items()}
         yield Chunk(tidy, f"{table.file.location}, line", numbers, follows_gap)
+
+
+def _check_not_abridged(cells: pl.Series, numbers: list[int]) -> None:
+    if rows := cells.str.contains(_ABRIDGED).arg_true().to_list():
+        raise ValueError(
+            f"line {numbers[rows[0]]}: {cells.name!r} was saved with '...' in place of some of its "
+            "values; save the table again with .tolist() on each array"
+        )
 
 
 def _take(values: list[Any], rows: list[int]) -> list[Any]:
@@ -175,16 +192,22 @@ def _episode(row: Row, to: Destination, needed: str) -> Row:
     if "episode" in row:
         episode = row.pop("episode")
         row.setdefault("source_episode", episode)
-    flags = {flag: row.pop(flag) for flag in ("terminated", "truncated") if flag in row}
-    if any(flags.values()):
-        row.setdefault("outcome", next(flag for flag, is_set in flags.items() if is_set))
+    for flag in FLAGS:
+        if _is_set(flag, row.pop(flag, None)) and row.get("outcome") is None:
+            row["outcome"] = flag
     for name in ("started_at", "ended_at"):
-        row[name] = _time(row.get(name), to)
+        row[name] = _time(name, row.get(name), to)
     if isinstance(row.get("reset_seed"), str):
         row["reset_seed"] = int(row["reset_seed"])
     if row.get("env_id") is not None:
         row["env_id"] = str(row["env_id"])
     return flat_tags(row)
+
+
+def _is_set(flag: str, value: Any) -> bool:
+    if value not in (None, 0, 1):
+        raise ValueError(f"column {flag!r} must be true or false, and has {value!r}")
+    return bool(value)
 
 
 def flat_tags(row: Mapping[str, Any], prefix: str = "") -> Row:
@@ -212,14 +235,22 @@ def _metric(row: Row, run: str, to: Destination) -> Row:
         raise ValueError("a metric's step must be a whole number, and its values numbers")
     cells = defaults | {name: value for name, value in row.items() if value is not None}
     texts = {name: str(cells[name]) for name in ("run", "group", "name")}
-    return cells | texts | {"time": _time(cells.get("time"), to)}
+    return cells | texts | {"time": _time("time", cells.get("time"), to)}
 
 
-def _time(value: Any, to: Destination) -> datetime | None:
-    if isinstance(value, int | float):
-        return datetime.fromtimestamp(value, UTC)
-    time: datetime | None = datetime.fromisoformat(value) if isinstance(value, str) else value
-    if time is not None and time.tzinfo is None:
+def _time(name: str, value: Any, to: Destination) -> datetime | None:
+    if value is None:
+        return None
+    try:
+        if isinstance(value, int | float):
+            return datetime.fromtimestamp(value, UTC)
+        time = value if isinstance(value, datetime) else datetime.fromisoformat(str(value))
+    except (ValueError, OverflowError, OSError) as error:
+        raise ValueError(
+            f"column {name!r} has {value!r}, which is neither an ISO 8601 time nor seconds since "
+            f"1970; keep it as it is with --map {name}=source_{name}"
+        ) from error
+    if time.tzinfo is None:
         to.notes.add("times with no zone were taken as UTC")
         return time.replace(tzinfo=UTC)
     return time

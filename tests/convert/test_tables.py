@@ -337,3 +337,39 @@ def test_a_vector_does_not_round_its_integers(tmp_path, store):
     (tmp_path / "a.csv").write_text(f"obs_0,obs_1,done\n0.5,{2**53 + 1},true\n")
     with pytest.raises(SourceError, match=r"'obs_1' has integers .* would round"):
         expstore.import_data(tmp_path / "a.csv", store)
+
+
+SUMMARY = {"episode_return": 1.5, "episode_length": 3}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (json.dumps(SUMMARY | {"terminated": "False"}), "'terminated' must be .* has 'False'"),
+        (json.dumps(SUMMARY | {"truncated": np.nan}), "'truncated' must be .* has nan"),
+        ("episode_return,episode_length,terminated\n1,3,2\n", "'terminated' must be .* has 2"),
+        (json.dumps({"obs": 1, "terminated": "False"}), "'terminated' must be .* has 'False'"),
+        (json.dumps(SUMMARY | {"started_at": 1.7e12}), "'started_at' has 1700000000000.0"),
+        (json.dumps(SUMMARY | {"ended_at": "noon"}), "'ended_at' has 'noon'"),
+        (json.dumps(SUMMARY | {"ended_at": [1]}), r"'ended_at' has \[1\]"),
+        (f'obs,reward\n"{np.arange(2000.0)}",1\n', "line 2: 'obs' was saved with '...'"),
+        (f'obs,reward\n"{np.zeros((50, 50))!r}",1\n', "'obs' was saved with '...'"),
+    ],
+    ids=range(9),
+)
+def test_a_cell_that_would_be_misread_is_refused(table, content, message):
+    with pytest.raises(SourceError, match=message):
+        table(content)
+
+
+def test_the_flags_of_episodes_give_their_outcomes(table):
+    header = "episode_return,episode_length,terminated,truncated,done\n"
+    store, _ = table(header + "1,3,yes,yes,True\n1,4,0,1,True\n1,5,,no,False\n")
+    expected = [(3, "terminated", True), (4, "truncated", True), (5, "done", False)]
+    assert episode_rows(store, "done") == expected
+    assert store.episodes().collect_schema()["done"] == pl.Boolean
+
+
+def test_an_error_in_a_row_names_its_file_once(table):
+    with pytest.raises(expstore.ExpstoreError, match=r"^[^:]*table, line 1: .* received 'high'"):
+        table('{"task": "a", "score": "high"}')
