@@ -142,7 +142,7 @@ def test_compaction_writes_the_checkpoints_that_are_missing(local_place, monkeyp
 @pytest.mark.skipif(not os.path.exists("/proc/self/status"), reason="needs /proc")
 def test_compaction_takes_bounded_memory(store):
     with store.writer(max_rows=500) as writer:
-        writer.write({"obs": np.broadcast_to(np.uint8(7), (20_000, 256, 256))})
+        writer.write({"obs": np.broadcast_to(np.uint8(7), (30_000, 256, 256))})
     code = """
         import re, sys, expstore
         print(expstore.open(sys.argv[1], "a").compact().shards_added)
@@ -150,7 +150,7 @@ def test_compaction_takes_bounded_memory(store):
     """
     added, kibibytes = map(int, run_python(code, store.uri).stdout.split())
     assert added == 1
-    assert kibibytes < 700 * 1024  # The rows are 1,250 MiB.
+    assert kibibytes < 900 * 1024  # The rows are 1,875 MiB.
 
 
 def test_delete_hides_episodes_at_once_and_frees_them_after_compact_and_vacuum(place):
