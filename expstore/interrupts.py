@@ -3,7 +3,7 @@
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 _HELD = (
@@ -25,12 +25,23 @@ def uninterrupted() -> Iterator[None]:
     caught: list[tuple[int, Any]] = []
     handlers = {number: signal.getsignal(number) for number in _HELD}
     held: dict[int, Any] = {number: h for number, h in handlers.items() if callable(h)}
+    is_over = False
+
+    def hold(number: int, frame: Any) -> None:
+        # This stays installed if a handler raises while the others are being put back.
+        if is_over:
+            held[number](number, frame)
+        else:
+            caught.append((number, frame))
+
     try:
         for number in held:
-            signal.signal(number, lambda *arguments: caught.append(arguments))
+            signal.signal(number, hold)
         yield
     finally:
-        for number, handler in held.items():
-            signal.signal(number, handler)
-        for number, frame in caught:
-            held[number](number, frame)
+        with ExitStack() as deliveries:  # Makes each one, even if an earlier one raises.
+            is_over = True
+            for number, frame in reversed(caught):
+                deliveries.callback(held[number], number, frame)
+            for number, handler in held.items():
+                signal.signal(number, handler)

@@ -255,7 +255,7 @@ def test_two_pools_on_one_path_do_not_overwrite_each_other(tmp_path, caplog):
 
 def test_signal_handlers_may_save_a_ring_or_interrupt_it_anywhere(tmp_path):
     code = """
-        import pickle, signal, numpy as np, expstore
+        import gc, pickle, signal, numpy as np, expstore
         noise = np.random.default_rng(0).integers(256, size=(997, 32, 32), dtype="u1")
         def check(ring):
             batch = ring.last(40)
@@ -268,11 +268,13 @@ def test_signal_handlers_may_save_a_ring_or_interrupt_it_anywhere(tmp_path):
             ring = expstore.RingBuffer(None)
             ring.add({"obs": noise[:2], "n": [0, 1]})
             check(ring)
+            gc.disable()  # Python drops an exception that lands in a finalizer.
             try:
                 signal.setitimer(signal.ITIMER_REAL, 1e-5 * (turn + 1))
                 while True:
                     ring.add_step({"obs": noise[len(ring) % 997], "n": len(ring) % 997})
             except KeyboardInterrupt:
+                gc.enable()
                 check(ring)
                 ring.add_step({"obs": noise[0], "n": 0})
                 check(ring)

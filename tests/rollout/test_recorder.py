@@ -297,6 +297,15 @@ def test_steps_are_there_after_an_exit_with_no_close(local_place):
     assert len(local_place.open()) == 1
 
 
+@pytest.fixture
+def no_garbage_collection():
+    """Python drops a KeyboardInterrupt that lands in a collector's callback, such as JAX's."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.usefixtures("no_garbage_collection")
 @pytest.mark.parametrize("seed", range(20))
 def test_ctrl_c_at_any_moment_loses_and_repeats_no_returned_step(memory_place, seed):
     store, env = memory_place.open("a"), Counting(lengths=(5, 17))
@@ -305,7 +314,7 @@ def test_ctrl_c_at_any_moment_loses_and_repeats_no_returned_step(memory_place, s
 
     def run():
         signal.setitimer(signal.ITIMER_REAL, np.random.default_rng(seed).uniform(0.001, 0.03))
-        play(recorder, 10**9)
+        play(recorder, 10**4)
 
     previous = signal.signal(signal.SIGALRM, lambda *_: os.kill(os.getpid(), signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):

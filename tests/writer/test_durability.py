@@ -2,13 +2,11 @@
 
 import errno
 import os
-import signal
 import threading
 
 import pytest
 
 import expstore
-from expstore.interrupts import uninterrupted
 from expstore.storage.local import LocalFolder
 from tests.support.batches import assert_holds, eventually, run_python, steps
 from tests.support.places import Place
@@ -150,16 +148,3 @@ def test_a_closed_writer_leaves_no_thread():
         started = set(threading.enumerate()) - before
     assert started
     eventually(lambda: not any(thread.is_alive() for thread in started))
-
-
-def test_ctrl_c_waits_for_the_end_of_an_uninterrupted_block():
-    reached = []
-
-    def work():
-        with uninterrupted():
-            signal.raise_signal(signal.SIGINT)
-            reached.append("end")
-
-    with pytest.raises(KeyboardInterrupt):
-        work()
-    assert reached == ["end"]

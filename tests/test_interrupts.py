@@ -1,0 +1,54 @@
+import signal
+
+import pytest
+
+from expstore.interrupts import uninterrupted
+
+
+@pytest.fixture
+def terminations():
+    """Each SIGTERM that reached the program's own handler."""
+    seen = []
+    previous = signal.signal(signal.SIGTERM, lambda number, _: seen.append(number))
+    yield seen
+    signal.signal(signal.SIGTERM, previous)
+
+
+def test_ctrl_c_waits_for_the_end_of_an_uninterrupted_block():
+    reached = []
+
+    def work():
+        with uninterrupted():
+            signal.raise_signal(signal.SIGINT)
+            reached.append("end")
+
+    with pytest.raises(KeyboardInterrupt):
+        work()
+    assert reached == ["end"]
+
+
+def test_a_handler_that_raises_does_not_drop_the_signals_after_it(terminations):
+    def work():
+        with uninterrupted():
+            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(KeyboardInterrupt):
+        work()
+    assert terminations == [signal.SIGTERM]
+
+
+def test_ctrl_c_while_handlers_are_put_back_leaves_none_muted(terminations, monkeypatch):
+    install = signal.signal
+
+    def install_and_interrupt(number, handler):
+        previous = install(number, handler)
+        if handler is signal.default_int_handler:
+            signal.raise_signal(signal.SIGINT)
+        return previous
+
+    monkeypatch.setattr(signal, "signal", install_and_interrupt)
+    with pytest.raises(KeyboardInterrupt), uninterrupted():
+        signal.raise_signal(signal.SIGTERM)
+    signal.raise_signal(signal.SIGTERM)
+    assert terminations == [signal.SIGTERM] * 2
