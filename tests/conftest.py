@@ -23,7 +23,8 @@ import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 
 from tests.support.places import Place  # noqa: E402
-from tests.support.s3 import BUCKET, S3Server  # noqa: E402
+
+pytest_plugins = ["tests.support.tiers"]
 
 settings.register_profile(
     "seeded",
@@ -37,6 +38,8 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session")
 def s3_server():
+    from tests.support.s3 import S3Server
+
     server = S3Server()
     yield server
     server.stop()
@@ -50,6 +53,8 @@ def s3(s3_server):
 
 @pytest.fixture
 def s3_place(s3):
+    from tests.support.s3 import BUCKET
+
     return Place(f"s3://{BUCKET}/{uuid.uuid4().hex}/run [1] é", s3.options)
 
 
