@@ -17,6 +17,7 @@ from expstore.dataset.dataset import Dataset
 from expstore.dataset.digests import DIGEST, episode_digests, put_digests
 from expstore.dataset.transitions import whole_episodes
 from expstore.errors import ArgumentError, ExpstoreWarning, require
+from expstore.progress import Progress, check_progress, reporting
 from expstore.schema.block import Block
 from expstore.schema.columns import FLAGS, Array, Column, Schema
 from expstore.schema.envs import leaves_of
@@ -40,7 +41,7 @@ def audit(
     replay: bool = False,
     env: str | MakeEnv | None = None,
     skip: str | Collection[str] = (),
-    progress: Callable[[int], None] | None = None,
+    progress: Progress = None,
 ) -> pl.DataFrame:
     """What would spoil offline training: a row for each finding. It reads every step.
 
@@ -48,8 +49,10 @@ def audit(
     first step with that fault, and `steps` counts those that have it.
     Episodes that `against` has too are duplicates. `replay` plays each episode again from its seed
     and actions, in `env`, or else in the recorded env if Gymnasium has it registered just so.
-    `skip` names checks to leave out. `progress` is called with the steps just checked.
+    `skip` names checks to leave out. `progress` is True for a bar, or a function to call with the
+    steps just checked.
     """
+    check_progress(progress)
     if env is not None and not replay:
         raise ArgumentError("an env is only for replay; pass replay too (--replay)")
     skipped = [skip] if isinstance(skip, str) else list(skip)
@@ -76,21 +79,21 @@ def audit(
     is_truncated = np.zeros(len(table), bool)
     envs = table["_env"].cast(pl.Enum(list(selection.state.envs)), strict=False).to_physical()
     env_numbers = envs.cast(pl.Int64).fill_null(-1).to_numpy()
-    for block in whole_episodes(selection, columns):
-        positions = selection.positions(block["episode"])
-        _check_finite(block, findings)
-        for number, described in enumerate(selection.state.envs.values()):
-            _check_spaces(block.filter(env_numbers[positions] == number), described, findings)
-        for obs, usual in zip(observed, dynamics, strict=True):
-            find_jumps(block, obs, findings)
-            usual.check(block, findings)
-        constants.add(block)
-        put_digests(digests, selection, block, _identifying(selection.schema))
-        is_truncated[positions[block["truncated"]]] = True
-        if replayer:
-            replayer.check(block)
-        if progress:
-            progress(block.rows)
+    with reporting(progress, "steps", selection.rows) as advance:
+        for block in whole_episodes(selection, columns):
+            positions = selection.positions(block["episode"])
+            _check_finite(block, findings)
+            for number, described in enumerate(selection.state.envs.values()):
+                _check_spaces(block.filter(env_numbers[positions] == number), described, findings)
+            for obs, usual in zip(observed, dynamics, strict=True):
+                find_jumps(block, obs, findings)
+                usual.check(block, findings)
+            constants.add(block)
+            put_digests(digests, selection, block, _identifying(selection.schema))
+            is_truncated[positions[block["truncated"]]] = True
+            if replayer:
+                replayer.check(block)
+            advance(block.rows)
     for usual in dynamics:
         usual.finish(findings)
     if replayer:

@@ -5,18 +5,19 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rich import box, progress
+from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
 from expstore.errors import ArgumentError, ExpstoreError, StorageError
+from expstore.progress import Advance, ReportShare, reporting, reporting_share
 
 if TYPE_CHECKING:
     import polars as pl
@@ -120,35 +121,11 @@ def written(output: Path) -> Iterator[Path]:
             temporary.unlink()
 
 
-@contextmanager
-def progress_bar(label: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
+def progress_bar(label: str, total: int | None = None) -> AbstractContextManager[Advance]:
     """On stderr, and only on a terminal. Yields a function to call with the work just done."""
-    if not sys.stderr.isatty():
-        yield lambda done: None
-        return
-    counts = [progress.MofNCompleteColumn(), progress.TimeRemainingColumn()] if total else []
-    with progress.Progress(
-        progress.TextColumn(label, markup=False),
-        progress.BarColumn(),
-        *counts,
-        console=Console(stderr=True),
-        transient=True,
-        redirect_stdout=False,
-    ) as bar:
-        task = bar.add_task(label, total=total)
-        yield lambda done: bar.update(task, advance=done)
+    return reporting(sys.stderr.isatty(), label, total)
 
 
-@contextmanager
-def share_bar(label: str) -> Iterator[Callable[[int, int], None]]:
+def share_bar(label: str) -> AbstractContextManager[ReportShare]:
     """A `progress_bar` in per cent. Yields a function to call with the work done, and all of it."""
-    shown = 0
-    with progress_bar(f"{label} (%)", 100) as advance:
-
-        def report(done: int, total: int) -> None:
-            nonlocal shown
-            before, shown = shown, 100 * done // max(total, 1)
-            if shown != before:
-                advance(shown - before)
-
-        yield report
+    return reporting_share(sys.stderr.isatty(), label)

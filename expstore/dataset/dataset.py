@@ -17,6 +17,7 @@ from expstore.dataset.filters import Filter, IdRange, Keep, finished, shares
 from expstore.dataset.projection import Projection
 from expstore.dataset.selection import Selection
 from expstore.errors import NotFoundError
+from expstore.progress import Progress, check_progress, reporting
 from expstore.schema.casting import declared_dtypes
 from expstore.schema.columns import Columns, Schema
 from expstore.schema.nesting import Batch
@@ -204,23 +205,27 @@ class Dataset:
         fill: Mapping[str, Any] | None = None,
         path: str | os.PathLike[str] | None = None,
         seed: int | None = None,
-        progress: Callable[[int], None] | None = None,
+        progress: Progress = None,
     ) -> RingBuffer:
         """Decode the steps into a memory-mapped file to sample from, a block at a time.
 
         With a `capacity` it keeps that many of the newest steps, and without one it grows.
         `columns` and `fill` are as in `read`, except that strings are left out unless requested.
-        `dtypes` converts columns, with rounding. `progress` is called with each block's rows.
+        `dtypes` converts columns, with rounding. `progress` is True for a bar, or a function to
+        call with each block's rows.
 
         `path` is a local file to keep the ring in. If it has the same ring, that is mapped and
         nothing is decoded. Another dataset's ring is replaced, and anything else is refused.
         """
         from expstore.replay.ring import RingBuffer
 
+        check_progress(progress)
         ring = RingBuffer(capacity, dtypes=dtypes, seed=seed)
         columns = list(columns) if isinstance(columns, Iterator) else columns
         project = partial(Projection.of_ring, columns, declared_dtypes(dtypes), fill)
-        ring._follow(self._feed(project), path, progress)
+        steps = min(len(self), ring.capacity or len(self))
+        with reporting(progress, "steps", steps) as advance:
+            ring._follow(self._feed(project), path, advance)
         return ring
 
     def batches(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -14,6 +13,7 @@ from expstore.arguments import whole_number
 from expstore.dataset.dataset import Dataset
 from expstore.dataset.filters import IdRange
 from expstore.errors import ArgumentError
+from expstore.progress import Progress, check_progress, reporting
 from expstore.rollout.envs import MakeEnv, tried
 from expstore.rollout.job import Job, Report
 from expstore.rollout.play import SEED_RANGE
@@ -41,7 +41,7 @@ def collect(
     engine: str = "local",
     keep_steps: bool = True,
     infos: bool = False,
-    progress: Callable[[int], None] | None = None,
+    progress: Progress = None,
     **writer_options: Any,
 ) -> Dataset:
     """Record exactly so many `steps` or whole `episodes`, and return them as a dataset.
@@ -58,7 +58,9 @@ def collect(
     With `engine="ray"` each worker is a Ray task, with the same result. One that dies starts over,
     and nothing is committed before the last has ended.
 
-    `progress` is called with the steps or episodes just done. The other options are `record`'s.
+    `progress` is True for a bar, or a function to call with the steps or episodes just done. The
+    other options are `record`'s.
+
     Everything is durable on return. After an error or Ctrl-C, the steps so far are flushed.
     Another process's failure is a `WorkerError`, unless it is one of expstore's own.
     """
@@ -70,6 +72,7 @@ def collect(
     entropy = np.random.SeedSequence(None if seed is None else whole_number("seed", seed, least=0))
     check_engine(engine)
     check_policy(policy)
+    check_progress(progress)
     if steps is None and total > IDS_PER_CLAIM:
         raise ArgumentError(f"one call collects at most {IDS_PER_CLAIM:,} episodes")
     options = WriterOptions.checked(**writer_options)
@@ -97,17 +100,18 @@ def collect(
     def report(done: int) -> bool:
         nonlocal unreported
         # A job that is run again reports its first episodes again.
-        if progress and (done := min(done, unreported)):
+        if done := min(done, unreported):
             unreported -= done
-            progress(done)
+            advance(done)
         return True
 
-    if engine == "ray":
-        _run_on_ray(jobs, report, Transaction(state, options))
-    elif workers == 1:
-        jobs[0](report)
-    else:
-        run_jobs(jobs, report)
+    with reporting(progress, "episodes" if steps is None else "steps", total) as advance:
+        if engine == "ray":
+            _run_on_ray(jobs, report, Transaction(state, options))
+        elif workers == 1:
+            jobs[0](report)
+        else:
+            run_jobs(jobs, report)
     store.refresh()
     return store._narrowed(IdRange(ids))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -12,6 +12,7 @@ import numpy as np
 
 from expstore.arguments import whole_number
 from expstore.errors import ArgumentError
+from expstore.progress import Advance, Progress, check_progress, reporting
 from expstore.rollout.envs import MakeEnv, tried
 from expstore.rollout.policy import Policy, check_policy
 from expstore.rollout.processes import check_engine, run_jobs
@@ -43,14 +44,15 @@ def evaluate(
     resume: bool = False,
     engine: str = "local",
     tags: Mapping[str, Any] | None = None,
-    progress: Callable[[int], None] | None = None,
+    progress: Progress = None,
 ) -> pl.DataFrame:
     """Run `episodes` episodes from index `start` on, and return their rows of `store.evals()`.
 
     Each resets with `seed=index` and `options=reset_options(index)`, and runs to its end or is
     truncated after `horizon` steps. So the results are the same for any number of workers or envs.
     `policy`, `env`, `num_envs`, `workers` and `engine` are as in `collect`. No steps are kept, nor
-    an `Act`'s columns. `progress` is called with the episodes just done.
+    an `Act`'s columns. `progress` is True for a bar, or a function to call with the episodes just
+    done.
 
     Rows are committed as they come. If `name` has any, this raises `EvalExistsError` before it
     runs an episode, unless asked to `overwrite` them once it is complete, or to `resume` by running
@@ -69,8 +71,7 @@ def evaluate(
         raise ArgumentError(
             f"reset_options must be a function from an index to a dict, got {reset_options!r}"
         )
-    if not (progress is None or callable(progress)):
-        raise ArgumentError(f"progress must be a function of a count, got {progress!r}")
+    check_progress(progress)
     check_engine(engine)
     check_policy(policy)
     settings: dict[str, Any] = {
@@ -83,12 +84,22 @@ def evaluate(
     attempt = Attempt(state, name, settings, overwrite=overwrite, resume=resume)
     wanted = np.arange(start, start + episodes)
     missing = np.setdiff1d(wanted, attempt.rows()["index"].to_numpy()).tolist()
-    if progress and len(missing) < episodes:
-        progress(episodes - len(missing))
 
     trial = partial(Trial, make_env, policy, num_envs, horizon, reset_options)
     trials = [trial(missing[first::workers]) for first in range(min(workers, len(missing)))]
-    results = _Results(attempt, checked, progress)
+    with reporting(progress, "episodes", episodes) as advance:
+        if len(missing) < episodes:
+            advance(episodes - len(missing))
+        _run(trials, engine, workers, _Results(attempt, checked, advance))
+    attempt.finish()
+
+    import polars as pl
+
+    return pl.DataFrame(attempt.rows()).filter(pl.col("index").is_between(start, wanted[-1]))
+
+
+def _run(trials: list[Trial], engine: str, workers: int, results: _Results) -> None:
+    """Whatever stops the trials, the results that have arrived are committed."""
     try:
         if engine == "ray":
             from expstore.rollout.ray_engine import run_tasks
@@ -102,20 +113,15 @@ def evaluate(
             trials[0](results.report)
     finally:
         results.commit()
-    attempt.finish()
-
-    import polars as pl
-
-    return pl.DataFrame(attempt.rows()).filter(pl.col("index").is_between(start, wanted[-1]))
 
 
 class _Results:
     """Commits often enough that a kill loses about 1% of the work, and spends at most 5% on it."""
 
-    def __init__(
-        self, attempt: Attempt, tags: Mapping[str, Any], progress: Callable[[int], None] | None
-    ) -> None:
-        self._attempt, self._tags, self._progress = attempt, tags, progress
+    def __init__(self, attempt: Attempt, tags: Mapping[str, Any], advance: Advance) -> None:
+        self._attempt = attempt
+        self._tags = tags
+        self._advance = advance
         self._rows: list[Row] = []
         self._seen: set[int] = set()
         self._started = self._due = time.monotonic()
@@ -126,8 +132,8 @@ class _Results:
         self._rows += [{**row, **self._tags} for row in rows]
         if self._rows and time.monotonic() >= self._due:
             self.commit()
-        if rows and self._progress:
-            self._progress(len(rows))
+        if rows:
+            self._advance(len(rows))
         return True
 
     def remainder(self, trial: Trial) -> Trial:
