@@ -17,6 +17,14 @@ _TRAILER = re.compile(rb',"sha256":"(.{64})"}\n', re.DOTALL)
 _TRAILER_BYTES = 78
 
 
+class MalformedError(ValueError):
+    """A parser has looked at a file's bytes, and they are not what the format allows.
+
+    Parsers raise this on purpose and `as_damage` adds the file's name. Any other exception in a
+    parser says something about the machine or about our code, and nothing about the file.
+    """
+
+
 def encode(document: Document) -> bytes:
     """With a last member that is the checksum of the bytes before it."""
     body = json.dumps(document, allow_nan=False, separators=(",", ":")).encode()[:-1]
@@ -28,11 +36,18 @@ def encode(document: Document) -> bytes:
 
 def decode(data: bytes) -> Document:
     if len(data) > MAX_DOCUMENT_BYTES:
-        raise ValueError(f"it is larger than {MAX_DOCUMENT_BYTES:,} bytes")
+        raise MalformedError(f"it is larger than {MAX_DOCUMENT_BYTES:,} bytes")
     trailer = _TRAILER.fullmatch(data[-_TRAILER_BYTES:])
     if trailer and trailer[1] != checksum(data[:-_TRAILER_BYTES]).encode():
-        raise ValueError("its checksum differs from its contents'")
-    return typed(json.loads(data), dict, "the document")
+        raise MalformedError("its checksum differs from its contents'")
+    return typed(parse_json(data), dict, "the document")
+
+
+def parse_json(data: bytes) -> Any:
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise MalformedError(str(error)) from error
 
 
 def checksum(data: bytes) -> str:
@@ -41,13 +56,20 @@ def checksum(data: bytes) -> str:
 
 def typed(value: object, kind: type[_Kind], name: str) -> _Kind:
     if type(value) is not kind:
-        raise ValueError(f"{name} is not of type {kind.__name__}")
+        raise MalformedError(f"{name} is not of type {kind.__name__}")
     return value
 
 
 def member(document: Document, key: str, kind: type[_Kind], default: _Kind | None = None) -> _Kind:
     """A member of this type, which must be there unless it has a default."""
     return typed(document.get(key, default), kind, repr(key))
+
+
+def required(document: Document, key: str) -> Any:
+    """A member that must be there, but may be null."""
+    if key not in document:
+        raise MalformedError(f"{key!r} is missing")
+    return document[key]
 
 
 def strings(document: Document, key: str) -> list[str]:
@@ -57,7 +79,7 @@ def strings(document: Document, key: str) -> list[str]:
 def count(value: object, name: str) -> int:
     number = typed(value, int, name)
     if not 0 <= number < 2**63:
-        raise ValueError(f"{name} is out of range")
+        raise MalformedError(f"{name} is out of range")
     return number
 
 
