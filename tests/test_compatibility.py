@@ -9,7 +9,7 @@ import pytest
 
 import expstore
 from expstore.storage import checkpoints
-from tests.support.api import surface
+from tests.support.api import assert_only_grows, surface
 from tests.support.batches import ROOT, assert_holds, assert_same, steps
 from tests.support.places import Place
 
@@ -138,9 +138,7 @@ def test_a_store_of_format_1_can_be_added_to_and_compacted(format_1):
 
 
 def test_the_public_surface_only_grows():
-    promised, current = set((FROZEN / "api.txt").read_text().splitlines()), set(surface())
-    assert sorted(promised - current) == [], "these promises are broken"
-    assert sorted(current - promised) == [], "add these new promises to api.txt"
+    assert_only_grows(list(surface()), of_adapters=False)
 
 
 def from_the_future(place, **members):

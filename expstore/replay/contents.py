@@ -14,7 +14,8 @@ from expstore.replay.rows import Rows, Tails
 from expstore.replay.saving import Unsaved
 from expstore.schema.columns import Array
 
-# Of the tables' bytes and of descriptions. Pickles and files of another are refused.
+# The version of the tables' bytes and of their descriptions. Users keep ring files and pickles, so
+# a release that raises this must convert every earlier layout in `Contents.restore`.
 LAYOUT_VERSION = 1
 
 
@@ -52,10 +53,10 @@ class Contents:
         }
 
     def restore(self, description: dict[str, Any], tables: Sequence[Extent | Array | None]) -> None:
-        if description["version"] != LAYOUT_VERSION:
+        if description["version"] > LAYOUT_VERSION:
             raise UnsupportedError(
-                "this ring was written by an expstore that lays rings out differently; "
-                "open it there, and move its steps with save_latest() and load()"
+                "this ring was written by a newer expstore, which lays rings out differently; "
+                "upgrade expstore, or move its steps from there with save_latest() and load()"
             )
         self.rows.restore(description["rows"], tables)
         self.intake.restore(description["intake"])

@@ -6,6 +6,7 @@ from torch.utils.data import DataLoader
 
 import expstore
 from expstore.adapters.torch import SampledBatches, StreamedBatches
+from tests.support import api, released
 
 
 def load_in_workers(uri, method):
@@ -27,3 +28,12 @@ def load_in_workers(uri, method):
     assert first != second
     ranks[1].set_epoch(1)
     assert sorted(second + epoch(loader(ranks[1]))) == list(range(200))
+
+
+def open_released_pickle(name, folder):
+    released.copy_store(released.RELEASE, folder)
+    released.assert_pickle_is_whole(f"torch/{name}", {released.FOLDER: str(folder)}, folder)
+
+
+def check_surface():
+    api.assert_only_grows(list(api.adapters_surface()), of_adapters=True)

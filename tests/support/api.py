@@ -12,12 +12,15 @@ from expstore.convert.importing import Imported
 from expstore.dataset.batches import Batches
 from expstore.rollout.recorder import Recorder
 from expstore.rollout.vector_recorder import VectorRecorder
+from expstore.schema.columns import Column, Schema
 from expstore.upkeep.compaction import Compacted
 from expstore.upkeep.repairing import Repair
 from expstore.upkeep.vacuuming import Vacuumed
 from expstore.writer.options import WriterOptions
+from tests.support.batches import ROOT
 
 PROTOCOLS = ("__len__", "__enter__", "__bool__")
+ADAPTERS = "adapters."
 
 
 def parameters(name, function):
@@ -69,8 +72,11 @@ def surface():
         Batches,
         Imported,
         Exported,
+        Schema,
+        Column,
     ):
         yield from members(kind)
+    yield from (f"Schema is {base.__name__}" for base in Schema.__bases__)
     for name, kind in vars(expstore.errors).items():
         if inspect.isclass(kind) and issubclass(kind, Exception):
             yield from (
@@ -81,5 +87,35 @@ def surface():
     yield from commands()
 
 
+def adapters_surface():
+    """These are apart from the rest, since they import PyTorch, Stable-Baselines3 and Ray."""
+    from expstore.adapters import ray, rllib, sb3, torch
+
+    for value in (
+        torch.SampledBatches,
+        torch.StreamedBatches,
+        sb3.ReplayBuffer,
+        ray.Sink,
+        rllib.OutputWriter,
+        rllib.output_writer,
+    ):
+        lines = list(parameters(value.__name__, value))
+        if inspect.isclass(value):
+            lines += members(value)
+            bases = [base for base in value.__bases__ if base is not object]
+            lines += [f"{value.__name__} is {base.__name__}" for base in bases]
+        module = value.__module__.rpartition(".")[2]
+        yield from (f"{ADAPTERS}{module}.{line}" for line in lines)
+
+
+def assert_only_grows(current, *, of_adapters):
+    lines = (ROOT / "tests/frozen/api.txt").read_text().splitlines()
+    promised = {line for line in lines if line.startswith(ADAPTERS) == of_adapters}
+    broken = sorted(promised - set(current))
+    assert not broken, f"these promises are broken: {broken}"
+    new = sorted(set(current) - promised)
+    assert not new, f"add these new promises to api.txt: {new}"
+
+
 if __name__ == "__main__":
-    print("\n".join(surface()))
+    print("\n".join([*surface(), *adapters_surface()]))
