@@ -12,6 +12,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from expstore.replay.kernels.caching import cache_for
 from expstore.schema.columns import Array, DType
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -25,7 +26,10 @@ def kernel(function: _Function) -> _Function:
     """For functions that Python calls."""
     # Numba names a cache after the function, and would not notice a changed helper in another file.
     function.__qualname__ += f"_{_REVISION:08x}"
-    return cast(_Function, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
+    compiled = numba.njit(nogil=True, error_model="numpy")(function)
+    # This is all that `cache=True` does, but that raises wherever its cache cannot be written.
+    compiled._cache = cache_for(function)
+    return cast(_Function, compiled)
 
 
 def helper(function: _Function) -> _Function:
