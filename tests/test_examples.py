@@ -4,9 +4,12 @@ import subprocess
 import sys
 
 import polars as pl
+import pytest
 
 import expstore
 from tests.support.batches import ROOT
+
+pytestmark = pytest.mark.slow
 
 
 def run_example(name, path, size):

@@ -6,7 +6,6 @@ import json
 import re
 from pathlib import Path
 
-import duckdb
 import gymnasium as gym
 import jsonschema
 import numpy as np
@@ -121,9 +120,6 @@ def test_evals_and_runs_are_as_in_the_spec(root):
     assert (state["counters"], state["best_score"]) == ({"steps": 1}, "Infinity")
     weights = safetensors.numpy.load_file(root / state["weights"]["latest"][0]["path"])
     assert (weights["w"] == PIXELS).all()
-    assert duckdb.sql(
-        f"SELECT count(*) FROM '{root / state['metrics'][0]['path']}'"
-    ).fetchall() == [(2,)]
 
 
 def test_a_parquet_shard_is_plain_parquet(root):
@@ -145,9 +141,18 @@ def test_a_parquet_shard_is_plain_parquet(root):
 
     last = ([4, -4], [5, -5], PIXELS[4].tobytes())
     assert pl.read_parquet(path).select("obs", "final_obs", "pixels").row(4) == last
-    assert duckdb.sql(f"SELECT obs, final_obs, pixels FROM '{path}' WHERE t = 4").fetchall() == [
-        last
-    ]
+
+
+@pytest.mark.slow
+def test_duckdb_reads_shards_and_metrics(root):
+    import duckdb
+
+    shard = next(root.glob("steps/*.parquet"))
+    last = duckdb.sql(f"SELECT obs, final_obs, pixels FROM '{shard}' WHERE t = 4")
+    assert last.fetchall() == [([4, -4], [5, -5], PIXELS[4].tobytes())]
+    state = json.loads(max(root.glob("runs/*/*.json")).read_text())
+    metrics = root / state["metrics"][0]["path"]
+    assert duckdb.sql(f"SELECT count(*) FROM '{metrics}'").fetchall() == [(2,)]
 
 
 def test_a_jsonl_shard_is_strict_json(root):

@@ -3,7 +3,11 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.batches import ROOT
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_short_soak():

@@ -2,7 +2,6 @@ import csv
 import io
 import json
 import os
-import pty
 import signal
 import subprocess
 
@@ -12,7 +11,7 @@ import pytest
 
 import expstore
 from tests.support.batches import eventually, steps
-from tests.support.commands import COMMAND, on_terminal, run
+from tests.support.commands import COMMAND, on_terminal, run, run_as_process
 from tests.support.s3 import BUCKET, KEY, SECRET
 
 HOSTILE = "[bold red]x[/] \x1b]0;owned\x07\x1b[2J\x9b\u202e :smile:"
@@ -36,6 +35,7 @@ def test_version_and_help():
     assert all(command in run().stdout for command in ("demo", "collect", "info", "query"))
 
 
+@pytest.mark.slow
 def test_the_demo_leaves_a_store_to_explore():
     result = run("demo")
     store = expstore.open("demo-store")
@@ -134,8 +134,6 @@ def test_progress_is_shown_on_a_terminal_only():
     [
         (["info", "absent"], "no store at"),
         (["info", "."], "not an expstore"),
-        (["info"], "Missing argument"),
-        (["nope"], "No such command"),
         (["query", "STORE", "SELECT nope FROM steps"], "nope"),
         (["query", "STORE", "SELECT * FROM read_csv('absent.csv')"], "absent.csv"),
         (["collect", "a:b:c", "new", "--steps", "1"], "cannot make 'a:b:c'"),
@@ -152,7 +150,6 @@ def test_progress_is_shown_on_a_terminal_only():
         (["query", "STORE", "SELECT 1", "--format", "parquet"], "--output"),
         (["query", "STORE", "SELECT 1", "-o", "absent/x.csv"], "cannot write"),
         (["collect", "CartPole-v1", "new"], "--steps or --episodes"),
-        (["collect", "CartPole-v1", "new", "--steps", "many"], "Invalid value for '--steps'"),
         (["collect", "CartPol-v1", "new", "--steps", "1"], "Did you mean"),
         (["collect", "CartPole-v1", "new", "--steps", "1", "--tag", "x"], "NAME=VALUE"),
         (
@@ -167,16 +164,37 @@ def test_progress_is_shown_on_a_terminal_only():
 )
 def test_a_mistake_is_one_line_and_a_failing_exit(small, arguments, message):
     arguments = [small if argument == "STORE" else argument for argument in arguments]
-    result = subprocess.run([*COMMAND, *arguments], capture_output=True, text=True)
-    assert result.returncode in (1, 2)
+    assert_is_refusal(run(*arguments, code=1), message)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["info"], "Missing argument"),
+        (["nope"], "No such command"),
+        (["collect", "CartPole-v1", "new", "--steps", "many"], "Invalid value for '--steps'"),
+    ],
+)
+def test_wrong_usage_is_one_line_and_exit_code_2(arguments, message):
+    assert_is_refusal(run(*arguments, code=2), message)
+
+
+@pytest.mark.slow
+def test_a_failed_process_adds_nothing_to_that_line_as_it_exits():
+    arguments = ["collect", "CartPole-v1", "own", "--steps=9", "--policy=math:sqrt"]
+    assert_is_refusal(run_as_process(*arguments, code=1), "TypeError")
+
+
+def assert_is_refusal(result, message):
     [line] = result.stderr.splitlines()
     assert line.startswith("error: ")
     assert message in line
     assert (result.stdout, os.path.exists("new")) == ("", False)
 
 
-@pytest.mark.parametrize("workers", [1, 2])
-@pytest.mark.parametrize("whole_group", [True, False])
+@pytest.mark.slow
+# One worker is the command's own process, which is then the whole group.
+@pytest.mark.parametrize(("workers", "whole_group"), [(1, True), (2, True), (2, False)])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_ctrl_c_and_sigterm_flush(tmp_path, number, whole_group, workers):
     (tmp_path / "slow.py").write_text(
@@ -212,6 +230,7 @@ def test_ctrl_c_and_sigterm_flush(tmp_path, number, whole_group, workers):
     assert sum(calls()) - 1 <= len(expstore.open("out")) <= sum(calls())
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_is_no_error_message(store):
     with store.writer() as writer:
         writer.write(steps(50_000))
@@ -255,12 +274,7 @@ def test_repair_shows_what_goes_and_asks(store):
     shown = run("repair", store.uri, code=1).stdout
     assert damaged in shown
     assert "2 steps in all: 1 episode (0)" in shown
-    for answer, remaining in ((b"n\n", 4), (b"y\n", 2)):
-        ours, theirs = pty.openpty()
-        os.write(ours, answer)
-        subprocess.run(
-            [*COMMAND, "repair", store.uri], stdin=theirs, capture_output=True, check=True
-        )
-        os.close(ours), os.close(theirs)
+    for answer, remaining in (("n\n", 4), ("y\n", 2)):
+        run("repair", store.uri, typed=answer)
         assert len(expstore.open(store.uri)) == remaining
     assert run("repair", store.uri).stdout == "nothing is damaged\n"
