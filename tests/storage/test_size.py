@@ -1,40 +1,40 @@
 """Costs in requests and memory. tools/bench has the times."""
 
 import gc
-import os
 import sys
 import tracemalloc
-import uuid
 
 import pytest
-from moto.core import DEFAULT_ACCOUNT_ID
-from moto.s3.models import s3_backends
 
-import expstore
 from tests.support.batches import steps
+from tests.support.long_log import write_long_log
 from tests.support.places import Place
-from tests.support.s3 import BUCKET
 
 # So that one process makes the large store.
 pytestmark = pytest.mark.xdist_group("large")
+
+# This has the most checkpoints and entries to read of any version below 10,000.
+COSTLIEST_VERSION = 9_214
 
 
 @pytest.fixture(scope="module")
 def large(s3_server, tmp_path_factory):
     """10,000 commits, made on disk and put straight into the server, which is far quicker."""
-    root, prefix = tmp_path_factory.mktemp("large"), uuid.uuid4().hex
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(os, "fsync", lambda descriptor: None)
-        with expstore.open(root, "a").writer() as writer:
-            for _ in range(9_998):
-                writer.write({"reward": [1.0], "terminated": [True]})
-                writer.flush()
-    backend = s3_backends[DEFAULT_ACCOUNT_ID]["aws"]
-    # Only the newest commits are read one by one, so the older ones' files can be left out.
-    newest = sorted(root.glob("episodes/*"), key=lambda path: path.stat().st_mtime_ns)[-900:]
-    for path in [*root.glob("_log/*"), *root.glob("_checkpoints/*"), *newest]:
-        backend.put_object(BUCKET, f"{prefix}/{path.relative_to(root)}", path.read_bytes())
-    return Place(f"s3://{BUCKET}/{prefix}", s3_server.options)
+    root = tmp_path_factory.mktemp("large")
+    write_long_log(root, last_version=9_999, exact_from=COSTLIEST_VERSION - 32)
+    # The server walks a whole bucket for each listing, so other tests must not share this one.
+    backend = moto_backend()
+    backend.create_bucket("large", "us-east-1")
+    for path in root.glob("*/*"):
+        backend.put_object("large", f"store/{path.relative_to(root)}", path.read_bytes())
+    return Place("s3://large/store", s3_server.options)
+
+
+def moto_backend():
+    from moto.core import DEFAULT_ACCOUNT_ID
+    from moto.s3.models import s3_backends
+
+    return s3_backends[DEFAULT_ACCOUNT_ID]["aws"]
 
 
 def requests_of(s3, work):
@@ -43,8 +43,7 @@ def requests_of(s3, work):
     return len(s3.requests)
 
 
-# The second has the most checkpoints and entries to read of any version below 10,000.
-@pytest.mark.parametrize("version", [None, 9_214])
+@pytest.mark.parametrize("version", [None, COSTLIEST_VERSION])
 def test_opening_10000_commits_and_querying_episodes_takes_few_requests(s3, large, version):
     def work():
         assert large.open(version=version).episodes().collect().height == (version or 9_999) - 1
@@ -66,6 +65,7 @@ def test_a_commit_takes_as_many_requests_in_a_large_store_as_in_a_new_one(s3, la
             assert requests_of(s3, writer.flush) == 3
 
 
+@pytest.mark.slow
 def test_a_writers_memory_does_not_grow_with_its_commits(local_place):
     def held_after(commits):
         for _ in range(commits):
