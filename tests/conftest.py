@@ -16,6 +16,9 @@ os.environ.update(
     NO_PROXY="127.0.0.1,localhost",
 )
 
+# The tests keep every core busy, and the idle threads of these libraries spin as they wait.
+os.environ.update(OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
+
 # A shell that runs us in the background has us ignore Ctrl-C, which some tests wait for.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -24,7 +27,7 @@ from hypothesis import HealthCheck, settings  # noqa: E402
 
 from tests.support.places import Place  # noqa: E402
 
-pytest_plugins = ["tests.support.tiers"]
+pytest_plugins = ["tests.support.hangs", "tests.support.packages", "tests.support.tiers"]
 
 settings.register_profile(
     "seeded",
@@ -34,6 +37,15 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_waiting_for_the_disk():
+    """Only a power cut would show a difference. Tests of durability watch the calls instead."""
+    with pytest.MonkeyPatch.context() as patch:
+        # A descriptor that is not open is still an error.
+        patch.setattr(os, "fsync", os.fstat)
+        yield
 
 
 @pytest.fixture(scope="session")
