@@ -20,3 +20,24 @@ use_environment() {
     fi
     export PATH="$venv/bin:$PATH"
 }
+
+# Puts Azurite, Microsoft's emulator of Azure's storage, on the PATH. It comes only from npm.
+use_azurite() {
+    local package=azurite@3.35.0
+    local folder="$root/.venvs/${package/@/-}"
+    if [[ ! -e "$folder/installed" ]]; then
+        if ! command -v npm >/dev/null; then
+            echo "There is no npm to install Azurite, without which the tests on az:// skip" >&2
+            return
+        fi
+        echo "Installing $package into .venvs ..." >&2
+        mkdir -p "$folder"
+        if ! npm install --prefix "$folder" --no-package-lock --no-audit --no-fund --ignore-scripts \
+            "$package" >"$folder/install.log" 2>&1; then
+            tail -n 30 "$folder/install.log" >&2
+            return 1
+        fi
+        touch "$folder/installed"
+    fi
+    export PATH="$folder/node_modules/.bin:$PATH"
+}
