@@ -1,4 +1,4 @@
-"""Keeping buffered rows safe through exit and fork."""
+"""Keeping buffered rows safe through exit, fork and the termination of a worker."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ import concurrent.futures.thread  # noqa: F401 (its exit hook must be registered
 import logging
 import os
 import threading
-from collections.abc import Callable
 from typing import Protocol
+
+from expstore.errors import ExpstoreWarning
+from expstore.termination import TerminationWatch
 
 
 class _Buffer(Protocol):
@@ -20,8 +22,26 @@ class _Buffer(Protocol):
 
 
 _open: set[_Buffer] = set()
-track: Callable[[_Buffer], None] = _open.add
-forget: Callable[[_Buffer], None] = _open.discard
+_termination = TerminationWatch(lambda: _at_exit(closing=False))
+
+
+def track(buffer: _Buffer) -> None:
+    """Save this buffer when the process ends, unless it is forgotten first."""
+    _open.add(buffer)
+    _watch_while_any_is_open()
+
+
+def forget(buffer: _Buffer) -> None:
+    _open.discard(buffer)
+    _watch_while_any_is_open()
+
+
+def _watch_while_any_is_open() -> None:
+    if not _open:
+        _termination.turn_off()
+    # Another thread may have opened one just now.
+    if _open:
+        _termination.turn_on()
 
 
 def _at_exit(*, closing: bool) -> None:
@@ -30,6 +50,9 @@ def _at_exit(*, closing: bool) -> None:
             buffer.save()
             if closing:
                 buffer.close()
+        except ExpstoreWarning as warning:
+            # The program has made warnings errors, but its rows are stored.
+            logging.getLogger("expstore").warning("%s", warning)
         except Exception:
             forget(buffer)
             logging.getLogger("expstore").exception(
@@ -38,6 +61,7 @@ def _at_exit(*, closing: bool) -> None:
 
 
 def _disown_all() -> None:
+    _termination.disown()
     while _open:
         _open.pop().disown()
 
@@ -48,4 +72,9 @@ def _disown_all() -> None:
 if threading.main_thread().is_alive() and not getattr(threading, "_SHUTTING_DOWN", False):
     threading._register_atexit(_at_exit, closing=False)  # type: ignore[attr-defined]
 atexit.register(_at_exit, closing=True)
-os.register_at_fork(after_in_child=_disown_all)
+# The watch is off during a fork, or a signal for the child could end its parent.
+os.register_at_fork(
+    before=_termination.turn_off,
+    after_in_parent=_watch_while_any_is_open,
+    after_in_child=_disown_all,
+)

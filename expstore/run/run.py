@@ -39,8 +39,9 @@ class Run:
     """Metrics, counters, signals and weights that processes share. Made by `Store.run`.
 
     Changes are buffered, and published about once a second. They are durable once `flush()` or
-    `close()` returns, and are flushed when the interpreter exits normally. Reads see this object's
-    own changes, and the others' as of the last poll, which is at most about a second old.
+    `close()` returns, and are flushed when the interpreter exits normally or a multiprocessing
+    worker is terminated. Reads see this object's own changes, and the others' as of the last poll,
+    which is at most about a second old.
 
     If publishing fails in the background, the next call raises that error and does nothing else.
     What was buffered is kept, and lands exactly once. Threads, signal handlers and forked

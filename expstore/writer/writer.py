@@ -21,7 +21,8 @@ class Writer:
     """Appends steps to a store. Made by `Store.writer`; threads may share one.
 
     Rows are durable once `flush()` or `close()` returns. A writer also flushes when its `with`
-    block ends, however it ends, and when the interpreter exits normally.
+    block ends, however it ends, when the interpreter exits normally, and when the multiprocessing
+    worker that it is in is terminated.
 
     Encoding and upload run in the background. If they fail, the next call raises that error and
     accepts nothing; the rows accepted so far stay buffered for another `flush()`.
