@@ -143,7 +143,7 @@ class Run:
     def put_weights(self, slot: str, arrays: Mapping[str, Any]) -> None:
         """Replace a slot's weights as a whole, and flush. They are stored as safetensors.
 
-        `arrays` has NumPy arrays, or is a PyTorch state dict.
+        `arrays` has NumPy or JAX arrays, or is a PyTorch state dict.
         """
         self._add(Changes.put_weights, checked_name("a slot", slot), encode_weights(arrays))
         self.flush()
@@ -153,7 +153,9 @@ class Run:
     ) -> dict[str, Any]:
         """A copy of a slot's newest weights, which are downloaded only if they have changed.
 
-        Raises `NotFoundError`, listing the slots, if there is no such slot.
+        NumPy arrays of bfloat16 and float8 have the dtypes of `ml_dtypes`, which comes with JAX.
+        Raises `UnsupportedError` if they need it and it is not installed, and `NotFoundError`,
+        listing the slots, if there is no such slot.
         """
         slot = checked_name("a slot", slot)
         if framework not in ("numpy", "torch"):

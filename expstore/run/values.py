@@ -2,17 +2,34 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from expstore.errors import ArgumentError, SchemaError, UnsupportedError, require
-from expstore.schema.columns import Array
+from expstore.schema.columns import Array, DType
 from expstore.schema.limits import MAX_FILE_BYTES, MAX_NESTING, MAX_ROW_BYTES
 from expstore.storage.documents import as_damage
 
 _LONGEST_NAME = 256
+# By their codes in a safetensors file: NumPy's own dtypes, and those that `ml_dtypes` adds.
+_NUMPY_DTYPES = {
+    "BOOL": "bool",
+    "C64": "complex64",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
+_ADDED_DTYPES = {
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+}
 
 
 def checked_name(kind: str, name: object) -> str:
@@ -79,16 +96,40 @@ def encode_weights(arrays: Mapping[str, Any]) -> bytes:
 def decode_weights(data: bytes, framework: str, location: str) -> dict[str, Any]:
     import safetensors
 
-    module = require(f"safetensors.{framework}", extra="torch")
+    load = _load_numpy if framework == "numpy" else require("safetensors.torch", extra="torch").load
     with as_damage(location):
         try:
-            return dict(module.load(data))
+            return dict(load(data))
         except safetensors.SafetensorError as error:
             raise ValueError(error) from error
-        except (KeyError, TypeError) as error:
+        except KeyError as error:
             raise UnsupportedError(
-                f"{framework} has no dtype {error}; pass framework='torch'"
+                f"{framework} has no dtype {error}; pass the other framework"
             ) from error
+
+
+def _load_numpy(data: bytes) -> dict[str, Array]:
+    """Safetensors saves the dtypes that JAX adds to NumPy, but its own loader refuses them."""
+    import safetensors
+
+    tensors = safetensors.deserialize(data)  # type: ignore[no-untyped-call]
+    return {
+        name: np.frombuffer(tensor["data"], _numpy_dtype(tensor["dtype"])).reshape(tensor["shape"])
+        for name, tensor in tensors
+    }
+
+
+def _numpy_dtype(code: str) -> DType:
+    if code in _NUMPY_DTYPES:
+        return np.dtype(_NUMPY_DTYPES[code])
+    name = _ADDED_DTYPES[code]
+    try:
+        importlib.import_module("ml_dtypes")  # This makes its names known to NumPy.
+    except ModuleNotFoundError as error:
+        raise UnsupportedError(
+            f"NumPy alone has no {name}; pip install ml_dtypes, or pass framework='torch'"
+        ) from error
+    return np.dtype(name)
 
 
 def _is_torch(value: object) -> bool:

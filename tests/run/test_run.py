@@ -3,8 +3,10 @@ import math
 import os
 import pickle
 import subprocess
+import sys
 import threading
 import time
+from unittest import mock
 
 import numpy as np
 import polars as pl
@@ -409,9 +411,10 @@ def test_an_empty_store_has_an_empty_table_of_metrics(store):
     assert frame.columns == ["run", "group", "name", "step", "time", "value", "values"]
 
 
+@pytest.mark.slow
 def test_torch_scalars_and_state_dicts(store):
     code = """
-        import sys, pytest, torch, expstore
+        import sys, torch, expstore
         run = expstore.open(sys.argv[1], "a").run("r")
         from torch import nn
         model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2), nn.BatchNorm1d(2))
@@ -423,9 +426,40 @@ def test_torch_scalars_and_state_dicts(store):
         model.load_state_dict(run.get_weights("w", framework="torch"))
         run.put_weights("w", {"x": torch.eye(2, 3, dtype=torch.bfloat16).T})
         assert torch.equal(run.get_weights("w", framework="torch")["x"], torch.eye(3, 2).bfloat16())
-        with pytest.raises(NotImplementedError, match="framework='torch'"):
-            run.get_weights("w")
+        assert run.get_weights("w")["x"].astype(float).tolist() == torch.eye(3, 2).tolist()
         print(run.drain(), run.counter("n"))
     """
     expected = "{'train': {'loss': 2.0, 'td': array([1., 1.])}} 3\n"
     assert run_python(code, store.uri).stdout == expected
+
+
+def test_weights_of_every_numpy_dtype_come_back(store):
+    codes = ["?", "c8", "f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"]
+    weights = {code: np.arange(6).reshape(2, 3).astype(code) for code in codes}
+    with store.run("r") as run:
+        run.put_weights("w", weights | {"empty": np.zeros((0, 2))})
+        assert_same(run.get_weights("w"), weights | {"empty": np.zeros((0, 2))})
+
+
+@pytest.mark.slow
+def test_jax_weights_come_back_as_numpy_in_a_process_without_jax(store):
+    code = """
+        import sys, jax.numpy as jnp, expstore
+        values = jnp.array([[1.5, -2], [0.25, 96]])
+        dtypes = "bfloat16", "float8_e4m3fn", "float8_e5m2", "float32"
+        expstore.open(sys.argv[1], "a").run("r").put_weights(
+            "w", {"params": {dtype: values.astype(dtype) for dtype in dtypes}}
+        )
+    """
+    run_python(code, store.uri)
+    with store.run("r") as run:
+        weights = run.get_weights("w")
+        assert len(weights) == 4
+        for name, values in weights.items():
+            assert name == f"params/{values.dtype}"
+            assert values.astype(float).tolist() == [[1.5, -2], [0.25, 96]]
+        with (
+            mock.patch.dict(sys.modules, ml_dtypes=None),
+            pytest.raises(NotImplementedError, match="install ml_dtypes, or pass framework="),
+        ):
+            run.get_weights("w")
