@@ -73,8 +73,10 @@ def steps_frame(selection: Selection, next_obs: bool) -> pl.LazyFrame:
     def scan(
         names: list[str] | None, predicate: pl.Expr | None, limit: int | None, _: int | None
     ) -> Iterator[pl.DataFrame]:
-        wanted = [columns[name] for name in names or columns]
-        for block in transitions(selection, wanted, verify=False):
+        wanted = [columns[name] for name in (columns if names is None else names)]
+        # A query may use no column at all, and then needs only the number of rows.
+        blocks = transitions(selection, wanted, verify=False) if wanted else [Block(selection.rows)]
+        for block in blocks:
             frame = to_frame(block, wanted)
             if limit is not None:
                 frame, limit = frame.head(limit), limit - min(limit, block.rows)
@@ -136,7 +138,8 @@ def to_frame(block: Block, columns: Sequence[Column]) -> pl.DataFrame:
     for name in block.names_under("next_obs"):
         # Unlike an array, a table can say that a row has no successor.
         block.nullify(name, ~block["has_next"])
-    return pl.DataFrame([pl.Series(column.name, to_arrow(block, column)) for column in columns])
+    series = [pl.Series(column.name, to_arrow(block, column)) for column in columns]
+    return pl.DataFrame(series) if series else pl.DataFrame(height=block.rows)
 
 
 @contextmanager
