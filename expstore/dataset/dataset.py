@@ -17,6 +17,7 @@ from expstore.dataset.filters import Filter, IdRange, Keep, finished, shares
 from expstore.dataset.projection import Projection
 from expstore.dataset.selection import Selection
 from expstore.errors import NotFoundError
+from expstore.notices import warn
 from expstore.progress import Progress, check_progress, reporting
 from expstore.schema.casting import declared_dtypes
 from expstore.schema.columns import Columns, Schema
@@ -105,6 +106,8 @@ class Dataset:
 
         keep, (episodes, _) = tables.Where(expr), self._resolved()
         rows = keep(episodes)
+        if not len(rows):
+            keep.warn_if_no_returns(episodes)
         if expressions.shuffles(expr) or not np.array_equal(rows, keep(episodes)):
             # It draws at random, and a worker or a refresh must not draw again.
             return self._narrowed(Keep(episodes["episode"].to_numpy()[rows]))
@@ -115,12 +118,20 @@ class Dataset:
 
         Each expression is evaluated over one episode's steps at a time, in `t` order, and can use
         the columns of `episodes()` by name. That happens when the column is first read, and nothing
-        is stored. `episodes()` keeps the stored returns. Raises `QueryError` for an expression that
+        is stored. `episodes()` keeps the stored returns.
+
+        It warns if it leaves out unfinished episodes, and if an expression is evidently meant to
+        compare episodes, as `.mean().over("group")` is. Raises `QueryError` for an expression that
         cannot be evaluated, and `SchemaError` for one that would replace `obs` or a flag.
         """
-        from expstore.dataset.derived import layer_of
+        from expstore.dataset import derived
 
-        return self._narrowed(finished, layer_of(exprs, named))
+        layer = derived.layer_of(exprs, named)
+        result = self._narrowed(finished, layer)
+        episodes, selection = self._resolved()
+        derived.warn_of_unfinished(episodes)
+        derived.warn_of_comparisons(layer, set(episodes.column_names) - set(selection.schema))
+        return result
 
     def split(self, fractions: Sequence[float], *, seed: int = 0) -> list[Dataset]:
         """Deal each episode to one of several datasets, at random with these probabilities.
@@ -134,11 +145,14 @@ class Dataset:
         """For each column by flat name, statistics over its rows that are not null.
 
         They are `count`, and `mean`, `std`, `min`, `max`, `q01`, `q05`, `q25`, `q50`, `q75`, `q95`
-        and `q99` as float64 in the shape of one row, as NumPy would give them. Text is left out.
-        So are images unless they are asked for, and they have no quantiles. Steps are streamed.
+        and `q99` as float64 in the shape of one row, as NumPy would give them. Steps are streamed.
+
+        Text is left out, with a warning. So are images unless `columns` names them, and they have
+        no quantiles.
         """
         from expstore.dataset.moments import statistics
 
+        self._warn_if_no_steps_were_kept()
         return statistics(self._selection(), columns)
 
     def fingerprint(self) -> str:
@@ -169,12 +183,14 @@ class Dataset:
     def read(self, columns: Columns = None, *, fill: Mapping[str, Any] | None = None) -> Batch:
         """Every step as one batch of NumPy arrays, ordered by (episode, t) and nested as written.
 
-        By default it has the columns without nulls, plus `next_obs` and `has_next`. A requested
-        column with nulls raises `SchemaError`, unless `fill` maps its name to a value. A row with
-        no successor repeats `obs`, and is false in `has_next` unless it is terminated.
+        By default it has the columns without nulls, plus `next_obs` and `has_next`, and warns of
+        those that it leaves out. One that `columns` names raises `SchemaError` if it has nulls,
+        unless `fill` maps its name to a value. A row with no successor repeats `obs`, and is false
+        in `has_next` unless it is terminated.
 
         Raises `DamageError`, naming the file, if a shard is not as it was written.
         """
+        self._warn_if_no_steps_were_kept()
         selection = self._selection()
         return read_batch(selection, Projection.of(selection, columns, fill, strings=True))
 
@@ -284,6 +300,14 @@ class Dataset:
         narrowed = Dataset(selection.state, (*self._filters, keep), (*self._layers, *layers))
         narrowed._cache = _resolve((keep,), narrowed._layers, selection.state, episodes)
         return narrowed
+
+    def _warn_if_no_steps_were_kept(self) -> None:
+        episodes, selection = self._resolved()
+        if len(episodes) and not selection.rows:
+            warn(
+                f"there are no steps, since all {len(episodes):,} episodes were stored without "
+                "theirs, as with keep_steps=False; episodes() has their returns and lengths"
+            )
 
     def _frozen(self) -> Dataset:
         """The same episodes, pinned and resolved, so that a forked worker needs no Polars."""

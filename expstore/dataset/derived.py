@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,12 @@ import pyarrow as pa
 
 from expstore.arguments import fraction
 from expstore.dataset import scratch
-from expstore.dataset.expressions import columns_named
+from expstore.dataset.expressions import columns_named, part_across_episodes
 from expstore.dataset.selection import Selection
 from expstore.dataset.tables import episodes_frame, query_errors, to_frame
 from expstore.dataset.transitions import whole_episodes
 from expstore.errors import ArgumentError, SchemaError
+from expstore.notices import warn
 from expstore.schema.block import Block
 from expstore.schema.columns import DERIVED, DTYPES, FLAGS, STRING, Array, Column, Schema
 from expstore.schema.nesting import root_of, split_key
@@ -50,6 +51,35 @@ def layer_of(exprs: Sequence[Any], named: Mapping[str, Any]) -> tuple[pl.Expr, .
         return pl.col(expr) if isinstance(expr, str) else expr
 
     return (*map(parsed, given), *(parsed(expr).alias(name) for name, expr in named.items()))
+
+
+def warn_of_unfinished(episodes: pa.Table) -> None:
+    """Say that `with_columns` drops the steps of those of these episodes that have no end."""
+    is_unfinished = episodes["outcome"].to_numpy() == "unfinished"
+    is_dropped = is_unfinished & episodes["_has_steps"].to_numpy()
+    lengths = episodes["episode_length"].to_numpy()[is_dropped]
+    if len(lengths):
+        warn(
+            f"with_columns left out the unfinished episodes, {len(lengths):,} of "
+            f"{len(episodes):,}, with {lengths.sum():,} steps. If they are complete, as "
+            "demonstrations often are, write them with 'truncated' or 'terminated' true in each "
+            "last step. If they are meant to go, select first with "
+            ".where(pl.col('outcome') != 'unfinished')"
+        )
+
+
+def warn_of_comparisons(layer: Sequence[pl.Expr], episode_columns: Collection[str]) -> None:
+    """Say that an expression which compares episodes will be shown only one at a time."""
+    for expr in layer:
+        part = part_across_episodes(expr, episode_columns)
+        if part is not None:
+            warn(
+                f"with_columns evaluates {part} within each episode, not across episodes. To "
+                "compare episodes, work the values out in episodes() or steps(), and bring them in "
+                "with pl.col('episode').replace_strict(ids, values). If one episode at a time is "
+                "what you mean, say so with .over('episode', ...)"
+            )
+            return
 
 
 class Derivation:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import polars as pl
+
+# Methods whose result for a row depends on the other rows' values.
+_COMPARING = {"max", "mean", "median", "min", "quantile", "rank", "std", "var"}
 
 
 def columns_named(expr: pl.Expr, candidates: pl.Schema, others: pl.Schema) -> list[str]:
@@ -23,6 +26,34 @@ def columns_named(expr: pl.Expr, candidates: pl.Schema, others: pl.Schema) -> li
 def shuffles(expr: pl.Expr) -> bool:
     """Whether it calls `shuffle` or `sample`. Polars tells of that only in print."""
     return bool(re.search(r"\.(shuffle|sample)\(", re.sub(r'"[^"]*"', "", str(expr))))
+
+
+def part_across_episodes(expr: pl.Expr, episode_columns: Collection[str]) -> pl.Expr | None:
+    """A part that is evidently meant to compare several episodes, if there is one.
+
+    That is a window whose groups are not split by episode, or a statistic of nothing but
+    `episode_columns`, which have one value for all the steps of an episode.
+    """
+    operands = expr.meta.pop()[::-1]
+    if not operands:
+        return None
+    subject, *arguments = operands
+    # Polars tells which method was called only in print.
+    call = re.match(r"\.(\w+)\(", str(expr).removeprefix(str(subject)))
+    method = call[1] if call else None
+    if method == "over":
+        if any("episode" in key.meta.root_names() for key in arguments):
+            return None
+        # A window that only orders its rows has a constant for its one group.
+        if not arguments[0].meta.is_literal():
+            return expr
+    used = subject.meta.root_names()
+    if method in _COMPARING and used and all(name in episode_columns for name in used):
+        return expr
+    for operand in operands:
+        if (part := part_across_episodes(operand, episode_columns)) is not None:
+            return part
+    return None
 
 
 def _selectors(expr: pl.Expr) -> Iterator[pl.Expr]:

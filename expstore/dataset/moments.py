@@ -10,6 +10,7 @@ from expstore.dataset import scratch
 from expstore.dataset.selection import Selection
 from expstore.dataset.transitions import transitions
 from expstore.errors import SchemaError
+from expstore.notices import listed, warn
 from expstore.schema.columns import Array, Column, Columns, select
 
 _PERCENTS = (1, 5, 25, 50, 75, 95, 99)
@@ -17,14 +18,8 @@ _PIECE_NUMBERS = 2**18
 
 
 def statistics(selection: Selection, wanted: Columns) -> dict[str, dict[str, Any]]:
-    schema = selection.schema
-    if wanted is None:
-        columns = [c for c in schema.values() if not (c.is_binary or c.name in ("episode", "t"))]
-    else:
-        columns = select(schema.readable, wanted)
-        if columns and all(column.is_string for column in columns):
-            raise SchemaError(f"column {columns[0].name!r} is text, which has no statistics")
-    tallies = [_Tally(column, selection.rows) for column in columns if not column.is_string]
+    columns = _default_columns(selection) if wanted is None else _named_columns(selection, wanted)
+    tallies = [_Tally(column, selection.rows) for column in columns]
     for block in transitions(selection, [tally.column for tally in tallies], verify=True):
         for name in block.names_under("next_obs"):
             block.nullify(name, ~block["has_next"])
@@ -32,6 +27,38 @@ def statistics(selection: Selection, wanted: Columns) -> dict[str, dict[str, Any
             if tally.column.name in block.values:
                 tally.add(block[tally.column.name])
     return {tally.column.name: tally.result() for tally in tallies}
+
+
+def _default_columns(selection: Selection) -> list[Column]:
+    columns = [c for c in selection.schema.values() if c.name not in ("episode", "t")]
+    left_out = [c for c in columns if c.is_string or c.is_binary]
+    _warn_left_out([column for column in left_out if selection.has_values(column)])
+    return [column for column in columns if column not in left_out]
+
+
+def _named_columns(selection: Selection, wanted: Columns) -> list[Column]:
+    columns = select(selection.schema.readable, wanted)
+    texts = [column for column in columns if column.is_string]
+    if texts and len(texts) == len(columns):
+        raise SchemaError(f"column {texts[0].name!r} is text, which has no statistics")
+    _warn_left_out(texts)
+    return [column for column in columns if not column.is_string]
+
+
+def _warn_left_out(columns: list[Column]) -> None:
+    reasons = []
+    if large := [column.name for column in columns if column.is_binary]:
+        reasons.append(
+            f"left out {listed(large)}, since images and other large arrays are slow to read: "
+            f"ask for them, as in stats(columns={large[:1]})"
+        )
+    if texts := [column.name for column in columns if column.is_string]:
+        reasons.append(
+            f"left out {listed(texts)}, since text has no statistics: count its values with "
+            "steps(), and name only the other columns here"
+        )
+    if reasons:
+        warn("; ".join(reasons))
 
 
 class _Tally:

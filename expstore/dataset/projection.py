@@ -8,6 +8,7 @@ from typing import Any
 
 from expstore.dataset.selection import Selection
 from expstore.errors import ArgumentError, SchemaError
+from expstore.notices import listed, warn
 from expstore.schema.block import Block
 from expstore.schema.casting import row_value
 from expstore.schema.columns import Array, Column, Columns, DType, select
@@ -24,7 +25,10 @@ class Projection:
     def of(
         selection: Selection, wanted: Columns, fill: Mapping[str, Any] | None, *, strings: bool
     ) -> Projection:
-        """By default the columns with no nulls or with a fill; strings only if `strings`."""
+        """By default the columns with no nulls or with a fill; strings only if `strings`.
+
+        It warns of any values that this default leaves out.
+        """
         schema = selection.schema
         if not isinstance(fill, Mapping | None):
             raise ArgumentError(f"fill must be a dict of column name to value, got {fill!r}")
@@ -42,6 +46,8 @@ class Projection:
         names = {*fills, *(column.name for column in selection.without_nulls(unfilled))}
         following = [c.name for c in schema.observations("next_obs") if c.source in names]
         names |= {*following, "has_next"} if following else set()
+        left_out = [c for c in schema.values() if c.name not in names and selection.has_values(c)]
+        warn_left_out(left_out, strings=strings)
         return Projection([c for name, c in schema.readable.items() if name in names], fills)
 
     @staticmethod
@@ -87,3 +93,21 @@ class Projection:
                 f"ask for the batch or ring with fill={{{source!r}: value}}, or without the column"
             )
         return block.filled(column, self.fills[source])
+
+
+def warn_left_out(columns: Sequence[Column], *, strings: bool) -> None:
+    """Say that arrays go without these columns: for their nulls, or as text unless `strings`."""
+    texts = [column.name for column in columns if column.is_string and not strings]
+    sparse = [column for column in columns if column.name not in texts]
+    reasons = []
+    if sparse:
+        filler = "" if sparse[0].is_string else 0
+        reasons.append(
+            f"left out {listed(column.name for column in sparse)}, which only some steps have, "
+            f"since an array cannot hold nulls: pass fill={{{sparse[0].name!r}: {filler!r}}} to "
+            "fill the gaps, or select the episodes without gaps by where()"
+        )
+    if texts:
+        reasons.append(f"left out {listed(texts)}, since a ring holds text only if it is asked to")
+    if reasons:
+        warn("; ".join([*reasons, "or name the columns that you want with columns="]))

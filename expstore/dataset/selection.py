@@ -202,9 +202,10 @@ class Selection:
 
     def with_values(self) -> list[Column]:
         """The columns that have a value in any selected row."""
-        return [column for column in self.schema.values() if self._has_values(column)]
+        return [column for column in self.schema.values() if self.has_values(column)]
 
-    def _has_values(self, column: Column) -> bool:
+    def has_values(self, column: Column) -> bool:
+        """Whether any selected row has a value in this column."""
         if self._is_derived(column):
             return bool(self.derived[column.name][1].any())
         holding = [shard for shard in self.shards if shard.counts.get(column.name)]

@@ -16,6 +16,7 @@ from polars.io.plugins import register_io_source
 from expstore.dataset.selection import Selection
 from expstore.dataset.transitions import transitions
 from expstore.errors import ArgumentError, ExpstoreError, QueryError
+from expstore.notices import warn
 from expstore.schema.block import Block
 from expstore.schema.columns import Array, Column, dtype_name
 from expstore.schema.episodes import BUILT_IN, HIDDEN
@@ -50,6 +51,15 @@ class Where:
         if keep.dtype != pl.Boolean:
             raise QueryError(f"the condition must be Boolean, but it is {keep.dtype}")
         return keep.arg_true().to_numpy()
+
+    def warn_if_no_returns(self, episodes: pa.Table) -> None:
+        """Explain an empty selection, if it went by returns and no episode has ended."""
+        has_none_ended = set(episodes["outcome"].unique().to_pylist()) == {"unfinished"}
+        if has_none_ended and "episode_return" in self.expression.meta.root_names():
+            warn(
+                "no episode matches, because none has a terminated or truncated step, and until "
+                "then episode_return is null; partial_return has the sum so far"
+            )
 
 
 def episodes_frame(episodes: pa.Table) -> pl.LazyFrame:

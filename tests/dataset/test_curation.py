@@ -9,8 +9,11 @@ import expstore
 from expstore.dataset import scratch
 from expstore.errors import ArgumentError, QueryError, SchemaError
 from expstore.storage.files import File
-from tests.support.batches import assert_same, steps
+from tests.support.batches import assert_same, steps, warns_once
 from tests.support.sources import imported
+
+# The episodes of `write_mixed` include unfinished ones. `test_left_out.py` tests this warning.
+pytestmark = pytest.mark.filterwarnings("ignore:with_columns left out the unfinished")
 
 
 def discounted(rewards, gamma):
@@ -75,10 +78,11 @@ def test_derived_columns_compose_and_reach_every_reader(mixed, tmp_path, monkeyp
     assert set(expected["policy"]) == {"a", "b"}
 
     names = ["reward", "return_to_go", "pair", "next_obs"]
-    streamed = list(dataset.batches(8, capacity=16))
+    keyed = ["episode", "t", "obs", *names]
+    streamed = list(dataset.batches(8, capacity=16, columns=keyed))
     expstore.export_data(dataset, tmp_path / "a.npz", format="npz")
     for batch in (
-        dataset.ring().all(),
+        dataset.ring(columns=keyed).all(),
         pickle.loads(pickle.dumps(dataset)).read(),
         {name: np.concatenate([part[name] for part in streamed]) for name in streamed[0]},
         {s.name: s.to_numpy() for s in dataset.steps(next_obs=True).collect()},
@@ -104,7 +108,8 @@ def test_a_ring_gets_each_episode_once_it_has_ended(store, tmp_path):
 
 def test_a_derived_column_may_have_nulls(mixed):
     dataset = mixed.with_columns(before=pl.col("reward").shift())
-    assert "before" not in dataset.read()
+    with warns_once("left out 'before'"):
+        assert "before" not in dataset.read()
     batch = dataset.read(fill={"before": 0})
     assert (batch["before"] == np.where(batch["t"], np.roll(batch["reward"], 1), 0)).all()
 
@@ -167,7 +172,9 @@ def test_stats_are_numpys_on_skewed_unequal_shards(store, monkeypatch, in_memory
             batch = {"obs": obs, "reward": 1e9 + random.random(rows), "pixels": pixels}
             writer.write(batch | {"action": random.integers(3, size=rows), "word": ["a"] * rows})
     dataset = store.where(pl.col("scale") > 0)
-    batch, stats = dataset.read(), dataset.stats() | dataset.stats("pixels")
+    batch = dataset.read()
+    with warns_once("left out 'pixels'.*left out 'word'"):
+        stats = dataset.stats() | dataset.stats("pixels")
     assert list(stats) == ["obs", "action", "reward", "terminated", "truncated", "pixels"]
     for name, found in stats.items():
         values = batch[name].astype(np.float64)

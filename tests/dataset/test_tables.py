@@ -7,7 +7,7 @@ import pytest
 
 import expstore
 from expstore.errors import DamageError
-from tests.support.batches import assert_holds, assert_same, run_python, steps
+from tests.support.batches import assert_holds, assert_same, run_python, steps, warns_once
 
 
 @pytest.fixture
@@ -106,7 +106,8 @@ def test_nulls_are_judged_on_the_selection_alone(store, format):
     with store.writer(format=format) as writer:
         writer.write_episode(steps(2))
         with_logp = writer.write_episode(steps(2) | {"logp": [-1.0, -2.0]})
-    assert "logp" not in store.read()
+    with warns_once("left out 'logp'"):
+        assert "logp" not in store.read()
     assert store.episode(with_logp)["logp"].tolist() == [-1, -2]
     assert store.where(pl.col("episode") == with_logp).ring().all()["logp"].tolist() == [-1, -2]
 
@@ -116,8 +117,9 @@ def test_a_part_of_the_observation_may_come_late(store, max_rows):
     with store.writer(max_rows=max_rows) as writer:
         writer.write({"obs": {"a": [1]}, "next_obs": {"a": [2]}})
         writer.write({"obs": {"a": [2], "b": [20]}, "next_obs": {"a": [3], "b": [30]}})
-    assert_same(store.read()["next_obs"], {"a": np.array([2, 3])})
-    assert_same(store.ring().all()["next_obs"], {"a": np.array([2, 3])})
+    for read in (store.read, lambda: store.ring().all()):
+        with warns_once("left out 'obs/b'"):
+            assert_same(read()["next_obs"], {"a": np.array([2, 3])})
     assert store.steps(next_obs=True).collect()["next_obs/b"].to_list() == [None, 30]
     assert store.read(fill={"obs/b": -1})["next_obs"]["b"].tolist() == [-1, 30]
 

@@ -177,7 +177,7 @@ def test_ales_own_vector_env_keeps_its_final_frames(store, mode):
     with expstore.record(env, store, infos=True) as recorder:
         recorder.reset(seed=0)
         play(recorder, mode, 40)
-    batch = store.read()
+    batch = store.read(["obs", "next_obs", "truncated"])
     assert batch["truncated"].sum() >= 4
     assert (batch["next_obs"][:, :-1] == batch["obs"][:, 1:]).all()
 

@@ -92,7 +92,7 @@ def test_int64_does_not_pass_as_float64_except_as_a_reward(store):
         with pytest.raises(TypeError, match="expected float64, received int64"):
             writer.write({"x": np.array([1])})
         writer.write({"reward": [0.5]})
-    assert_same(store.read()["reward"], np.array([1, 0.5]))
+    assert_same(store.read("reward")["reward"], np.array([1, 0.5]))
 
 
 def test_a_declared_dtype_permits_rounding_but_not_wrapping(store):

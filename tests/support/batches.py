@@ -2,9 +2,13 @@ import subprocess
 import sys
 import textwrap
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import pytest
+
+from expstore import ExpstoreWarning
 
 ROOT = Path(__file__).parents[2]
 
@@ -50,6 +54,15 @@ def assert_same(actual, expected, where=""):
 
 def assert_holds(actual, expected):
     assert_same({name: actual[name] for name in expected}, expected)
+
+
+@contextmanager
+def warns_once(match):
+    """Expects exactly one warning, which points at a line of a test."""
+    with pytest.warns(ExpstoreWarning, match=match) as caught:
+        yield
+    [warning] = caught
+    assert Path(warning.filename).is_relative_to(ROOT / "tests"), warning.filename
 
 
 def run_python(code, *arguments, check=True, **options):

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from expstore.storage.local import LocalFolder
-from tests.support.batches import assert_holds, eventually, steps
+from tests.support.batches import assert_holds, eventually, steps, warns_once
 
 
 def test_shards_rotate_at_exactly_max_rows_with_no_flush(store):
@@ -79,7 +79,8 @@ def test_a_column_may_come_late_and_go_again(store, format, late, max_bytes):
         for row in range(5):
             writer.write(steps(1, row) | ({"late": np.array([late])} if row % 2 else {}))
     assert store.steps().collect()["late"].is_null().to_list() == [True, False, True, False, True]
-    assert "late" not in store.read()
+    with warns_once("left out 'late'"):
+        assert "late" not in store.read()
     with pytest.raises(ValueError, match="'late' has nulls"):
         store.read(["late"])
     blank = np.zeros_like(late)
