@@ -32,7 +32,9 @@ _STYLE = {
     **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), _INK),
 }
 _WIDTH = 10.5
-_POINTS, _LINES = 200, 8
+_POINTS = 200
+# The most that one panel has.
+LINES = 8
 
 
 @contextmanager
@@ -168,13 +170,13 @@ def curves(metrics: Sequence[pl.DataFrame]) -> Any:
     lines = {}
     for axes, rows in zip(panels, metrics, strict=True):
         x = "time" if rows["step"].has_nulls() else "step"
-        for run in rows.partition_by("run")[:_LINES]:
+        for run in rows.partition_by("run")[:LINES]:
             curve, name = _binned(run, x, "value"), run["run"][0]
             colour = colours.setdefault(name, f"C{len(colours)}")
             marker = "." if len(curve) < 15 else None
             [lines[name]] = axes.plot(curve["x"].to_numpy(), curve["y"], colour, marker=marker)
         axes.set(title=_label(f"{rows['group'][0]}/{rows['name'][0]}"), xlabel=x)
-    shown = list(lines)[:_LINES]
+    shown = list(lines)[:LINES]
     figure.legend(
         [lines[n] for n in shown], list(map(_label, shown)), loc="outside upper left", ncols=4
     )
@@ -183,11 +185,11 @@ def curves(metrics: Sequence[pl.DataFrame]) -> Any:
 
 @_styled()
 def over_steps(episode: Mapping[str, Array]) -> Any:
-    t, names = episode["t"], [name for name in episode if name != "t"][:6]
+    t, names = episode["t"], [name for name in episode if name != "t"]
     figure, panels = _grid(len(names), min(max(len(names), 1), 3), 2.2)
     stride = len(t) // 1000 + 1
     for axes, name in zip(panels, names, strict=True):
-        values = episode[name].reshape(len(t), -1)[::stride, :_LINES].astype(np.float64)
+        values = episode[name].reshape(len(t), -1)[::stride, :LINES].astype(np.float64)
         style = "default" if episode[name].dtype.kind == "f" else "steps-post"
         axes.plot(
             t[::stride],
@@ -196,7 +198,7 @@ def over_steps(episode: Mapping[str, Array]) -> Any:
             drawstyle=style,
             marker="." if len(t) < 3 else None,
         )
-        cut = f" (first {_LINES})" if episode[name][0].size > _LINES else ""
+        cut = f" (first {LINES})" if episode[name][0].size > LINES else ""
         axes.set(title=_label(name) + cut, xlabel="t")
         if values.shape[1] > 1:
             axes.legend(list(map(str, range(values.shape[1]))), ncols=4, fontsize=7, handlelength=1)

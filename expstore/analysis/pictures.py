@@ -10,23 +10,38 @@ import numpy as np
 from expstore.analysis import charts
 from expstore.dataset.dataset import Dataset
 from expstore.dataset.filters import IdRange, Keep
+from expstore.dataset.selection import Selection
 from expstore.dataset.transitions import transitions
 from expstore.errors import NotFoundError, require
+from expstore.notices import listed, warn
 from expstore.schema.columns import Array, Column, T
 from expstore.schema.nesting import leaves, name_of
 
 _SMALLEST_SIDE = 5
 _MOST_FRAMES, _STRIP_FRAMES = 2000, 10
 _FRAME_MILLISECONDS = 50
+_MOST_PANELS = 6
 
 
 def picture_column(dataset: Dataset, id: int) -> Column | None:
     """The episode's first of bytes that has a height and a width, with `obs` before any other."""
-    for column in dataset._narrowed(IdRange(range(id, id + 1)))._selection().with_values():
-        sides = sorted(column.shape)[-2:]
-        if column.dtype == np.uint8 and 2 <= len(column.shape) <= 4 and sides[0] >= _SMALLEST_SIDE:
-            return column
-    return None
+    return next(filter(_is_picture, _episode(dataset, id).with_values()), None)
+
+
+def _is_picture(column: Column) -> bool:
+    if column.dtype != np.uint8 or not 2 <= len(column.shape) <= 4:
+        return False
+    return sorted(column.shape)[-2] >= _SMALLEST_SIDE
+
+
+def other_pictures(dataset: Dataset, id: int, shown: Column) -> list[str]:
+    """The names of the episode's cameras besides this one."""
+    held = _episode(dataset, id).with_values()
+    return [column.name for column in held if _is_picture(column) and column != shown]
+
+
+def _episode(dataset: Dataset, id: int) -> Selection:
+    return dataset._narrowed(IdRange(range(id, id + 1)))._selection()
 
 
 def _frame(row: Array) -> Array:
@@ -43,7 +58,7 @@ def _frame(row: Array) -> Array:
 def _frames(dataset: Dataset, id: int, column: Column, most: int, height: int) -> list[Any]:
     """At most so many, evenly spaced, and enlarged to about this height."""
     images = require("PIL.Image", extra="report")
-    selection = dataset._narrowed(IdRange(range(id, id + 1)))._selection()
+    selection = _episode(dataset, id)
     wanted, frames = np.linspace(0, selection.rows - 1, min(most, selection.rows)).round(), []
     for block in transitions(selection, [T, column], verify=True):
         for row in block.filter(np.isin(block["t"], wanted)).values.get(column.name, ()):
@@ -55,10 +70,16 @@ def _frames(dataset: Dataset, id: int, column: Column, most: int, height: int) -
 
 
 def animation(dataset: Dataset, id: int, column: Column) -> bytes | None:
-    """A GIF, unless the episode has no frames."""
+    """A GIF, unless the episode has no frames. It warns of steps and cameras that it skips."""
     frames, file = _frames(dataset, id, column, _MOST_FRAMES, 256), io.BytesIO()
     if not frames:
         return None
+    if others := other_pictures(dataset, id, column):
+        warn(f"only {column.name!r} is played, and not {listed(others)}; episode({id}) has them")
+    if (steps := _episode(dataset, id).rows) > _MOST_FRAMES:
+        warn(
+            f"the GIF has {len(frames):,} of {steps:,} steps, evenly spaced; episode({id}) has all"
+        )
     options = {"append_images": frames[1:], "duration": _FRAME_MILLISECONDS, "loop": 0}
     frames[0].save(file, "GIF", save_all=True, **options)
     return file.getvalue()
@@ -77,18 +98,19 @@ def filmstrip(dataset: Dataset, id: int, column: Column) -> bytes | None:
     return file.getvalue()
 
 
-def plot(dataset: Dataset, id: int) -> Any:
-    """A figure of the episode's observations, actions and rewards over its steps."""
-    episode = dataset._narrowed(IdRange(range(id, id + 1)))
-    drawn = [c for c in episode.schema.values() if is_drawable(c)]
-    full = episode._selection().without_nulls(drawn)
-    batch = dataset.episode(id, ["t", *(column.name for column in full)])
-    return charts.over_steps({name_of(path): values for path, values in leaves(batch)})
+def plot(dataset: Dataset, id: int) -> tuple[Any, list[str]]:
+    """A figure of the episode's observations, actions and rewards over its steps.
 
-
-def is_drawable(column: Column) -> bool:
-    is_core = column.path[0] in ("obs", "action", "reward")
-    return is_core and not (column.is_string or column.is_binary)
+    It also returns the names of those that the figure lacks: text, images and other large arrays,
+    columns with gaps, and any that there is no room for.
+    """
+    selection = _episode(dataset, id)
+    wanted = [c for c in selection.with_values() if c.path[0] in ("obs", "action", "reward")]
+    drawable = [column for column in wanted if not (column.is_string or column.is_binary)]
+    drawn = [column.name for column in selection.without_nulls(drawable)[:_MOST_PANELS]]
+    batch = dataset.episode(id, ["t", *drawn])
+    figure = charts.over_steps({name_of(path): values for path, values in leaves(batch)})
+    return figure, [column.name for column in wanted if column.name not in drawn]
 
 
 def best_episode(dataset: Dataset) -> int:

@@ -20,6 +20,7 @@ from expstore.dataset import tables
 from expstore.dataset.dataset import Dataset
 from expstore.dataset.transitions import transitions
 from expstore.errors import ExpstoreWarning, require
+from expstore.notices import listed
 from expstore.schema.block import Block
 from expstore.schema.columns import Array
 from expstore.storage.locations import Location
@@ -28,6 +29,7 @@ from expstore.store import as_dataset
 _TAGS, _TAG_VALUES, _ELEMENTS, _EVALUATIONS, _METRICS, _FINDINGS = 4, 16, 24, 24, 12, 5
 # Resampled scores in all, which bounds the time that intervals take.
 _RESAMPLED = 5 * 10**7
+_NO_DISTRIBUTION = ("episode", "t", "terminated", "truncated")
 
 
 class Exhibit(NamedTuple):
@@ -38,19 +40,22 @@ class Exhibit(NamedTuple):
 def report(dataset: Dataset | Location) -> str:
     """One HTML page about a store or a selection, which needs no network and runs no script.
 
-    Distributions and findings come from a sample of a large dataset, and the page says so.
+    Distributions and findings come from a sample of a large dataset, and the page says so. It
+    ends with a list of whatever else it leaves out or cannot draw.
     """
     jinja = require("jinja2", extra="report")
     dataset = as_dataset(dataset)._frozen()
     info, episodes, sample = dataset.info(), dataset.episodes().collect(), sample_of(dataset)
     findings = audit(sample) if len(sample) else Findings().table()
     scope = "all steps" if sample is dataset else f"a sample of {len(sample):,} steps"
+    # Each section adds a sentence for whatever it does not show.
+    left_out: list[str] = []
     sections = {
-        "Returns and lengths": _returns(episodes, info["tags"]),
+        "Returns and lengths": _returns(episodes, info["tags"], left_out),
         "Best and worst episodes": _extremes(dataset, episodes),
-        "Actions and observations": _distributions(sample, scope),
-        "Evaluations": _evaluations(tables.evals_frame(dataset._state)),
-        "Metrics": _metrics(tables.metrics_frame(dataset._state)),
+        "Actions and observations": _distributions(sample, scope, left_out),
+        "Evaluations": _evaluations(tables.evals_frame(dataset._state), left_out),
+        "Metrics": _metrics(tables.metrics_frame(dataset._state), left_out),
     }
     text = files(__package__).joinpath("report.html").read_text("utf-8")
     template = jinja.Template(text, autoescape=True, undefined=jinja.StrictUndefined)
@@ -58,6 +63,7 @@ def report(dataset: Dataset | Location) -> str:
         info=info,
         name=info["store"].rpartition("/")[2],
         sections={title: shown for title, found in sections.items() if (shown := list(found))},
+        left_out=left_out,
         scope=scope,
         counts=findings["check"].value_counts().sort("check").rows(),
         findings=findings.group_by("check", maintain_order=True).head(_FINDINGS).to_dicts(),
@@ -74,17 +80,34 @@ def _exhibit(figure: Any, caption: str) -> Exhibit:
     return Exhibit(_embedded(charts.encoded(figure, "svg"), "svg+xml"), caption)
 
 
-def _returns(episodes: pl.DataFrame, tags: list[str]) -> Iterator[Exhibit]:
+def _returns(episodes: pl.DataFrame, tags: list[str], left_out: list[str]) -> Iterator[Exhibit]:
     finished = episodes.filter(pl.col("outcome") != "unfinished")
+    if unfinished := len(episodes) - len(finished):
+        left_out.append(
+            f"Unfinished episodes, {unfinished:,} of {len(episodes):,}, are not among the returns "
+            "and lengths, or the best and worst, since they have no terminated or truncated step. "
+            "episodes() has their partial_return."
+        )
     if finished.is_empty():
         return
+    if unscored := len(finished.remove(pl.col("episode_return").is_finite())):
+        left_out.append(
+            f"Returns that are missing, NaN or infinite, {unscored:,} of {len(finished):,}, cannot "
+            "be drawn. episodes() has them."
+        )
     columns = {n: finished[f"episode_{n}"].drop_nulls().to_numpy() for n in ("return", "length")}
     yield _exhibit(charts.histograms(columns, 2, 1.9), f"All {len(finished):,} finished episodes.")
     if finished["episode_return"].count():
         caption = "The mean of neighbouring episodes, and their 10th to 90th percentile."
         yield _exhibit(charts.returns_over_time(finished), caption)
-    useful = [tag for tag in (*tags, "env_id") if 1 < finished[tag].n_unique() <= _TAG_VALUES]
-    for tag in useful[:_TAGS]:
+    varying = [tag for tag in (*tags, "env_id") if finished[tag].n_unique() > 1]
+    drawn = [tag for tag in varying if finished[tag].n_unique() <= _TAG_VALUES][:_TAGS]
+    if others := [tag for tag in varying if tag not in drawn]:
+        left_out.append(
+            f"Returns by {listed(others)}: there is room for {_TAGS} tags of up to {_TAG_VALUES} "
+            "values. Group episodes() by them."
+        )
+    for tag in drawn:
         caption = "Quartiles, with whiskers to the 5th and 95th percentile; episodes in brackets."
         # Under a plain name, since Polars would take one like "*" for a pattern.
         shown = finished.select("episode_return", "episode_length", tag=finished[tag])
@@ -102,17 +125,25 @@ def _extremes(dataset: Dataset, episodes: pl.DataFrame) -> Iterator[Exhibit]:
         )
         caption = f"{title}: episode {id}, with a return of {total:.6g} in {length:,} steps."
         column = pictures.picture_column(dataset, id)
-        if strip := column and pictures.filmstrip(dataset, id, column):
-            yield Exhibit(_embedded(strip, "png"), caption)
+        if column and (strip := pictures.filmstrip(dataset, id, column)):
+            others = pictures.other_pictures(dataset, id, column)
+            cut = f" Only {column.name!r}, and not {listed(others)}." if others else ""
+            yield Exhibit(_embedded(strip, "png"), caption + cut)
         else:
-            yield _exhibit(pictures.plot(dataset, id), caption)
+            figure, lacking = pictures.plot(dataset, id)
+            yield _exhibit(figure, caption + (f" Without {listed(lacking)}." if lacking else ""))
 
 
-def _distributions(sample: Dataset, scope: str) -> Iterator[Exhibit]:
+def _distributions(sample: Dataset, scope: str, left_out: list[str]) -> Iterator[Exhibit]:
     selection = sample._selection()
     columns = [c for c in selection.schema.values() if c.path[0] in ("obs", "action", "reward")]
     columns = [column for column in columns if not column.is_string]
     block = Block.concat([Block(0), *transitions(selection, columns, verify=True)])
+    if others := [n for n in selection.schema if n not in {*block.values, *_NO_DISTRIBUTION}]:
+        left_out.append(
+            f"The distribution of {listed(others)}: only numeric observations, actions and rewards "
+            f"with values in {scope} are drawn. stats() and steps() cover the rest."
+        )
     for roots in (("action", "reward"), ("obs",)):
         panels: dict[str, Array] = {}
         for column in (c for c in columns if c.path[0] in roots and c.name in block.values):
@@ -128,9 +159,15 @@ def _distributions(sample: Dataset, scope: str) -> Iterator[Exhibit]:
             yield _exhibit(charts.histograms(shown), f"From {scope}.{cut}")
 
 
-def _evaluations(evals: pl.LazyFrame) -> Iterator[Exhibit]:
-    scored = evals.filter(pl.col("episode_return").is_finite())
-    rows = scored.select("name", "index", "env_id", "episode_return").collect()
+def _evaluations(evals: pl.LazyFrame, left_out: list[str]) -> Iterator[Exhibit]:
+    results = evals.select("name", "index", "env_id", "episode_return").collect()
+    is_scored = pl.col("episode_return").is_finite()
+    if len(unscored := results.remove(is_scored)):
+        left_out.append(
+            f"Evaluated episodes with no finite return, {len(unscored):,} of {len(results):,}, in "
+            f"{listed(unscored['name'].unique().sort())}. evals() has them."
+        )
+    rows = results.filter(is_scored)
     # Returns compare only within an env.
     groups = rows.sort("env_id", "name").partition_by("env_id")
     for group in groups[:_TAGS]:
@@ -153,12 +190,21 @@ def _evaluations(evals: pl.LazyFrame) -> Iterator[Exhibit]:
         yield _exhibit(charts.intervals(found.sort(order)), caption)
 
 
-def _metrics(metrics: pl.LazyFrame) -> Iterator[Exhibit]:
-    rows = metrics.drop("values").filter(pl.col("value").is_finite()).collect()
+def _metrics(metrics: pl.LazyFrame, left_out: list[str]) -> Iterator[Exhibit]:
+    logged = metrics.drop("values").collect()
+    is_drawable = pl.col("value").is_finite()
+    if len(others := logged.remove(is_drawable)):
+        left_out.append(
+            f"Logged values that are arrays, NaN or infinite, {len(others):,} of {len(logged):,}, "
+            f"in {listed(others['name'].unique().sort())}. metrics() has them."
+        )
+    rows = logged.filter(is_drawable)
     is_score = pl.col("name").str.contains("(?i)return|reward|loss|score|success")
     names = rows.group_by("group", "name").agg(varies=pl.col("value").n_unique() > 1)
     chosen = names.sort(~pl.col("varies"), ~is_score, "group", "name").head(_METRICS)
     frames = [rows.filter(group=group, name=name) for group, name, _ in chosen.rows()]
     if frames:
         cut = f" {len(frames)} of {len(names):,} metrics." if len(names) > len(frames) else ""
+        if (runs := pl.concat(frames)["run"].n_unique()) > charts.LINES:
+            cut += f" At most {charts.LINES} of the {runs:,} runs in each; metrics() has them all."
         yield _exhibit(charts.curves(frames), f"Neighbouring values are averaged.{cut}")

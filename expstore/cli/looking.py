@@ -22,6 +22,7 @@ from expstore.cli.arguments import (
 from expstore.cli.output import check_is_free, counted, print_frame, progress_bar, say, written
 from expstore.cli.users_code import load, users_code
 from expstore.errors import ArgumentError, NotFoundError
+from expstore.notices import listed, warn
 from expstore.strict_json import to_json
 
 _LISTED = 10
@@ -115,7 +116,10 @@ def show(
     check_is_free(output, overwrite)
     with progress_bar("drawing"), written(output) as path:
         if kind != "gif":
-            path.write_bytes(charts.encoded(pictures.plot(dataset, id), kind))
+            figure, lacking = pictures.plot(dataset, id)
+            path.write_bytes(charts.encoded(figure, kind))
+            if lacking:
+                warn(f"the plot lacks {listed(lacking)}; 'expstore query' prints any column")
         elif data := column and pictures.animation(dataset, id, column):
             path.write_bytes(data)
         else:

@@ -10,7 +10,7 @@ import polars as pl
 from PIL import Image
 
 import expstore
-from expstore.analysis import sample
+from expstore.analysis import pictures, sample
 from tests.support.batches import steps
 from tests.support.commands import run
 
@@ -99,6 +99,7 @@ def test_the_commands_without_pixels(store, tmp_path):
         assert len(plot.getcolors(10**6)) > 10
     run("report", store.uri, "-o", tmp_path / "a.html")
     assert "Best: episode 0" in (tmp_path / "a.html").read_text()
+    assert "Not shown" not in (tmp_path / "a.html").read_text()
     assert "--overwrite" in run("report", store.uri, "-o", tmp_path / "a.html", code=1).stderr
 
 
@@ -119,3 +120,41 @@ def test_show_keeps_the_colours_of_rgba_and_plots_an_episode_without_frames(stor
     assert (tmp_path / "episode-0.png").exists()
     with Image.open(tmp_path / "episode-1.gif") as image:
         assert image.convert("RGB").getpixel((0, 0)) == (255, 0, 0)
+
+
+def test_a_report_lists_what_it_does_not_show(store):
+    with store.writer() as writer:
+        for number in range(17):
+            batch = steps(2, number, ends="terminated") | {"mission": ["go", "on"]}
+            batch["reward"][0] = number or np.nan
+            writer.write_episode(batch, tags={"seed": number})
+        writer.write_episode(steps(2))
+    store.add_evals({"episode_return": [1.0, None]}, name="partial")
+    for number in range(9):
+        with store.run(str(number)) as logged:
+            logged.log({"loss": 1, "errors": [1, 2]})
+    shown, left_out = Page(expstore.report(store)).text.split("Not shown")
+    assert "At most 8 of the 9 runs" in shown
+    for part in (
+        "Unfinished episodes, 1 of 18",
+        "NaN or infinite, 1 of 17",
+        "Returns by 'seed'",
+        "The distribution of 'mission'",
+        "no finite return, 1 of 2, in 'partial'",
+        "NaN or infinite, 9 of 18, in 'errors'",
+    ):
+        assert part in left_out
+
+
+def test_show_names_what_it_cannot_draw(store, tmp_path, monkeypatch):
+    monkeypatch.setattr(pictures, "_MOST_FRAMES", 2)
+    monkeypatch.setattr(pictures, "_MOST_PANELS", 1)
+    frames = np.zeros((3, 8, 8), np.uint8)
+    with store.writer() as writer:
+        obs = {"front": frames, "wrist": frames}
+        writer.write_episode(steps(3) | {"obs": obs, "next_obs": obs})
+    said = run("show", store.uri, "-o", tmp_path / "a.gif").stderr
+    assert "only 'obs/front' is played, and not 'obs/wrist'" in said
+    assert "2 of 3 steps" in said
+    said = run("show", store.uri, "-o", tmp_path / "a.svg").stderr
+    assert "lacks 'obs/front', 'obs/wrist', 'reward'" in said
