@@ -21,6 +21,7 @@ from expstore.progress import Progress, check_progress, reporting
 from expstore.schema.block import Block
 from expstore.schema.columns import FLAGS, Array, Column, Schema
 from expstore.schema.envs import leaves_of
+from expstore.schema.flags import named_like_flags
 from expstore.schema.nesting import name_of
 from expstore.storage.documents import Document
 from expstore.storage.locations import Location
@@ -83,6 +84,7 @@ def audit(
         for block in whole_episodes(selection, columns):
             positions = selection.positions(block["episode"])
             _check_finite(block, findings)
+            _check_ignored_flags(block, findings)
             for number, described in enumerate(selection.state.envs.values()):
                 _check_spaces(block.filter(env_numbers[positions] == number), described, findings)
             for obs, usual in zip(observed, dynamics, strict=True):
@@ -143,6 +145,21 @@ def _check_finite(block: Block, findings: Findings) -> None:
         if values.dtype.kind == "f":
             _report_rows("not_finite", block, name, np.isnan, "a value is NaN", findings)
             _report_rows("not_finite", block, name, np.isinf, "a value is infinite", findings)
+
+
+def _check_ignored_flags(block: Block, findings: Findings) -> None:
+    for name in named_like_flags(block.values):
+        values = block[name]
+        # A column with other values than 0 and 1, such as a timeout in seconds, is no flag.
+        if (
+            values.dtype.kind != "T"
+            and values.size == len(values)
+            and np.isin(values, (0, 1)).all()
+        ):
+            is_set = np.zeros(block.rows, bool)
+            is_set[block.mask(name)] = values.ravel()
+            message = "it is true in a step that is neither terminated nor truncated"
+            findings.add_rows("done", block, is_set & ~block.done, name, message)
 
 
 def _check_spaces(block: Block, env: Document, findings: Findings) -> None:

@@ -10,7 +10,16 @@ from numpy.typing import ArrayLike
 from expstore.schema.block import Block
 from expstore.schema.columns import Array
 
-CHECKS = ("not_finite", "out_of_space", "teleport", "time_limit", "duplicate", "constant", "replay")
+CHECKS = (
+    "not_finite",
+    "out_of_space",
+    "teleport",
+    "time_limit",
+    "done",
+    "duplicate",
+    "constant",
+    "replay",
+)
 _SCHEMA = pl.Schema(
     {
         "check": pl.String(),

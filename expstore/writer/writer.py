@@ -13,6 +13,7 @@ from expstore.errors import SchemaError
 from expstore.schema.batch import Incoming
 from expstore.schema.columns import Array
 from expstore.schema.episodes import START_FACTS, Scalar, checked_tags
+from expstore.schema.flags import warn_of_ignored_flag
 from expstore.schema.streams import Streams, checked_streams
 from expstore.writer.appender import Appender
 
@@ -31,13 +32,15 @@ class Writer:
     def __init__(self, appender: Appender) -> None:
         self._appender = appender
         self._streams = Streams(appender.definitions.new_ids)
+        self._has_warned_of_flag = False
 
     def write(self, batch: Mapping[str, Any], *, stream: ArrayLike = 0) -> None:
         """Append a copy of `batch`: a dict of arrays, maybe nested, with one leading row axis.
 
         `stream` is an integer or a string, or one for each row. A row continues its stream's
         episode, which lasts until a row is terminated or truncated. If the batch has an
-        `episode` column, that is the stream.
+        `episode` column, that is the stream. A column such as `done` ends no episode, and the
+        writer warns once if a batch has that and neither flag.
 
         Blocks while the background is behind. Raises `SchemaError` if a column is ragged or does
         not fit the store's; then nothing is written and the writer stays usable.
@@ -121,6 +124,9 @@ class Writer:
         return self._appender.definitions.claims
 
     def _define(self, incoming: Incoming) -> None:
+        if not self._has_warned_of_flag and (name := incoming.ignored_flag):
+            self._has_warned_of_flag = True
+            warn_of_ignored_flag(name)
         definitions = self._appender.definitions
         definitions.define(partial(incoming.new_columns, declared=self._appender.options.dtypes))
         definitions.reserve(incoming.rows)

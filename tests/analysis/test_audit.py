@@ -12,6 +12,7 @@ import pytest
 
 import expstore
 from expstore.errors import ArgumentError
+from tests.support.batches import warns_once
 from tests.support.commands import run
 from tests.support.envs import Sampling
 
@@ -255,3 +256,14 @@ def test_an_audit_that_would_check_nothing_says_so(store):
         expstore.audit(store)
     with pytest.raises(ArgumentError, match="no check 'dupes'"):
         expstore.audit(store, skip="dupes")
+
+
+@pytest.mark.parametrize("dtype", [bool, np.float32])
+def test_done_in_place_of_the_flags_is_a_finding(cartpole, dtype):
+    done = cartpole["terminated"].astype(dtype)
+    with warns_once("'done'"):
+        store = written(cartpole | {"done": done}, without=["terminated", "truncated"])
+    found = expstore.audit(store).filter(check="done").select("episode", "t", "column", "steps")
+    assert found.rows() == [(0, done.argmax(), "done", done.sum())]
+    seconds = np.linspace(0, 1, len(done))
+    assert places(written(cartpole | {"done": done, "timeout": seconds}), "done") == []
