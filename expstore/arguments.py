@@ -1,10 +1,52 @@
-"""Checks for the numbers that users pass."""
+"""Checks for the numbers and options that users pass."""
 
+import functools
+import inspect
 import math
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from numbers import Integral, Real
+from typing import ParamSpec, TypeVar
 
 from expstore.errors import ArgumentError
+from expstore.notices import did_you_mean
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+
+
+def check_options(taker: str, given: Iterable[str], known: Sequence[str]) -> None:
+    """Raise `ArgumentError`, with the closest known name, for an option that `taker` lacks."""
+    for name in given:
+        if name not in known:
+            hint = did_you_mean(name, known)
+            raise ArgumentError(f"unknown option {name!r}{hint}; {taker} takes {', '.join(known)}")
+
+
+def naming_typos(
+    *passed_on: str,
+) -> Callable[[Callable[_Parameters, _Result]], Callable[_Parameters, _Result]]:
+    """A decorator that checks a function's keywords before anything else, with `check_options`.
+
+    `passed_on` names the options that the function takes as `**options`.
+    """
+
+    def decorate(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+        own = [
+            name
+            for name, parameter in inspect.signature(function).parameters.items()
+            if name != "self" and parameter.kind is not parameter.VAR_KEYWORD
+        ]
+        known = [*own, *passed_on]
+
+        @functools.wraps(function)
+        def checked(*args: _Parameters.args, **options: _Parameters.kwargs) -> _Result:
+            check_options(function.__name__, options, known)
+            return function(*args, **options)
+
+        return checked
+
+    return decorate
 
 
 def whole_number(name: str, value: object, *, least: int = 1) -> int:

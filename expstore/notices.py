@@ -8,8 +8,8 @@ from types import FrameType
 
 from expstore.errors import ExpstoreWarning
 
-# The two from the standard library sit between our own frames, as in `with ExitStack()`.
-_NOT_THE_USERS = ("expstore", "contextlib", "functools")
+# The others sit between the user's frame and ours, as in `with ExitStack()` or `with record()`.
+_NOT_THE_USERS = ("expstore", "contextlib", "functools", "gymnasium")
 _MOST_NAMES = 8
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import TYPE_CHECKING
@@ -13,10 +12,12 @@ import polars as pl
 from expstore.analysis.findings import CHECKS, Findings
 from expstore.analysis.sample import sample_of
 from expstore.analysis.teleports import Dynamics, find_jumps
+from expstore.arguments import naming_typos
 from expstore.dataset.dataset import Dataset
 from expstore.dataset.digests import DIGEST, episode_digests, put_digests
 from expstore.dataset.transitions import whole_episodes
-from expstore.errors import ArgumentError, ExpstoreWarning, require
+from expstore.errors import ArgumentError, require
+from expstore.notices import did_you_mean, warn
 from expstore.progress import Progress, check_progress, reporting
 from expstore.schema.block import Block
 from expstore.schema.columns import FLAGS, Array, Column, Schema
@@ -35,6 +36,7 @@ _FEWEST_STEPS = 20
 _FEWEST_AT_LIMIT = 3
 
 
+@naming_typos()
 def audit(
     dataset: Dataset | Location,
     *,
@@ -58,10 +60,11 @@ def audit(
         raise ArgumentError("an env is only for replay; pass replay too (--replay)")
     skipped = [skip] if isinstance(skip, str) else list(skip)
     if unknown := [name for name in skipped if name not in CHECKS]:
-        raise ArgumentError(f"there is no check {unknown[0]!r}; they are {', '.join(CHECKS)}")
+        hint = did_you_mean(str(unknown[0]), CHECKS)
+        raise ArgumentError(f"there is no check {unknown[0]!r}{hint}; they are {', '.join(CHECKS)}")
     dataset, findings = as_dataset(dataset)._frozen(), Findings()
     if not len(dataset):
-        warnings.warn("there are no steps to audit", ExpstoreWarning, stacklevel=2)
+        warn("there are no steps to audit")
     other = None if against is None else as_dataset(against)._frozen()
     if replay:
         require("gymnasium", extra="gym")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +10,8 @@ import numpy as np
 
 from expstore.analysis.findings import Findings
 from expstore.dataset.dataset import Dataset
-from expstore.errors import ArgumentError, ExpstoreWarning
+from expstore.errors import ArgumentError
+from expstore.notices import warn
 from expstore.rollout.envs import MakeEnv, tried
 from expstore.rollout.spaces import describe_env
 from expstore.schema.block import Block
@@ -62,10 +62,7 @@ class Replay:
         for env in self._envs.values():
             env.close()
         if self._unseeded:
-            message = (
-                f"{self._unseeded:,} episodes have no seed to start from, and were not replayed"
-            )
-            warnings.warn(message, ExpstoreWarning, stacklevel=3)
+            warn(f"{self._unseeded:,} episodes have no seed to start from, and were not replayed")
 
     def _differences(
         self, episode: Block, env: Any, seed: int | None

@@ -11,6 +11,7 @@ import numpy as np
 import polars as pl
 
 from expstore.errors import ArgumentError, NotFoundError
+from expstore.notices import did_you_mean
 from expstore.schema.columns import Array
 
 Frame = pl.DataFrame | pl.LazyFrame
@@ -88,7 +89,8 @@ def _checked(frame: Frame, score: str, keys: list[str]) -> pl.DataFrame:
     schema, names = frame.collect_schema(), [*keys, score]
     for name in names:
         if not isinstance(name, str) or name not in schema:
-            raise NotFoundError(f"no column {name!r}; there are {schema.names()}")
+            hint = did_you_mean(str(name), schema)
+            raise NotFoundError(f"no column {name!r}; there are {schema.names()}{hint}")
     if len(set(names)) < len(names):
         raise ArgumentError(f"score, task, run and by must be different columns, got {names}")
     if not (schema[score].is_numeric() or schema[score] in (pl.Boolean, pl.Null)):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from itertools import permutations
 
@@ -11,14 +10,16 @@ import polars as pl
 from numpy.typing import ArrayLike
 
 from expstore.analysis.scores import Frame, Reference, Scores, grouped_scores
-from expstore.arguments import fraction, whole_number
-from expstore.errors import ArgumentError, ExpstoreWarning
+from expstore.arguments import fraction, naming_typos, whole_number
+from expstore.errors import ArgumentError
+from expstore.notices import warn
 from expstore.schema.columns import Array
 
 _METRICS = ("mean", "median", "iqm", "optimality_gap")
 _THRESHOLDS = 51
 
 
+@naming_typos()
 def aggregate(
     frame: Frame,
     *,
@@ -48,6 +49,7 @@ def aggregate(
     return _table(labels, metrics, [bootstrap.estimate(_metrics, scores) for scores in groups])
 
 
+@naming_typos()
 def performance_profile(
     frame: Frame,
     *,
@@ -90,6 +92,7 @@ def performance_profile(
     return _table(labels, rows, [bootstrap.estimate(shares, scores) for scores in groups])
 
 
+@naming_typos()
 def probability_of_improvement(
     frame: Frame,
     *,
@@ -132,11 +135,7 @@ class _Bootstrap:
         tail = (1 - fraction("confidence", confidence)) / 2
         self._quantiles = tail, 1 - tail
         if any(scores.counts.max() == 1 for scores in groups):
-            warnings.warn(
-                "one run of each task leaves nothing to resample, so intervals have no width",
-                ExpstoreWarning,
-                stacklevel=3,
-            )
+            warn("one run of each task leaves nothing to resample, so intervals have no width")
 
     def estimate(self, statistic: Callable[[Scores, Array], Array], scores: Scores) -> Array:
         """(statistics, 3), from a function of positions (reps, runs) to (reps, statistics)."""

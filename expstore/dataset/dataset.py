@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from expstore.arguments import whole_number
+from expstore.arguments import naming_typos, whole_number
 from expstore.dataset.arrays import read_batch
 from expstore.dataset.feed import Feed
 from expstore.dataset.filters import Filter, IdRange, Keep, finished, shares
@@ -81,6 +81,7 @@ class Dataset:
     def __len__(self) -> int:
         return self._selection().rows
 
+    @naming_typos()
     def steps(self, *, next_obs: bool = False) -> pl.LazyFrame:
         """A row per step, with nested columns flat (`obs/pixels`) and images as bytes.
 
@@ -133,6 +134,7 @@ class Dataset:
         derived.warn_of_comparisons(layer, set(episodes.column_names) - set(selection.schema))
         return result
 
+    @naming_typos()
     def split(self, fractions: Sequence[float], *, seed: int = 0) -> list[Dataset]:
         """Deal each episode to one of several datasets, at random with these probabilities.
 
@@ -141,6 +143,7 @@ class Dataset:
         """
         return [self._narrowed(share) for share in shares(fractions, seed, self._filters)]
 
+    @naming_typos()
     def stats(self, columns: Columns = None) -> dict[str, dict[str, Any]]:
         """For each column by flat name, statistics over its rows that are not null.
 
@@ -165,6 +168,7 @@ class Dataset:
 
         return fingerprint(*self._resolved())
 
+    @naming_typos()
     def to_ray(self, columns: Columns = None, *, fill: Mapping[str, Any] | None = None) -> Any:
         """A Ray Dataset with a row per step, whose tasks read whole episodes in parallel.
 
@@ -180,6 +184,7 @@ class Dataset:
 
         return tables.run_sql(query, *self._resolved())
 
+    @naming_typos()
     def read(self, columns: Columns = None, *, fill: Mapping[str, Any] | None = None) -> Batch:
         """Every step as one batch of NumPy arrays, ordered by (episode, t) and nested as written.
 
@@ -194,6 +199,7 @@ class Dataset:
         selection = self._selection()
         return read_batch(selection, Projection.of(selection, columns, fill, strings=True))
 
+    @naming_typos()
     def episode(
         self, id: int, columns: Columns = None, *, fill: Mapping[str, Any] | None = None
     ) -> Batch:
@@ -212,6 +218,7 @@ class Dataset:
         folder = self._pinned.log.folder
         return [folder.locate(shard.file.path) for shard in self._selection().shards]
 
+    @naming_typos()
     def ring(
         self,
         capacity: int | None = None,
@@ -244,6 +251,7 @@ class Dataset:
             ring._follow(self._feed(project), path, advance)
         return ring
 
+    @naming_typos()
     def batches(
         self,
         batch_size: int,

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from expstore.arguments import whole_number
+from expstore.arguments import naming_typos, whole_number
 from expstore.dataset.dataset import Dataset
 from expstore.dataset.filters import IdRange
 from expstore.errors import ArgumentError
@@ -24,10 +24,11 @@ from expstore.storage.cluster import check_reachable
 from expstore.storage.locations import Location
 from expstore.store import Store, as_store
 from expstore.writer.definitions import IDS_PER_CLAIM, Definitions
-from expstore.writer.options import WriterOptions
+from expstore.writer.options import WRITER_OPTIONS, WriterOptions
 from expstore.writer.transaction import Transaction, Uploaded
 
 
+@naming_typos(*WRITER_OPTIONS)
 def collect(
     env: str | MakeEnv,
     store: Store | Location,
@@ -113,6 +114,8 @@ def collect(
         else:
             run_jobs(jobs, report)
     store.refresh()
+    if keep_steps:
+        options.warn_of_unknown_columns(store.schema)
     return store._narrowed(IdRange(ids))
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from expstore.arguments import whole_number
+from expstore.arguments import naming_typos, whole_number
 from expstore.errors import ArgumentError
 from expstore.progress import Advance, Progress, check_progress, reporting
 from expstore.rollout.envs import MakeEnv, tried
@@ -28,6 +28,7 @@ _MOST_EPISODES = 10**8
 _LONGEST_PAUSE = 30.0
 
 
+@naming_typos()
 def evaluate(
     policy: Policy | None,
     env: str | MakeEnv,

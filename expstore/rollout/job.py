@@ -52,7 +52,10 @@ class Job:
             envs = [
                 stack.enter_context(closing(self.make_env())) for _ in range(self.num_envs or 1)
             ]
-            appender = Appender(state, self.options, keep_steps=self.keep_steps, publish=publish)
+            # A column may appear in only some of the jobs, so `collect` checks the names.
+            appender = Appender(
+                state, self.options, keep_steps=self.keep_steps, publish=publish, checks_names=False
+            )
             stack.callback(appender.close)
             lanes = [_Lane(self, env, appender) for env in envs]
             play(lanes, self.policy, self.num_envs is not None, self.ids, self.steps, report)

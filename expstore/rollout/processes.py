@@ -23,6 +23,7 @@ from typing import Any
 import cloudpickle
 
 from expstore.errors import ArgumentError, ExpstoreError, StorageError, WorkerError, require
+from expstore.notices import did_you_mean
 
 # A job reports its work as counts, or as lists: reports that come close together are added up.
 Job = Callable[[Callable[[Any], bool]], object]
@@ -36,7 +37,8 @@ _START = (
 
 def check_engine(engine: str) -> None:
     if engine not in ("local", "ray"):
-        raise ArgumentError(f"unknown engine {engine!r}; use 'local' or 'ray'")
+        hint = did_you_mean(str(engine), ("local", "ray"))
+        raise ArgumentError(f"unknown engine {engine!r}; use 'local' or 'ray'{hint}")
     if engine == "ray":
         require("ray", extra="ray")
 
@@ -79,6 +81,7 @@ def run_jobs(jobs: Sequence[Job], progress: Callable[[Any], object]) -> None:
     """However this ends, every worker has been told to stop, has flushed, and has exited."""
     payloads = list(map(pickled, jobs))
     workers: list[_Worker] = []
+    warned: set[str] = set()
     try:
         workers.extend(_Worker(number) for number in range(len(jobs)))
         for worker, payload in zip(workers, payloads, strict=True):
@@ -86,7 +89,7 @@ def run_jobs(jobs: Sequence[Job], progress: Callable[[Any], object]) -> None:
         running = {worker.connection: worker for worker in workers}
         while running:
             for connection in wait(list(running)):
-                if not running[connection].receive(progress):  # type: ignore[index]
+                if not running[connection].receive(progress, warned):  # type: ignore[index]
                     del running[connection]  # type: ignore[arg-type]
     finally:
         _stop(workers)
@@ -121,15 +124,19 @@ class _Worker:
         except OSError:
             raise self._died() from None
 
-    def receive(self, progress: Callable[[Any], object]) -> bool:
-        """Handle one message. False once the job is done."""
+    def receive(self, progress: Callable[[Any], object], warned: set[str]) -> bool:
+        """Handle one message. False once the job is done.
+
+        `warned` holds what any worker has warned of, since they all tend to say the same.
+        """
         try:
             kind, content = self.connection.recv()
         except (EOFError, OSError):
             raise self._died() from None
         if kind == "progress":
             progress(content)
-        elif kind == "warning":
+        elif kind == "warning" and content[0] not in warned:
+            warned.add(content[0])
             warnings.warn(content[0], content[1], stacklevel=1)
         elif kind == "failed":
             error, summary, trace = content

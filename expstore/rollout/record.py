@@ -7,6 +7,7 @@ from typing import Any, overload
 import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
+from expstore.arguments import naming_typos
 from expstore.errors import ArgumentError
 from expstore.rollout.recorder import Recorder
 from expstore.rollout.spaces import columns_of
@@ -14,7 +15,7 @@ from expstore.rollout.vector_recorder import VectorRecorder, autoreset_mode
 from expstore.storage.locations import Location
 from expstore.store import Store, as_store
 from expstore.writer.appender import Appender
-from expstore.writer.options import WriterOptions
+from expstore.writer.options import WRITER_OPTIONS, WriterOptions
 
 AnyEnv = gym.Env[Any, Any] | VectorEnv[Any, Any, Any]
 
@@ -37,6 +38,7 @@ def record(
     infos: bool = ...,
     **writer_options: Any,
 ) -> VectorRecorder: ...
+@naming_typos(*WRITER_OPTIONS)
 def record(
     env: AnyEnv,
     store: Store | Location,

@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 
 from expstore.arguments import duration
 from expstore.errors import AccessDeniedError, ArgumentError, NotFoundError, SchemaError
+from expstore.notices import did_you_mean
 from expstore.run.changes import Changes, Logged, highest
 from expstore.run.publisher import Publisher
 from expstore.run.values import (
@@ -198,7 +199,7 @@ class Run:
         if not state.weights.get(slot):
             raise NotFoundError(
                 f"run {self.name!r} has no weights in slot {slot!r}; "
-                f"its slots are {sorted(state.weights)}"
+                f"its slots are {sorted(state.weights)}{did_you_mean(slot, state.weights)}"
             )
         file, held = state.weights[slot][0], self._weights.get(slot)
         return held if held and held[0] == file.path else (file.path, file.read(self._log.folder))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from expstore.errors import ArgumentError, NotFoundError, SchemaError
+from expstore.notices import did_you_mean, warn
 from expstore.schema.limits import MAX_COLUMNS, MAX_NESTING, MAX_RANK, MAX_ROW_BYTES
 from expstore.schema.nesting import Path, is_under, name_of, root_of
 
@@ -170,9 +171,28 @@ def select(columns: Mapping[str, Column], wanted: Columns) -> list[Column]:
     for prefix in [wanted] if isinstance(wanted, str) else wanted:
         found = {name: column for name, column in columns.items() if is_under(name, str(prefix))}
         if not found:
-            raise NotFoundError(f"no column {prefix!r}; there are {list(columns)}")
+            hint = _closest(str(prefix), columns)
+            raise NotFoundError(f"no column {prefix!r}; there are {list(columns)}{hint}")
         chosen |= found
     return list(chosen.values())
+
+
+def warn_of_unknown_names(option: str, names: Iterable[str], columns: Collection[str]) -> None:
+    """Say, in one warning, which names in this option are neither a column nor a parent of one."""
+    unknown = [
+        f"{name!r}{_closest(name, columns)}"
+        for name in map(str, names)
+        if not any(is_under(column, name) for column in columns)
+    ]
+    if unknown:
+        warn(
+            f"{option}= had no effect for {', '.join(unknown)}, since there is no such column; "
+            "correct the name, or leave it out"
+        )
+
+
+def _closest(name: str, columns: Collection[str]) -> str:
+    return did_you_mean(name, {*columns, *map(root_of, columns)})
 
 
 def _rank(column: Column) -> int:

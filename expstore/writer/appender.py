@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import threading
-import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from expstore import lifetime
-from expstore.errors import ExpstoreWarning, UsageError
+from expstore.errors import UsageError
 from expstore.interrupts import uninterrupted
+from expstore.notices import warn
 from expstore.schema.block import Block
 from expstore.storage.state import State
 from expstore.writer.background import Background, Chunk, Publish
@@ -35,7 +35,9 @@ class Appender:
         *,
         keep_steps: bool = True,
         publish: Publish | None = None,
+        checks_names: bool = True,
     ) -> None:
+        """If it `checks_names`, closing warns of columns in `options` that the store lacks."""
         self.options, self.keep_steps = options, keep_steps
         self.uri = state.log.folder.uri
         self.definitions = Definitions(state)
@@ -47,6 +49,8 @@ class Appender:
         self._rows = 0  # Since the last rotation that we know of.
         self._closed = threading.Event()
         self._is_inherited = False
+        self._checks_names = checks_names and keep_steps
+        self._has_had_rows = False
         self.background = Background(
             Rotation(options, keep_steps), publish or Publisher(state.log).publish
         )
@@ -103,6 +107,7 @@ class Appender:
 
     def close(self) -> None:
         with self.lock:
+            was_open = not (self.is_closed or self._is_inherited)
             earlier = self.save()
             self._closed.set()
             self.background.stop(UsageError("this writer is closed; make a new one to write more"))
@@ -110,8 +115,9 @@ class Appender:
             self.drains.clear()
             lifetime.forget(self)
         if earlier:
-            message = f"every row is stored, but only after a failure: {earlier}"
-            warnings.warn(message, ExpstoreWarning, stacklevel=3)
+            warn(f"every row is stored, but only after a failure: {earlier}")
+        if was_open and self._checks_names and self._has_had_rows:
+            self.options.warn_of_unknown_columns(self.definitions.schema)
 
     def disown(self) -> None:
         self.lock, self._closed, self._is_inherited = threading.RLock(), threading.Event(), True
@@ -126,6 +132,7 @@ class Appender:
         with uninterrupted():
             chunk = replace(self._chunk, schema=self.definitions.schema, rotate=rotate)
             self._chunk = Chunk(chunk.schema)
+            self._has_had_rows |= chunk.rows > 0
             self.background.submit(chunk)
         self._rows = 0 if rotate else self._rows % self.options.max_rows
 

@@ -6,12 +6,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from expstore.arguments import seconds, whole_number
+from expstore.arguments import check_options, seconds, whole_number
 from expstore.errors import ArgumentError
+from expstore.notices import did_you_mean
 from expstore.schema.casting import declared_dtypes
-from expstore.schema.columns import DType
+from expstore.schema.columns import DType, Schema, warn_of_unknown_names
 from expstore.schema.episodes import Scalar, checked_tags
 from expstore.schema.limits import MAX_FILE_BYTES
+from expstore.schema.nesting import lookup, root_of, with_root
 from expstore.storage.entry import SHARD_FORMATS
 
 MAX_ROWS = 1_000_000
@@ -41,11 +43,10 @@ class WriterOptions:
         tags: Mapping[str, Any] | None = None,
         **unknown: object,
     ) -> WriterOptions:
-        if unknown:
-            known = ", ".join(field.name for field in fields(WriterOptions))
-            raise ArgumentError(f"unknown option {next(iter(unknown))!r}; a writer takes {known}")
+        check_options("a writer", unknown, WRITER_OPTIONS)
         if format not in SHARD_FORMATS:
-            raise ArgumentError(f"unknown format {format!r}; use 'parquet' or 'jsonl'")
+            hint = did_you_mean(str(format), SHARD_FORMATS)
+            raise ArgumentError(f"unknown format {format!r}; use 'parquet' or 'jsonl'{hint}")
         return WriterOptions(
             format=format,
             max_rows=whole_number("max_rows", max_rows),
@@ -55,6 +56,23 @@ class WriterOptions:
             dtypes=declared_dtypes(dtypes),
             tags=checked_tags(tags),
         )
+
+    def warn_of_unknown_columns(self, schema: Schema) -> None:
+        """Name what `dtypes` or `compress` has and `schema` lacks.
+
+        Call it once all rows are written, since a column may first appear in any of them.
+        """
+        # The dtype of `obs` is that of `next_obs` too, so declaring both is no mistake.
+        declared = [
+            name
+            for name in map(str, self.dtypes)
+            if root_of(name) != "next_obs" or lookup(self.dtypes, with_root(name, "obs")) is None
+        ]
+        warn_of_unknown_names("dtypes", declared, schema)
+        warn_of_unknown_names("compress", self.compress, schema.stored | schema.readable)
+
+
+WRITER_OPTIONS = tuple(field.name for field in fields(WriterOptions))
 
 
 def _names(compress: object) -> tuple[str, ...]:

@@ -108,7 +108,10 @@ class Writer:
         self._appender.flush()
 
     def close(self) -> None:
-        """Flush, and leave open episodes unfinished. If the flush fails the writer stays open."""
+        """Flush, and leave open episodes unfinished. If the flush fails the writer stays open.
+
+        It warns of a name in `dtypes` or `compress` that no column has turned out to have.
+        """
         self._appender.close()
 
     def __enter__(self) -> Self:

@@ -62,6 +62,8 @@ def test_every_bit_comes_back(spec, writes, options, streams, seed):
     rng = np.random.default_rng(seed)
     store = Place.in_memory().open("a")
     episodes, open_episodes = [], {}
+    if options["compress"] and "extra" not in spec:
+        options["compress"] = ["obs"]
     with store.writer(**options) as writer:
         for count, then_flush in writes:
             rows, keys = [], rng.integers(streams, size=count)
