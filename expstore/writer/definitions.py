@@ -59,6 +59,27 @@ class Definitions:
     def claim(self) -> range:
         return _ids_of(self._committer.append(_define([], {})))
 
+    def receipt(self) -> tuple[int, str]:
+        """The version and id of the commit that gave this writer its ids, made now if need be."""
+        self.reserve(1)
+        version = self.claims[-1].start // IDS_PER_CLAIM + 1
+        return version, self._state.log.entry(version).id
+
+    def steps_committed(self, receipt: tuple[int, str]) -> int:
+        """How many steps the writer with this receipt committed here, whatever became of them.
+
+        That is 0 if the receipt is from another store.
+        """
+        version, id = receipt
+        state = self._state.latest()
+        if version > state.version or state.log.entry(version).id != id:
+            return 0
+        appends = [change for change in state.changes(after=version) if not change.removed]
+        shards = [shard for change in appends for shard in change.steps]
+        ids = _ids_of(version)
+        own = [shard for shard in shards if any(first in ids for first, _ in shard.episodes)]
+        return sum(shard.file.rows for shard in own)
+
     def new_ids(self, episodes: int) -> Array:
         ids, self._ids = self._ids[:episodes], self._ids[episodes:]
         return np.arange(ids.start, ids.stop)

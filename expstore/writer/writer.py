@@ -126,6 +126,13 @@ class Writer:
     def _claimed_ids(self) -> list[range]:
         return self._appender.definitions.claims
 
+    def _receipt(self) -> tuple[int, str]:
+        with self._appender.lock:
+            return self._appender.definitions.receipt()
+
+    def _steps_committed(self, receipt: tuple[int, str]) -> int:
+        return self._appender.definitions.steps_committed(receipt)
+
     def _define(self, incoming: Incoming) -> None:
         if not self._has_warned_of_flag and (name := incoming.ignored_flag):
             self._has_warned_of_flag = True
