@@ -20,6 +20,8 @@ class Projection:
     fills: dict[str, Array]
     # What a ring converts them to.
     dtypes: dict[str, DType] = field(default_factory=dict)
+    # True if the user named no columns.
+    is_default: bool = False
 
     @staticmethod
     def of(
@@ -48,7 +50,8 @@ class Projection:
         names |= {*following, "has_next"} if following else set()
         left_out = [c for c in schema.values() if c.name not in names and selection.has_values(c)]
         warn_left_out(left_out, strings=strings)
-        return Projection([c for name, c in schema.readable.items() if name in names], fills)
+        columns = [column for name, column in schema.readable.items() if name in names]
+        return Projection(columns, fills, is_default=True)
 
     @staticmethod
     def of_ring(
