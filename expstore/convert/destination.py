@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from expstore.convert.lineage import Copies
 from expstore.convert.options import Notes, Options
 from expstore.convert.sources import File
 from expstore.convert.steps import Steps
@@ -49,6 +50,10 @@ class Destination:
         # The log's records of earlier imports, and those to add.
         self.earlier = {} if options.again else transaction.state.imports
         self.imports: dict[str, Document] = {}
+        # What this import has copied from stores so far: episodes by origin, and evals by name.
+        self.copied_episodes: dict[str, list[Copies]] = defaultdict(list)
+        self.copied_evals: dict[str, list[Row]] = {}
+        self.replaced_episodes: set[int] = set()
         # What cannot be part of the commit.
         self.afterwards: list[Callable[[], None]] = []
         self._episodes: list[Row] = []

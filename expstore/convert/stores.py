@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import time
 import uuid
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -13,20 +12,22 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from expstore.convert import lineage
+from expstore.convert.copied_evals import copy_evals
+from expstore.convert.copied_runs import copy_runs
 from expstore.convert.destination import Destination
+from expstore.convert.lineage import SOURCE_CLAIM
 from expstore.convert.sources import File
 from expstore.dataset.dataset import Dataset
 from expstore.dataset.filters import Keep
+from expstore.dataset.selection import Selection
 from expstore.errors import ArgumentError
 from expstore.schema.block import Block
 from expstore.schema.columns import Array
 from expstore.schema.episodes import COPIED_EPISODE, COPIED_FROM, END_FACTS, START_FACTS
 from expstore.storage import metric_files
-from expstore.storage.documents import Document, checksum
-from expstore.storage.files import Upload
 from expstore.storage.folder import Folder
 from expstore.storage.log import Log, entry_path
-from expstore.storage.run_log import RunLog, RunState
 from expstore.storage.state import State
 from expstore.store import Store
 
@@ -84,9 +85,12 @@ def read(first: File, to: Destination) -> None:
 def copy(dataset: Dataset, to: Destination, progress: Callable[[int], None] | None = None) -> None:
     """A whole store brings its evaluations and metrics, and a selection only its episodes."""
     state = dataset._state
-    origin = state.log.entry(0).id[:16]
-    if origin == to.transaction.state.log.entry(0).id[:16]:
-        raise ArgumentError("a store cannot be copied into itself")
+    origin = lineage.origin_of(state)
+    if origin == lineage.origin_of(to.transaction.state):
+        raise ArgumentError(
+            "a store cannot be copied into itself, or into a copy of its folder; "
+            "to merge two such copies, import both into a new store"
+        )
     new = _not_yet_copied(dataset, origin, to)
     if len(new._resolved()[0]):
         # Of two processes that copy from it at once, the second then starts again.
@@ -94,55 +98,61 @@ def copy(dataset: Dataset, to: Destination, progress: Callable[[int], None] | No
         _copy_episodes(new, origin, to, progress)
     if not isinstance(dataset, Store):
         return
-    _copy_evals(state, origin, to)
+    copy_evals(state, origin, to)
     for file in state.imported_metrics:
-        if (key := file.sha256[:32]) not in to.earlier:
+        key = file.sha256[:32]
+        if key not in to.earlier and key not in to.imports:
             to.imports[key] = {"name": "metrics"}
             to.transaction.add_metrics(metric_files.read(state.log.folder, [file]))
             to.added["metrics"] += file.rows
-    to.afterwards.append(partial(_copy_runs, state.log, origin, to))
-
-
-def _copy_evals(state: State, origin: str, to: Destination) -> None:
-    evals = state.evals
-    for name, evaluation in state.evaluations.items():
-        rows = evals.filter(pc.field("name") == name).drop_columns(["name", "episode"])
-        key = checksum(f"{origin}/{name}".encode())[:32]
-        version = f"evaluation {evaluation['shown']['id']} of {len(rows)} rows"
-        earlier = to.earlier.get(key, {})
-        if earlier.get("name") != version:
-            to.begin({"names": earlier.get("had", {}).get("names", {})})
-            to.add_evals(to.free_name(name), rows.to_pylist())
-            to.imports[key] = {"name": version, "had": to.end()}
-            to.begin({})
-        if not evaluation["shown"]["is_complete"]:
-            to.notes.add(f"the evaluation {name!r} is unfinished, and its copy cannot be resumed")
+    to.afterwards.append(partial(copy_runs, state.log, origin, to))
 
 
 def _not_yet_copied(dataset: Dataset, origin: str, to: Destination) -> Dataset:
-    """An episode that has grown since it was copied is replaced."""
-    theirs, ours = dataset._resolved()[0], to.transaction.state.episodes
-    if to.options.again or to.options.replaces or COPIED_FROM not in ours.column_names:
+    """Also deletes the copies of unfinished episodes that these are proved to continue."""
+    if to.options.again or to.options.replaces:
         return dataset
-    ours = ours.filter(pc.field(COPIED_FROM) == origin)
-    at = pc.index_in(theirs["episode"], ours[COPIED_EPISODE].combine_chunks())
-    lengths = ours["episode_length"].take(at).fill_null(0).to_numpy()
-    is_new = theirs["episode_length"].to_numpy() > lengths
-    to.transaction.delete(ours["episode"].take(at).filter(is_new & (lengths > 0)).to_numpy())
-    to.notes.add("# episode(s) had been copied before", np.count_nonzero(~is_new))
-    return dataset._narrowed(Keep(theirs["episode"].to_numpy()[is_new]))
+    committed = lineage.committed_copies(to.transaction.state, origin)
+    # One import may hold several copies of a store's folder.
+    all_copies = [*([committed] if committed else []), *to.copied_episodes[origin]]
+    if not all_copies:
+        return dataset
+
+    episodes, selection = dataset._resolved()
+    ids = episodes["episode"].to_numpy()
+    episodes = episodes.append_column(SOURCE_CLAIM, lineage.claims_of(selection.state, ids))
+    comparisons = [
+        lineage.compare(episodes, selection, copies, list(to.options.tags)) for copies in all_copies
+    ]
+    is_held = np.logical_or.reduce([comparison.is_held for comparison in comparisons])
+    for copies, comparison in zip(all_copies, comparisons, strict=True):
+        replaced = comparison.continues[~is_held & (comparison.continues >= 0)]
+        replaced = replaced[~np.isin(copies.ids[replaced], list(to.replaced_episodes))]
+        to.transaction.delete(copies.ids[replaced])
+        to.replaced_episodes.update(copies.ids[replaced].tolist())
+        if copies is not committed:
+            rows = copies.rows.take(replaced)
+            to.added["episodes"] -= len(rows)
+            to.added["steps"] -= Selection.of(copies.state, rows).rows
+    to.notes.add("# episode(s) had been copied before", np.count_nonzero(is_held))
+    return dataset._narrowed(Keep(ids[~is_held]))
 
 
 def _copy_episodes(
     dataset: Dataset, origin: str, to: Destination, progress: Callable[[int], None] | None
 ) -> None:
     episodes, selection = dataset._resolved()
-    transaction, old_ids = to.transaction, episodes["episode"].to_numpy()
+    transaction = to.transaction
+    old_ids = episodes["episode"].to_numpy()
     new_ids = transaction.new_ids(len(episodes))
+    claims = lineage.claims_of(selection.state, old_ids)
+    sources = {COPIED_EPISODE: old_ids, SOURCE_CLAIM: claims}
+    columns = {name: episodes[name] for name in episodes.column_names} | sources
+    to.copied_episodes[origin].append(lineage.Copies(selection.state, pa.table(columns), new_ids))
+
     tags = {COPIED_FROM: origin, **to.options.tags}
-    columns = {name: episodes[name] for name in episodes.column_names}
     columns |= {name: pa.repeat(v, len(episodes)) for name, v in tags.items() if v is not None}
-    episodes = pa.table(columns | {"episode": new_ids, COPIED_EPISODE: old_ids})
+    episodes = pa.table(columns | sources | {"episode": new_ids})
     used = set(episodes["_env"].unique().to_pylist())
     transaction.envs |= {key: env for key, env in selection.state.envs.items() if key in used}
     if len(without_steps := episodes.filter(~pc.field("_has_steps"))):
@@ -168,30 +178,3 @@ def _copy_episodes(
 
 def _put_facts(block: Block, name: str, rows: Array, facts: list[dict[str, Any]]) -> None:
     block.put(name, np.array(facts, object), rows)
-
-
-def _copy_runs(source: Log, origin: str, to: Destination) -> None:
-    """Runs are outside the log, so each is copied on its own, after the commit."""
-    log, publisher = to.transaction.state.log, f"copy-{origin}"
-    for theirs in RunLog.all(source.folder, source.timeout):
-        ours = RunLog(log.folder, theirs.name, log.timeout)
-        before = ours.poll()
-        if before.applied.keys() - {publisher}:
-            to.notes.add(f"this store has its own run {theirs.name!r}, so that was not copied")
-        elif not before.includes(publisher, theirs.poll().number) and theirs.state.number >= 0:
-            started = time.time()
-            state = theirs.read(partial(_upload, source.folder, log.folder))
-            uploaded = [file.document for file in state.files]
-            ours.publish(publisher, state.number, partial(_members, state), uploaded, started)
-            to.added["metrics"] += state.logged - before.logged
-            to.notes.add("# run(s) [was|were] copied, with weights and counters")
-
-
-def _upload(source: Folder, target: Folder, state: RunState) -> RunState:
-    for file in state.files:
-        Upload(file.read(source), file.document).store(target)
-    return state
-
-
-def _members(state: RunState, _: RunState) -> Document:
-    return {key: value for key, value in state.document.items() if key != "sha256"}
