@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from expstore.convert.cells import shaped
+from expstore.convert.cells import child_path, shaped
 from expstore.convert.options import Notes, Options
 from expstore.convert.steps import Steps
 from expstore.errors import SchemaError, UsageError
 from expstore.schema.columns import FLAGS
+from expstore.schema.nesting import root_of
 from expstore.storage.cluster import check_reachable, ray
 from expstore.storage.locations import Location
 from expstore.store import Store, as_store
@@ -29,6 +30,9 @@ class Sink(ray().data.Datasink):  # type: ignore[misc]
     Each task uploads the finished episodes that it has whole. The caller gets the other rows and
     puts them together in memory, so group a large shuffled dataset by `episode` first. The tag
     `source_episode` keeps each `episode`. The options are those of `Store.writer`.
+
+    `done` ends episodes only if the rows lack `terminated` or `truncated`, and `agent` tells them
+    apart only if rows share an `episode` and `t`. Otherwise they are columns like any other.
 
     The rows are durable when `write_datasink` returns. If it raises, the store has none of them.
     """
@@ -93,7 +97,17 @@ class Sink(ray().data.Datasink):  # type: ignore[misc]
         steps = Steps(transaction, Options(dtypes=self._options.dtypes), Notes(strict=True), None)
         columns = {f.name: shaped(table[f.name].combine_chunks(), f) for f in table.schema}
         columns.pop("ring_index", None)
-        steps.add(columns, self._options.tags)
+        own = {child_path((), name): columns.pop(name) for name in _plain_columns(table)}
+        steps.add(columns, self._options.tags, own=own)
+
+
+def _plain_columns(table: pa.Table) -> list[str]:
+    """The columns `done` and `agent`, if the rows form episodes without them, as a store's do."""
+    roots = {"done"} if set(FLAGS) <= set(table.column_names) else set()
+    if any(root_of(name) == "agent" for name in table.column_names):
+        steps = table.select(["episode", "t"]).group_by(["episode", "t"]).aggregate([])
+        roots |= {"agent"} if len(steps) == len(table) else set()
+    return [name for name in table.column_names if root_of(name) in roots]
 
 
 def _joined(tables: list[pa.Table]) -> pa.Table:

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from expstore.convert import names, text
+from expstore.convert import names, own_exports, text
 from expstore.convert.cells import shaped
 from expstore.convert.sources import PIECE_BYTES, File
+from expstore.schema.columns import Column
 from expstore.storage.arrow import from_arrow
 from expstore.storage.documents import decode
 from expstore.storage.entry import parse_column
@@ -29,6 +30,8 @@ class Chunk(NamedTuple):
     follows_gap: bool = False
     # No episode goes on after it.
     is_whole: bool = False
+    # Given if we exported these steps ourselves.
+    own_paths: own_exports.Paths | None = None
 
     def where(self, row: int) -> str:
         return f"{self.place} {self.numbers[row]}"
@@ -93,9 +96,16 @@ def _as_columns(record: dict[str, Any]) -> dict[str, Any] | None:
     return columns
 
 
-def parquet_names(file: File) -> list[str]:
+def parquet_columns(file: File) -> tuple[list[str], list[Column]]:
+    """The names of a file's columns, and what its footer says of them if we wrote it."""
     with file.seekable() as stream:
-        return list(pq.ParquetFile(stream).schema_arrow.names)
+        parquet = pq.ParquetFile(stream)
+        return list(parquet.schema_arrow.names), _described(parquet)
+
+
+def _described(parquet: pq.ParquetFile) -> list[Column]:
+    description = (parquet.metadata.metadata or {}).get(b"expstore")
+    return list(map(parse_column, decode(description)["columns"])) if description else []
 
 
 def parquet_chunks(file: File) -> Iterator[Chunk]:
@@ -104,9 +114,9 @@ def parquet_chunks(file: File) -> Iterator[Chunk]:
             stream, buffer_size=PIECE_BYTES, pre_buffer=False, page_checksum_verification=True
         )
         footer, first = parquet.metadata, 0
-        description = (footer.metadata or {}).get(b"expstore")
-        ours = map(parse_column, decode(description)["columns"]) if description else ()
-        images = {column.name: column for column in ours if column.is_binary}
+        described = _described(parquet)
+        images = {column.name: column for column in described if column.is_binary}
+        own_paths = own_exports.parquet_paths(parquet.schema_arrow.names, described)
         for number in range(footer.num_row_groups):
             group = footer.row_group(number)
             chunks = map(group.column, range(group.num_columns))
@@ -116,10 +126,11 @@ def parquet_chunks(file: File) -> Iterator[Chunk]:
             for batch in parquet.iter_batches(rows, [number], use_threads=False):
                 columns = {field.name: shaped(batch[field.name], field) for field in batch.schema}
                 for name in images.keys() & columns.keys():
-                    columns[name] = _with_nulls(*from_arrow(batch[name], images[name]))
-                yield Chunk(
-                    columns, f"{file.location}, row", range(first + 1, first + 1 + len(batch))
-                )
+                    # Polars and pandas have other types for the same bytes.
+                    cells = batch[name].cast(pa.binary())
+                    columns[name] = _with_nulls(*from_arrow(cells, images[name]))
+                numbers = range(first + 1, first + 1 + len(batch))
+                yield Chunk(columns, f"{file.location}, row", numbers, own_paths=own_paths)
                 first += len(batch)
                 file.reached(file.size * first // footer.num_rows)
 

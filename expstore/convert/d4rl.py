@@ -14,11 +14,9 @@ from expstore.convert import hdf5
 from expstore.convert.chunks import CHUNK_BYTES, CHUNK_ROWS
 from expstore.convert.destination import Destination
 from expstore.convert.names import ENDS
+from expstore.convert.own_exports import UNFINISHED, Paths, d4rl_paths
 from expstore.convert.sources import File, Stream
-from expstore.schema.nesting import root_of
-
-# Our own addition, for the episodes that `timeouts` only cuts off from the next.
-UNFINISHED = "unfinished"
+from expstore.schema.nesting import name_of, root_of
 
 
 def read_hdf5(file: File, to: Destination) -> None:
@@ -33,6 +31,9 @@ def read_npz(file: File, to: Destination) -> None:
 
 def read_arrays(arrays: Mapping[str, Any], file: File, to: Destination) -> None:
     """Each has a `shape` and a `dtype`, and gives slices of rows in order."""
+    if own_paths := d4rl_paths(arrays):
+        _read_own(arrays, own_paths, file, to)
+        return
     steps = to.steps.named({name: a for name, a in arrays.items() if a.shape})
     core = {n: a for n, a in steps.items() if root_of(n) in ("obs", "action", "reward")}
     if not core:
@@ -57,12 +58,33 @@ def read_arrays(arrays: Mapping[str, Any], file: File, to: Destination) -> None:
     if rows and not (has_limits or to.options.time_limit):
         to.notes.add("there are no timeouts: if the env has a step limit, pass --time-limit")
 
+    for columns in _pieces(steps, rows, file):
+        to.steps.add(_with_our_flags(columns, to), to.tags)
+
+
+def _read_own(arrays: Mapping[str, Any], paths: Paths, file: File, to: Destination) -> None:
+    """A file that we exported, to which someone may have added arrays."""
+    rows = arrays["episode"].shape[0]
+    steps = {
+        name: array
+        for name, array in arrays.items()
+        if array.shape and _has_rows(name_of(paths[name]), array, rows)
+    }
+    if others := sorted(set(map(root_of, arrays.keys() - steps.keys()))):
+        to.notes.add(f"these arrays were left out, as they are not steps: {', '.join(others)}")
+    for columns in _pieces(steps, rows, file):
+        is_cut = columns.pop(UNFINISHED)
+        columns["timeouts"] = np.where(is_cut, False, columns["timeouts"])
+        own, renamed = to.steps.split_own(columns, paths)
+        to.steps.add_own(own | {(ENDS,): is_cut}, renamed, to.tags)
+
+
+def _pieces(steps: Mapping[str, Any], rows: int, file: File) -> Iterator[dict[str, Any]]:
     row_bytes = sum(math.prod(a.shape[1:]) * a.dtype.itemsize for a in steps.values())
     file.limit.check(row_bytes)
     stride = min(max(1, CHUNK_BYTES // max(row_bytes, 1)), CHUNK_ROWS)
     for start in range(0, rows, stride):
-        columns = {name: array[start : start + stride] for name, array in steps.items()}
-        to.steps.add(_with_our_flags(columns, to), to.tags)
+        yield {name: array[start : start + stride] for name, array in steps.items()}
         file.reached(file.size * start // rows)
 
 

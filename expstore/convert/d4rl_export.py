@@ -10,21 +10,12 @@ from typing import Any
 import numpy as np
 
 from expstore.convert import hdf5
-from expstore.convert.d4rl import UNFINISHED
 from expstore.convert.outgoing import Outgoing
+from expstore.convert.own_exports import D4RL_NAMES, UNFINISHED
 from expstore.errors import SchemaError
 from expstore.schema.columns import DTYPES, Column
 from expstore.schema.nesting import root_of, with_root
 
-_NAMES = {
-    "obs": "observations",
-    "next_obs": "next_observations",
-    "action": "actions",
-    "reward": "rewards",
-    "terminated": "terminals",
-    "truncated": "timeouts",
-    "info": "infos",
-}
 # Makes the array of all rows for a name.
 Allocate = Callable[[str, Column], Any]
 
@@ -71,10 +62,12 @@ def _text_dtype(steps: Outgoing, column: Column) -> str:
 def _fill(steps: Outgoing, allocate: Allocate) -> None:
     columns = steps.without_nulls()
     names = {
-        c.name: with_root(c.name, _NAMES.get(root_of(c.name), root_of(c.name))) for c in columns
+        c.name: with_root(c.name, D4RL_NAMES.get(root_of(c.name), root_of(c.name))) for c in columns
     }
     if len({*names.values(), UNFINISHED}) <= len(names):
-        raise SchemaError(f"a column has one of this format's own names: {[*_NAMES.values()]}")
+        raise SchemaError(f"a column has one of this format's own names: {[*D4RL_NAMES.values()]}")
+    for root in sorted({root_of(column.name) for column in columns} & {*D4RL_NAMES.values()}):
+        steps.notes.add(f"{root!r} is one of this format's own names, and will be read as such")
     arrays = {column.name: allocate(names[column.name], column) for column in columns}
     arrays[UNFINISHED] = allocate(UNFINISHED, Column((UNFINISHED,), DTYPES["bool"]))
     steps.note_lost_tags()

@@ -10,7 +10,7 @@ from itertools import islice
 
 import polars as pl
 
-from expstore.convert import names, text
+from expstore.convert import names, own_exports, text
 from expstore.convert.chunks import CHUNK_BYTES, CHUNK_ROWS
 from expstore.convert.csv_export import FORMULA_START
 from expstore.convert.sources import File
@@ -49,12 +49,17 @@ class Delimited:
         self.header = [
             re.sub(f"^(#+ *|'(?={FORMULA_START}))", "", self._cells[at]) for at in self._used
         ]
+        self._is_own_export = own_exports.table_of(self.header) is not None
         self.has_unnamed_values = False
         # By line: the monitors' own first lines, of files that were joined.
         self.later_titles: dict[int, str] = {}
 
+    def name_of(self, header: str) -> str:
+        """People spell a header in many ways, but our own exports have each tag's exact name."""
+        return header if self._is_own_export else names.tidy(header)
+
     def rows(self, skip: text.Skip) -> Iterator[Rows]:
-        if len(set(map(names.tidy, self.header))) < len(self.header):
+        if len(set(map(self.name_of, self.header))) < len(self.header):
             raise ValueError(f"two of its columns have the same name: {self.header}")
         numbers: list[int] = []
         rows: list[list[str]] = []

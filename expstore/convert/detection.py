@@ -14,6 +14,7 @@ from expstore.convert import (
     minari,
     monitors,
     names,
+    own_exports,
     results,
     rllib,
     softlearning,
@@ -121,19 +122,27 @@ def _detect(file: File, options: Options, *, is_alone: bool) -> tuple[str, Reade
     """None for a file that only accompanies another."""
     head = file.head
     if head.startswith(b"PAR1"):
-        columns = chunks.parquet_names(file)
+        columns, described = chunks.parquet_columns(file)
+        if "episode" in own_exports.parquet_paths(columns, described) or own_exports.table_of(
+            columns
+        ):
+            return "table", tables.read_parquet
         if rllib.is_record(columns):
             return "rllib", rllib.read_parquet
         _check_table([*columns, *file.partition], options)
         return "table", tables.read_parquet
     if hdf5.MAGIC in (head[:8], head[512:520]):
         with hdf5.opened(file) as root:
+            if own_exports.d4rl_paths(list(root)):
+                return "d4rl", d4rl.read_hdf5
             if any(map(minari.EPISODE_NAME.fullmatch, root)):
                 return "minari", minari.read
             _check_table(list(root), options)
             return "d4rl", d4rl.read_hdf5
     if head.startswith(ZIP):
         with d4rl.npz_arrays(file) as arrays:
+            if own_exports.d4rl_paths(arrays):
+                return "d4rl", d4rl.read_npz
             if results.is_evaluations(arrays):
                 return "sb3", results.read_evaluations
             _check_table(list(arrays), options)
@@ -186,6 +195,8 @@ def _detect_delimited(
         if is_alone or file.base.lower().endswith((".csv", ".tsv")):
             raise
         raise _ForeignError from error
+    if own_exports.table_of(table.header):
+        return "table", tables.read_delimited
     if monitors.is_monitor_csv(table) or (start.startswith("#") and "t_start" in start[:200]):
         return "sb3", monitors.read_monitor_csv
     if "training_iteration" in table.header:

@@ -5,8 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
+from expstore.convert import own_exports
+
 # Keys of trajectories and marks on steps that only importing has. No column starts with a slash.
 POLICY = "/policy"
+AGENT = "/agent"
+DONE = "/done"
 ENDS = "/ends"
 
 _FOR_STEPS = {
@@ -81,6 +85,9 @@ def _mapped(header: str, wanted: Mapping[str, str]) -> str:
 
 def canonical(names: Iterable[str], table: str) -> dict[str, str]:
     """Our name for each. Of several aliases for one, the first in our list has it."""
+    names = list(names)
+    if table != "steps" and own_exports.table_of(names):
+        return {name: name for name in names}
     aliases, found = _ALIASES[table], {}
     roots = {name: tidy(name).partition("/") for name in names}
     claims: dict[str, str] = {}
@@ -131,6 +138,8 @@ def recognised(names: Iterable[str]) -> int:
 
 def table_for(names: Collection[str]) -> str:
     """Raises `ValueError` if the names do not tell."""
+    if own_table := own_exports.table_of(names):
+        return own_table
     tidied = {tidy(name).partition("/")[0] for name in names}
     steps = {_ALIASES["steps"].get(name) for name in (*tidied, *vectors(names))}
     episodes = {_ALIASES["episodes"].get(name) for name in tidied - {"reward"}}

@@ -15,6 +15,8 @@ from expstore.schema.block import Block
 from expstore.schema.columns import HAS_NEXT, Array, Column
 from expstore.schema.episodes import BUILT_IN
 
+_PIECE_BYTES = 256 * 2**20
+
 
 class Outgoing:
     def __init__(
@@ -58,6 +60,13 @@ class Outgoing:
         for block in whole_episodes(self.selection, columns):
             yield block
             self._progress(done := done + block.rows, self.rows)
+
+    def pieces(self, columns: Sequence[Column]) -> Iterator[Block]:
+        """`blocks`, cut small enough for Arrow's 32-bit offsets, however long an episode is."""
+        rows = max(1, _PIECE_BYTES // sum(column.row_bytes for column in columns))
+        for block in self.blocks(columns):
+            for start in range(0, block.rows, rows):
+                yield block.slice(start, start + rows)
 
     def positions(self, block: Block) -> Array:
         return self.selection.positions(block["episode"])

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from expstore.convert.outgoing import Outgoing
+from expstore.convert.own_exports import RLLIB_NAMES
 from expstore.errors import SchemaError
 from expstore.schema.block import Block
 from expstore.schema.columns import STRING, Array
@@ -23,15 +24,6 @@ from expstore.storage.parquet import described
 
 OWN_NAMES = r"part-[0-9]{5,}\.parquet"
 _FILE_BYTES = 128 * 2**20
-_RLLIB_NAMES = {
-    "episode": "eps_id",
-    "next_obs": "new_obs",
-    "action": "actions",
-    "reward": "rewards",
-    "terminated": "terminateds",
-    "truncated": "truncateds",
-    "info": "infos",
-}
 
 
 def write_tables(tables: Iterable[pa.Table], empty: pa.Table, folder: Path) -> None:
@@ -60,11 +52,15 @@ def write_plain(steps: Outgoing, folder: Path) -> None:
     def table(block: Block) -> pa.Table:
         for name in block.names_under("next_obs"):
             block.nullify(name, ~block["has_next"])
-        arrays = {c.name: to_arrow(block, c, sparse=c.name not in full) for c in columns}
+        # Hugging Face's `datasets` has no type for bytes of a fixed size, which is the dense form.
+        arrays = {
+            column.name: to_arrow(block, column, sparse=column.is_binary or column.name not in full)
+            for column in columns
+        }
         return pa.table(arrays, metadata=described(columns))
 
     steps.note_lost_tags()
-    write_tables(map(table, steps.blocks(columns)), table(Block(0)), folder)
+    write_tables(map(table, steps.pieces(columns)), table(Block(0)), folder)
 
 
 def write_rllib(steps: Outgoing, folder: Path) -> None:
@@ -72,7 +68,7 @@ def write_rllib(steps: Outgoing, folder: Path) -> None:
     roots = {column.path[0] for column in columns}
     if missing := {"obs", "action", "reward"} - roots:
         raise SchemaError(f"RLlib needs {', '.join(sorted(missing))}, which these steps lack")
-    if taken := roots & set(_RLLIB_NAMES.values()):
+    if taken := roots & set(RLLIB_NAMES.values()):
         raise SchemaError(f"column {taken.pop()!r} has one of RLlib's own names")
     nest = nester(column.path for column in columns)
 
@@ -80,11 +76,11 @@ def write_rllib(steps: Outgoing, folder: Path) -> None:
         steps.note_repeated_obs(block)
         nested = nest({c.name: block.values.get(c.name, c.empty(0)) for c in columns})
         nested["episode"] = nested["episode"].astype(STRING)
-        fields, arrays = _members({_RLLIB_NAMES.get(k, k): part for k, part in nested.items()})
+        fields, arrays = _members({RLLIB_NAMES.get(k, k): part for k, part in nested.items()})
         return pa.Table.from_arrays(arrays, schema=pa.schema(fields))
 
     steps.note_lost_tags()
-    write_tables(map(table, steps.blocks(columns)), table(Block(0)), folder)
+    write_tables(map(table, steps.pieces(columns)), table(Block(0)), folder)
 
 
 def _members(parts: Mapping[str, Any]) -> tuple[list[pa.Field], list[pa.Array]]:

@@ -16,6 +16,7 @@ from expstore.convert.chunks import CHUNK_BYTES, CHUNK_ROWS, Chunk, as_list
 from expstore.convert.destination import Destination
 from expstore.convert.names import POLICY
 from expstore.convert.options import Notes
+from expstore.convert.own_exports import Paths
 from expstore.convert.packing import is_packed, unpack, unpack_state
 from expstore.convert.sources import File, Limit, reading
 from expstore.errors import SourceError
@@ -56,6 +57,9 @@ def read_json(file: File, to: Destination) -> None:
 def read_parquet(file: File, to: Destination) -> None:
     intake = _Intake(file, to)
     for chunk in chunks.parquet_chunks(file):
+        if chunk.own_paths:
+            intake.add_own(chunk.columns, chunk.own_paths)
+            continue
         if _has_a_step_a_row(chunk):
             intake.add_steps(chunk.columns)
             continue
@@ -119,6 +123,11 @@ class _Intake:
         self.flush()
         if self._is_wanted(DEFAULT_POLICY):
             self._to.steps.add(self._to.steps.named(columns), self._to.tags, is_rllib=True)
+
+    def add_own(self, columns: Columns, paths: Paths) -> None:
+        if self._is_wanted(DEFAULT_POLICY):
+            own, others = self._to.steps.split_own(columns, paths)
+            self._to.steps.add_own(own, others, self._to.tags)
 
     def flush(self) -> None:
         batches, self._batches, self._rows, self._bytes = self._batches, [], 0, 0

@@ -9,17 +9,21 @@ import numpy as np
 
 from expstore.convert import names
 from expstore.convert.cells import Leaf, child_path, leaves
-from expstore.convert.names import ENDS, POLICY
+from expstore.convert.names import AGENT, DONE, ENDS, POLICY
 from expstore.convert.options import Notes, Options
+from expstore.convert.own_exports import Paths
 from expstore.convert.trajectories import KEYS, Trajectories
 from expstore.errors import SchemaError
 from expstore.schema.block import Block
 from expstore.schema.casting import Value, check, is_lossless
 from expstore.schema.columns import DTYPES, FLAGS, STRING, Array, Column, DType, Schema
-from expstore.schema.nesting import lookup, name_of, root_of, with_root
+from expstore.schema.nesting import Path, lookup, name_of, root_of, with_root
 from expstore.schema.successors import has_final, successors, without_implied_finals
 
 _MARKS = (*FLAGS, "done", "has_next", ENDS)
+# In other people's data these say where episodes end and whose they are. A store may have columns
+# of the same names, so they go by other names on their way to `Trajectories`.
+_ROLES = {"done": DONE, "agent": AGENT}
 _CORE = ("obs", "next_obs", "action", "reward")
 _TIME_LIMIT = "info/TimeLimit.truncated"
 _JUMPS = (
@@ -56,6 +60,8 @@ class Steps:
         self.seen: set[str] = set()
         self.trajectories = Trajectories(sink.new_ids, options, notes)
         self._counts_steps: bool | None = None
+        # The columns of the rows being added that came from a store.
+        self._own_names: set[str] = set()
 
     def begin(self, known: int, reopened: Collection[int]) -> None:
         """Another source starts. The arguments are those of `Trajectories`."""
@@ -86,11 +92,46 @@ class Steps:
             self._notes.add(f"{name!r} was taken as {found[name]!r}, and not {rivals}; see --map")
         return {found[name]: cells for name, cells in columns.items()}
 
-    def add(
-        self, columns: Mapping[str, Any], facts: Mapping[str, Any], *, is_rllib: bool = False
+    def split_own(
+        self, columns: Mapping[str, Any], paths: Paths
+    ) -> tuple[dict[Path, Any], dict[str, Any]]:
+        """The columns that we exported, and those that the user has renamed or added since."""
+        own, others = {}, {}
+        for name, cells in self.mapped(columns).items():
+            if name in paths and cells is columns[name]:
+                own[paths[name]] = cells
+            else:
+                others[name] = cells
+        return own, others
+
+    def add_own(
+        self, own: Mapping[Path, Any], others: Mapping[str, Any], facts: Mapping[str, Any]
     ) -> None:
-        """Columns under our names, in any form that `cells.leaves` takes."""
-        found = [
+        """Add both parts from `split_own`. No other column is an alias for one that we exported."""
+        taken = {path[0] for path in own}
+        named = {
+            name if root_of(alias) in taken else alias: others[name]
+            for name, alias in names.canonical(others, "steps").items()
+        }
+        if twice := named.keys() & set(map(name_of, own)):
+            raise ValueError(f"two of its columns are named {twice.pop()!r}")
+        self.add(named, facts, own=own)
+
+    def add(
+        self,
+        columns: Mapping[str, Any],
+        facts: Mapping[str, Any],
+        *,
+        is_rllib: bool = False,
+        own: Mapping[Path, Any] | None = None,
+    ) -> None:
+        """Columns under our names, in any form that `cells.leaves` takes.
+
+        `own` has more columns by path. They came from a store, and go back as they are.
+        """
+        found = [leaf for path, cells in (own or {}).items() for leaf in leaves(path, cells)]
+        self._own_names = {name_of(leaf.path) for leaf in found}
+        found += [
             leaf
             for name, cells in columns.items()
             for leaf in leaves((name,) if name.startswith("/") else child_path((), name), cells)
@@ -116,12 +157,15 @@ class Steps:
         block, finals = Block(len(found[0].present)), []
         for leaf in found:
             name = name_of(leaf.path)
-            if leaf.path[0] in _MARKS and name not in _MARKS:
+            role = _ROLES.get(name, name)
+            if leaf.path[0] in _ROLES and name in self._own_names:
+                self._put(block, name, leaf)
+            elif leaf.path[0] in _MARKS and name not in _MARKS:
                 raise ValueError(f"column {leaf.path[0]!r} has parts, and is not a flag a step")
-            if name in _MARKS:
-                block.put(name, _flags(name, leaf))
-            elif name in KEYS:
-                block.put(name, _ids(name, leaf))
+            elif name in _MARKS:
+                block.put(role, _flags(name, leaf))
+            elif role in KEYS:
+                block.put(role, _ids(name, leaf))
             elif leaf.path[0] == "next_obs":
                 finals.append(leaf)
             elif name != "t":
@@ -144,7 +188,7 @@ class Steps:
     def _settle_flags(self, block: Block) -> None:
         """Leave `done` only where nothing says how the episode ended."""
         terminated, truncated, done, ends = (
-            block.values.get(name, np.zeros(block.rows, bool)) for name in (*FLAGS, "done", ENDS)
+            block.values.get(name, np.zeros(block.rows, bool)) for name in (*FLAGS, DONE, ENDS)
         )
         given = block.values.keys() & FLAGS
         unexplained = done & ~terminated & ~truncated
@@ -159,7 +203,7 @@ class Steps:
                 truncated.sum(),
             )
         done = unexplained & ~terminated & ~truncated
-        block.values |= {"terminated": terminated, "truncated": truncated, "done": done, ENDS: ends}
+        block.values |= {"terminated": terminated, "truncated": truncated, DONE: done, ENDS: ends}
 
     def _put_t(self, block: Block, leaf: Leaf, is_rllib: bool) -> None:
         """A `t` that is a time, or counts in strides, says nothing of missing steps."""
@@ -189,16 +233,17 @@ class Steps:
         name, values, widened = name_of(leaf.path), leaf.values, self._widened or {}
         column, declared = self._sink.schema.get(name), lookup(self._options.dtypes, name)
         is_text = column is not None and column.is_string and not column.shape
+        is_foreign_reward = name == "reward" and name not in self._own_names
         if isinstance(values, list) or is_text or widened.get(name, STRING) is None:
             if isinstance(values, list) and root_of(name) in _CORE:
                 raise SchemaError(f"column {name!r} has rows of different shapes or types")
             if isinstance(values, list) or (values.dtype.kind, values.ndim) != ("T", 1):
                 self._notes.add(f"column {name!r} varies in shape or type, so it is kept as JSON")
             values = leaf.as_text()
-        elif name == "reward":
+        elif is_foreign_reward or (name == "reward" and column and not column.shape):
             values = _scalars(values)
         if column is None:
-            dtype = DTYPES["float64"] if name == "reward" and values.dtype.kind in "biu" else None
+            dtype = DTYPES["float64"] if is_foreign_reward and values.dtype.kind in "biu" else None
             choices = (declared, widened.get(name), dtype, values.dtype)
             column = Column(leaf.path, next(c for c in choices if c is not None), values.shape[1:])
             self._sink.define([column])

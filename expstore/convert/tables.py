@@ -8,14 +8,14 @@ from typing import Any
 
 import polars as pl
 
-from expstore.convert import chunks, names
+from expstore.convert import chunks, names, own_exports
 from expstore.convert.chunks import Chunk, as_list
 from expstore.convert.delimited import Delimited
 from expstore.convert.destination import Destination
 from expstore.convert.numerals import Numerals, is_missing
 from expstore.convert.sources import File, reading
 from expstore.schema.columns import FLAGS
-from expstore.schema.episodes import as_scalar
+from expstore.schema.episodes import BUILT_IN, as_scalar
 from expstore.schema.nesting import root_of
 from expstore.storage.metric_files import METRICS
 from expstore.strict_json import to_json
@@ -46,8 +46,13 @@ def read_delimited(file: File, to: Destination) -> None:
     if table.title:
         to.notes.add(f"the lines above the header were left out: {table.title[:60]!r}")
     roles = {header: ours[name] for header, name in given.items()}
-    for base, members in names.vectors(given.values()).items():
-        roles |= {h: names.canonical([base], kind)[base] for h, n in given.items() if n in members}
+    if kind != "steps" and own_exports.table_of(table.header):
+        # All its other columns are tags, whatever their names suggest.
+        roles = {header: role for header, role in roles.items() if role in BUILT_IN.names}
+    else:
+        for base, members in names.vectors(given.values()).items():
+            role = names.canonical([base], kind)[base]
+            roles |= {header: role for header, name in given.items() if name in members}
     if kind != "steps":
         roles = {header: role for header, role in roles.items() if role not in _STEP_FLAGS}
     _read(typed_chunks(table, roles, to, is_lenient=False), file, to)
@@ -90,7 +95,7 @@ def typed_chunks(
             kept = (~is_torn).arg_true().to_list()
             columns = {name: _take(as_list(cells), kept) for name, cells in columns.items()}
             numbers = _take(numbers, kept)
-        tidy = {names.tidy(name): cells for name, cells in columns.items()}
+        tidy = {table.name_of(name): cells for name, cells in columns.items()}
         yield Chunk(tidy, f"{table.file.location}, line", numbers, follows_gap)
 
 
@@ -119,6 +124,10 @@ def _read(source: Iterable[Chunk], file: File, to: Destination) -> None:
         if not any(map(len, chunk.columns.values())):
             continue
         partition = {name: [value] * len(chunk.numbers) for name, value in file.partition.items()}
+        if chunk.own_paths and kind in (None, "steps"):
+            own, others = to.steps.split_own(partition | chunk.columns, chunk.own_paths)
+            to.steps.add_own(own, _with_vectors(others), to.tags)
+            continue
         columns = to.steps.mapped(partition | chunk.columns)
         kind = kind or names.table_for(list(columns))
         columns = to.steps.ours(_with_vectors(columns) if kind == "steps" else columns, kind)
@@ -189,10 +198,11 @@ def _episode(row: Row, to: Destination, needed: str) -> Row:
         raise ValueError(
             f"it has no {needed} among {list(row)}; name it with --map THEIRS={needed}"
         )
+    flags = () if own_exports.table_of(row) else FLAGS
     if "episode" in row:
         episode = row.pop("episode")
         row.setdefault("source_episode", episode)
-    for flag in FLAGS:
+    for flag in flags:
         if _is_set(flag, row.pop(flag, None)) and row.get("outcome") is None:
             row["outcome"] = flag
     for name in ("started_at", "ended_at"):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from expstore.convert.names import ENDS, POLICY
+from expstore.convert.names import AGENT, DONE, ENDS, POLICY
 from expstore.convert.options import Notes, Options
 from expstore.convert.repeats import Repeats, row_hashes
 from expstore.schema.block import Block
@@ -19,7 +19,7 @@ from expstore.schema.streams import NewIds
 from expstore.schema.successors import same_bits
 
 # The columns that tell trajectories apart, and the tags that keep them.
-KEYS = {"episode": "source_episode", "agent": "agent", POLICY: "policy"}
+KEYS = {"episode": "source_episode", AGENT: "agent", POLICY: "policy"}
 Key = tuple[Any, ...]
 
 _NO_FLAG = "# episode(s) with no last flag [is|are] unfinished; see --time-limit"
@@ -55,7 +55,7 @@ class _Run(NamedTuple):
 
 
 class Trajectories:
-    """Rows come with `terminated`, `truncated`, `done` and `ENDS`, and perhaps `KEYS` and `t`."""
+    """Rows come with `terminated`, `truncated`, `DONE` and `ENDS`, and perhaps `KEYS` and `t`."""
 
     def __init__(
         self,
@@ -175,7 +175,7 @@ class Trajectories:
 
         last, length = stop - 1, held.offset + held.length
         if not (block["terminated"][last] or block["truncated"][last]):
-            if block["done"][last] or length == limit:
+            if block[DONE][last] or length == limit:
                 self._settle(self._options.outcome(length), last, rows)
             elif block[ENDS][last]:
                 self.unfinished.append(held.episode)
@@ -203,7 +203,7 @@ class _Rows:
         self.ends: dict[int, Any] = {}
 
     def finish(self) -> Block:
-        used = {*KEYS, "done", ENDS}
+        used = {*KEYS, DONE, ENDS}
         block = self.block.select(name for name in self.block.values if name not in used)
         block.values |= {"episode": self.episode, "t": self.t}
         for name, facts in ((START_FACTS, self.starts), (END_FACTS, self.ends)):
@@ -239,7 +239,7 @@ def _keys(block: Block, rows: Array) -> Iterator[Key]:
 
 
 def _runs(block: Block, groups: Array, *, at_jumps: bool) -> Iterator[_Run]:
-    breaks = (block.done | block["done"] | block[ENDS])[:-1] | (np.diff(groups) != 0)
+    breaks = (block.done | block[DONE] | block[ENDS])[:-1] | (np.diff(groups) != 0)
     finals = [name for name in block.names_under("final_obs") if block.is_full(name)]
     observed = [with_root(name, "obs") for name in finals]
     is_comparable = bool(finals) and all(map(block.is_full, observed))
