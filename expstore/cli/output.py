@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -106,19 +105,20 @@ def check_is_free(output: Path, overwrite: bool) -> None:
 @contextmanager
 def written(output: Path) -> Iterator[Path]:
     """A temporary file that becomes `output`, so that a failure leaves no half of a result."""
-    temporary = output.parent / f".{output.name}.{os.getpid()}.tmp"
+    from expstore.convert.workspace import tidy_up, workspace_for
+
+    for message in tidy_up(output.parent):
+        complain("note", message)
     try:
-        yield temporary
-        temporary.replace(output)
+        with workspace_for(output) as workspace:
+            yield workspace.new
+            workspace.publish()
     except ExpstoreError:
         raise
     except OSError as error:
         raise StorageError(
             f"cannot write {output}: {error.strerror or error}; choose another --output"
         ) from error
-    finally:
-        if temporary.exists():
-            temporary.unlink()
 
 
 def progress_bar(label: str, total: int | None = None) -> AbstractContextManager[Advance]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TextIO
@@ -91,8 +92,10 @@ def _chosen_format(format: str | None, output: Path | None) -> str:
 def _save(frame: pl.DataFrame, format: str, output: Path) -> None:
     with written(output) as path:
         if format == "parquet":
-            with path.open("wb") as binary:
-                frame.write_parquet(binary)
+            # Polars would report a full disk as an error of its own, with the cause only in text.
+            encoded = io.BytesIO()
+            frame.write_parquet(encoded)
+            path.write_bytes(encoded.getbuffer())
         else:
             with path.open("w", encoding="utf-8", newline="") as file:
                 _write_text(frame, format, file)

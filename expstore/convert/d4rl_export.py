@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import math
 import zipfile
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from expstore.convert import hdf5
+from expstore.convert import hdf5, hdf5_output
 from expstore.convert.outgoing import Outgoing
 from expstore.convert.own_exports import D4RL_NAMES, UNFINISHED
 from expstore.errors import SchemaError
-from expstore.schema.columns import DTYPES, Column
+from expstore.schema.columns import DTYPES, Array, Column, DType
 from expstore.schema.nesting import root_of, with_root
 
 # Makes the array of all rows for a name.
@@ -21,15 +23,17 @@ Allocate = Callable[[str, Column], Any]
 
 
 def write_hdf5(steps: Outgoing, path: Path) -> None:
-    with hdf5.h5py().File(path, "w") as root:
+    with hdf5_output.created(path) as output:
 
         def allocate(name: str, column: Column) -> Any:
             dtype = hdf5.h5py().string_dtype() if column.is_string else column.dtype
             rows = min(max(1, 2**18 // column.row_bytes), steps.rows)
             packing = {"chunks": (rows, *column.shape), "compression": "gzip"} if rows else {}
-            return root.create_dataset(name, (steps.rows, *column.shape), dtype, **packing)
+            with output.writing():
+                shape = (steps.rows, *column.shape)
+                return output.root.create_dataset(name, shape, dtype, **packing)
 
-        _fill(steps, allocate)
+        _fill(steps, allocate, output.writing)
 
 
 def write_npz(steps: Outgoing, path: Path) -> None:
@@ -39,13 +43,31 @@ def write_npz(steps: Outgoing, path: Path) -> None:
     def allocate(name: str, column: Column) -> Any:
         dtype = _text_dtype(steps, column) if column.is_string else column.dtype
         files[name] = path.with_name(f"{len(files)}.npy")
-        return np.lib.format.open_memmap(files[name], "w+", dtype, (steps.rows, *column.shape))
+        return _NpyFile(files[name], np.dtype(dtype), (steps.rows, *column.shape))
 
-    _fill(steps, allocate)
+    _fill(steps, allocate, nullcontext)
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         for name, file in files.items():
             archive.write(file, f"{name}.npy")
             file.unlink()
+
+
+class _NpyFile:
+    """Takes slices of rows in any order. A memory map would die of a bus error on a full disk."""
+
+    def __init__(self, path: Path, dtype: DType, shape: tuple[int, ...]) -> None:
+        self._path = path
+        self._dtype = dtype
+        self._row_bytes = dtype.itemsize * math.prod(shape[1:])
+        header = {"descr": dtype.str, "fortran_order": False, "shape": tuple(map(int, shape))}
+        with path.open("wb") as file:
+            np.lib.format.write_array_header_1_0(file, header)
+            self._header_bytes = file.tell()
+
+    def __setitem__(self, rows: slice, values: Array) -> None:
+        with self._path.open("r+b") as file:
+            file.seek(self._header_bytes + int(rows.start) * self._row_bytes)
+            file.write(np.ascontiguousarray(values, self._dtype).data)
 
 
 def _text_dtype(steps: Outgoing, column: Column) -> str:
@@ -59,7 +81,9 @@ def _text_dtype(steps: Outgoing, column: Column) -> str:
     return f"U{max(1, max(lengths, default=1))}"
 
 
-def _fill(steps: Outgoing, allocate: Allocate) -> None:
+def _fill(
+    steps: Outgoing, allocate: Allocate, writing: Callable[[], AbstractContextManager[None]]
+) -> None:
     columns = steps.without_nulls()
     names = {
         c.name: with_root(c.name, D4RL_NAMES.get(root_of(c.name), root_of(c.name))) for c in columns
@@ -82,7 +106,9 @@ def _fill(steps: Outgoing, allocate: Allocate) -> None:
         )
         steps.note_repeated_obs(block)
         rows = steps.selection.places(block)
-        for part in np.split(np.arange(block.rows), np.flatnonzero(np.diff(rows) != 1) + 1):
-            source, target = slice(part[0], part[-1] + 1), slice(rows[part[0]], rows[part[-1]] + 1)
-            for name, array in arrays.items():
-                array[target] = hdf5.storable(block[name][source])
+        with writing():
+            for part in np.split(np.arange(block.rows), np.flatnonzero(np.diff(rows) != 1) + 1):
+                source = slice(part[0], part[-1] + 1)
+                target = slice(rows[part[0]], rows[part[-1]] + 1)
+                for name, array in arrays.items():
+                    array[target] = hdf5.storable(block[name][source])

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import posixpath
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,7 +16,7 @@ import polars as pl
 from expstore.convert import d4rl_export, minari_export, parquet_export
 from expstore.convert.csv_export import write_csv
 from expstore.convert.destination import Destination
-from expstore.convert.importing import copy_dataset, run_import
+from expstore.convert.importing import Imported, copy_dataset, run_import
 from expstore.convert.novelty import Progress
 from expstore.convert.options import TABLES, Notes, Options, check_choice
 from expstore.convert.outgoing import Outgoing
@@ -22,6 +24,7 @@ from expstore.convert.targets import staged
 from expstore.dataset import tables
 from expstore.dataset.dataset import Dataset
 from expstore.errors import ArgumentError, TargetExistsError
+from expstore.storage.local import LocalFolder
 from expstore.storage.locations import Location, folder_at
 from expstore.store import Store, as_dataset, open
 
@@ -76,12 +79,10 @@ def export_data(
         raise ArgumentError(f"{folder.uri} is in the store itself; choose a target outside it")
     report, notes = progress or (lambda done, total: None), Notes()
     if format == "expstore":
-        store = _store_at(target, storage_options, overwrite)
-        fill = partial(_replace_episodes, dataset, report)
-        copied = run_import(store, [format], fill, Options(replaces=True), notes)
-        return Exported(store.uri, table, copied.steps, copied.notes)
+        copied = _write_store(dataset, target, storage_options, overwrite, notes, report)
+        return Exported(folder.uri, table, copied.steps, copied.notes)
 
-    with staged(folder, _FOLDERS.get(format), overwrite=overwrite) as path:
+    with staged(folder, _FOLDERS.get(format), notes, overwrite=overwrite) as path:
         if table != "steps":
             rows = _write_table(_small_table(dataset, table), format, path)
         else:
@@ -98,10 +99,28 @@ def export_data(
     return Exported(folder.uri, table, rows, notes.lines())
 
 
+def _write_store(
+    dataset: Dataset,
+    target: Location,
+    options: Mapping[str, Any] | None,
+    overwrite: bool,
+    notes: Notes,
+    report: Progress,
+) -> Imported:
+    folder = folder_at(target, options)
+    with ExitStack() as stack:
+        if isinstance(folder, LocalFolder) and not os.path.lexists(folder.root):
+            # A new store is put together aside, so that a failure leaves not even an empty one.
+            target = stack.enter_context(staged(folder, "", notes, overwrite=False))
+        store = _store_at(target, options, overwrite)
+        fill = partial(_replace_episodes, dataset, report)
+        return run_import(store, ["expstore"], fill, Options(replaces=True), notes)
+
+
 def _store_at(target: Location, options: Mapping[str, Any] | None, overwrite: bool) -> Store:
     store = open(target, "a", storage_options=options)
     state = store._state
-    # One that holds nothing is what a failed export leaves.
+    # One that holds nothing is what a failed export to remote storage leaves.
     if not overwrite and (len(state.episodes) or state.evaluations or store.info()["runs"]):
         raise TargetExistsError(
             f"there is already a store at {store.uri}; import into it to add to it, "

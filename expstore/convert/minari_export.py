@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from expstore.convert import hdf5
+from expstore.convert import hdf5, hdf5_output
 from expstore.convert.minari import MAIN_DATA, METADATA, RESET_INFO
 from expstore.convert.minari_spaces import space_for, spec_text, to_minari
 from expstore.convert.outgoing import Outgoing
@@ -40,21 +40,14 @@ def write(steps: Outgoing, path: Path, dataset_id: str) -> None:
     if missing := {"obs", "action", "reward"} - {column.path[0] for column in columns}:
         raise SchemaError(f"Minari needs {', '.join(sorted(missing))}, which these steps lack")
     (path / "data").mkdir()
-    with hdf5.h5py().File(path / "data" / MAIN_DATA, "w", track_order=True) as root:
+    with hdf5_output.created(path / "data" / MAIN_DATA, track_order=True) as output:
         for block in steps.blocks([*columns, *at_reset]):
             steps.note_repeated_obs(block)
             positions = steps.positions(block)
             for start, stop in block.runs():
-                position, episode = int(positions[start]), block.slice(start, stop)
-                group = root.create_group(f"episode_{position}")
-                group.attrs.update(_attributes(steps, position, episode))
-                for place, values in _arrays(episode, columns, steps):
-                    name = "/".join(f"_index_{k}" if isinstance(k, int) else k for k in place)
-                    dtype = hdf5.h5py().string_dtype() if values.dtype.kind == "T" else None
-                    packing = "gzip" if values.nbytes > 2**16 else None
-                    group.create_dataset(
-                        name, None, dtype, hdf5.storable(values), compression=packing
-                    )
+                episode = block.slice(start, stop)
+                with output.writing():
+                    _write_episode(output.root, int(positions[start]), episode, columns, steps)
     metadata = _described_env(steps, columns) | {
         "dataset_id": dataset_id,
         "minari_version": _VERSION,
@@ -65,6 +58,18 @@ def write(steps: Outgoing, path: Path, dataset_id: str) -> None:
         "dataset_size": round((path / "data" / MAIN_DATA).stat().st_size / 1e6, 1),
     }
     (path / "data" / METADATA).write_text(json.dumps(metadata))
+
+
+def _write_episode(
+    root: Any, position: int, episode: Block, columns: list[Column], steps: Outgoing
+) -> None:
+    group = root.create_group(f"episode_{position}")
+    group.attrs.update(_attributes(steps, position, episode))
+    for place, values in _arrays(episode, columns, steps):
+        name = "/".join(f"_index_{key}" if isinstance(key, int) else key for key in place)
+        dtype = hdf5.h5py().string_dtype() if values.dtype.kind == "T" else None
+        packing = "gzip" if values.nbytes > 2**16 else None
+        group.create_dataset(name, None, dtype, hdf5.storable(values), compression=packing)
 
 
 def _arrays(

@@ -1,0 +1,197 @@
+"""A hidden folder beside a local target, in which the target's next version is put together.
+
+It holds `new`, which takes the target's place once it is whole. A folder cannot be renamed onto
+another, so the one that it replaces is first moved in as `old`. The file `owner` names the target
+and the machine, and is locked for as long as the process lives. That is how a later process can
+prove that a workspace is ours and abandoned, and tidy up after a kill.
+"""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import json
+import os
+import re
+import shutil
+import socket
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from expstore import disk
+from expstore.interrupts import uninterrupted
+
+_NAME = re.compile(r"\.expstore-[0-9a-f]{32}")
+# Earlier releases left no sign of whether their export is still running.
+_EARLIER_NAME = re.compile(r"\.expstore-\w{8}")
+_NO_LOCKS = disk.UNSUPPORTED | {errno.ENOLCK}
+_IDLE_SECONDS = 24 * 3600
+
+
+class Workspace:
+    """Write a file or a folder at `new`, and then call `publish`."""
+
+    def __init__(self, folder: Path, target: Path) -> None:
+        self.folder = folder
+        self.target = target
+        self.new = folder / "new"
+        self._old = folder / "old"
+
+    def publish(self) -> None:
+        """Durably put `new` in the target's place."""
+        for path in (*self.new.rglob("*"), self.new):
+            _sync(path)
+        with uninterrupted():
+            if self.new.is_dir() and self.target.is_dir():
+                # After a power cut, only this file says where `old` belongs.
+                _sync(self.folder / "owner")
+                _sync(self.folder)
+                os.rename(self.target, self._old)
+            os.replace(self.new, self.target)
+        _sync_if_readable(self.target.parent)
+
+    def restore(self) -> bool:
+        """Undo a `publish` that stopped between its two renames, and say if there was one."""
+        if not (self._old.exists() and self.new.exists()):
+            return False
+        # This fails, and so keeps `old`, if other files have taken the target's name since.
+        os.rename(self._old, self.target)
+        _sync_if_readable(self.target.parent)
+        return True
+
+    def empty(self) -> None:
+        """Remove all but `owner`, which a kill in the middle of this would need."""
+        for path in self.folder.iterdir():
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            elif path.name != "owner":
+                path.unlink()
+
+
+@contextmanager
+def workspace_for(target: Path) -> Iterator[Workspace]:
+    """A new workspace beside `target`, which is gone when the block ends. Raises `OSError`."""
+    folder = target.parent / f".expstore-{uuid.uuid4().hex}"
+    workspace = Workspace(folder, target)
+    folder.mkdir(mode=0o700)
+    try:
+        with (folder / "owner").open("xb") as owner:
+            # We lock before we write, so whoever finds the file complete and unlocked knows that
+            # we have gone.
+            _lock(owner, wait=True)
+            owner.write(json.dumps({"target": target.name, "host": socket.gethostname()}).encode())
+            owner.flush()
+            try:
+                yield workspace
+            finally:
+                with uninterrupted():
+                    workspace.restore()
+                    workspace.empty()
+    finally:
+        _remove_if_empty(folder)
+
+
+def tidy_up(parent: Path) -> list[str]:
+    """Undo and remove what killed processes left in a folder. Returns what to tell the user."""
+    try:
+        names = os.listdir(parent)
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        # Whether the target can be written there is for the writing to find out.
+        return []
+    messages: list[str] = []
+    for name in sorted(names):
+        if _EARLIER_NAME.fullmatch(name):
+            messages.append(
+                f"{parent / name} may be from a killed export of an earlier expstore; "
+                "remove it if no export is running"
+            )
+        elif _NAME.fullmatch(name):
+            try:
+                messages += _recover(parent / name)
+            except FileNotFoundError:
+                continue  # Its process is starting or ending, or another one has tidied it up.
+            except OSError as error:
+                messages.append(
+                    f"{parent / name} is from a killed export, and was left as it is "
+                    f"({error.strerror or error}); take what you need from it and remove it"
+                )
+    return messages
+
+
+def _recover(folder: Path) -> list[str]:
+    if folder.is_symlink() or not folder.is_dir() or folder.stat().st_uid != os.geteuid():
+        return []
+    with (folder / "owner").open("r+b") as owner:
+        try:
+            is_locked = _lock(owner, wait=False)
+        except BlockingIOError:
+            return []
+        target, host = _described(owner)
+        if target is None:
+            return []
+        workspace = Workspace(folder, folder.parent / target)
+        messages = []
+        # Restoring destroys nothing, so it needs no more proof than that nobody holds the lock.
+        if workspace.restore():
+            messages.append(f"{workspace.target} was put back, after a killed export had moved it")
+        # A shared file system may keep each machine's locks to itself, or have none.
+        is_proved = is_locked and host == socket.gethostname()
+        if not (is_proved or _is_idle(folder)):
+            return messages
+        workspace.empty()
+    _remove_if_empty(folder)
+    return messages
+
+
+def _described(owner: BinaryIO) -> tuple[str | None, str | None]:
+    """The target's name and the machine's, or None if we did not write this file."""
+    try:
+        document = json.loads(owner.read(4096))
+    except ValueError:
+        return None, None
+    match document:
+        case {"target": str(target), "host": str(host)} if "/" not in target:
+            return target, host
+    return None, None
+
+
+def _lock(owner: BinaryIO, *, wait: bool) -> bool:
+    """False if the file system has no locks. Raises `BlockingIOError` if another has this one."""
+    try:
+        fcntl.flock(owner, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except OSError as error:
+        if error.errno in _NO_LOCKS:
+            return False
+        raise
+    return True
+
+
+def _is_idle(folder: Path) -> bool:
+    changed = max(path.lstat().st_mtime for path in (folder, *folder.rglob("*")))
+    return time.time() - changed > _IDLE_SECONDS
+
+
+def _remove_if_empty(folder: Path) -> None:
+    """Call this once `owner` is closed, since NFS keeps an open file under another name."""
+    with suppress(FileNotFoundError):
+        if set(os.listdir(folder)) <= {"owner"}:
+            (folder / "owner").unlink(missing_ok=True)
+            folder.rmdir()
+
+
+def _sync(path: Path) -> None:
+    if path.is_dir():
+        disk.sync_folder(path)
+        return
+    with path.open("rb") as file:
+        disk.sync_file(file.fileno())
+
+
+def _sync_if_readable(folder: Path) -> None:
+    # A folder may let us add files to it but not open it.
+    if os.access(folder, os.R_OK):
+        disk.sync_folder(folder)
