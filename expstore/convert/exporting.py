@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import posixpath
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -89,7 +88,7 @@ def export_data(
             steps = Outgoing(dataset._frozen(), notes, report)
             rows = steps.rows
             writers: dict[str, Callable[[Outgoing, Path], None]] = {
-                "minari": partial(minari_export.write, dataset_id=posixpath.basename(folder.root)),
+                "minari": partial(minari_export.write, target=folder),
                 "d4rl": d4rl_export.write_hdf5,
                 "npz": d4rl_export.write_npz,
                 "rllib": parquet_export.write_rllib,

@@ -58,6 +58,23 @@ def to_minari(space: Document) -> Document:
     return theirs
 
 
+def nested_as_columns(space: Document) -> Document:
+    """The space with a Dict for each slash in a key, which is how its columns are nested."""
+    children = space.get("spaces")
+    if children is None:
+        return space
+    if not isinstance(children, dict):
+        return space | {"spaces": list(map(nested_as_columns, children))}
+    merged: dict[str, Document] = {}
+    for key, child in children.items():
+        first, slash, rest = key.partition("/")
+        member = {"type": "Dict", "spaces": {rest: child}} if slash else child
+        if first in merged:
+            member = member | {"spaces": merged[first]["spaces"] | member["spaces"]}
+        merged[first] = member
+    return space | {"spaces": {key: nested_as_columns(child) for key, child in merged.items()}}
+
+
 def space_for(columns: list[Column], depth: int = 1) -> Document:
     """The widest space that holds these columns, for data whose env was not recorded."""
     column = columns[0]

@@ -1,13 +1,9 @@
 import csv
-import gc
 import json
 import shutil
-import warnings
 
-import duckdb
 import gymnasium as gym
 import h5py
-import minari
 import numpy as np
 import polars as pl
 import pytest
@@ -18,16 +14,9 @@ from expstore.errors import ArgumentError, SchemaError, TargetExistsError
 from tests.support.batches import assert_holds, assert_same, steps
 from tests.support.commands import run
 from tests.support.envs import Sampling
-from tests.support.sources import episode_rows, imported, says
+from tests.support.sources import CORE, SPACE, episode_rows, imported, says
 
-SPACE = gym.spaces.Dict(
-    pixels=gym.spaces.Box(0, 255, (32, 32, 3), np.uint8),
-    pair=gym.spaces.Tuple([gym.spaces.Discrete(3, start=1), gym.spaces.Box(-np.inf, 1, (2, 2))]),
-    bits=gym.spaces.MultiBinary(3),
-    counts=gym.spaces.MultiDiscrete([2, 3]),
-)
 STEP_FORMATS = ["minari", "d4rl", "npz", "rllib", "parquet", "expstore"]
-CORE = ["obs", "next_obs", "action", "reward", "terminated", "truncated", "t"]
 
 
 @pytest.fixture
@@ -72,57 +61,6 @@ def test_an_empty_selection(mixed, tmp_path, format):
     assert imported(tmp_path / "out")[1].steps == 0
 
 
-@pytest.mark.parametrize("env", ["CartPole-v1", lambda: Sampling(SPACE)])
-def test_minari_loads_an_export(store, tmp_path, monkeypatch, env):
-    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
-    expstore.collect(env, store, episodes=3, seed=0, tags={"policy": "random"})
-    expstore.export_data(store, tmp_path / "mine-v0", format="minari")
-    loaded, table = minari.load_dataset("mine-v0"), store.episodes().collect()
-    assert (loaded.total_steps, loaded.total_episodes) == (len(store), 3)
-    made = loaded.recover_environment() if isinstance(env, str) else env()
-    assert loaded.observation_space == made.observation_space
-    described = loaded.storage.get_episode_metadata(range(3))
-    for episode, row, about in zip(loaded, table.to_dicts(), described, strict=True):
-        ours = store.episode(row["episode"])
-        assert_same(episode.actions, ours["action"]), assert_same(episode.rewards, ours["reward"])
-        theirs, obs = episode.observations, ours["next_obs"]
-        assert_same(
-            *((theirs[1:], obs) if isinstance(env, str) else (theirs["pixels"][1:], obs["pixels"]))
-        )
-        assert (about["seed"], about["policy"]) == (row["reset_seed"], "random")
-    assert (
-        imported(tmp_path / "mine-v0")[0].envs()[0]["action_space"]
-        == store.envs()[0]["action_space"]
-    )
-
-
-@pytest.mark.parametrize("storage", ["hdf5", "arrow", "parquet"])
-@pytest.mark.parametrize("jpeg", [False, True])
-def test_what_minari_writes_imports(store, tmp_path, monkeypatch, storage, jpeg):
-    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
-    with warnings.catch_warnings(action="ignore"):
-        played = Sampling(SPACE)
-        played.action_space = SPACE["pair"]
-        collector = minari.DataCollector(played, data_format=storage, jpeg_encoding=jpeg)
-        with expstore.record(collector, store) as env:
-            for seed in range(2):
-                env.reset(seed=seed)
-                while not any(env.step(env.action_space.sample())[2:4]):
-                    pass
-            theirs = collector.create_dataset("theirs-v0")
-        # It leaves a temporary folder to the garbage collector, which would warn in a later test.
-        del collector, env
-        gc.collect()
-    back, result = imported(tmp_path / "minari")
-    expected, found = store.read(CORE), back.read(CORE)
-    if jpeg:
-        assert says(result, "JPEG")
-        expected["obs"]["pixels"] = np.concatenate([e.observations["pixels"][:-1] for e in theirs])
-        expected["next_obs"]["pixels"] = found["next_obs"]["pixels"]
-    assert_same(found, expected)
-    assert back.episodes().collect()["reset_seed"].to_list() == [0, 1]
-
-
 def test_d4rl_is_what_its_readers_expect(mixed, tmp_path):
     result = expstore.export_data(mixed, tmp_path / "a.hdf5", format="d4rl")
     expstore.export_data(mixed, tmp_path / "a.npz", format="npz")
@@ -134,7 +72,10 @@ def test_d4rl_is_what_its_readers_expect(mixed, tmp_path):
             assert arrays["terminals"][:].nonzero()[0].tolist() == [10]
 
 
+@pytest.mark.slow
 def test_a_parquet_folder_is_safe_to_glob(store, tmp_path, monkeypatch):
+    import duckdb
+
     monkeypatch.setattr("expstore.convert.parquet_export._FILE_BYTES", 5)
     with store.writer(max_rows=2, format="jsonl") as writer:
         writer.write(steps(2, ends="truncated"))

@@ -4,6 +4,7 @@ import base64
 import json
 import pickle
 
+import gymnasium as gym
 import lz4.frame
 import numpy as np
 import pytest
@@ -13,6 +14,13 @@ from tests.support.batches import ROOT
 
 SAMPLES = ROOT.parent / "shared" / "samples"
 needs_samples = pytest.mark.skipif(not SAMPLES.exists(), reason="the real samples are not here")
+SPACE = gym.spaces.Dict(
+    pixels=gym.spaces.Box(0, 255, (32, 32, 3), np.uint8),
+    pair=gym.spaces.Tuple([gym.spaces.Discrete(3, start=1), gym.spaces.Box(-np.inf, 1, (2, 2))]),
+    bits=gym.spaces.MultiBinary(3),
+    counts=gym.spaces.MultiDiscrete([2, 3]),
+)
+CORE = ["obs", "next_obs", "action", "reward", "terminated", "truncated", "t"]
 
 
 def pack(value, protocol=5):
