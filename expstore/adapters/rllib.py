@@ -5,15 +5,18 @@ config.offline_data(output=output_writer, output_config={"path": "s3://bucket/ru
 
 from __future__ import annotations
 
+import sys
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import update_wrapper
+from types import FunctionType
 from typing import Any
 
 from expstore.convert.names import POLICY
 from expstore.convert.options import Notes, Options
 from expstore.convert.rllib import DEFAULT_POLICY, count_rows
 from expstore.convert.steps import Steps
-from expstore.errors import ArgumentError, ExpstoreWarning
+from expstore.errors import ArgumentError, ExpstoreWarning, UsageError
 from expstore.schema.block import Block
 from expstore.schema.columns import Array, Column, Schema
 from expstore.store import open
@@ -23,8 +26,53 @@ from expstore.writer.options import WriterOptions
 _COLUMNS = {"new_obs": "next_obs", "actions": "action", "rewards": "reward", "infos": "info"}
 
 
+class _ForTheOldStack:
+    """A function for RLlib's `output`, which raises if the config uses the new API stack.
+
+    That stack takes `output` for a path, never calls it, and swallows the errors that follow, so
+    training would succeed with nothing stored. All that it ever asks of `output` is whether it is
+    set, while it checks the config. So the refusal has to come from `__bool__`.
+    """
+
+    def __init__(self, function: Callable[[Any], OutputWriter]) -> None:
+        self._function = function
+        update_wrapper(self, function)
+
+    def __call__(self, ioctx: Any) -> OutputWriter:
+        return self._function(ioctx)
+
+    def __bool__(self) -> bool:
+        for value in sys._getframe(1).f_locals.values():
+            settings = getattr(value, "__dict__", {})
+            is_ours = settings.get("output") is self
+            if is_ours and settings.get("enable_env_runner_and_connector_v2"):
+                raise UsageError(
+                    "output_writer would store nothing on RLlib's new API stack; turn that off "
+                    "with config.api_stack(enable_rl_module_and_learner=False, "
+                    "enable_env_runner_and_connector_v2=False), or let RLlib write to a folder "
+                    "with output='FOLDER' and run `expstore import FOLDER STORE`"
+                )
+        return True
+
+    # The old stack calls `output` only if `isinstance` says that it is a function.
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return FunctionType
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._function, name)
+
+    def __reduce__(self) -> str:
+        """It is pickled and copied by name, like any function."""
+        return self._function.__name__
+
+
+@_ForTheOldStack
 def output_writer(ioctx: Any) -> OutputWriter:
-    """For `output=`, where RLlib takes a function and no class."""
+    """For `output=`, where RLlib takes a function and no class.
+
+    On RLlib's new API stack, building the algorithm raises `UsageError`.
+    """
     return OutputWriter(ioctx)
 
 

@@ -21,7 +21,7 @@ import expstore
 from expstore.adapters.ray import Sink
 from expstore.adapters.rllib import output_writer
 from expstore.cli.app import app
-from expstore.errors import WorkerError
+from expstore.errors import UsageError, WorkerError
 from tests.support.batches import assert_same, steps
 from tests.support.ray import start
 
@@ -86,6 +86,9 @@ def check_a_dataset_goes_to_ray_and_comes_back_in_one_commit(folder):
             "pixels": pixels,
             "word": list("ab" * 22)[:43],
             "truncated": np.arange(43) % 5 == 4,
+            # In other people's rows these would end episodes, and tell them apart.
+            "done": np.arange(43) % 2 == 0,
+            "agent": np.arange(43) % 3,
         }
         writer.write(steps(43) | batch)
     rows = store.to_ray().materialize()
@@ -185,6 +188,16 @@ def check_rllib_writes_through_its_configuration(folder):
     order = np.lexsort((theirs["t"], theirs["eps_id"]))
     for name, column in zip(theirs, ("source_episode", "t", "next_obs", "terminated"), strict=True):
         assert ours[column].to_list() == theirs[name][order].tolist()
+
+
+def check_rllibs_new_stack_is_refused(folder):
+    from ray.rllib.algorithms.ppo import PPOConfig
+
+    config = PPOConfig().environment("CartPole-v1").env_runners(num_env_runners=0)
+    config.offline_data(output=output_writer, output_config={"path": str(folder)})
+    for batch_mode in ("truncate_episodes", "complete_episodes"):
+        with pytest.raises(UsageError, match="would store nothing on RLlib's new API stack"):
+            config.env_runners(batch_mode=batch_mode).build_algo()
 
 
 if __name__ == "__main__":
