@@ -16,13 +16,14 @@ from expstore.convert import d4rl_export, minari_export, parquet_export
 from expstore.convert.csv_export import write_csv
 from expstore.convert.destination import Destination
 from expstore.convert.importing import Imported, copy_dataset, run_import
-from expstore.convert.novelty import Progress
 from expstore.convert.options import TABLES, Notes, Options, check_choice
 from expstore.convert.outgoing import Outgoing
 from expstore.convert.targets import staged
 from expstore.dataset import tables
 from expstore.dataset.dataset import Dataset
 from expstore.errors import ArgumentError, TargetExistsError
+from expstore.progress import ReportShare, ShareProgress, reporting_share
+from expstore.storage.folder import Folder
 from expstore.storage.local import LocalFolder
 from expstore.storage.locations import Location, folder_at
 from expstore.store import Store, as_dataset, open
@@ -53,17 +54,18 @@ def export_data(
     table: str | None = None,
     overwrite: bool = False,
     storage_options: Mapping[str, Any] | None = None,
-    progress: Progress | None = None,
+    progress: ShareProgress = None,
 ) -> Exported:
     """Write a store or a selection in another format, at any fsspec URI.
 
     `format` is "minari", "rllib" or "parquet" for a folder, "d4rl" (HDF5), "npz" or "csv" for a
     file, or "expstore". `table` chooses "steps", "episodes", "evals" or "metrics" for Parquet, or
-    one of the last three for CSV. `storage_options` are the target's. `progress` is called with
-    the steps that are done, and all there are.
+    one of the last three for CSV. `storage_options` are the target's. `progress` is True for a
+    bar, or is called with the steps that are done, and all there are.
 
     A local target appears whole or not at all. Raises `TargetExistsError` if there is one, unless
-    `overwrite`, and `SchemaError` for steps that the format cannot hold.
+    `overwrite`, `SchemaError` for steps that the format cannot hold, and `StorageError` if the
+    disk is full.
     """
     format = {"hdf5": "d4rl"}.get(str(format), format or "")
     check_choice("format", format, FORMATS)
@@ -76,26 +78,30 @@ def export_data(
     )
     if f"{folder.uri}/".startswith(f"{dataset.uri}/"):
         raise ArgumentError(f"{folder.uri} is in the store itself; choose a target outside it")
-    report, notes = progress or (lambda done, total: None), Notes()
-    if format == "expstore":
-        copied = _write_store(dataset, target, storage_options, overwrite, notes, report)
-        return Exported(folder.uri, table, copied.steps, copied.notes)
-
-    with staged(folder, _FOLDERS.get(format), notes, overwrite=overwrite) as path:
-        if table != "steps":
-            rows = _write_table(_small_table(dataset, table), format, path)
-        else:
-            steps = Outgoing(dataset._frozen(), notes, report)
-            rows = steps.rows
-            writers: dict[str, Callable[[Outgoing, Path], None]] = {
-                "minari": partial(minari_export.write, target=folder),
-                "d4rl": d4rl_export.write_hdf5,
-                "npz": d4rl_export.write_npz,
-                "rllib": parquet_export.write_rllib,
-                "parquet": parquet_export.write_plain,
-            }
-            writers[format](steps, path)
+    notes = Notes()
+    with reporting_share(progress, "exporting") as report:
+        if format == "expstore":
+            copied = _write_store(dataset, target, storage_options, overwrite, notes, report)
+            return Exported(folder.uri, table, copied.steps, copied.notes)
+        with staged(folder, _FOLDERS.get(format), notes, overwrite=overwrite) as path:
+            if table == "steps":
+                steps = Outgoing(dataset._frozen(), notes, report)
+                rows = _write_steps(steps, format, path, folder)
+            else:
+                rows = _write_table(_small_table(dataset, table), format, path)
     return Exported(folder.uri, table, rows, notes.lines())
+
+
+def _write_steps(steps: Outgoing, format: str, path: Path, target: Folder) -> int:
+    writers: dict[str, Callable[[Outgoing, Path], None]] = {
+        "minari": partial(minari_export.write, target=target),
+        "d4rl": d4rl_export.write_hdf5,
+        "npz": d4rl_export.write_npz,
+        "rllib": parquet_export.write_rllib,
+        "parquet": parquet_export.write_plain,
+    }
+    writers[format](steps, path)
+    return steps.rows
 
 
 def _write_store(
@@ -104,7 +110,7 @@ def _write_store(
     options: Mapping[str, Any] | None,
     overwrite: bool,
     notes: Notes,
-    report: Progress,
+    report: ReportShare,
 ) -> Imported:
     folder = folder_at(target, options)
     with ExitStack() as stack:
@@ -128,7 +134,7 @@ def _store_at(target: Location, options: Mapping[str, Any] | None, overwrite: bo
     return store
 
 
-def _replace_episodes(dataset: Dataset, report: Progress, to: Destination) -> None:
+def _replace_episodes(dataset: Dataset, report: ReportShare, to: Destination) -> None:
     to.transaction.delete(to.transaction.state.episodes["episode"].to_numpy())
     copy_dataset(dataset, report, to)
 

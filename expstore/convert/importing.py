@@ -14,12 +14,13 @@ from expstore.arguments import whole_number
 from expstore.convert import detection, stores
 from expstore.convert.destination import Destination
 from expstore.convert.detection import Part
-from expstore.convert.novelty import Progress, Reading
+from expstore.convert.novelty import Reading
 from expstore.convert.options import MAX_UNPACKED, Notes, Options, check_choice, check_encoding
 from expstore.convert.sources import Limit, list_files
 from expstore.convert.steps import TooNarrow
 from expstore.dataset.dataset import Dataset
 from expstore.errors import ExpstoreWarning, SourceError
+from expstore.progress import ReportShare, ShareProgress, reporting_share
 from expstore.schema.casting import declared_dtypes
 from expstore.schema.columns import DType
 from expstore.schema.episodes import checked_tags
@@ -64,7 +65,7 @@ def import_data(
     encoding: str | None = None,
     max_unpacked: int = MAX_UNPACKED,
     storage_options: Mapping[str, Any] | None = None,
-    progress: Progress | None = None,
+    progress: ShareProgress = None,
 ) -> Imported:
     """Add a file, folder, glob, zip or dataset to a store, in one durable commit.
 
@@ -76,7 +77,7 @@ def import_data(
     takes one of RLlib's. An episode that is only "done" ends as `done_as` says, "terminated" or
     "truncated", and is truncated at `time_limit` steps. `dtypes` and `tags` are a writer's.
     `decimal` and `encoding` are for text that does not show them. `storage_options` are the
-    source's. `progress` is called with the work that is done, and all there is.
+    source's. `progress` is True for a bar, or is called with the work done and all there is.
 
     A line or row that cannot be read is skipped with an `ExpstoreWarning`, or if `strict` raises
     `SourceError`, as does a file that is ambiguous or unpacks to more than `max_unpacked` bytes
@@ -98,15 +99,18 @@ def import_data(
         decimal=decimal,
         again=again,
     )
-    notes, report = Notes(strict=strict), progress or (lambda done, total: None)
-    if isinstance(source, Dataset):
-        fill = partial(copy_dataset, source, report)
-        return run_import(as_store(store), ["expstore"], fill, options, notes)
+    notes = Notes(strict=strict)
     with ExitStack() as stack:
-        files = list_files(source, storage_options, limit, encoding, stack)
-        parts = _of_format(detection.find_parts(files, options, notes), format, notes)
-        formats = sorted({part.format for part in parts})
-        return run_import(as_store(store), formats, Reading(parts, report), options, notes)
+        report = stack.enter_context(reporting_share(progress, "importing"))
+        if isinstance(source, Dataset):
+            formats = ["expstore"]
+            fill: Callable[[Destination], None] = partial(copy_dataset, source, report)
+        else:
+            files = list_files(source, storage_options, limit, encoding, stack)
+            parts = _of_format(detection.find_parts(files, options, notes), format, notes)
+            formats = sorted({part.format for part in parts})
+            fill = Reading(parts, report)
+        return run_import(as_store(store), formats, fill, options, notes)
 
 
 def _of_format(parts: list[Part], format: str | None, notes: Notes) -> list[Part]:
@@ -121,7 +125,7 @@ def _of_format(parts: list[Part], format: str | None, notes: Notes) -> list[Part
     return chosen
 
 
-def copy_dataset(dataset: Dataset, report: Progress, to: Destination) -> None:
+def copy_dataset(dataset: Dataset, report: ReportShare, to: Destination) -> None:
     done, total = 0, len(dataset)
 
     def advance(rows: int) -> None:

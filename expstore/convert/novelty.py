@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from itertools import groupby
 
@@ -13,15 +13,14 @@ from expstore.convert.destination import Destination
 from expstore.convert.detection import Part
 from expstore.convert.sources import PIECE_BYTES, File, reading
 from expstore.errors import SourceError
+from expstore.progress import ReportShare
 from expstore.storage.documents import Document, checksum
-
-Progress = Callable[[int, int], None]
 
 
 class Reading:
     """A *source* is the parts whose episodes continue one another. Each is read twice."""
 
-    def __init__(self, parts: list[Part], report: Progress) -> None:
+    def __init__(self, parts: list[Part], report: ReportShare) -> None:
         self._sources = [list(group) for _, group in groupby(parts, key=detection.series_of)]
         self._report, self._done, self._total = report, 0, 2 * sum(map(_size, parts))
 

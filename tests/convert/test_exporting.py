@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 import shutil
 
 import gymnasium as gym
@@ -148,6 +149,17 @@ def test_a_copy_has_everything_and_a_later_one_only_what_is_new(store, s3_place,
     assert_frame_equal(copy.evals().drop("episode"), store.evals().drop("episode"))
     assert_frame_equal(copy.metrics(), store.metrics())
     assert (copy.envs(), copy.run("r").get_weights("w")["w"].tolist()) == (store.envs(), [2, 2])
+
+
+def test_progress_true_shows_a_bar_and_a_mistake_does_nothing(mixed, tmp_path, capsys):
+    expstore.export_data(mixed, tmp_path / "out", format="npz", progress=True)
+    expstore.import_data(tmp_path / "out", tmp_path / "back", progress=True)
+    assert re.search(r"(?s)exporting.*100/100.*importing.*100/100", capsys.readouterr().err)
+    with pytest.raises(ArgumentError, match="progress must be"):
+        expstore.export_data(mixed, tmp_path / "never", format="expstore", progress="yes")
+    with pytest.raises(ArgumentError, match="progress must be"):
+        expstore.import_data(mixed, tmp_path / "never", progress="yes")
+    assert not (tmp_path / "never").exists()
 
 
 def test_the_commands(tmp_path):
