@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from expstore.schema.block import Block
 from expstore.schema.columns import STRING, Array, Column
+from expstore.storage.documents import MalformedError
 
 
 def arrow_type(column: Column, *, sparse: bool = False) -> pa.DataType:
@@ -63,9 +64,12 @@ def _nested(values: Array, shape: tuple[int, ...]) -> pa.Array:
 
 
 def from_arrow(array: pa.Array, column: Column) -> tuple[Array, Array | None]:
-    """The values that are present, and a mask if some are not. Raises `ValueError` on a misfit."""
+    """The values that are present, and a mask if some are not.
+
+    Raises `MalformedError` if the array does not fit the column.
+    """
     if array.type not in (arrow_type(column), arrow_type(column, sparse=True)):
-        raise ValueError(f"column {column.name!r} is {array.type}, not {column}")
+        raise MalformedError(f"column {column.name!r} is {array.type}, not {column}")
     present = None
     if array.null_count:
         present = array.is_valid().to_numpy(zero_copy_only=False)
@@ -83,7 +87,7 @@ def from_arrow(array: pa.Array, column: Column) -> tuple[Array, Array | None]:
         for _ in column.shape:
             array = array.flatten()
         if array.null_count:
-            raise ValueError(f"column {column.name!r} has nulls inside its arrays")
+            raise MalformedError(f"column {column.name!r} has nulls inside its arrays")
         values = array.to_numpy(zero_copy_only=False)
     return (values.astype(STRING) if column.is_string else values).reshape(
         rows, *column.shape

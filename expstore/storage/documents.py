@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from expstore.errors import DamageError, ExpstoreError, SchemaError
+from expstore.errors import DamageError, SchemaError, StorageError, TooLargeError
 from expstore.schema.limits import MAX_DOCUMENT_BYTES
 
 Document = dict[str, Any]
@@ -46,7 +46,7 @@ def decode(data: bytes) -> Document:
 def parse_json(data: bytes) -> Any:
     try:
         return json.loads(data)
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise MalformedError(str(error)) from error
 
 
@@ -77,27 +77,39 @@ def strings(document: Document, key: str) -> list[str]:
 
 
 def count(value: object, name: str) -> int:
-    number = typed(value, int, name)
-    if not 0 <= number < 2**63:
+    integer = typed(value, int, name)
+    if not 0 <= integer < 2**63:
         raise MalformedError(f"{name} is out of range")
-    return number
+    return integer
+
+
+def real(value: object, name: str) -> float:
+    """A float. JSON has no infinities, so those are written as text."""
+    if not isinstance(value, int | float | str):
+        raise MalformedError(f"{name} is not a number")
+    try:
+        return float(value)
+    except (ValueError, OverflowError) as error:
+        raise MalformedError(f"{name} is not a number") from error
 
 
 @contextmanager
 def as_damage(location: str) -> Iterator[None]:
-    """Report whatever a parser makes of bad bytes as damage to this file."""
+    """Report a parser's refusal of bad bytes as damage to this file.
+
+    `repair` gives up what is damaged, so no other exception may be taken for that.
+    """
     try:
         yield
-    except SchemaError as error:
+    except (MalformedError, SchemaError) as error:
         raise DamageError(f"{location} is damaged: {error}") from error
-    except ExpstoreError:
+    except TooLargeError:
         raise
-    except (
-        ValueError,
-        TypeError,
-        LookupError,
-        ArithmeticError,
-        RecursionError,
-        MemoryError,
-    ) as error:
-        raise DamageError(f"{location} is damaged: {error}") from error
+    except MemoryError as error:
+        raise TooLargeError(
+            f"there is not enough memory to decode {location} ({str(error) or 'none is left'}); "
+            "raise the limits on this process's memory and threads, and try again"
+        ) from error
+    except RecursionError as error:
+        # The file may be nested absurdly, but so may the calls that led here.
+        raise StorageError(f"cannot decode {location}: {error}") from error

@@ -9,7 +9,17 @@ from datetime import UTC, datetime
 from expstore.errors import UnsupportedError
 from expstore.schema.columns import DTYPES, Column, dtype_name
 from expstore.schema.nesting import name_of, split_key
-from expstore.storage.documents import Document, as_damage, count, decode, member, strings, typed
+from expstore.storage.documents import (
+    Document,
+    MalformedError,
+    as_damage,
+    count,
+    decode,
+    member,
+    required,
+    strings,
+    typed,
+)
 from expstore.storage.files import File
 
 FORMAT_VERSION = 1
@@ -59,12 +69,12 @@ class Shard:
         record = file.document
         format = member(record, "format", str)
         if format not in SHARD_FORMATS:
-            raise ValueError(f"unknown shard format {format!r}")
+            raise MalformedError(f"unknown shard format {format!r}")
         ranges = member(record, "episodes", list)
         return Shard(
             file=file,
             format=format,
-            episodes=[(count(first, "an id"), count(last, "an id")) for first, last in ranges],
+            episodes=[_parse_range(item) for item in ranges],
             counts={name: count(n, name) for name, n in member(record, "counts", dict).items()},
             compressed=frozenset(strings(record, "compressed")),
             commit=count(record.get("commit", version), "commit"),
@@ -135,13 +145,12 @@ class Entry:
                 )
             operation = member(document, "operation", str)
             for key in _REQUIRED.get(operation, ()):
-                if key not in document:
-                    raise ValueError(f"{key!r} is missing")
+                required(document, key)
             envs, snapshots = (member(document, key, dict, {}) for key in ("envs", "snapshots"))
             return Entry(
                 document=document,
                 id=member(document, "id", str),
-                time=datetime.fromisoformat(member(document, "time", str)).astimezone(UTC),
+                time=_parse_time(member(document, "time", str)),
                 operation=operation,
                 min_writer=member(document, "min_writer", int),
                 columns=[parse_column(item) for item in member(document, "columns", list, [])],
@@ -186,10 +195,28 @@ def column_document(column: Column) -> Document:
     }
 
 
+def _parse_range(document: object) -> tuple[int, int]:
+    ends = typed(document, list, "a range of episodes")
+    if len(ends) != 2:
+        raise MalformedError("a range of episodes is not a first and a last id")
+    return count(ends[0], "an id"), count(ends[1], "an id")
+
+
+def _parse_time(text: str) -> datetime:
+    try:
+        return datetime.fromisoformat(text).astimezone(UTC)
+    except (ValueError, OverflowError) as error:
+        raise MalformedError(f"{text!r} is not a time") from error
+
+
 def _parse_evaluation(document: object) -> Document:
     record = typed(document, dict, "an evaluation")
-    for attempt in (record["shown"], record["pending"] or record["shown"]):
-        member(typed(attempt, dict, "an attempt"), "id", str), member(attempt, "settings", dict)
+    shown = required(record, "shown")
+    pending = required(record, "pending")
+    for attempt in (shown, pending or shown):
+        typed(attempt, dict, "an attempt")
+        member(attempt, "id", str)
+        member(attempt, "settings", dict)
         member(attempt, "is_complete", bool)
     return record
 
@@ -201,6 +228,9 @@ def parse_column(document: object) -> Column:
         for key in member(record, "path", list)
     )
     if not path or type(path[0]) is not str or len(split_key(name_of(path))) != len(path):
-        raise ValueError(f"{path!r} is not a column's path")
+        raise MalformedError(f"{path!r} is not a column's path")
     shape = tuple(count(size, "a size") for size in member(record, "shape", list))
-    return Column(path, DTYPES[member(record, "dtype", str)], shape)
+    dtype = member(record, "dtype", str)
+    if dtype not in DTYPES:
+        raise MalformedError(f"unknown dtype {dtype!r}")
+    return Column(path, DTYPES[dtype], shape)

@@ -14,9 +14,11 @@ import pyarrow as pa
 
 from expstore.schema.columns import Array
 from expstore.schema.episodes import BUILT_IN, WIDENING
+from expstore.storage.decoding import decoding
+from expstore.storage.documents import MalformedError
 from expstore.storage.files import File, Upload
 from expstore.storage.folder import Folder
-from expstore.storage.parquet import encode_table, open_whole, parquet_damage
+from expstore.storage.parquet import check_names, encode_table, open_whole
 
 _WIDTH = {kind: width for width, kind in enumerate(WIDENING.values())}
 _BUILT_IN_TYPES = dict(zip(BUILT_IN.names, BUILT_IN.types, strict=True))
@@ -69,18 +71,20 @@ def deleted(tables: Sequence[pa.Table]) -> Array:
 
 def read(folder: Folder, file: File, never_null: Sequence[str] = _NEVER_NULL) -> pa.Table:
     data = file.read(folder)
-    with parquet_damage(folder.locate(file.path)):
+    with decoding(folder.locate(file.path)):
         table = open_whole(data, file.rows).read(use_threads=False)
         table.validate(full=True)
         types = _types(table)
-        if len(types) != table.num_columns or any(table[name].null_count for name in never_null):
-            raise ValueError("a column is repeated, or has nulls that it may not")
-        for name, kind in (_BUILT_IN_TYPES | types).items():
+        check_names(table.column_names, [*_BUILT_IN_TYPES, *never_null, *types])
+        for name in never_null:
+            if table[name].null_count:
+                raise MalformedError(f"column {name!r} has nulls that it may not")
+        for name, kind in types.items():
             allowed = [_BUILT_IN_TYPES[name]] if name in _BUILT_IN_TYPES else _WIDTH
-            if name not in types or (kind not in allowed and not _is_unknown(name)):
-                raise ValueError(f"column {name!r} is missing or has a wrong type")
+            if kind not in allowed and not _is_unknown(name):
+                raise MalformedError(f"column {name!r} has a wrong type")
         if table["episode_length"].to_numpy().min(initial=1) < 1:
-            raise ValueError("an episode has no steps")
+            raise MalformedError("an episode has no steps")
     return table
 
 

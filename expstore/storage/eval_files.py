@@ -10,9 +10,10 @@ import pyarrow.compute as pc
 
 from expstore.schema.episodes import BUILT_IN, HIDDEN
 from expstore.storage import episode_files
+from expstore.storage.decoding import decoding
+from expstore.storage.documents import MalformedError
 from expstore.storage.files import File
 from expstore.storage.folder import Folder
-from expstore.storage.parquet import parquet_damage
 
 EVALS = "evals"
 KEYS = pa.schema({"name": pa.string(), "index": pa.int64(), "_attempt": pa.string()})
@@ -20,9 +21,9 @@ KEYS = pa.schema({"name": pa.string(), "index": pa.int64(), "_attempt": pa.strin
 
 def read(folder: Folder, file: File) -> pa.Table:
     table = episode_files.read(folder, file, never_null=["episode", *KEYS.names])
-    with parquet_damage(folder.locate(file.path)):
+    with decoding(folder.locate(file.path)):
         if table.select(KEYS.names).schema.types != KEYS.types:
-            raise ValueError(f"one of {KEYS.names} has a wrong type")
+            raise MalformedError(f"one of {KEYS.names} has a wrong type")
     return table
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from expstore.errors import DamageError
 from expstore.schema.limits import MAX_FILE_BYTES
-from expstore.storage.documents import Document, checksum, count, member, typed
+from expstore.storage.documents import Document, MalformedError, checksum, count, member, typed
 from expstore.storage.folder import Folder
 
 # No separator and no leading dot, so a record can never point outside its store.
@@ -36,10 +36,10 @@ class File:
         path = member(record, "path", str)
         parent, _, name = path.rpartition("/")
         if parent not in ([directory] if directory else _DIRECTORIES) or not _NAME.fullmatch(name):
-            raise ValueError(f"{path!r} is not a path inside the store")
+            raise MalformedError(f"{path!r} is not a path inside the store")
         rows, size = count(record.get("rows"), "rows"), count(record.get("bytes"), "bytes")
         if size > MAX_FILE_BYTES:
-            raise ValueError(f"{path} is larger than {MAX_FILE_BYTES:,} bytes")
+            raise MalformedError(f"{path} is larger than {MAX_FILE_BYTES:,} bytes")
         return File(path, rows, size, member(record, "sha256", str), record)
 
     def read(self, folder: Folder) -> bytes:

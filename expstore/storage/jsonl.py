@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import io
 import json
+import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from expstore.schema.block import Block
 from expstore.schema.columns import STRING, Array, Column, Schema
 from expstore.schema.limits import MAX_BLOCK_BYTES, MAX_ROW_BYTES
 from expstore.storage.arrow import spread
-from expstore.storage.documents import typed
+from expstore.storage.documents import MalformedError, parse_json, typed
 
 # Text takes many times the room of the arrays it spells, so it is handled in small pieces.
 _PIECE_BYTES = 2 * 2**20
@@ -28,6 +29,8 @@ _JSON_TYPES: dict[str, set[type]] = {
     "f": {int, float, str},
     "T": {str},
 }
+_NOT_FINITE = {"NaN": np.nan, "Infinity": np.inf, "-Infinity": -np.inf}
+_NAN_WITH_BITS = re.compile("NaN:[0-9a-fA-F]+")
 
 
 class JsonlEncoder:
@@ -92,8 +95,8 @@ def _spell(values: Array) -> pa.Array:
 
 
 def _token(bits: Any, dtype: Any) -> str:
-    for token in ("NaN", "Infinity", "-Infinity"):
-        if bits == np.array(float(token), dtype).view(bits.dtype):
+    for token, value in _NOT_FINITE.items():
+        if bits == np.array(value, dtype).view(bits.dtype):
             return token
     return f"NaN:{int(bits):x}"
 
@@ -135,8 +138,8 @@ def line_groups(data: bytes, schema: Schema, compressed: Collection[str]) -> Ite
     held = 0
     for line in io.BytesIO(data):
         if len(line) > MAX_BLOCK_BYTES:
-            raise ValueError(f"a line is longer than {MAX_BLOCK_BYTES:,} bytes")
-        steps.append(typed(json.loads(line), dict, "a line"))
+            raise MalformedError(f"a line is longer than {MAX_BLOCK_BYTES:,} bytes")
+        steps.append(typed(parse_json(line), dict, "a line"))
         held += len(line)
         if len(steps) == most or held >= _READ_BYTES:
             yield Lines(steps, compressed)
@@ -146,35 +149,61 @@ def line_groups(data: bytes, schema: Schema, compressed: Collection[str]) -> Ite
 
 
 def _parse(cells: list[Any], column: Column) -> Array:
-    objects = np.array(cells, dtype=object)
+    try:
+        objects = np.array(cells, dtype=object)
+    except ValueError as error:
+        raise _misfit(column) from error
+    if objects.shape != (len(cells), *column.shape):
+        raise _misfit(column)
     types = set(map(type, objects.flat))
-    if objects.shape != (len(cells), *column.shape) or not types <= _JSON_TYPES[column.dtype.kind]:
-        raise ValueError(f"column {column.name!r} is not {column}")
+    if not types <= _JSON_TYPES[column.dtype.kind]:
+        raise _misfit(column)
     if column.is_string or str not in types:
-        with np.errstate(over="raise"):
-            return objects.astype(column.dtype)
+        return _cast(objects, column)
 
     flat = objects.reshape(-1)
     tokens = {position: cell for position, cell in enumerate(flat) if type(cell) is str}
     flat[list(tokens)] = 0.0
-    with np.errstate(over="raise"):
-        values = flat.astype(column.dtype)
+    values = _cast(flat, column)
     for position, token in tokens.items():
-        if token.startswith("NaN:"):
+        if token in _NOT_FINITE:
+            values[position] = _NOT_FINITE[token]
+        elif _NAN_WITH_BITS.fullmatch(token) and int(token[4:], 16) < 256**values.itemsize:
             values.view(f"u{values.itemsize}")[position] = int(token[4:], 16)
         else:
-            values[position] = {"NaN": np.nan, "Infinity": np.inf, "-Infinity": -np.inf}[token]
+            raise _misfit(column)
     return values.reshape(objects.shape)
+
+
+def _cast(objects: Array, column: Column) -> Array:
+    """Refuses numbers that are out of the dtype's range, and text that is not Unicode."""
+    try:
+        with np.errstate(over="raise"):
+            return objects.astype(column.dtype)
+    except (OverflowError, FloatingPointError, UnicodeEncodeError) as error:
+        raise _misfit(column) from error
+
+
+def _misfit(column: Column) -> MalformedError:
+    return MalformedError(f"column {column.name!r} is not {column}")
 
 
 def _decompress(cells: list[Any], column: Column) -> Array:
     limit = MAX_ROW_BYTES if column.is_string else column.row_bytes
-    rows = [_inflate(base64.b64decode(cell, validate=True), limit) for cell in cells]
+    rows = [_inflate(_from_base64(cell), limit) for cell in cells]
     if column.is_string:
-        return _parse([json.loads(row) for row in rows], column).astype(STRING, copy=False)
+        return _parse([parse_json(row) for row in rows], column).astype(STRING, copy=False)
     if any(len(row) != limit for row in rows):
-        raise ValueError(f"column {column.name!r} is not {column}")
+        raise _misfit(column)
     return np.frombuffer(b"".join(rows), column.dtype).reshape(len(rows), *column.shape)
+
+
+def _from_base64(cell: object) -> bytes:
+    text = typed(cell, str, "a compressed cell")
+    try:
+        return base64.b64decode(text, validate=True)
+    except ValueError as error:
+        raise MalformedError("a compressed cell is not base64") from error
 
 
 def _inflate(data: bytes, limit: int) -> bytes:
@@ -183,5 +212,5 @@ def _inflate(data: bytes, limit: int) -> bytes:
         while part := stream.read(min(limit + 1, 2**20)):
             raw += part
             if len(raw) > limit:
-                raise ValueError(f"a cell holds more than {limit:,} bytes")
+                raise MalformedError(f"a cell holds more than {limit:,} bytes")
     return bytes(raw)

@@ -10,10 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from expstore.schema.episodes import TIMESTAMP
+from expstore.storage.decoding import decoding
 from expstore.storage.files import File, Upload
 from expstore.storage.folder import Folder
 from expstore.storage.parallel import fetch_ahead
-from expstore.storage.parquet import encode_table, open_whole, parquet_damage
+from expstore.storage.parquet import check_names, encode_table, open_whole
 from expstore.storage.run_log import RunLog, RunState
 from expstore.storage.state import State
 
@@ -48,8 +49,10 @@ def read(folder: Folder, files: Sequence[File]) -> pa.Table:
 
 def _read(folder: Folder, file: File) -> pa.Table:
     data = file.read(folder)
-    with parquet_damage(folder.locate(file.path)):
-        table = open_whole(data, file.rows).read(METRICS.names).cast(METRICS)
+    with decoding(folder.locate(file.path)):
+        table = open_whole(data, file.rows).read(METRICS.names, use_threads=False)
+        check_names(table.column_names, METRICS.names)
+        table = table.cast(METRICS)
         table.validate(full=True)
     return table
 

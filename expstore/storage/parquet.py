@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import json
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from expstore.errors import DamageError, ExpstoreError
 from expstore.schema.block import Block
 from expstore.schema.columns import Column
 from expstore.schema.limits import MAX_BLOCK_BYTES
 from expstore.storage.arrow import arrow_type, from_arrow, to_arrow
-from expstore.storage.documents import as_damage
+from expstore.storage.documents import MalformedError
 from expstore.storage.entry import FORMAT_VERSION, column_document
 
 _WIDTHS = {
@@ -96,10 +95,21 @@ def _settings(columns: Sequence[Column]) -> dict[str, Any]:
 
 
 def open_parquet(source: Any, rows: int) -> pq.ParquetFile:
-    file = pq.ParquetFile(source, page_checksum_verification=True, pre_buffer=False)
+    try:
+        file = pq.ParquetFile(source, page_checksum_verification=True, pre_buffer=False)
+    except UnicodeDecodeError as error:
+        raise MalformedError("the name of a column is not UTF-8") from error
     if file.metadata.num_rows != rows:
-        raise ValueError(f"it has {file.metadata.num_rows:,} rows, and the log says {rows:,}")
+        raise MalformedError(f"it has {file.metadata.num_rows:,} rows, and the log says {rows:,}")
     return file
+
+
+def check_names(found: Sequence[str], wanted: Iterable[str]) -> None:
+    """Refuse a table that does not have each wanted column exactly once."""
+    counts = Counter(found)
+    for name in wanted:
+        if counts[name] != 1:
+            raise MalformedError(f"column {name!r} is missing or repeated")
 
 
 def check_size(file: pq.ParquetFile, groups: Iterable[int]) -> None:
@@ -110,13 +120,15 @@ def check_size(file: pq.ParquetFile, groups: Iterable[int]) -> None:
             chunk = group.column(number)
             kind = chunk.physical_type
             if kind == "BYTE_ARRAY" and not _PLAIN.issuperset(chunk.encodings):
-                raise ValueError(f"{chunk.path_in_schema!r} has an encoding that hides its size")
+                raise MalformedError(
+                    f"{chunk.path_in_schema!r} has an encoding that hides its size"
+                )
             width = _WIDTHS.get(kind) or metadata.schema.column(number).length
             total += max(
                 max(chunk.num_values, group.num_rows) * width, chunk.total_uncompressed_size
             )
     if total > MAX_BLOCK_BYTES:
-        raise ValueError(f"it decodes to more than {MAX_BLOCK_BYTES:,} bytes at once")
+        raise MalformedError(f"it decodes to more than {MAX_BLOCK_BYTES:,} bytes at once")
 
 
 def encode_table(table: pa.Table) -> bytes:
@@ -135,17 +147,6 @@ def open_whole(data: bytes, rows: int) -> pq.ParquetFile:
     return file
 
 
-@contextmanager
-def parquet_damage(location: str) -> Iterator[None]:
-    with as_damage(location):
-        try:
-            yield
-        except ExpstoreError:
-            raise
-        except (OSError, pa.ArrowException) as error:
-            raise DamageError(f"{location} is damaged: {str(error).strip()}") from error
-
-
 class RowGroup:
     """One block of a shard, decoded only as far as it is asked for."""
 
@@ -157,13 +158,14 @@ class RowGroup:
     def read(self, columns: Sequence[Column]) -> Block:
         names = [column.name for column in columns]
         table = self._file.read_row_group(self._number, names, use_threads=self._threads)
+        check_names(table.column_names, names)
         block = Block(self.rows)
         for column in columns:
             chunks = table[column.name]
             array = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
             array.validate(full=column.is_string)
             if len(array) != self.rows:
-                raise ValueError(f"column {column.name!r} has a wrong number of rows")
+                raise MalformedError(f"column {column.name!r} has a wrong number of rows")
             block.put(column.name, *from_arrow(array, column))
         return block
 

@@ -31,6 +31,8 @@ from expstore.storage.documents import (
     decode,
     encode,
     member,
+    real,
+    required,
     strings,
     typed,
 )
@@ -59,17 +61,18 @@ class RunState:
             name: typed(value, int, "a counter")
             for name, value in member(document, "counters", dict).items()
         }
-        best = document["best_score"]
-        self.best_score = None if best is None else float(best)
+        best = required(document, "best_score")
+        self.best_score = None if best is None else real(best, "best_score")
         self.signals = strings(document, "signals")
         self.weights = {
             slot: list(map(parse, typed(files, list, "a slot")))
             for slot, files in member(document, "weights", dict).items()
         }
         self.metrics = list(map(parse, member(document, "metrics", list)))
-        self.logged = count(document["logged"], "logged")
+        self.logged = count(document.get("logged"), "logged")
         for file in self.metrics:
-            count(file.document["first"], "first"), count(file.document["numbers"], "numbers")
+            count(file.document.get("first"), "first")
+            count(file.document.get("numbers"), "numbers")
         self.applied = {
             publisher: count(turn, "a turn")
             for publisher, turn in member(document, "applied", dict).items()

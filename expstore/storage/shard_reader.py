@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import io
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Protocol
 
+from expstore.errors import DamageError
 from expstore.schema.block import Block
 from expstore.schema.columns import EPISODE, Array, Column, Schema, T
+from expstore.storage.decoding import UndecodedError, decoding
+from expstore.storage.documents import MalformedError
 from expstore.storage.entry import Shard
 from expstore.storage.files import File
 from expstore.storage.folder import Folder
 from expstore.storage.parallel import fetch_ahead
-from expstore.storage.parquet import in_memory, parquet_damage, row_groups
+from expstore.storage.parquet import in_memory, row_groups
 
 # Given `episode` and `t`, says which rows to keep.
 RowFilter = Callable[[Block], Array]
@@ -65,9 +69,10 @@ def read_blocks(
         held = [
             column for column in columns if shard.counts.get(column.name) or column.name in _KEYS
         ]
-        with parquet_damage(folder.locate(shard.file.path)):
+        is_checked = verify or shard.format == "jsonl"
+        with _decoding(folder, shard.file, is_checked=is_checked):
             if unknown := shard.counts.keys() - schema.stored.keys():
-                raise ValueError(
+                raise MalformedError(
                     f"the log gives it a column {min(unknown)!r}, which is not defined"
                 )
             rows = 0
@@ -78,10 +83,22 @@ def read_blocks(
                     _check_nulls(block, shard, held)
                     yield block
             if rows != shard.file.rows:
-                raise ValueError(f"it has {rows:,} rows, and the log says {shard.file.rows:,}")
+                raise MalformedError(f"it has {rows:,} rows, and the log says {shard.file.rows:,}")
 
 
 _KEYS = ("episode", "t", "terminated", "truncated")
+
+
+@contextmanager
+def _decoding(folder: Folder, file: File, *, is_checked: bool) -> Iterator[None]:
+    """If a file that was not checked fails to decode, its checksum tells whether it is damaged."""
+    try:
+        with decoding(folder.locate(file.path)):
+            yield
+    except (DamageError, UndecodedError):
+        if not is_checked:
+            file.read(folder)
+        raise
 
 
 def _groups(shard: Shard, source: Any, schema: Schema) -> Iterator[_Group]:
@@ -99,7 +116,7 @@ def _read_group(group: _Group, columns: Sequence[Column], keep: RowFilter | None
         return group.read(columns)
     keys = group.read([EPISODE, T])
     if not (keys.is_full("episode") and keys.is_full("t")):
-        raise ValueError("a row has no episode or no t")
+        raise MalformedError("a row has no episode or no t")
     mask = keep(keys)
     if not mask.any():
         return Block(0)
@@ -111,7 +128,7 @@ def _read_group(group: _Group, columns: Sequence[Column], keep: RowFilter | None
 def _check_nulls(block: Block, shard: Shard, columns: Sequence[Column]) -> None:
     for column in columns:
         if (column.name in _KEYS or shard.is_full(column.name)) and not block.is_full(column.name):
-            raise ValueError(f"column {column.name!r} has nulls that it may not")
+            raise MalformedError(f"column {column.name!r} has nulls that it may not")
 
 
 class _RangeReader(io.RawIOBase):

@@ -9,7 +9,7 @@ import pyarrow as pa
 from expstore.errors import NotFoundError, UnsupportedError, VacuumedError
 from expstore.schema.columns import Schema
 from expstore.storage import episode_files, eval_files, spans
-from expstore.storage.documents import Document, as_damage
+from expstore.storage.documents import Document, MalformedError, as_damage
 from expstore.storage.entry import FORMAT_VERSION, Change, Entry, Shard
 from expstore.storage.files import File
 from expstore.storage.log import LOG, Log, entry_path
@@ -148,10 +148,14 @@ def _replay(changes: Sequence[Change]) -> list[Shard]:
     live: dict[str, tuple[tuple[int, ...], Shard]] = {}
     for change in changes:
         if missing := [path for path in change.removed if path not in live]:
-            raise ValueError(f"version {change.version} removes {missing[0]}, which is not there")
+            raise MalformedError(
+                f"version {change.version} removes {missing[0]}, which is not there"
+            )
         place = min((live.pop(path)[0] for path in change.removed), default=(change.version,))
         for number, shard in enumerate(change.steps):
             if shard.file.path in live:
-                raise ValueError(f"version {change.version} adds {shard.file.path} a second time")
+                raise MalformedError(
+                    f"version {change.version} adds {shard.file.path} a second time"
+                )
             live[shard.file.path] = (*place, number) if len(change.steps) > 1 else place, shard
     return [shard for _, shard in sorted(live.values(), key=lambda item: item[0])]

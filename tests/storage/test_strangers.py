@@ -8,6 +8,7 @@ import os
 import traceback
 import warnings
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import fsspec
@@ -21,9 +22,12 @@ from hypothesis import strategies as st
 
 import expstore
 from expstore.errors import DamageError
+from expstore.storage import entry as entries
+from expstore.storage import episode_files, jsonl
+from expstore.storage import parquet as parquet_files
 from tests.support.batches import run_python, steps
+from tests.support.faults import memory_files, restore_memory
 from tests.support.places import Place
-from tests.support.s3 import KEY, SECRET
 
 DEFINE, APPEND = "_log/000000000001.json", "_log/000000000002.json"
 
@@ -32,6 +36,18 @@ def make(place, format="parquet"):
     extra = {"pixels": np.zeros((3, 2, 2), np.uint8), "deep": (["a", "b", "c"],)}
     with place.open("a").writer(format=format, tags={"tag": "x"}) as writer:
         writer.write(steps(3, ends="terminated") | extra)
+    return place
+
+
+@cache
+def _made_in_memory(format):
+    return make(Place.in_memory(), format), memory_files()
+
+
+def made_in_memory(format):
+    """What `make` gives, written only once for all of a fuzzer's examples."""
+    place, files = _made_in_memory(format)
+    restore_memory(files)
     return place
 
 
@@ -145,34 +161,38 @@ def mutate(data, node):
         node[key] = data.draw(values)
 
 
+@pytest.mark.slow
 @settings(max_examples=250)
 @given(
     st.data(), st.sampled_from(["parquet", "jsonl"]), st.sampled_from([None, "steps", "episodes"])
 )
 def test_fuzzed_entries(data, format, part):
-    place = make(Place.in_memory(), format)
+    place = made_in_memory(format)
     edit(place, APPEND, lambda entry: mutate(data, entry[part] if part else entry))
     use(place)
 
 
+@pytest.mark.slow
 @settings(max_examples=250)
 @given(st.data(), st.sampled_from(["parquet", "jsonl"]))
 def test_fuzzed_schemas(data, format):
-    place = make(Place.in_memory(), format)
+    place = made_in_memory(format)
     edit(place, DEFINE, lambda entry: mutate(data, entry["columns"]))
     use(place)
 
 
+@pytest.mark.slow
 @settings(max_examples=250)
 @given(st.data())
 def test_fuzzed_jsonl(data):
-    place = make(Place.in_memory(), "jsonl")
+    place = made_in_memory("jsonl")
     lines = list(map(json.loads, place.read(place.paths("steps")[0]).splitlines()))
     mutate(data, lines)
     forge(place, "steps", "".join(json.dumps(line) + "\n" for line in lines).encode())
     use(place)
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(
     st.sampled_from(["parquet", "jsonl"]),
@@ -182,7 +202,7 @@ def test_fuzzed_jsonl(data):
     st.integers(0, 3),
 )
 def test_fuzzed_bytes(format, table, at, inserted, removed):
-    place = make(Place.in_memory(), format)
+    place = made_in_memory(format)
     path = place.paths(table)[-1]
     # Written out again, an entry has no checksum to catch the change early.
     data = (
@@ -192,6 +212,27 @@ def test_fuzzed_bytes(format, table, at, inserted, removed):
     data = data[:at] + inserted + data[at + removed :]
     place.write(path, data) if table == "_log" else forge(place, table, data)
     use(place)
+
+
+@pytest.mark.parametrize(
+    ("module", "parser", "format"),
+    [
+        (entries, "_parse_range", "parquet"),
+        (episode_files, "check_names", "parquet"),
+        (parquet_files, "from_arrow", "parquet"),
+        (jsonl, "_inflate", "jsonl"),
+    ],
+)
+@pytest.mark.parametrize("bug", [TypeError, KeyError, ValueError, ZeroDivisionError])
+def test_the_fuzzers_would_notice_a_bug_in_a_parser(monkeypatch, module, parser, format, bug):
+    def planted(*_):
+        raise bug("planted")
+
+    place = made_in_memory(format)
+    monkeypatch.setattr(module, parser, planted)
+    with pytest.raises(bug, match="planted") as raised:
+        use(place)
+    assert not isinstance(raised.value, expstore.ExpstoreError)
 
 
 @pytest.mark.parametrize(
@@ -301,20 +342,24 @@ BOMBS = {
 }
 
 
-@pytest.mark.parametrize("bomb", BOMBS)
-def test_what_is_beyond_the_limits_is_refused_under_a_memory_cap(local_place, bomb):
-    plant, message = BOMBS[bomb]
-    plant(make(local_place, "jsonl" if "jsonl" in bomb else "parquet"))
+@pytest.mark.slow
+def test_what_is_beyond_the_limits_is_refused_under_a_memory_cap(tmp_path):
+    for name, (plant, _) in BOMBS.items():
+        plant(make(Place(str(tmp_path / name)), "jsonl" if "jsonl" in name else "parquet"))
     code = """
         import resource, sys, expstore
         resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))
         resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
-        try:
-            expstore.open(sys.argv[1]).read()
-        except expstore.ExpstoreError as error:
-            print(error)
+        for name in sys.argv[2:]:
+            try:
+                expstore.open(f"{sys.argv[1]}/{name}").read()
+                print(name, "was read")
+            except expstore.ExpstoreError as error:
+                print(error)
     """
-    assert message in run_python(code, local_place.uri).stdout
+    lines = run_python(code, tmp_path, *BOMBS).stdout.splitlines()
+    for line, (_, message) in zip(lines, BOMBS.values(), strict=True):
+        assert message in line
 
 
 def test_a_writer_refuses_what_a_reader_would(store):
@@ -329,6 +374,7 @@ def test_a_writer_refuses_what_a_reader_would(store):
     assert store.version == 0
 
 
+@pytest.mark.slow
 def test_what_users_bring_is_within_the_limits(store, format):
     batch = {f"sensor/{n}": [0.5] for n in range(1000)} | {
         "obs": np.zeros((1, 4, 2160, 3840, 3), np.uint8),
@@ -341,6 +387,8 @@ def test_what_users_bring_is_within_the_limits(store, format):
 
 
 def test_credentials_are_in_no_file_and_no_repr(s3_place):
+    from tests.support.s3 import KEY, SECRET
+
     store = make(s3_place).open("a")
     with store.writer() as writer:
         shown = repr([store, writer, store.ring(), store.files(), store.info(), store.log().rows()])

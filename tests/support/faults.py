@@ -6,6 +6,16 @@ import fsspec
 from fsspec.implementations.memory import MemoryFileSystem
 
 
+def memory_files():
+    """All files in memory. Each is replaced and never changed, so this is a snapshot."""
+    return dict(MemoryFileSystem.store)
+
+
+def restore_memory(files):
+    MemoryFileSystem.store.clear()
+    MemoryFileSystem.store.update(files)
+
+
 class Clock:
     """Stands in for `time`. It moves only when someone sleeps, however busy the machine is."""
 
