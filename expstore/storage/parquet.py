@@ -78,7 +78,12 @@ def in_memory(data: bytes) -> pa.BufferReader:
 def _settings(columns: Sequence[Column]) -> dict[str, Any]:
     # pyarrow silently ignores a setting for a list column unless it names the innermost element.
     leaves = {c.name + ".list.element" * (0 if c.is_binary else len(c.shape)): c for c in columns}
-    floats = [leaf for leaf, c in leaves.items() if c.dtype.kind == "f" and not c.is_binary]
+    # DuckDB cannot read float16 in the encoding that the wider floats get.
+    floats = [
+        leaf
+        for leaf, c in leaves.items()
+        if c.dtype.kind == "f" and c.dtype.itemsize > 2 and not c.is_binary
+    ]
     return {
         "compression": "zstd",
         # Pixels shrink by matching earlier frames in their page, which takes a longer search.
