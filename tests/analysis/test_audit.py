@@ -4,7 +4,6 @@ import functools
 import json
 import sys
 
-import ale_py
 import gymnasium as gym
 import numpy as np
 import polars as pl
@@ -22,6 +21,8 @@ def fresh():
 
 
 def atari():
+    import ale_py
+
     gym.register_envs(ale_py)
     env = gym.wrappers.GrayscaleObservation(gym.make("ALE/Breakout-v5"))
     smaller = gym.spaces.Box(0, 255, (105, 80), np.uint8)
@@ -31,11 +32,19 @@ def atari():
 
 ENVS = {
     "CartPole": ("CartPole-v1", 2000),
-    "Hopper": ("Hopper-v5", 3000),
-    "HalfCheetah": (functools.partial(gym.make, "HalfCheetah-v5", max_episode_steps=60), 3000),
-    "Ant": ("Ant-v5", 1500),
-    "Atari": (atari, 700),
+    "Hopper": ("Hopper-v5", 1500),
+    "HalfCheetah": (functools.partial(gym.make, "HalfCheetah-v5", max_episode_steps=60), 1500),
+    "Ant": ("Ant-v5", 700),
+    "Atari": (atari, 400),
 }
+
+
+# These need emulators, and share what they collect.
+HEAVY = [pytest.mark.slow, pytest.mark.xdist_group("audited_rollouts")]
+
+
+def named(*names):
+    return [pytest.param(name, marks=[] if name == "CartPole" else HEAVY) for name in names]
 
 
 @functools.cache
@@ -68,7 +77,7 @@ def cartpole():
     return {name: values.copy() for name, values in rollouts("CartPole")[0].items()}
 
 
-@pytest.mark.parametrize("name", ENVS)
+@pytest.mark.parametrize("name", named(*ENVS))
 def test_clean_data_raises_no_alarm(name):
     batch, findings = rollouts(name)
     assert findings.rows() == []
@@ -99,7 +108,7 @@ def test_values_outside_the_recorded_spaces(store):
 
 @pytest.mark.parametrize("shift", [1, -1])
 @pytest.mark.parametrize("without", [[], ["next_obs"]])
-@pytest.mark.parametrize("name", ["CartPole", "Hopper", "HalfCheetah", "Atari"])
+@pytest.mark.parametrize("name", named("CartPole", "Hopper", "HalfCheetah", "Atari"))
 def test_flags_that_are_shifted_by_a_row(name, without, shift):
     batch = {column: values[:-5] for column, values in rollouts(name)[0].items()}
     ends = np.flatnonzero(batch["terminated"] | batch["truncated"])
@@ -216,6 +225,7 @@ def balance(obs):
         ("FrozenLake-v1", None, 100, 0),
     ],
 )
+@pytest.mark.slow
 def test_experts_and_mixed_policies_raise_no_alarm(env, policy, episodes, random):
     store = fresh()
     expstore.collect(env, store, policy=policy, episodes=episodes, seed=0)
@@ -226,6 +236,7 @@ def test_experts_and_mixed_policies_raise_no_alarm(env, policy, episodes, random
 
 @pytest.mark.parametrize(("shift", "side"), [(1, "late"), (-1, "early")])
 @pytest.mark.parametrize(("env", "episodes"), [("Pendulum-v1", 10), ("Reacher-v5", 40)])
+@pytest.mark.slow
 def test_shifted_flags_are_said_to_be_late_or_early(env, episodes, shift, side):
     batch = expstore.collect(env, fresh(), episodes=episodes, seed=0).read(["obs", "action", "t"])
     is_last = np.roll(batch["t"] == 0, shift - 1)

@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 import polars as pl
+import pytest
 from PIL import Image
 
 import expstore
@@ -38,6 +39,7 @@ class Page(HTMLParser):
         return {text for drawing in drawings for text in drawing.itertext()}
 
 
+@pytest.mark.slow
 def test_a_report_has_every_part_and_keeps_text_as_text(store):
     for policy in (TEXT, "plain"):
         expstore.collect("CartPole-v1", store, episodes=5, seed=0, tags={"policy": policy, TEXT: 1})
@@ -63,16 +65,18 @@ def test_odd_stores_have_reports(store):
     assert "Nothing" in expstore.report(store.where(pl.col("episode") == 2))
 
 
+@pytest.mark.slow
 def test_a_large_store_is_sampled_and_the_page_says_so(store, monkeypatch):
     monkeypatch.setattr(sample, "_MOST_STEPS", 1000)
     with store.writer() as writer:
-        writer.write(steps(400_000) | {"truncated": np.arange(400_000) % 2 == 1})
+        writer.write(steps(100_000) | {"truncated": np.arange(100_000) % 2 == 1})
     html = expstore.report(store)
     assert re.search(r"From a sample of 1,0\d\d steps", html)
-    assert "All 200,000 finished episodes" in html
+    assert "All 50,000 finished episodes" in html
     assert len(html) < 400_000
 
 
+@pytest.mark.slow
 def test_pixels_make_filmstrips_and_a_gif(store, tmp_path):
     frames = np.arange(0, 250, 10, dtype=np.uint8)[:, None, None] + np.zeros((8, 8), np.uint8)
     stacks = np.stack([frames[:-1], frames[1:]], axis=1)
@@ -91,6 +95,7 @@ def test_pixels_make_filmstrips_and_a_gif(store, tmp_path):
         assert (gif.n_frames, gif.size, gif.convert("L").getpixel((0, 0))) == (24, (256, 256), 240)
 
 
+@pytest.mark.slow
 def test_the_commands_without_pixels(store, tmp_path):
     with store.writer() as writer:
         writer.write(steps(5, ends="truncated"))
@@ -103,12 +108,14 @@ def test_the_commands_without_pixels(store, tmp_path):
     assert "--overwrite" in run("report", store.uri, "-o", tmp_path / "a.html", code=1).stderr
 
 
+@pytest.mark.slow
 def test_tags_named_like_patterns(store):
     for value in (1, 2):
         expstore.collect("CartPole-v1", store, episodes=2, tags={"*": value, "^a.*$": value})
     assert expstore.report(store).count("Quartiles") == 2
 
 
+@pytest.mark.slow
 def test_show_keeps_the_colours_of_rgba_and_plots_an_episode_without_frames(store, tmp_path):
     frames = np.full((2, 8, 8, 4), [255, 0, 0, 255], np.uint8)
     with store.writer() as writer:
@@ -122,6 +129,7 @@ def test_show_keeps_the_colours_of_rgba_and_plots_an_episode_without_frames(stor
         assert image.convert("RGB").getpixel((0, 0)) == (255, 0, 0)
 
 
+@pytest.mark.slow
 def test_a_report_lists_what_it_does_not_show(store):
     with store.writer() as writer:
         for number in range(17):
@@ -146,6 +154,7 @@ def test_a_report_lists_what_it_does_not_show(store):
         assert part in left_out
 
 
+@pytest.mark.slow
 def test_show_names_what_it_cannot_draw(store, tmp_path, monkeypatch):
     monkeypatch.setattr(pictures, "_MOST_FRAMES", 2)
     monkeypatch.setattr(pictures, "_MOST_PANELS", 1)

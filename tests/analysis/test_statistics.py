@@ -53,6 +53,7 @@ def test_aggregates_match_plain_numpy_with_uneven_runs():
     assert_matches_a_plain_bootstrap(result, metrics, tasks)
 
 
+@pytest.mark.slow
 def test_profiles_match_plain_numpy():
     tasks, levels = random_tasks(1), [0, 0.5, 1, 2]
     result = expstore.performance_profile(table(tasks), **COLUMNS, thresholds=levels, reps=20_000)
@@ -66,6 +67,7 @@ def test_profiles_match_plain_numpy():
     assert (default["threshold"][-1], default["value"][-1]) == (np.concatenate(tasks).max(), 0)
 
 
+@pytest.mark.slow
 def test_the_probability_of_improvement_matches_plain_numpy():
     def chance(ours, theirs):
         pairs = zip(ours, theirs, strict=True)

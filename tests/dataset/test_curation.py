@@ -64,6 +64,7 @@ def curated(store):
 
 
 @pytest.mark.parametrize("in_memory", [0, 10**6])
+@pytest.mark.slow
 def test_derived_columns_compose_and_reach_every_reader(mixed, tmp_path, monkeypatch, in_memory):
     monkeypatch.setattr(scratch, "_IN_MEMORY_BYTES", in_memory)
     dataset = curated(mixed)
@@ -190,6 +191,7 @@ def test_stats_are_numpys_on_skewed_unequal_shards(store, monkeypatch, in_memory
     assert np.isnan(store.where(pl.lit(False)).stats()["obs"]["q50"]).all()
 
 
+@pytest.mark.slow
 def test_a_fingerprint_follows_the_content_and_nothing_else(mixed, tmp_path):
     chosen = pl.col("policy") == "b"
     whole, part = mixed.fingerprint(), mixed.where(chosen).fingerprint()
@@ -264,6 +266,7 @@ def test_a_selector_by_type_takes_no_episode_column(store):
         store.with_columns(pl.col("reward") + 1, pl.col("reward") + 2)
 
 
+@pytest.mark.slow
 def test_a_draw_among_few_episodes_is_not_made_again(store):
     expstore.collect("CartPole-v1", store, episodes=2, seed=0, tags={"k": "a.sample()"})
     for _ in range(10):

@@ -149,11 +149,13 @@ def test_the_last_info_of_written_steps_reaches_the_episodes_table(store):
         (lambda store: store.episode(99), "episode 99 is not in this dataset"),
     ],
 )
+@pytest.mark.parametrize("format", ["parquet"])
 def test_bad_reads_are_named(five, call, message):
     with pytest.raises(expstore.ExpstoreError, match=message):
         call(five)
 
 
+@pytest.mark.slow
 def test_writing_imports_neither_polars_nor_numba(tmp_path):
     result = run_python(
         """

@@ -9,48 +9,42 @@ from tests.support.batches import assert_same, run_python
 from tests.support.envs import Counting
 
 
+@pytest.mark.slow
 def test_episodes_are_the_same_for_any_number_of_workers_or_envs(tmp_path):
     batches = [
         expstore.collect(
             "CartPole-v1", tmp_path / str(number), episodes=11, seed=3, **options
         ).read()
-        for number, options in enumerate(
-            [{}, {"workers": 2}, {"num_envs": 4}, {"workers": 3, "num_envs": 8}]
-        )
+        for number, options in enumerate([{}, {"num_envs": 4}, {"workers": 2, "num_envs": 8}])
     ]
     assert batches[0]["terminated"].sum() == 11
     for batch in batches[1:]:
         assert_same(batch, batches[0])
 
 
-def test_steps_are_exact_and_reproducible(tmp_path):
+@pytest.mark.slow
+def test_steps_are_exact_and_reproducible_on_a_disk_and_on_s3(store, s3_place):
     done = []
-    first, same, other = (
+    remote = s3_place.open("a")
+    first, same = (
         expstore.collect(
-            "Pendulum-v1",
-            tmp_path / str(n),
-            steps=1001,
-            workers=2,
-            num_envs=2,
-            seed=seed,
-            progress=done.append,
+            "Pendulum-v1", target, steps=1001, workers=2, num_envs=2, seed=0, progress=done.append
         )
-        for n, seed in enumerate([0, 0, 1])
+        for target in (store, remote)
     )
-    assert (len(first), sum(done)) == (1001, 3003)
+    assert (len(first), len(remote), sum(done)) == (1001, 1001, 2002)
     assert_same(first.read(), same.read())
     assert first.episodes().collect()["reset_seed"].n_unique() == 8
-    assert not np.array_equal(first.read()["obs"], other.read()["obs"])
 
 
-def test_the_result_is_only_this_collection_and_the_store_shows_it(s3_place):
-    store = s3_place.open("a")
-    expstore.collect("CartPole-v1", store, steps=10, tags={"round": 1})
+def test_the_result_is_only_this_collection_and_the_store_shows_it(store):
+    first = expstore.collect("CartPole-v1", store, steps=10, seed=0, tags={"round": 1})
     second = expstore.collect(
-        "CartPole-v1", store, steps=20, workers=2, tags={"round": 2}, format="jsonl"
+        "CartPole-v1", store, steps=20, seed=1, tags={"round": 2}, format="jsonl"
     )
     assert (len(store), len(second)) == (30, 20)
     assert set(second.episodes().collect()["round"]) == {2}
+    assert not np.array_equal(first.read()["obs"][0], second.read()["obs"][0])
 
 
 @pytest.mark.parametrize("num_envs", [None, 3])
@@ -82,19 +76,30 @@ def test_a_policy_with_state_is_told_of_resets_and_rewards(store):
     assert batch["so_far"].tolist() == batch["t"].tolist()
 
 
-def test_a_script_needs_no_main_guard_and_may_register_its_own_env(tmp_path):
+@pytest.mark.slow
+def test_a_script_needs_no_main_guard_and_hears_once_of_what_its_workers_warn_of(tmp_path):
     code = """
-        import sys, gymnasium as gym, polars as pl, expstore
+        import sys, warnings, gymnasium as gym, polars as pl, expstore
         from tests.support.envs import Counting
         class Mine(Counting): pass
-        gym.register("Mine-v0", Mine, disable_env_checker=True)
+        awkward = {"info": lambda env: {"x": object()}}
+        gym.register("Mine-v0", Mine, disable_env_checker=True, kwargs=awkward)
         pl.DataFrame({"a": [1]}).sum()
-        made = expstore.collect("Mine-v0", sys.argv[1], policy=lambda obs: 4, episodes=2, workers=2)
+        warnings.simplefilter("always", expstore.ExpstoreWarning)
+        made = expstore.collect(
+            "Mine-v0", sys.argv[1], policy=lambda obs: 4, episodes=2, workers=2,
+            infos=True, dtypes={"acton": "int8"},
+        )
         print(made.read()["action"])
     """
-    assert run_python(code, tmp_path / "store").stdout == "[4 4 4 4 4 4]\n"
+    result = run_python(code, tmp_path / "store")
+    assert result.stdout == "[4 4 4 4 4 4]\n"
+    assert result.stderr.count("ExpstoreWarning") == 2
+    assert "info/x" in result.stderr
+    assert "'acton'" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_workers_exception_reaches_the_caller_and_its_steps_are_kept(local_place):
     def policy(obs):
         return 1 // int(obs[2] != 2)
@@ -105,17 +110,11 @@ def test_a_workers_exception_reaches_the_caller_and_its_steps_are_kept(local_pla
     assert local_place.open().read()["t"].max() == 1
 
 
+@pytest.mark.slow
 def test_a_worker_that_dies_is_an_error_not_a_hang(store):
     with pytest.raises(expstore.errors.WorkerError, match="exit code 7"):
         expstore.collect(
             "CartPole-v1", store, policy=lambda obs: os._exit(7), episodes=2, workers=2
-        )
-
-
-def test_a_workers_warning_reaches_the_caller(store):
-    with pytest.warns(expstore.ExpstoreWarning, match="info/x"):
-        expstore.collect(
-            lambda: Counting(info=lambda env: {"x": env}), store, episodes=2, workers=2, infos=True
         )
 
 

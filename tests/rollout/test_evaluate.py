@@ -78,12 +78,20 @@ def test_each_scenario_gets_one_row(place):
     )
 
 
-@pytest.mark.parametrize(("env", "policy"), [(Scenarios, Counting), ("CartPole-v1", lambda: None)])
-def test_the_rows_are_the_same_for_any_number_of_workers_or_envs(memory_place, env, policy):
+@pytest.mark.parametrize(
+    ("env", "policy", "workers"),
+    [
+        pytest.param(Scenarios, Counting, 2, marks=pytest.mark.slow),
+        ("CartPole-v1", lambda: None, 1),
+    ],
+)
+def test_the_rows_are_the_same_for_any_number_of_workers_or_envs(
+    memory_place, env, policy, workers
+):
     store = memory_place.open("a")
     first, *others = (
         results(expstore.evaluate(policy(), env, store, name=str(ways), episodes=11, **ways))
-        for ways in ({}, {"num_envs": 4}, {"num_envs": 16}, {"workers": 2, "num_envs": 3})
+        for ways in ({}, {"num_envs": 4}, {"num_envs": 16}, {"workers": workers, "num_envs": 3})
     )
     for other in others:
         assert_frame_equal(other, first)
@@ -122,6 +130,7 @@ def test_an_evaluation_that_failed_at_once_holds_no_name(store):
     assert len(expstore.evaluate(None, Scenarios, store, name="a", episodes=2)) == 2
 
 
+@pytest.mark.slow
 def test_a_killed_evaluation_resumes_where_it_stopped(store):
     code = """
         import os, sys, expstore
@@ -149,7 +158,9 @@ def test_a_killed_evaluation_resumes_where_it_stopped(store):
     assert_frame_equal(results(resumed), results(evaluate(name="b", resume=True)))
 
 
-@pytest.mark.parametrize("ways", [{}, {"workers": 2}, {"num_envs": 3}])
+@pytest.mark.parametrize(
+    "ways", [{}, pytest.param({"workers": 2}, marks=pytest.mark.slow), {"num_envs": 3}]
+)
 def test_a_failure_names_its_episode_and_keeps_the_others(store, ways):
     with pytest.raises(WorkerError, match="episode 6 failed with KeyError: 'no such map'"):
         expstore.evaluate(None, partial(Scenarios, 6), store, name="a", episodes=7, **ways)

@@ -13,7 +13,7 @@ from gymnasium import spaces
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 import expstore
-from tests.support.batches import eventually, flat, run_python
+from tests.support.batches import eventually, flat
 from tests.support.envs import Counting, Sampling, stored_transitions
 
 SPACES = {
@@ -61,6 +61,7 @@ def test_a_reset_in_mid_episode_leaves_it_unfinished(store):
     assert episodes.rows() == [(2, "unfinished", 0), (3, "terminated", 2), (1, "unfinished", 3)]
 
 
+@pytest.mark.slow
 def test_a_40000_step_episode(store):
     env = Counting(lengths=(40_000,))
     with expstore.record(env, store) as recorder:
@@ -70,7 +71,14 @@ def test_a_40000_step_episode(store):
 
 
 @pytest.mark.parametrize(
-    "id", ["CartPole-v1", "Pendulum-v1", "Blackjack-v1", "FrozenLake-v1", "ale_py:ALE/Pong-v5"]
+    "id",
+    [
+        "CartPole-v1",
+        "Pendulum-v1",
+        "Blackjack-v1",
+        "FrozenLake-v1",
+        pytest.param("ale_py:ALE/Pong-v5", marks=pytest.mark.slow),
+    ],
 )
 def test_a_real_env_replays_from_its_seed_and_actions(local_place, id):
     with expstore.record(gym.make(id, max_episode_steps=30), local_place.uri) as recorder:
@@ -278,23 +286,13 @@ def test_an_idle_recorder_commits_on_time(store):
         eventually(lambda: len(store) == 1)
 
 
+@pytest.mark.slow
 def test_the_timer_takes_steps_while_the_loop_adds_more(store):
     env = Counting(lengths=(5, 17))
     with expstore.record(env, store, max_seconds=0.001) as recorder:
-        while store.version < 30:
+        while store.version < 12:
             play(recorder, 20)
     assert stored_transitions(store) == env.transitions
-
-
-def test_steps_are_there_after_an_exit_with_no_close(local_place):
-    code = """
-        import sys, expstore
-        from tests.support.envs import Counting
-        recorder = expstore.record(Counting(), sys.argv[1])
-        recorder.reset(), recorder.step(0)
-    """
-    run_python(code, local_place.uri)
-    assert len(local_place.open()) == 1
 
 
 @pytest.fixture
@@ -307,6 +305,7 @@ def no_garbage_collection():
 
 @pytest.mark.usefixtures("no_garbage_collection")
 @pytest.mark.parametrize("seed", range(20))
+@pytest.mark.slow
 def test_ctrl_c_at_any_moment_loses_and_repeats_no_returned_step(memory_place, seed):
     store, env = memory_place.open("a"), Counting(lengths=(5, 17))
     recorder = expstore.record(env, store, max_rows=50)
@@ -333,6 +332,7 @@ def test_bad_arguments_are_named(store, env, options, message):
         expstore.record(env, store, **options)
 
 
+@pytest.mark.slow
 def test_a_signal_handler_may_flush_at_any_moment(memory_place):
     store, env = memory_place.open("a"), Counting(lengths=(5, 17))
     flushes = []
@@ -372,6 +372,7 @@ def test_a_seed_too_large_to_keep_is_warned_of(store):
     assert store.episodes().collect()["reset_seed"].to_list() == [None]
 
 
+@pytest.mark.slow
 def test_a_closed_recorder_lets_go_of_its_env(store):
     with expstore.record(Counting(), store) as recorder:
         play(recorder, 1)

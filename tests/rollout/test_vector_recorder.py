@@ -1,6 +1,5 @@
 from functools import partial
 
-import ale_py
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -33,8 +32,9 @@ def true_transitions(env):
 
 
 @every_mode
-@pytest.mark.parametrize("max_rows", [1, 7, 1000])
-@pytest.mark.parametrize("copy", [True, False])
+@pytest.mark.parametrize(
+    ("max_rows", "copy"), [pytest.param(1, True, marks=pytest.mark.slow), (7, False), (1000, False)]
+)
 def test_the_store_holds_the_transitions_that_the_envs_made(memory_place, mode, copy, max_rows):
     store, env = memory_place.open("a"), counting(mode, copy, reuse=False)
     with expstore.record(env, store, max_rows=max_rows) as recorder:
@@ -170,7 +170,10 @@ def test_the_native_cartpole_has_no_transition_across_a_reset(store):
 
 
 @pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
+@pytest.mark.slow
 def test_ales_own_vector_env_keeps_its_final_frames(store, mode):
+    import ale_py
+
     env = ale_py.AtariVectorEnv(
         "breakout", 2, max_num_frames_per_episode=60, noop_max=0, autoreset_mode=mode
     )
@@ -182,7 +185,8 @@ def test_ales_own_vector_env_keeps_its_final_frames(store, mode):
     assert (batch["next_obs"][:, :-1] == batch["obs"][:, 1:]).all()
 
 
-def test_an_async_env_may_be_recorded_from_outside_or_inside(tmp_path):
+@pytest.mark.slow
+def test_an_async_env_may_be_recorded_from_outside_or_inside_and_exit_flushes(tmp_path):
     code = """
         import sys, gymnasium as gym, expstore
         inside = lambda: expstore.record(gym.make("CartPole-v1"), sys.argv[1] + "/inside")
@@ -191,10 +195,13 @@ def test_an_async_env_may_be_recorded_from_outside_or_inside(tmp_path):
         for _ in range(100):
             env.step(env.action_space.sample())
         env.close()
+        left_open = expstore.record(gym.make("CartPole-v1"), sys.argv[1] + "/left-open")
+        left_open.reset(), left_open.step(0)
     """
     run_python(code, tmp_path)
     inside, outside = (expstore.open(tmp_path / name) for name in ("inside", "outside"))
     assert len(inside) > 150
+    assert len(expstore.open(tmp_path / "left-open")) == 1
     assert sorted(stored_transitions(inside)) == sorted(stored_transitions(outside))
 
 

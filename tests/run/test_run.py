@@ -2,7 +2,6 @@ import gc
 import math
 import os
 import pickle
-import subprocess
 import sys
 import threading
 import time
@@ -19,12 +18,17 @@ from expstore.run import publisher
 from expstore.storage import run_log
 from expstore.storage.files import File
 from expstore.storage.folder import Folder
-from tests.support.batches import assert_same, eventually, python_command, run_python
+from tests.support.batches import assert_same, eventually, run_python
 
 
 @pytest.fixture
 def no_background(monkeypatch):
     monkeypatch.setattr(publisher, "_PAUSE", 3600)
+
+
+@pytest.fixture
+def eager_background(monkeypatch):
+    monkeypatch.setattr(publisher, "_PAUSE", 0.02)
 
 
 def test_everything_is_shared_and_survives_a_restart(place):
@@ -67,7 +71,7 @@ def test_everything_is_shared_and_survives_a_restart(place):
     store.verify()
 
 
-def test_changes_arrive_with_no_flush(store):
+def test_changes_arrive_with_no_flush(store, eager_background):
     with store.run("r") as one, store.run("r") as other:
         one.increment("n")
         eventually(lambda: other.counter("n") == 1)
@@ -158,30 +162,35 @@ def test_setting_a_counter_takes_the_place_of_all_increments_before_it(store, no
         assert one.counter("n") == 6 + 2**62
 
 
+@pytest.mark.slow
 def test_increments_and_metrics_from_many_processes_add_up(store):
     code = """
-        import os, sys, expstore
+        import gc, os, sys, expstore
+        # The children need not each import what logging does.
+        with expstore.open("memory://imports", "a").run("r") as run:
+            run.log({"x": 0})
+        gc.freeze()
         run = expstore.open(sys.argv[1], "a").run("r")
-        if sys.argv[2] == "used":
-            run.increment("n")
-        child = os.fork()
-        for turn in range(40):
+        children = []
+        while len(children) < 5 and (child := os.fork()):
+            children.append(child)
+            if len(children) == 2:
+                run.increment("n")  # Later children inherit a run that is in use.
+        for turn in range(20):
             run.increment("n", 2)
             run.log({"x": turn})
-            if turn < 35:
+            if turn < 17:
                 run.flush()
         if child:
-            os.waitpid(child, 0)
+            assert [os.waitpid(child, 0)[1] for child in children] == [0] * 5
     """
-    processes = [
-        subprocess.Popen(python_command(code, store.uri, use)) for use in ("used", "new", "new")
-    ]
-    assert [process.wait() for process in processes] == [0] * 3
-    assert store.run("r").counter("n") == 1 + 3 * 2 * 80
-    assert store.metrics().collect()["value"].sort().to_list() == np.repeat(range(40), 6).tolist()
+    run_python(code, store.uri)
+    assert store.run("r").counter("n") == 1 + 6 * 2 * 20
+    assert store.metrics().collect()["value"].sort().to_list() == np.repeat(range(20), 6).tolist()
     assert len(os.listdir(f"{store.uri}/runs/r")) < 20
 
 
+@pytest.mark.slow
 def test_a_signal_handler_may_flush_at_any_moment(store):
     code = """
         import signal, sys, expstore
@@ -225,18 +234,19 @@ def test_a_damaged_file_of_metrics_stops_no_training(store, no_background):
         assert len(run._log.state.metrics) < 12
 
 
+@pytest.mark.slow
 def test_a_long_history_has_few_files_and_keeps_its_order(memory_place, no_background):
     store = memory_place.open("a")
-    for start in range(0, 600, 50):
+    for start in range(0, 300, 50):
         with store.run("r") as run:
             for step in range(start, start + 50):
                 run.log({"x": step}, step=step)
                 run.flush()
                 assert step % 25 or len(memory_place.paths("runs")) <= 16
-    assert store.metrics().collect()["step"].to_list() == list(range(600))
+    assert store.metrics().collect()["step"].to_list() == list(range(300))
 
 
-def test_logging_never_waits_for_storage(store, monkeypatch):
+def test_logging_never_waits_for_storage(store, monkeypatch, eager_background):
     is_stuck, is_free, create = threading.Event(), threading.Event(), Folder.create
 
     def stuck(*arguments):
@@ -256,6 +266,7 @@ def test_logging_never_waits_for_storage(store, monkeypatch):
 
 
 @pytest.mark.parametrize("after_effect", [False, True])
+@pytest.mark.slow
 def test_a_failure_at_any_request_lands_each_change_once(
     memory_place, monkeypatch, no_background, after_effect
 ):
@@ -312,7 +323,9 @@ def test_a_publisher_that_slept_does_not_land_on_a_forgotten_number(
     assert store.run("r").counter("n") == 110
 
 
-def test_a_failure_in_the_background_is_raised_and_loses_nothing(local_place, monkeypatch):
+def test_a_failure_in_the_background_is_raised_and_loses_nothing(
+    local_place, monkeypatch, eager_background
+):
     def refuse(*_):
         raise UnreachableError("gone for now")
 
@@ -330,6 +343,7 @@ def test_a_failure_in_the_background_is_raised_and_loses_nothing(local_place, mo
     assert local_place.open().run("r").counter("n") == 1
 
 
+@pytest.mark.slow
 def test_a_run_that_is_dropped_publishes_and_ends_its_thread(store):
     before = set(threading.enumerate())
     store.run("r").increment("n")

@@ -1,12 +1,13 @@
+import re
 import subprocess
 import sys
 import textwrap
 import time
+import warnings
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 from expstore import ExpstoreWarning
 
@@ -59,9 +60,13 @@ def assert_holds(actual, expected):
 @contextmanager
 def warns_once(match):
     """Expects exactly one warning, which points at a line of a test."""
-    with pytest.warns(ExpstoreWarning, match=match) as caught:
+    # This does without pytest, which the many subprocesses that import `steps` would pay for.
+    with warnings.catch_warnings(record=True, action="always") as caught:
         yield
+    assert len(caught) == 1, [str(warning.message) for warning in caught]
     [warning] = caught
+    assert warning.category is ExpstoreWarning, warning
+    assert re.search(match, str(warning.message)), warning.message
     assert Path(warning.filename).is_relative_to(ROOT / "tests"), warning.filename
 
 

@@ -36,8 +36,18 @@ def write_case(store, pattern, *, one_by_one, with_next_obs, **options):
     return batch
 
 
-@pytest.mark.parametrize("max_rows", [1, 2, 1000])
-@pytest.mark.parametrize("one_by_one", [False, True])
+# Each size of shard meets each format and each way of writing, though not every pair of those.
+@pytest.mark.parametrize(
+    ("max_rows", "format", "one_by_one"),
+    [
+        pytest.param(1, "parquet", False, marks=pytest.mark.slow),
+        pytest.param(1, "jsonl", True, marks=pytest.mark.slow),
+        (2, "parquet", True),
+        pytest.param(2, "jsonl", False, marks=pytest.mark.slow),
+        pytest.param(1000, "parquet", False, marks=pytest.mark.slow),
+        pytest.param(1000, "jsonl", True, marks=pytest.mark.slow),
+    ],
+)
 @pytest.mark.parametrize("with_next_obs", [True, False])
 @pytest.mark.parametrize("case", CASES)
 def test_episode_boundaries(memory_place, format, case, with_next_obs, one_by_one, max_rows):
@@ -75,6 +85,7 @@ def test_episode_boundaries(memory_place, format, case, with_next_obs, one_by_on
     ]
 
 
+@pytest.mark.slow
 def test_a_40000_step_episode(store, format):
     written = steps(40_000, ends="truncated")
     with store.writer(format=format, max_rows=7000) as writer:

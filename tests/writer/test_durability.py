@@ -8,25 +8,44 @@ import pytest
 
 import expstore
 from expstore.storage.local import LocalFolder
-from tests.support.batches import assert_holds, eventually, run_python, steps
+from tests.support.batches import assert_holds, assert_same, eventually, run_python, steps
 from tests.support.places import Place
 
 START = """
-import multiprocessing, os, sys, threading, time, expstore
+import gc, multiprocessing, os, sys, threading, time, warnings, expstore
 from tests.support.batches import steps
-def write():
-    writer = expstore.open({uri!r}, "a", storage_options={options!r}).writer(format={format!r})
-    writer.write(steps(7))
+uri = {uri!r}
+def write(rows=7, **more):
+    writer = expstore.open(uri, "a", storage_options={options!r}).writer(format={format!r}, **more)
+    writer.write(steps(rows))
     return writer
 """
+# To save imports, each ending runs in a child of one interpreter. It goes through all of Python's
+# exit, which is quicker if the collector leaves those imports alone.
+IN_CHILDREN = """
+write().close()
+gc.freeze()
+for uri, ending in {endings!r}:
+    if not os.fork():
+        print("ending", file=sys.stderr, flush=True)
+        exec(ending)
+        break
+    os.wait()
+"""
 ENDINGS = {
-    "falls off the end": "write()",
     "sys.exit": "write(); sys.exit(3)",
     "uncaught exception": "write(); 1 / 0",
     "ctrl-c": "write(); os.kill(os.getpid(), 2); time.sleep(60)",
     "killed after a flush": "write().flush(); os.kill(os.getpid(), 9)",
     "in a forked worker": "multiprocessing.get_context('fork').Process(target=write).start()",
     "forked with rows buffered": "writer = write(); os.wait() if os.fork() else writer.close()",
+    "forked and written to": "writer = write(); os.wait() if os.fork() else writer.write(steps(1))",
+    "written on by a late thread": (
+        "writer = write(3); threading.Timer(0.2, lambda: writer.write(steps(4, 3))).start()"
+    ),
+    "with a warning that is an error": (
+        "warnings.simplefilter('error'); write(dtypes={'acton': 'int64'})"
+    ),
 }
 
 
@@ -52,16 +71,27 @@ def test_rows_are_there_after_an_exception(place, format):
     assert_holds(place.open().read(), steps(7))
 
 
-@pytest.mark.parametrize("ending", ENDINGS)
-def test_rows_are_there_with_no_close(local_place, format, ending):
-    run_python(START.format(**vars(local_place), format=format) + ENDINGS[ending], check=False)
+@pytest.mark.slow
+def test_rows_are_there_when_a_script_falls_off_the_end(local_place, format):
+    run_python(START.format(**vars(local_place), format=format) + "write()")
     assert_holds(local_place.open().read(), steps(7))
 
 
-def test_rows_from_a_thread_that_outlives_the_main_one_are_there(local_place):
-    late = "writer = write(); threading.Timer(0.5, lambda: writer.write(steps(2, 7))).start()"
-    run_python(START.format(**vars(local_place), format="parquet") + late)
-    assert_holds(local_place.open().read(), steps(9))
+@pytest.mark.slow
+def test_rows_are_there_however_else_it_ends_or_their_loss_is_reported(local_place, tmp_path):
+    endings = ENDINGS | {"failing": "write(); open(uri + '/steps', 'w').close()"}
+    children = IN_CHILDREN.format(
+        endings=[(str(tmp_path / n), code) for n, code in endings.items()]
+    )
+    result = run_python(START.format(**vars(local_place), format="parquet") + children)
+    for name in ENDINGS:
+        assert_same(expstore.open(tmp_path / name).read(list(steps(7))), steps(7), name)
+    said = dict(zip(endings, result.stderr.split("ending\n")[1:], strict=True))
+    assert "make a new one after forking" in said["forked and written to"]
+    assert "'acton'" in said["with a warning that is an error"]
+    assert (
+        said["failing"].count("were NOT stored at exit") == result.stderr.count("NOT stored") == 1
+    )
 
 
 def test_rows_reach_s3_at_exit_when_its_name_must_be_resolved(s3, s3_place):
@@ -73,19 +103,6 @@ def test_rows_reach_s3_at_exit_when_its_name_must_be_resolved(s3, s3_place):
     )
     assert result.stderr == ""
     assert_holds(s3_place.open().read(), steps(7))
-
-
-def test_a_failure_at_exit_is_reported(local_place):
-    ending = f"write(); open({local_place.uri + '/steps'!r}, 'w').close()"
-    result = run_python(START.format(**vars(local_place), format="parquet") + ending)
-    assert result.stderr.count("were NOT stored at exit") == 1
-
-
-def test_a_forked_child_cannot_use_its_parents_writer(local_place):
-    ending = "writer = write(); os.wait() if os.fork() else writer.write(steps(1))"
-    result = run_python(START.format(**vars(local_place), format="parquet") + ending)
-    assert "make a new one after forking" in result.stderr
-    assert len(local_place.open()) == 7
 
 
 @pytest.fixture

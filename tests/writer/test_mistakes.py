@@ -51,26 +51,16 @@ def collect(store, **options):
     expstore.collect(Counting, store, steps=3, **options)
 
 
-def collect_in_workers(store, **options):
-    collect(store, workers=2, **options)
-
-
 @pytest.mark.parametrize("fill", [write, record, collect])
 @pytest.mark.parametrize(
     "options", [{"dtypes": {"acton": "int8", "reward": "float64"}}, {"compress": ["obs", "acton"]}]
 )
-def test_a_misspelt_column_is_warned_of_once(store, format, fill, options):
+def test_a_misspelt_column_is_warned_of_once(store, fill, options):
     [option] = options
     with warns_once(rf"{option}= had no effect for 'acton' \(did you mean 'action'\?\), since"):
-        fill(store, format=format, **options)
+        fill(store, format="jsonl", **options)
     assert_holds(store.read(), {"t": np.arange(3)})
     assert store.schema["action"].dtype == np.int64
-
-
-@pytest.mark.slow
-def test_workers_do_not_each_warn_of_a_misspelt_column(store):
-    with warns_once("'acton'"):
-        collect_in_workers(store, dtypes={"acton": "int8"})
 
 
 def test_parents_late_columns_and_next_obs_are_not_misspelt(store):

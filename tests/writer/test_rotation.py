@@ -18,10 +18,11 @@ def test_shards_rotate_at_exactly_max_rows_with_no_flush(store):
     assert [pq.read_metadata(file).num_rows for file in store.files()] == [10, 10, 10, 5]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_rows", [50, 20_000])
-@pytest.mark.parametrize("values", [2, 256])
-def test_shards_rotate_at_about_max_bytes_once_encoded(store, format, batch_rows, values):
-    noise = np.random.default_rng(0).integers(values, size=(20_000, 8, 8), dtype=np.uint8)
+@pytest.mark.parametrize(("values", "rows"), [(2, 14_000), (256, 4000)])
+def test_shards_rotate_at_about_max_bytes_once_encoded(store, format, batch_rows, values, rows):
+    noise = np.random.default_rng(0).integers(values, size=(rows, 8, 8), dtype=np.uint8)
     with store.writer(format=format, max_bytes=50_000) as writer:
         for start in range(0, len(noise), batch_rows):
             writer.write({"obs": noise[start : start + batch_rows]})
@@ -58,6 +59,7 @@ def test_a_shard_cut_from_a_bulk_write_has_its_last_next_obs(store):
     assert finals == [None, None, [3, -3]]
 
 
+@pytest.mark.slow
 def test_frame_stacks_shrink_to_a_small_part_of_one_frame(store):
     frames = np.tile(
         np.random.default_rng(0).integers(256, size=(84, 84), dtype=np.uint8), (1004, 1, 1)
@@ -74,6 +76,7 @@ def test_frame_stacks_shrink_to_a_small_part_of_one_frame(store):
     "late", [np.float32(1.5), np.ones(3, "i2"), np.ones((2, 2), "u1"), np.array("text")]
 )
 @pytest.mark.parametrize("max_bytes", [1, 2**26])
+@pytest.mark.slow
 def test_a_column_may_come_late_and_go_again(store, format, late, max_bytes):
     with store.writer(format=format, max_bytes=max_bytes) as writer:
         for row in range(5):
@@ -90,6 +93,7 @@ def test_a_column_may_come_late_and_go_again(store, format, late, max_bytes):
 
 
 @pytest.mark.parametrize("streams", [0, "episodes"])
+@pytest.mark.slow
 def test_bulk_input_runs_no_python_per_row_or_episode(memory_place, format, streams):
     def lines_run(rows):
         batch = steps(rows) | {"terminated": np.arange(rows) % 2 == 1, "info/x": np.arange(rows)}

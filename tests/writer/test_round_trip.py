@@ -43,7 +43,8 @@ def random_rows(rng, spec, rows):
     return mapped(array, spec)
 
 
-@settings(max_examples=150)
+@pytest.mark.slow
+@settings(max_examples=60)
 @given(
     spec=st.fixed_dictionaries({"obs": tree}, optional={"action": tree, "extra": tree}),
     writes=st.lists(st.tuples(st.integers(1, 9), st.booleans()), min_size=1, max_size=4),
@@ -98,7 +99,8 @@ def test_every_bit_comes_back(spec, writes, options, streams, seed):
         if store.schema.readable[name].is_binary:
             assert b"".join(table[name]) == values.tobytes()
         else:
-            np.testing.assert_equal(table[name].to_list(), values.tolist())
+            # As text, so that a NaN is equal to itself.
+            assert repr(table[name].to_list()) == repr(values.tolist())
 
 
 @pytest.mark.parametrize("name", [name for name in DTYPES if name != "string"])

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 
 # Each case is a worker with a store of its own. They share a parent, which saves its imports.
 CASES = """
-import ctypes, json, multiprocessing, os, signal, sys, time
+import ctypes, multiprocessing, os, signal, sys, time
 import expstore.store
 from tests.support.batches import steps
 
@@ -68,6 +68,7 @@ def terminates_its_own_child(name, ready):
     ready.set()
     time.sleep(600)
 
+write("imports").close()
 context = multiprocessing.get_context("fork")
 for name in sys.argv[2:]:
     ready = context.Event()
@@ -100,26 +101,13 @@ def test_a_terminated_worker_stores_its_rows_and_ends_as_it_would_have(tmp_path)
         assert_holds(expstore.open(tmp_path / name).read(), steps(7))
 
 
-def test_the_workers_of_a_pool_publish_to_their_run(store):
+def test_vector_envs_and_a_pool_that_are_never_closed_lose_nothing(tmp_path):
     code = """
-        import multiprocessing, sys, expstore
-        from expstore.run import publisher
-        publisher._PAUSE = 3600
-        run = expstore.open(sys.argv[1], "a").run("r")
-        def work(_):
-            run.increment("n")
-        pool = multiprocessing.get_context("fork").Pool(2)
-        pool.map(work, range(10))
-    """
-    assert run_python(code, store.uri).stderr == ""
-    assert store.run("r").counter("n") == 10
-
-
-def test_envs_recorded_inside_vector_envs_that_are_never_closed(tmp_path):
-    code = """
-        import sys, functools, gymnasium as gym, expstore.rollout.record
+        import functools, multiprocessing, sys, gymnasium as gym, expstore
         from stable_baselines3.common.vec_env import SubprocVecEnv
+        from expstore.run import publisher
         from tests.support.envs import Counting
+
         def make(path):
             return expstore.record(Counting(lengths=(1000,)), path)
         def makers(name):
@@ -133,7 +121,16 @@ def test_envs_recorded_inside_vector_envs_that_are_never_closed(tmp_path):
             env.reset()
             for _ in range(100):
                 env.step([0] * env.num_envs)
+
+        publisher._PAUSE = 3600
+        run = expstore.open(f"{sys.argv[1]}/pool", "a").run("r")
+        def work(_):
+            run.increment("n")
+        pool = multiprocessing.get_context("fork").Pool(2)
+        pool.map(work, range(10))
     """
     run_python(code, tmp_path)
-    stored = {path.name: len(expstore.open(path)) for path in tmp_path.iterdir()}
+    stored = {name: len(expstore.open(tmp_path / name)) for name in ("sb3", "fork", "forkserver")}
     assert stored == {"sb3": 200, "fork": 200, "forkserver": 100}
+    with expstore.open(tmp_path / "pool").run("r") as run:
+        assert run.counter("n") == 10
