@@ -83,7 +83,8 @@ def test_equal_episodes_that_each_copy_wrote_are_both_kept(tmp_path):
 
 
 def test_other_tags_and_derived_columns_do_not_make_an_episode_new(forks, store):
-    relabelled = expstore.open(forks / "a").with_columns(reward=pl.col("reward") * 2)
+    finished = expstore.open(forks / "a").where(pl.col("outcome") != "unfinished")
+    relabelled = finished.with_columns(reward=pl.col("reward") * 2)
     assert expstore.import_data(relabelled, store, tags={"kind": "doubled"}).episodes == 3
     assert expstore.import_data(forks / "a", store).episodes == 1
 

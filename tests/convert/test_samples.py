@@ -46,19 +46,22 @@ def test_steps_and_episodes(name):
     assert len(store) == result.steps == expected["steps"]
     check_episodes(table.filter(pl.col("outcome") != "unfinished"), expected["complete"])
     if len(store):
-        assert store.read()["obs"].sum(dtype=float) == near(expected["obs_sum"])
+        assert store.read("obs")["obs"].sum(dtype=float) == near(expected["obs_sum"])
     if name.startswith("rllib"):
         check_episodes(table, expected["including_unfinished"])
         assert table["source_episode"][0] == expected["first_eps_id"]
-        assert store.read()["obs"][0].tolist() == expected["first_obs"]
-        assert store.read()["truncated"].sum() == expected["truncated_flags"]
+        assert store.read("obs")["obs"][0].tolist() == expected["first_obs"]
+        assert store.read("truncated")["truncated"].sum() == expected["truncated_flags"]
 
 
 def check_rollouts(store, expected):
     table, digests = store.episodes().collect(), {}
     assert table["episode_length"].to_list() == expected["lengths"]
     assert table["episode_return"].to_list() == near(expected["returns"])
-    episodes = [flat(store.episode(id)) for id in table["episode"]]
+    episodes = [
+        flat(store.episode(id, ["obs", "next_obs", "terminated", "truncated"]))
+        for id in table["episode"]
+    ]
     for flag in ("terminated", "truncated"):
         assert [episode[flag][-1] for episode in episodes] == expected[flag]
     for name in (name for name in episodes[0] if name.startswith("obs")):
