@@ -83,6 +83,7 @@ class Sink(ray().data.Datasink):  # type: ignore[misc]
             if rest:
                 self._add(_joined(rest), transaction)
             transaction.commit({})
+        self._options.warn_of_unknown_columns(transaction.schema)
 
     def _unused(self) -> Transaction:
         if self._transaction is None:

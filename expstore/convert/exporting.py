@@ -12,6 +12,7 @@ from typing import Any
 
 import polars as pl
 
+from expstore.arguments import naming_typos
 from expstore.convert import d4rl_export, minari_export, parquet_export
 from expstore.convert.csv_export import write_csv
 from expstore.convert.destination import Destination
@@ -46,6 +47,7 @@ class Exported:
     notes: list[str]
 
 
+@naming_typos()
 def export_data(
     dataset: Dataset | Location,
     target: Location,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from copy import deepcopy
@@ -10,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from expstore.arguments import whole_number
+from expstore.arguments import naming_typos, whole_number
 from expstore.convert import detection, stores
 from expstore.convert.destination import Destination
 from expstore.convert.detection import Part
@@ -19,7 +18,8 @@ from expstore.convert.options import MAX_UNPACKED, Notes, Options, check_choice,
 from expstore.convert.sources import Limit, list_files
 from expstore.convert.steps import TooNarrow
 from expstore.dataset.dataset import Dataset
-from expstore.errors import ExpstoreWarning, SourceError
+from expstore.errors import SourceError
+from expstore.notices import warn
 from expstore.progress import ReportShare, ShareProgress, reporting_share
 from expstore.schema.casting import declared_dtypes
 from expstore.schema.columns import DType
@@ -46,6 +46,7 @@ class Imported:
     version: int
 
 
+@naming_typos()
 def import_data(
     source: Location | Dataset,
     store: Store | Location,
@@ -155,7 +156,9 @@ def run_import(
                 fill(to)
                 to.finish()
                 for message in notes.messages():
-                    warnings.warn(message, ExpstoreWarning, stacklevel=3)
+                    warn(message)
+                declared = WriterOptions.checked(dtypes=options.dtypes)
+                declared.warn_of_unknown_columns(transaction.schema)
                 if to.imports or any(to.added.values()) or options.replaces:
                     transaction.commit(to.imports, partial(_check_first, to))
         except TooNarrow as request:

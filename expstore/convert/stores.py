@@ -91,6 +91,8 @@ def copy(dataset: Dataset, to: Destination, progress: Callable[[int], None] | No
             "a store cannot be copied into itself, or into a copy of its folder; "
             "to merge two such copies, import both into a new store"
         )
+    if to.options.dtypes or to.options.rename:
+        to.notes.add("a store's columns are copied as they are, whatever --dtype and --map say")
     new = _not_yet_copied(dataset, origin, to)
     if len(new._resolved()[0]):
         # Of two processes that copy from it at once, the second then starts again.

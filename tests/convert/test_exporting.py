@@ -162,6 +162,18 @@ def test_progress_true_shows_a_bar_and_a_mistake_does_nothing(mixed, tmp_path, c
     assert not (tmp_path / "never").exists()
 
 
+def test_a_misspelt_keyword_or_column_is_named(mixed, store, tmp_path):
+    with pytest.raises(TypeError, match="did you mean 'overwrite'"):
+        expstore.export_data(mixed, tmp_path / "out", format="npz", overwite=True)
+    expstore.export_data(mixed, tmp_path / "out", format="npz")
+    with pytest.raises(TypeError, match="did you mean 'time_limit'"):
+        expstore.import_data(tmp_path / "out", store, timelimit=3)
+    with pytest.warns(expstore.ExpstoreWarning, match="did you mean 'reward'") as caught:
+        expstore.import_data(tmp_path / "out", store, dtypes={"rewrd": "float32"})
+    assert [warning.filename for warning in caught] == [__file__]
+    assert says(expstore.import_data(mixed, store, rename={"logp": "x"}), "copied as they are")
+
+
 def test_the_commands(tmp_path):
     source, store = tmp_path / "mine.csv", tmp_path / "store"
     source.write_text("x,gain,done\n1,2,0\n2,3,1\n3,4,1\ntorn\n")
