@@ -7,6 +7,8 @@ import gymnasium as gym
 import h5py
 import numpy as np
 import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from polars.testing import assert_frame_equal
 
@@ -86,6 +88,30 @@ def test_a_parquet_folder_is_safe_to_glob(store, tmp_path, monkeypatch):
     glob = f"{tmp_path}/out/**/*.parquet"
     assert pl.read_parquet(glob)["late"].to_list() == [None, None, [1, 1], [1, 1]]
     assert duckdb.sql(f"SELECT sum(next_obs[1]) FROM '{glob}'").fetchall() == [(10,)]
+
+
+@pytest.mark.slow
+def test_duckdb_reads_float16_in_shards_and_in_an_export(store, tmp_path):
+    import duckdb
+
+    with store.writer() as writer:
+        writer.write({"logp": np.float16([0.5]), "obs": np.float16([[1.5, -2]])})
+    expstore.export_data(store, tmp_path / "out", format="parquet")
+    for file in (shutil.copy(store.files()[0], tmp_path), f"{tmp_path}/out/*.parquet"):
+        assert duckdb.sql(f"SELECT logp, obs FROM read_parquet('{file}')").fetchall() == [
+            (0.5, [1.5, -2])
+        ]
+
+
+def test_exported_images_have_a_type_that_hugging_face_knows(store, tmp_path):
+    """Version 4 of its `datasets` refuses bytes of a fixed size, which is what shards hold."""
+    images = np.arange(2 * 48, dtype=np.uint8).reshape(2, 4, 4, 3)
+    with store.writer() as writer:
+        writer.write({"obs": images})
+    expstore.export_data(store, tmp_path / "out", format="parquet")
+    table = pq.read_table(tmp_path / "out")
+    assert table["obs"].type == table["next_obs"].type == pa.binary()
+    assert table["obs"].to_pylist() == [image.tobytes() for image in images]
 
 
 def test_csv_holds_no_formula_and_comes_back(store, tmp_path):
