@@ -9,6 +9,7 @@ import pytest
 from tests.support.batches import ROOT
 from tests.support.ray import confined
 
+pytestmark = pytest.mark.slow
 CHECKS = [
     line.removeprefix("def check_").partition("(")[0]
     for line in (ROOT / "tests/adapters/with_ray.py").read_text().splitlines()

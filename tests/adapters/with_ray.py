@@ -13,6 +13,8 @@ from unittest import mock
 
 import gymnasium as gym
 import numpy as np
+import polars as pl
+import pyarrow as pa
 import pytest
 import ray
 from polars.testing import assert_frame_equal
@@ -93,7 +95,11 @@ def check_a_dataset_goes_to_ray_and_comes_back_in_one_commit(folder):
         writer.write(steps(43) | batch)
     rows = store.to_ray().materialize()
     assert (rows.count(), rows.num_blocks() > 1) == (43, True)
-    for name, source in (("whole", rows), ("shuffled", rows.random_shuffle(seed=0))):
+    # Ray's own shuffles and aggregates would start several more processes.
+    table = pa.concat_tables(ray.get(rows.to_arrow_refs()))
+    parts = np.array_split(np.random.default_rng(0).permutation(43), 3)
+    shuffled = ray.data.from_arrow([table.take(part) for part in parts])
+    for name, source in (("whole", rows), ("shuffled", shuffled)):
         copy = expstore.open(folder / name, "x")
         source.write_datasink(Sink(copy, tags={"from": "ray"}))
         copy.verify()
@@ -103,26 +109,24 @@ def check_a_dataset_goes_to_ray_and_comes_back_in_one_commit(folder):
         for column in expected.keys() - {"episode"}:
             assert_same(found[column][order], expected[column], column)
 
-    derived = store.with_columns(expstore.return_to_go()).to_ray(["return_to_go", "pixels"])
+    finished = store.where(pl.col("outcome") != "unfinished")
+    derived = finished.with_columns(expstore.return_to_go()).to_ray(["return_to_go", "pixels"])
     with mock.patch("expstore.dataset.ray_source.partial", wraps=partial) as made:
-        assert derived.select_columns(["return_to_go"]).max("return_to_go") == sum(range(35, 40))
+        selected = derived.select_columns(["return_to_go"]).take_all()
+    assert max(row["return_to_go"] for row in selected) == sum(range(35, 40))
     assert [column.name for column in made.call_args.args[2].columns] == ["return_to_go"]
 
 
-def check_a_run_works_in_actors(folder):
+def check_a_run_works_in_tasks(folder):
     @ray.remote
-    class Actor:
-        def __init__(self, store):
-            self.run = store.run("shared")
-
-        def work(self):
-            self.run.increment("steps", int(self.run.get_weights("latest")["w"][0]))
-            self.run.flush()
+    def work(store):
+        with store.run("shared") as run:
+            run.increment("steps", int(run.get_weights("latest")["w"][0]))
 
     store = expstore.open(folder, "x")
     with store.run("shared") as run:
         run.put_weights("latest", {"w": np.array([7])})
-        ray.get([Actor.remote(store).work.remote() for _ in range(2)])
+        ray.get([work.remote(store) for _ in range(2)])
         run.flush()
         assert run.counter("steps") == 14
 

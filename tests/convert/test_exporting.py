@@ -2,6 +2,7 @@ import csv
 import json
 import re
 import shutil
+from itertools import product
 
 import gymnasium as gym
 import h5py
@@ -22,10 +23,10 @@ from tests.support.sources import CORE, SPACE, episode_rows, imported, says
 STEP_FORMATS = ["minari", "d4rl", "npz", "rllib", "parquet", "expstore"]
 
 
-@pytest.fixture
-def mixed(tmp_path):
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
     """Interleaved episodes across small shards, one unfinished, and one that is not selected."""
-    store = expstore.open(tmp_path / "mixed", "x")
+    store = expstore.open(tmp_path_factory.mktemp("mixed"), "x")
     with store.writer(max_rows=4, tags={"policy": "=1+1"}) as writer:
         for start in (0, 3, 6):
             writer.write(steps(3, start) | {"logp": np.float16([1, 2, 3])}, stream="long")
@@ -34,7 +35,15 @@ def mixed(tmp_path):
     return store.where(pl.col("partial_return") != 207)
 
 
-@pytest.mark.parametrize("format", STEP_FORMATS)
+# Remote storage sees only whether an export is a file, a folder or a store.
+@pytest.mark.parametrize(
+    ("format", "place"),
+    [
+        *product(STEP_FORMATS, ["local", "memory"]),
+        *product(["d4rl", "minari", "expstore"], ["s3"]),
+    ],
+    indirect=["place"],
+)
 def test_a_selection_comes_back_from_every_format_and_place(mixed, place, format):
     target = f"{place.uri}/out-v0"
     done = expstore.export_data(mixed, target, format=format, storage_options=place.options)

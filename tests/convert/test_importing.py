@@ -289,32 +289,34 @@ def test_softlearning_episodes_continue_across_checkpoints(tmp_path):
     assert store.read()["obs"]["pixels"].ravel().tolist() == [0, 1, 2, 3, 4]
 
 
-@pytest.mark.parametrize("format", ["json", "hdf5"])
-def test_ten_times_the_input_takes_the_same_memory(tmp_path, format):
-    obs, peaks = np.zeros((100, 40_000), np.uint8), []
+def write_batches(path, format, batches):
+    """Each has 100 steps and 4 MB of observations, and takes little room in the file."""
+    obs = np.zeros((100, 40_000), np.uint8)
     obs[:, :100] = np.random.default_rng(0).integers(256, size=(100, 100))
-    for batches in (20, 200):
-        source = tmp_path / str(batches)
-        if format == "json":
-            packed = {"obs": pack(obs), "new_obs": pack(np.roll(obs, -1, axis=0))}
-            write_lines(source, *(rllib_batch(id, 0, 100, **packed) for id in range(batches)))
-        else:
-            with h5py.File(source, "w") as file:
-                file["rewards"] = np.zeros(100 * batches)
-                shape, packing = (
-                    (100 * batches, 40_000),
-                    {"chunks": obs.shape, "compression": "lzf"},
-                )
-                data = file.create_dataset("observations", shape, "u1", **packing)
-                data[:100] = obs
-                for start in range(100, len(data), 100):
-                    data.id.write_direct_chunk((start, 0), data.id.read_direct_chunk((0, 0))[1])
-        code = """
-            import re, sys, expstore
-            print(expstore.import_data(sys.argv[1], sys.argv[1] + "-store").steps)
+    if format == "json":
+        packed = {"obs": pack(obs), "new_obs": pack(np.roll(obs, -1, axis=0))}
+        return write_lines(path, *(rllib_batch(id, 0, 100, **packed) for id in range(batches)))
+    with h5py.File(path, "w") as file:
+        file["rewards"] = np.zeros(100 * batches)
+        shape = (100 * batches, 40_000)
+        data = file.create_dataset("observations", shape, "u1", chunks=obs.shape, compression="lzf")
+        data[:100] = obs
+        for start in range(100, len(data), 100):
+            data.id.write_direct_chunk((start, 0), data.id.read_direct_chunk((0, 0))[1])
+    return path
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", ["json", "hdf5"])
+def test_five_times_the_input_takes_the_same_memory(tmp_path, format):
+    code = """
+        import re, sys, expstore
+        for source in sys.argv[1:]:
+            print(expstore.import_data(source, source + "-store").steps)
             print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
-        """
-        steps, peak = map(int, run_python(code, source).stdout.split())
-        assert steps == 100 * batches
-        peaks.append(peak)
-    assert peaks[1] < 1.3 * peaks[0]
+    """
+    sources = [write_batches(tmp_path / str(batches), format, batches) for batches in (16, 80)]
+    few, first_peak, many, second_peak = map(int, run_python(code, *sources).stdout.split())
+    assert (few, many) == (1600, 8000)
+    # Holding on to the second file's observations would take 256 MB more than the first's.
+    assert (second_peak - first_peak) * 1024 < 128 * 10**6

@@ -1,6 +1,5 @@
 """Exports and imports, checked against Minari itself."""
 
-import gc
 import warnings
 
 import gymnasium as gym
@@ -56,8 +55,7 @@ def test_what_minari_writes_imports(store, tmp_path, monkeypatch, storage, jpeg)
                     pass
             theirs = collector.create_dataset("theirs-v0")
         # It leaves a temporary folder to the garbage collector, which would warn in a later test.
-        del collector, env
-        gc.collect()
+        collector._tmp_dir.cleanup()
     back, result = imported(tmp_path / "minari")
     expected, found = store.read(CORE), back.read(CORE)
     if jpeg:

@@ -64,25 +64,31 @@ def table(tmp_path):
     return load
 
 
+@pytest.fixture(scope="module")
+def clean(tmp_path_factory):
+    """The steps and the episodes that `CLEAN` gives."""
+    store, _ = imported(write_lines(tmp_path_factory.mktemp("clean") / "table", CLEAN.strip()))
+    assert episode_rows(store, "episode_return") == [(2, "terminated", 3), (1, "truncated", 0.5)]
+    np.testing.assert_array_equal(store.read()["obs"], [[0.5, -1.25], [1500.5, np.nan], [0.25, 2]])
+    return store.steps().collect(), store.episodes().collect()
+
+
 @pytest.mark.parametrize("rows", [1, 1000])
 @pytest.mark.parametrize("way", SAVED)
-def test_a_saved_table_gives_what_the_clean_one_does(table, way, rows, monkeypatch):
-    clean, _ = table(CLEAN)
-    assert episode_rows(clean, "episode_return") == [(2, "terminated", 3), (1, "truncated", 0.5)]
-    np.testing.assert_array_equal(clean.read()["obs"], [[0.5, -1.25], [1500.5, np.nan], [0.25, 2]])
+def test_a_saved_table_gives_what_the_clean_one_does(table, clean, way, rows, monkeypatch):
     monkeypatch.setattr(delimited, "CHUNK_ROWS", 2 if way == "sorted" else rows)
     saved, _ = table(SAVED[way])
-    assert_frame_equal(saved.steps().collect(), clean.steps().collect())
-    assert_frame_equal(saved.episodes().collect(), clean.episodes().collect())
+    assert_frame_equal(saved.steps().collect(), clean[0])
+    assert_frame_equal(saved.episodes().collect(), clean[1])
 
 
 @pytest.mark.parametrize("suffix", ["parquet", "ndjson", "json"])
-def test_other_containers_give_the_same(table, tmp_path, suffix):
-    clean, path = table(CLEAN)[0].steps().collect().fill_nan(0), tmp_path / "other"
+def test_other_containers_give_the_same(clean, tmp_path, suffix):
+    path = tmp_path / "other"
     frame = pl.read_csv(CLEAN.replace("NaN", "0").encode())
     getattr(frame, f"write_{suffix}")(path)
     steps = imported(path)[0].steps().collect()
-    assert_frame_equal(steps.drop("obs"), clean.drop("obs"))
+    assert_frame_equal(steps.drop("obs"), clean[0].drop("obs"))
     assert steps["obs"].to_list() == [[0.5, -1.25], [1500.5, 0], [0.25, 2]]
 
 
