@@ -23,6 +23,8 @@ Allocate = Callable[[str, Column], Any]
 
 
 def write_hdf5(steps: Outgoing, path: Path) -> None:
+    # A dataset writes when it is freed, so these must last until the file has closed them.
+    datasets: list[Any] = []
     with hdf5_output.created(path) as output:
 
         def allocate(name: str, column: Column) -> Any:
@@ -31,7 +33,8 @@ def write_hdf5(steps: Outgoing, path: Path) -> None:
             packing = {"chunks": (rows, *column.shape), "compression": "gzip"} if rows else {}
             with output.writing():
                 shape = (steps.rows, *column.shape)
-                return output.root.create_dataset(name, shape, dtype, **packing)
+                datasets.append(output.root.create_dataset(name, shape, dtype, **packing))
+            return datasets[-1]
 
         _fill(steps, allocate, output.writing)
 

@@ -18,7 +18,7 @@ from expstore.interrupts import uninterrupted
 
 
 class Hdf5Output:
-    """A new file. Use `root`, and whatever is made in it, only inside `writing`."""
+    """A new file. Use `root`, and use and free what is made in it, only inside `writing`."""
 
     def __init__(self, file: _UnfailingFile, options: dict[str, Any]) -> None:
         self._file = file

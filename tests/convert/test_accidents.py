@@ -5,6 +5,7 @@ import fcntl
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 from pathlib import Path
@@ -103,6 +104,21 @@ def test_hdf5_is_whole_though_the_disk_takes_a_little_at_a_time(source, tmp_path
     export(source, tmp_path / "a", "d4rl")
     with h5py.File(tmp_path / "a") as file:
         np.testing.assert_array_equal(file["noise"], source.read()["noise"])
+
+
+@pytest.mark.parametrize("format", ["d4rl", "minari"])
+def test_ctrl_c_cannot_break_into_a_write_of_hdf5(source, tmp_path, monkeypatch, format):
+    """HDF5 would take it for a failed write, and crash."""
+    handlers = set()
+
+    def pwrite(*arguments, original=os.pwrite):
+        handlers.add(signal.getsignal(signal.SIGINT))
+        return original(*arguments)
+
+    monkeypatch.setattr(os, "pwrite", pwrite)
+    export(source, tmp_path / "out", format)
+    assert handlers
+    assert signal.getsignal(signal.SIGINT) not in handlers
 
 
 STUCK_EXPORTS = """
