@@ -19,7 +19,7 @@ from expstore.analysis.statistics import aggregate
 from expstore.dataset import tables
 from expstore.dataset.dataset import Dataset
 from expstore.dataset.transitions import transitions
-from expstore.errors import ExpstoreWarning, require
+from expstore.errors import ExpstoreWarning, UnsupportedError, require
 from expstore.notices import listed
 from expstore.schema.block import Block
 from expstore.schema.columns import Array
@@ -55,7 +55,7 @@ def report(dataset: Dataset | Location) -> str:
         "Best and worst episodes": _extremes(dataset, episodes),
         "Actions and observations": _distributions(sample, scope, left_out),
         "Evaluations": _evaluations(tables.evals_frame(dataset._state), left_out),
-        "Metrics": _metrics(tables.metrics_frame(dataset._state), left_out),
+        "Metrics": _metrics(_readable_metrics(dataset, left_out), left_out),
     }
     text = files(__package__).joinpath("report.html").read_text("utf-8")
     template = jinja.Template(text, autoescape=True, undefined=jinja.StrictUndefined)
@@ -188,6 +188,14 @@ def _evaluations(evals: pl.LazyFrame, left_out: list[str]) -> Iterator[Exhibit]:
         if len(groups) > _TAGS:
             caption += f" One of {len(groups):,} envs; 'expstore compare' covers them all."
         yield _exhibit(charts.intervals(found.sort(order)), caption)
+
+
+def _readable_metrics(dataset: Dataset, left_out: list[str]) -> pl.LazyFrame:
+    try:
+        return tables.metrics_frame(dataset._state)
+    except UnsupportedError as error:
+        left_out.append(f"Any runs and their metrics, since {error}.")
+        return tables.imported_metrics_frame(dataset._state)
 
 
 def _metrics(metrics: pl.LazyFrame, left_out: list[str]) -> Iterator[Exhibit]:

@@ -73,7 +73,10 @@ class Dataset:
         return [env for key, env in selection.state.envs.items() if key in used]
 
     def info(self) -> dict[str, Any]:
-        """Counts, sizes, returns and columns, as `expstore info --json` prints them."""
+        """Counts, sizes, returns and columns, as `expstore info --json` prints them.
+
+        On a web server without listings it warns that it cannot find the runs.
+        """
         from expstore.dataset import tables
 
         return tables.summary(*self._resolved())

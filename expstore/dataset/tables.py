@@ -15,7 +15,7 @@ from polars.io.plugins import register_io_source
 
 from expstore.dataset.selection import Selection
 from expstore.dataset.transitions import transitions
-from expstore.errors import ArgumentError, ExpstoreError, QueryError
+from expstore.errors import ArgumentError, ExpstoreError, QueryError, UnsupportedError
 from expstore.notices import warn
 from expstore.schema.block import Block
 from expstore.schema.columns import Array, Column, dtype_name
@@ -68,6 +68,10 @@ def episodes_frame(episodes: pa.Table) -> pl.LazyFrame:
 
 def evals_frame(state: State) -> pl.LazyFrame:
     return pl.DataFrame(state.evals).lazy()
+
+
+def imported_metrics_frame(state: State) -> pl.LazyFrame:
+    return pl.DataFrame(metric_files.read(state.log.folder, state.imported_metrics)).lazy()
 
 
 def metrics_frame(state: State) -> pl.LazyFrame:
@@ -133,15 +137,22 @@ def summary(episodes: pa.Table, selection: Selection) -> dict[str, Any]:
             if name not in BUILT_IN.names and not name.startswith("info/")
         ],
         "evaluations": {name: e["shown"]["is_complete"] for name, e in state.evaluations.items()},
-        "runs": sorted(
-            {run.name for run in RunLog.all(state.log.folder, state.log.timeout)}
-            | {str(run) for file in state.imported_metrics for run in file.document.get("runs", ())}
-        ),
+        "runs": _run_names(state),
         "columns": {
             name: {"dtype": dtype_name(c.dtype), "shape": list(c.shape)}
             for name, c in selection.schema.items()
         },
     }
+
+
+def _run_names(state: State) -> list[str]:
+    """The log names the imported runs. The others are found only by listing their folder."""
+    names = {str(run) for file in state.imported_metrics for run in file.document.get("runs", ())}
+    try:
+        names |= {run.name for run in RunLog.all(state.log.folder, state.log.timeout)}
+    except UnsupportedError as error:
+        warn(f"any runs are left out, since {error}")
+    return sorted(names)
 
 
 def to_frame(block: Block, columns: Sequence[Column]) -> pl.DataFrame:
