@@ -5,6 +5,8 @@ import tempfile
 
 import numpy as np
 
+from expstore.errors import StorageError
+from expstore.replay.mapped import allocate
 from expstore.schema.columns import Array, DType
 
 _IN_MEMORY_BYTES = 32 * 2**20
@@ -12,7 +14,15 @@ _IN_MEMORY_BYTES = 32 * 2**20
 
 def zeros(shape: tuple[int, ...], dtype: DType) -> Array:
     """A large one is mapped from a temporary file, which goes when the array does."""
-    if dtype.kind == "T" or math.prod(shape) * dtype.itemsize <= _IN_MEMORY_BYTES:
+    size = math.prod(shape) * dtype.itemsize
+    if dtype.kind == "T" or size <= _IN_MEMORY_BYTES:
         return np.zeros(shape, dtype)
-    with tempfile.TemporaryFile() as file:
-        return np.asarray(np.memmap(file, dtype, "w+", shape=shape))
+    try:
+        with tempfile.TemporaryFile() as file:
+            allocate(file.fileno(), 0, size)
+            return np.asarray(np.memmap(file, dtype, "r+", shape=shape))
+    except OSError as error:
+        raise StorageError(
+            f"cannot make a temporary file of {size:,} bytes: {error.strerror}; "
+            "set TMPDIR to a disk with room, or select fewer steps or columns"
+        ) from error

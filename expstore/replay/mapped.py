@@ -8,15 +8,18 @@ import os
 import sys
 import tempfile
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import numpy as np
 
+from expstore.disk import UNSUPPORTED
 from expstore.errors import StorageError
 from expstore.schema.columns import Array
 
 MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+_ZEROS_AT_ONCE = 2**20
 
 
 def ring_directory() -> str:
@@ -118,11 +121,29 @@ def _unnamed_file(directory: str) -> OpenFile:
 
 def allocate(descriptor: int, start: int, stop: int) -> None:
     """Claim the disk space now: running out of it inside a mapping would be a bus error."""
-    disk = os.fstatvfs(descriptor)
-    if disk.f_blocks and stop - start > disk.f_bavail * disk.f_frsize:
-        # Asked first, because a doomed allocation fills the disk for everyone while it runs.
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    check_free_space(descriptor, stop - start)
     if hasattr(os, "posix_fallocate"):
-        os.posix_fallocate(descriptor, start, stop - start)
-    else:
-        os.ftruncate(descriptor, stop)
+        with _unless_unsupported():
+            os.posix_fallocate(descriptor, start, stop - start)
+            return
+    # A file that is merely made longer has holes, and those take no space until they are filled.
+    zeros = memoryview(bytes(_ZEROS_AT_ONCE))
+    while start < stop:
+        start += os.pwrite(descriptor, zeros[: stop - start], start)
+
+
+def check_free_space(descriptor: int, size: int) -> None:
+    """Ask before writing, because a doomed write fills the disk for everyone while it runs."""
+    with _unless_unsupported():
+        disk = os.fstatvfs(descriptor)
+        if disk.f_blocks and size > disk.f_bavail * disk.f_frsize:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+@contextmanager
+def _unless_unsupported() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise

@@ -11,16 +11,17 @@ import logging
 import os
 import stat
 import struct
-import uuid
 import weakref
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
 
+from expstore.disk import sync_folder
 from expstore.errors import ArgumentError, DamageError, ExpstoreError, StorageError, UsageError
 from expstore.replay.contents import LAYOUT_VERSION, Contents
-from expstore.replay.mapped import Extent, OpenFile, allocate
+from expstore.replay.mapped import Extent, OpenFile, check_free_space
+from expstore.replay.replacing import remove_leftovers, replacing
 
 _CACHE, _POOL = b"expstore ring of a dataset\n", b"expstore ring, stand-alone\n"
 _KINDS = {_CACHE: "a dataset's ring", _POOL: "a stand-alone ring"}
@@ -56,6 +57,7 @@ class RingFile:
 
     def load(self, contents: Contents) -> bool:
         """Map the file into empty contents. False if there is none, or it is a stale cache."""
+        remove_leftovers(self.path)
         if self._identity is None:
             with self._errors("write"):
                 os.makedirs(self.directory, exist_ok=True)
@@ -96,19 +98,13 @@ class RingFile:
         if self._magic == _POOL and is_taken and self._written:
             raise UsageError(f"{self.path} was taken over by another ring, so it is left alone")
         with self._errors("write"):
-            partial = f"{self.path}.{uuid.uuid4().hex[:8]}.partial"
-            try:
-                with open(partial, "x+b") as file:
-                    head = self._write(file, description, contents)
-                    os.replace(partial, self.path)
-                    self._identity, self._written = self._identify(), description
-                    if self._magic == _CACHE:
-                        self._map(file, head, contents)
-            finally:
-                with suppress(FileNotFoundError):
-                    os.remove(partial)
-            folder = OpenFile(os.open(self.directory, os.O_RDONLY))
-            os.fsync(folder.descriptor)
+            with replacing(self.path) as (file, replace):
+                head = self._write(file, description, contents)
+                replace()
+                self._identity, self._written = self._identify(), description
+                if self._magic == _CACHE:
+                    self._map(file, head, contents)
+            sync_folder(self.directory)
 
     def save_at_end(self, contents: Contents) -> None:
         """For a finalizer, which has no caller to raise to."""
@@ -126,7 +122,7 @@ class RingFile:
             offset = end + -end % _ALIGNMENT
             tables.append((len(array), offset, array.nbytes, zlib.crc32(array.data)))
             end = offset + array.nbytes
-        allocate(file.fileno(), 0, end)
+        check_free_space(file.fileno(), end)
         file.write(self._magic)
         for array, (_, offset, _, _) in zip(arrays, tables, strict=True):
             file.seek(offset)
@@ -134,8 +130,6 @@ class RingFile:
         head = {"fingerprint": self._fingerprint, "tables": tables, "contents": description}
         text = json.dumps(head).encode()
         file.write(text + _FOOTER.pack(len(text), zlib.crc32(text)))
-        file.flush()
-        os.fsync(file.fileno())
         return head
 
     def _map(self, file: BinaryIO, head: Any, contents: Contents) -> None:
