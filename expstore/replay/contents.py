@@ -49,6 +49,7 @@ class Contents:
             "rows": self.rows.describe(),
             "intake": self.intake.describe(),
             "unsaved": self.unsaved.describe(),
+            "saving": self.unsaved.progress(),
             "followed": list(self.followed.items()),
         }
 
@@ -60,7 +61,8 @@ class Contents:
             )
         self.rows.restore(description["rows"], tables)
         self.intake.restore(description["intake"])
-        self.unsaved, self.followed = (
-            Unsaved(*description["unsaved"]),
-            dict(description["followed"]),
-        )
+        self.followed = dict(description["followed"])
+        self.unsaved = Unsaved(*description["unsaved"])
+        # The first release did not keep this.
+        if "saving" in description:
+            self.unsaved.resume(description["saving"], self.rows.stop)

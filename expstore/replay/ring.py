@@ -205,13 +205,15 @@ class RingBuffer:
         Episodes go on from one save to the next. Rows that came from a store are not saved again,
         and `refresh` does not bring back those that were saved.
         Raises `UsageError` if unsaved rows were evicted, unless `allow_gaps`. After a
-        `StorageError`, calling again stores each row exactly once.
+        `StorageError`, calling again stores each row exactly once. So it does for a ring that is
+        opened from its `path` after a kill, whenever that came.
         """
         if not isinstance(store, expstore.Store):
             store = expstore.open(store, "a")
         with self._transferring:
             if not (self._saver and self._saver.serves(store.uri)):
-                self._saver = Saver(store.uri, store.writer(), self._contents.unsaved)
+                record = partial(self._file.record_saves, self._contents) if self._file else None
+                self._saver = Saver(store.uri, store.writer(), self._contents.unsaved, record)
             try:
                 saved = transfers.save(self._contents, self._saver, allow_gaps)
             finally:

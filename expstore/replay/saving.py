@@ -1,27 +1,45 @@
-"""Saving a ring's new rows to a store, each exactly once."""
+"""Saving a ring's new rows to a store, each exactly once.
+
+A process may be killed after the store has committed some rows, and before the ring's file knows.
+So a ring with a file notes each *handover* of rows to a writer before it makes it. A writer commits
+rows in the order in which it got them, so the number that it committed says where to go on.
+"""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from expstore.errors import UsageError
 from expstore.interrupts import uninterrupted
-from expstore.replay.source import Sink
+from expstore.replay.source import Receipt, Sink
 from expstore.schema.nesting import Batch
 
 # The tag of an episode that lacks its first steps, so that its return is not the whole one.
 FRAGMENT = "is_fragment"
 
 
+class Handover(NamedTuple):
+    """The rows `start` to `stop` went to a writer that had been given `earlier` rows before."""
+
+    receipt: Receipt
+    earlier: int
+    start: int
+    stop: int
+
+
 class Unsaved:
-    """The rows from `first` on, except those that came from a store."""
+    """The rows from `first` on, except those that came from a store.
+
+    Those in `handovers` may be in a store already.
+    """
 
     def __init__(self, first: int = 0, stored: list[list[int]] | None = None) -> None:
         self.first, self._stored = first, stored or []
+        self.handovers: list[Handover] = []
 
     def exclude(self, start: int, stop: int) -> None:
         if self._stored and self._stored[-1][1] == start:
@@ -36,7 +54,33 @@ class Unsaved:
             start = max(start, end)
 
     def settle(self, stop: int) -> None:
-        self.first, self._stored = stop, [span for span in self._stored if span[1] > stop]
+        """The rows before `stop` need no saving."""
+        self.first = max(self.first, stop)
+        self._stored = [span for span in self._stored if span[1] > stop]
+        self.handovers = [handover for handover in self.handovers if handover.stop > stop]
+
+    def settle_committed(self, sink: Sink) -> None:
+        """Ask the sink's store how far the handovers got."""
+        receipts = {handover.receipt for handover in self.handovers}
+        committed = {receipt: sink._steps_committed(receipt) for receipt in receipts}
+        for receipt, earlier, start, stop in self.handovers:
+            if committed[receipt] > earlier:
+                self.settle(min(start + committed[receipt] - earlier, stop))
+
+    def progress(self) -> dict[str, Any]:
+        """How far saving has got, as plain data."""
+        # These are read first, since a save in another thread drops them after it moves `first`.
+        handovers = list(self.handovers)
+        return {"first": self.first, "handovers": handovers}
+
+    def resume(self, progress: dict[str, Any], held_until: int) -> None:
+        """Take up that progress. It may be about later rows too, which this ring never had."""
+        self.handovers = [
+            Handover((version, id), earlier, start, min(stop, held_until))
+            for (version, id), earlier, start, stop in progress["handovers"]
+            if start < held_until
+        ]
+        self.settle(min(progress["first"], held_until))
 
     def describe(self) -> list[Any]:
         return [self.first, [list(span) for span in self._stored]]
@@ -46,12 +90,19 @@ class Saver:
     """One writer, kept from save to save so that episodes go on.
 
     It remembers how far the writer has accepted rows: after a failed flush those are still in its
-    buffer, and must not be written again.
+    buffer, and must not be written again. `record`, if there is one, makes the progress of
+    `unsaved` durable.
     """
 
-    def __init__(self, uri: str, sink: Sink, unsaved: Unsaved) -> None:
+    def __init__(
+        self, uri: str, sink: Sink, unsaved: Unsaved, record: Callable[[], None] | None
+    ) -> None:
         self._owner, self.sink, self._unsaved = (uri, os.getpid()), sink, unsaved
-        self._accepted, self._unflushed = unsaved.first, 0
+        self._record = record
+        self._receipt: Receipt | None = None
+        unsaved.settle_committed(sink)
+        self._accepted = unsaved.first
+        self._flushed = self._unflushed = 0
         self._next_t: dict[int, int] = {}
 
     def serves(self, uri: str) -> bool:
@@ -74,12 +125,26 @@ class Saver:
                 batch = read(wanted)
                 if not allow_gaps:
                     _refuse_gap(len(wanted) - len(batch["t"]))
+                self._note(range(wanted.stop - len(batch["t"]), wanted.stop))
                 self._write(batch)
         self._end(self._next_t.keys() - open_episodes)
         self.sink.flush()
         self._unsaved.settle(held.stop)
-        saved, self._accepted, self._unflushed = self._unflushed, held.stop, 0
+        self._accepted = held.stop
+        with uninterrupted():
+            saved = self._unflushed
+            self._flushed += saved
+            self._unflushed = 0
+        if self._record:
+            self._record()
         return saved
+
+    def _note(self, rows: range) -> None:
+        if self._record and rows:
+            self._receipt = self._receipt or self.sink._receipt()
+            earlier = self._flushed + self._unflushed
+            self._unsaved.handovers.append(Handover(self._receipt, earlier, rows.start, rows.stop))
+            self._record()
 
     def _write(self, batch: Batch) -> None:
         episode, t, done = batch["episode"].tolist(), batch["t"].tolist(), 0
