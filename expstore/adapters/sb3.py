@@ -8,11 +8,13 @@ import numpy as np
 
 from expstore.arguments import fraction, whole_number
 from expstore.errors import require
+from expstore.replay.action_bounds import ActionBounds
 from expstore.replay.ring import RingBuffer
 from expstore.schema.columns import Array
 from expstore.schema.nesting import leaves, name_of
 
 buffers: Any = require("stable_baselines3.common.buffers", extra="torch")
+spaces: Any = require("gymnasium.spaces", extra="torch")
 
 __all__ = ["ReplayBuffer"]
 
@@ -23,6 +25,9 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
     `n_steps` and `gamma`, in `replay_buffer_kwargs`, give n-step returns; under `VecNormalize` it
     is their sum that is scaled and clipped. `optimize_memory_usage` has no effect, since each
     observation is held once anyway.
+
+    The algorithms scale continuous actions to [-1, 1], and so they are in `ring`. Stores have the
+    actions that the env got: `ring.save_latest` and `ring.load` convert them.
     """
 
     def __init__(
@@ -57,6 +62,17 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
             # The algorithm has seeded NumPy's global generator with its own `seed`.
             seed=int(np.random.randint(2**31)),
         )
+        self._give_ring_the_bounds()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        # A ring that the first release pickled does not know them.
+        self._give_ring_the_bounds()
+
+    def _give_ring_the_bounds(self) -> None:
+        space = self.action_space
+        if isinstance(space, spaces.Box) and space.dtype.kind == "f" and space.is_bounded():
+            self.ring._contents.action_bounds = ActionBounds(space.low, space.high)
 
     def add(
         self,

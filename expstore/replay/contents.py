@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from expstore.errors import UnsupportedError, UsageError
+from expstore.replay.action_bounds import ActionBounds
 from expstore.replay.intake import Intake
 from expstore.replay.mapped import Extent
 from expstore.replay.rows import Rows, Tails
@@ -35,6 +36,8 @@ class Contents:
         self.unsaved = Unsaved()
         # Of the episodes in the store that it follows.
         self.followed = Tails()
+        # If these are set, its actions are scaled, and are converted on the way to and from stores.
+        self.action_bounds: ActionBounds | None = None
 
     def to_change(self) -> AbstractContextManager[object]:
         if self.lock._is_owned():  # type: ignore[attr-defined]
@@ -51,6 +54,7 @@ class Contents:
             "unsaved": self.unsaved.describe(),
             "saving": self.unsaved.progress(),
             "followed": list(self.followed.items()),
+            "action_bounds": self.action_bounds and self.action_bounds.describe(),
         }
 
     def restore(self, description: dict[str, Any], tables: Sequence[Extent | Array | None]) -> None:
@@ -63,6 +67,8 @@ class Contents:
         self.intake.restore(description["intake"])
         self.followed = dict(description["followed"])
         self.unsaved = Unsaved(*description["unsaved"])
-        # The first release did not keep this.
+        # The first release kept neither of these.
+        if bounds := description.get("action_bounds"):
+            self.action_bounds = ActionBounds.described(bounds)
         if "saving" in description:
             self.unsaved.resume(description["saving"], self.rows.stop)

@@ -50,15 +50,17 @@ def load(contents: Contents, dataset: Dataset, fill: Mapping[str, Any] | None) -
         return 0
     ids: dict[int, int] = {}
 
-    def renumbered(block: Block) -> Block:
+    def as_own(block: Block) -> Block:
         distinct, positions = np.unique(block["episode"], return_inverse=True)
         new = [id for id in distinct.tolist() if id not in ids]
         with contents.lock:
             ids.update(zip(new, intake.ids(len(new)).tolist(), strict=True))
         block.put("episode", np.array([ids[id] for id in distinct.tolist()])[positions])
+        if contents.action_bounds and "action" in block.values:
+            block.put("action", contents.action_bounds.from_env(block["action"]))
         return block
 
-    return receive(contents, delivery._replace(blocks=map(renumbered, delivery.blocks)), Tails())
+    return receive(contents, delivery._replace(blocks=map(as_own, delivery.blocks)), Tails())
 
 
 def receive(
@@ -93,7 +95,10 @@ def save(contents: Contents, saver: Saver, allow_gaps: bool) -> int:
 
     def read_held(span: range) -> Batch:
         with contents.lock:
-            return read(rows, np.arange(max(span.start, rows.start), span.stop), None)
+            batch = read(rows, np.arange(max(span.start, rows.start), span.stop), None)
+        if contents.action_bounds and "action" in batch:
+            batch["action"] = contents.action_bounds.to_env(batch["action"])
+        return batch
 
     with contents.lock:
         held, open_episodes = range(rows.start, rows.stop), set(contents.intake.tails)

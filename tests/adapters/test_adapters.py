@@ -44,6 +44,11 @@ def test_stable_baselines_trains_on_what_its_own_buffer_would_hold(torch_process
     check(torch_process, "with_sb3", "train_all", tmp_path / "buffer.pkl")
 
 
+def test_a_store_has_the_actions_that_the_env_got_and_training_the_scaled(torch_process, tmp_path):
+    check(torch_process, "with_sb3", "save_and_load_actions", tmp_path)
+    check(torch_process, "with_sb3", "save_actions_of_released_pickle", tmp_path / "released")
+
+
 @pytest.mark.parametrize("name", ["sb3-buffer", "sampled-batches", "streamed-batches"])
 def test_an_adapter_that_the_first_release_pickled_opens_whole(torch_process, tmp_path, name):
     check(torch_process, "with_torch", "open_released_pickle", name, tmp_path)

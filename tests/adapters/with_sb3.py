@@ -1,13 +1,19 @@
+import pickle
+
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from stable_baselines3 import DQN, SAC
+from stable_baselines3 import DQN, SAC, TD3
 from stable_baselines3.common import buffers
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.vec_env import VecNormalize
 
+import expstore
 from expstore.adapters.sb3 import ReplayBuffer
+from tests.support import released
+from tests.support.batches import assert_same
 
 
 def train_all(path):
@@ -56,6 +62,47 @@ def train(path, algorithm, env, reference, **options):
     is_same = torch.cdist(*rows, p=np.inf) < 1e-4
     assert is_same.any(0).all()
     assert is_same.any(1).all()
+
+
+def save_and_load_actions(folder):
+    """The bounds are lopsided, and noise makes scaled actions that no round trip would keep."""
+    given, trained_on = [], []
+    space = gym.spaces.Box(np.float32([0.1, 100]), np.float32([0.8, 103]))
+    env = gym.wrappers.TransformAction(
+        gym.make("Pendulum-v1"), lambda action: given.append(action.copy()) or action[:1], space
+    )
+    model = TD3(
+        "MlpPolicy",
+        env,
+        action_noise=NormalActionNoise(np.zeros(2), np.full(2, 0.3)),
+        policy_kwargs={"net_arch": [4]},
+        replay_buffer_class=ReplayBuffer,
+        seed=0,
+    )
+    buffer = model.replay_buffer
+    buffer.add = lambda *step: [trained_on.append(step[2][0]), ReplayBuffer.add(buffer, *step)]
+    model.learn(30)
+    drawn = buffer.sample(1000).actions.numpy()
+    assert_same(np.unique(drawn, axis=0), np.unique(trained_on, axis=0))
+
+    for name, ring in [("copy", pickle.loads(pickle.dumps(buffer.ring))), ("own", buffer.ring)]:
+        ring.save_latest(folder / name)
+        assert_same(expstore.open(folder / name).read()["action"], np.stack(given))
+
+    fresh = ReplayBuffer(50, env.observation_space, space)
+    fresh.ring.load(folder / "own")
+    np.testing.assert_allclose(fresh.ring.all()["action"], trained_on, atol=1e-5)
+    other = ReplayBuffer(50, env.observation_space, gym.spaces.Box(0, 1, (3,)))
+    with pytest.raises(expstore.errors.SchemaError, match=r"the env's have \(3,\)"):
+        other.ring.load(folder / "own")
+
+
+def save_actions_of_released_pickle(folder):
+    data = (released.RELEASE / "pickles/torch/sb3-buffer.pickle").read_bytes()
+    ring = released.thaw_pickle(data, {}).ring
+    ring.save_latest(folder, allow_gaps=True)
+    expected = np.interp(ring.all()["action"], [-1, 1], [0.1, 0.8])
+    np.testing.assert_allclose(expstore.open(folder).read()["action"], expected, atol=1e-6)
 
 
 def as_dict(env):
