@@ -8,6 +8,7 @@ import numpy as np
 
 from expstore.arguments import fraction, whole_number
 from expstore.errors import require
+from expstore.notices import warn
 from expstore.replay.action_bounds import ActionBounds
 from expstore.replay.ring import RingBuffer
 from expstore.schema.columns import Array
@@ -19,12 +20,20 @@ spaces: Any = require("gymnasium.spaces", extra="torch")
 __all__ = ["ReplayBuffer"]
 
 
+class _NotGiven(float):
+    """A default that can be told from the same number given on purpose."""
+
+
+_USUAL_GAMMA = _NotGiven(0.99)
+
+
 class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
     """Pass it as `replay_buffer_class`. Its steps are in `ring`, with a stream for each env.
 
-    `n_steps` and `gamma`, in `replay_buffer_kwargs`, give n-step returns; under `VecNormalize` it
-    is their sum that is scaled and clipped. `optimize_memory_usage` has no effect, since each
-    observation is held once anyway.
+    `n_steps` and `gamma`, in `replay_buffer_kwargs`, give n-step returns. The buffer cannot see
+    the model's `gamma`, so it warns if that is left out. Under `VecNormalize` it is the rewards'
+    sum that is scaled and clipped. `optimize_memory_usage` has no effect, since each observation
+    is held once anyway.
 
     The algorithms scale continuous actions to [-1, 1], and so they are in `ring`. Stores have the
     actions that the env got: `ring.save_latest` and `ring.load` convert them.
@@ -40,7 +49,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         optimize_memory_usage: bool = False,
         handle_timeout_termination: bool = True,
         n_steps: int = 1,
-        gamma: float = 0.99,
+        gamma: float = _USUAL_GAMMA,
     ) -> None:
         # Not the parent's own, which would allocate the arrays that the ring replaces.
         buffers.BaseBuffer.__init__(
@@ -48,6 +57,12 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         )
         self.handle_timeout_termination = handle_timeout_termination
         self.n_steps, self.gamma = whole_number("n_steps", n_steps), fraction("gamma", gamma)
+        if self.n_steps > 1 and gamma is _USUAL_GAMMA:
+            warn(
+                f"{self.n_steps}-step returns are discounted by {gamma}, since a replay buffer is "
+                "not told the model's gamma; give that too, as in "
+                f"replay_buffer_kwargs={{'n_steps': {self.n_steps}, 'gamma': {gamma}}}"
+            )
         # With `optimize_memory_usage` the algorithm marks a reset here. `add` sees it for itself.
         self.dones: dict[int, bool] = {}
         self.reset()

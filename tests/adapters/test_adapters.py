@@ -49,6 +49,10 @@ def test_a_store_has_the_actions_that_the_env_got_and_training_the_scaled(torch_
     check(torch_process, "with_sb3", "save_actions_of_released_pickle", tmp_path / "released")
 
 
+def test_n_steps_without_gamma_warns(torch_process):
+    check(torch_process, "with_sb3", "leave_out_gamma")
+
+
 @pytest.mark.parametrize("name", ["sb3-buffer", "sampled-batches", "streamed-batches"])
 def test_an_adapter_that_the_first_release_pickled_opens_whole(torch_process, tmp_path, name):
     check(torch_process, "with_torch", "open_released_pickle", name, tmp_path)

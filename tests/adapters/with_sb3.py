@@ -1,4 +1,5 @@
 import pickle
+import warnings
 
 import gymnasium as gym
 import numpy as np
@@ -13,7 +14,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 import expstore
 from expstore.adapters.sb3 import ReplayBuffer
 from tests.support import released
-from tests.support.batches import assert_same
+from tests.support.batches import assert_same, warns_once
 
 
 def train_all(path):
@@ -21,7 +22,14 @@ def train_all(path):
     train(path, DQN, make_vec_env("CartPole-v1", 2, **short), buffers.ReplayBuffer)
     train(path, DQN, make_vec_env("CartPole-v1", wrapper_class=as_dict), buffers.DictReplayBuffer)
     train(path, SAC, VecNormalize(make_vec_env("Pendulum-v1", 2)), buffers.ReplayBuffer)
-    train(path, SAC, make_vec_env("Pendulum-v1", **short), buffers.NStepReplayBuffer, n_steps=3)
+    train(
+        path,
+        SAC,
+        make_vec_env("Pendulum-v1", **short),
+        buffers.NStepReplayBuffer,
+        n_steps=3,
+        gamma=0.9,
+    )
 
     model = SAC(
         "MlpPolicy", "Pendulum-v1", replay_buffer_class=ReplayBuffer, optimize_memory_usage=True
@@ -103,6 +111,16 @@ def save_actions_of_released_pickle(folder):
     ring.save_latest(folder, allow_gaps=True)
     expected = np.interp(ring.all()["action"], [-1, 1], [0.1, 0.8])
     np.testing.assert_allclose(expstore.open(folder).read()["action"], expected, atol=1e-6)
+
+
+def leave_out_gamma():
+    env = gym.make("CartPole-v1")
+    arguments = 10, env.observation_space, env.action_space
+    with warns_once("discounted by 0.99.*'n_steps': 3, 'gamma'"):
+        assert ReplayBuffer(*arguments, n_steps=3).gamma == 0.99
+    with warnings.catch_warnings(action="error"):
+        ReplayBuffer(*arguments, n_steps=3, gamma=0.99)
+        ReplayBuffer(*arguments)
 
 
 def as_dict(env):
