@@ -12,6 +12,7 @@ import numpy as np
 
 from expstore.arguments import magnitude, whole_number
 from expstore.errors import ArgumentError, SchemaError
+from expstore.notices import listed, warn
 from expstore.replay.plans import Pad
 from expstore.replay.prioritized import IMPORTANCE_WEIGHT, Prioritized
 from expstore.replay.ring import RingBuffer
@@ -27,7 +28,8 @@ class Mixture:
 
     A share that is no whole number of rows is rounded up or down in turns, so that it is exact
     over many batches. Batches have the columns that all samplers share, and `source`: the position
-    of each row's sampler. If any is `Prioritized`, the others' `importance_weight` is 1.
+    of each row's sampler. It warns once of each column that only some have. If any is
+    `Prioritized`, the others' `importance_weight` is 1.
     """
 
     def __init__(self, parts: Iterable[tuple[Sampler, float]]) -> None:
@@ -46,6 +48,12 @@ class Mixture:
         self._weights = [int(share * scale) for share in shares]
         # What each has been short of so far, in rows times the sum of the weights.
         self._owed = [0] * len(pairs)
+        # The columns and dicts of columns that it has warned of.
+        self._reported: set[Path] = set()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # The first release's pickles lack `_reported`.
+        vars(self).update({"_reported": set()} | state)
 
     def sample(
         self,
@@ -93,14 +101,25 @@ class Mixture:
         if any(IMPORTANCE_WEIGHT.name in batch for batch in batches):
             for batch, count in zip(batches, kept, strict=True):
                 batch.setdefault(IMPORTANCE_WEIGHT.name, np.ones(count, IMPORTANCE_WEIGHT.dtype))
-        mixed: Batch = _joined(batches, kept, ())
+        left_out: set[Path] = set()
+        mixed: Batch = _joined(batches, kept, (), left_out)
         if "source" in mixed:
             raise SchemaError(
                 "a mixture adds a column 'source', and its rings have one of that name; "
                 "leave that out with columns=[...]"
             )
+        if not left_out <= self._reported:
+            self._report(left_out - self._reported)
         self._owed = owed
         return mixed | {"source": np.repeat(np.arange(len(counts)), counts)}
+
+    def _report(self, left_out: set[Path]) -> None:
+        self._reported.update(left_out)
+        warn(
+            f"a mixture leaves out {listed(sorted(map(name_of, left_out)))}, which only some of "
+            "its samplers have; give the other rings such a column with add_field(), or name the "
+            "columns that you want with columns=[...]"
+        )
 
     def _counts(self, size: int) -> tuple[list[int], list[int]]:
         total = sum(self._weights)
@@ -129,7 +148,8 @@ def _is_part(pair: Any) -> bool:
     return isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], Sampler)
 
 
-def _joined(parts: Sequence[Any], counts: Sequence[int], path: Path) -> Any:
+def _joined(parts: Sequence[Any], counts: Sequence[int], path: Path, left_out: set[Path]) -> Any:
+    """What all the parts have, end to end. The paths of the rest are added to `left_out`."""
     first = parts[0]
     if any(_kind(part) != _kind(first) for part in parts[1:]):
         raise SchemaError(
@@ -139,12 +159,20 @@ def _joined(parts: Sequence[Any], counts: Sequence[int], path: Path) -> Any:
     if isinstance(first, np.ndarray):
         return np.concatenate([part[:count] for part, count in zip(parts, counts, strict=True)])
     if isinstance(first, tuple):
+        sizes = list(map(len, parts))
+        left_out.update((*path, n) for n in range(min(sizes), max(sizes)))
         return tuple(
-            _joined(members, counts, (*path, n))
+            _joined(members, counts, (*path, n), left_out)
             for n, members in enumerate(zip(*parts, strict=False))
         )
     shared = [key for key in first if all(key in part for part in parts)]
-    return {key: _joined([part[key] for part in parts], counts, (*path, key)) for key in shared}
+    for part in parts:
+        if len(part) > len(shared):
+            left_out.update((*path, key) for key in part.keys() - shared)
+    return {
+        key: _joined([part[key] for part in parts], counts, (*path, key), left_out)
+        for key in shared
+    }
 
 
 def _kind(part: Any) -> Any:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import expstore
-from tests.support.batches import assert_holds, assert_same, steps
+from tests.support.batches import assert_holds, assert_same, steps, warns_once
 from tests.support.replay import assert_frequencies
 
 
@@ -105,7 +105,8 @@ def test_priorities_pickle_with_their_ring():
 
 def test_a_mixture_has_exact_shares_of_the_shared_columns():
     offline, online = ring_of(50, note=np.ones(50)), ring_of(5, start=100)
-    batch = expstore.Mixture([(offline, 0.5), (online, 0.5)]).sample(256, n_step=2)
+    with warns_once("leaves out 'note'"):
+        batch = expstore.Mixture([(offline, 0.5), (online, 0.5)]).sample(256, n_step=2)
     assert batch["source"].tolist() == [0] * 128 + [1] * 128
     assert set(batch) == {*online.sample(1, n_step=2), "source"}
     for source, ring in enumerate((offline, online)):
