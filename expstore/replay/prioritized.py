@@ -73,7 +73,10 @@ class Prioritized:
         its last.
         """
         with self._ring._lock:
-            return self._draw(self._planner.sequences(batch_size, length, columns, pad), beta, None)
+            plan = self._planner.sequences(batch_size, length, columns, pad)
+            batch = self._draw(plan, beta, None)
+            self._ring._coverage.review(plan)
+        return batch
 
     def update(self, ring_index: ArrayLike, priorities: ArrayLike) -> None:
         """Set a priority for each row, or one for all. Evicted rows are ignored.

@@ -20,6 +20,7 @@ from expstore.errors import UsageError
 from expstore.interrupts import uninterrupted
 from expstore.replay import transfers
 from expstore.replay.contents import Contents
+from expstore.replay.coverage import Coverage
 from expstore.replay.plans import Pad, Steps, checked_indices, read
 from expstore.replay.ring_file import RingFile
 from expstore.replay.rows import UNBOUNDED
@@ -151,10 +152,13 @@ class RingBuffer:
 
         Every whole window is equally likely. With `pad="end"` a window may start at any row, and
         with `pad="start"` end at any. Steps that it lacks are zeros, and true in `is_padding`.
-        Raises `UsageError` if there is no window to draw.
+        Raises `UsageError` if there is no window to draw, and warns once if most rows are in none.
         """
         with self._lock:
-            return self._draw(self._planner.sequences(batch_size, length, columns, pad), None)
+            plan = self._planner.sequences(batch_size, length, columns, pad)
+            batch = self._draw(plan, None)
+            self._coverage.review(plan)
+        return batch
 
     def take(self, ring_index: ArrayLike, *, columns: Columns = None) -> Batch:
         """The rows with these indices, in their shape, as in `last`.
@@ -261,6 +265,7 @@ class RingBuffer:
         self._contents, self._lock, self._to_change = contents, contents.lock, contents.to_change
         self._rows, self._intake = contents.rows, contents.intake
         self._planner = Planner(contents.rows)
+        self._coverage = Coverage(contents.rows)
 
     def _reseed(self, seeds: np.random.SeedSequence) -> None:
         self._seeds, self._random = seeds, seeds.generate_state(1, np.uint64)

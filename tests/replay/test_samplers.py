@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import expstore
-from tests.support.batches import assert_same, steps
+from tests.support.batches import assert_same, steps, warns_once
 from tests.support.replay import (
     Model,
     add,
@@ -18,6 +18,7 @@ from tests.support.replay import (
 sweep = pytest.mark.parametrize("capacity", [1, 2, 3, 5, 16, 200])
 both_ways = pytest.mark.parametrize("with_next_obs", [True, False])
 samplers = pytest.mark.parametrize("wrap", [lambda r: r, expstore.Prioritized], ids=["ring", "per"])
+rare_windows = pytest.mark.filterwarnings("ignore:.*can never be drawn:expstore.ExpstoreWarning")
 
 
 def check_n_step(sampler, model, n, gamma=0.5):
@@ -62,6 +63,7 @@ def check_windows(sampler, ring, model, length, pad):
         assert not values[padding].any()
 
 
+@rare_windows
 @sweep
 @both_ways
 @samplers
@@ -129,6 +131,7 @@ def test_a_large_reward_is_summed_like_any():
     assert (batch["reward"] == 2 - batch["t"][:, None, None]).all()
 
 
+@rare_windows
 @samplers
 @pytest.mark.parametrize("pad", [None, "start", "end"])
 @pytest.mark.parametrize("length", [2, 9])
@@ -156,7 +159,8 @@ def test_the_only_long_window_in_a_large_ring_is_found(wrap):
     ends = np.arange(200_000) % 10 == 9
     ends[500:540] = False
     ring.add(steps(200_000) | {"truncated": ends})
-    assert set(wrap(ring).sample_sequences(8, 50)["ring_index"][:, 0]) == {500}
+    with warns_once("can never be drawn"):
+        assert set(wrap(ring).sample_sequences(8, 50)["ring_index"][:, 0]) == {500}
     with pytest.raises(ValueError, match="no 51 consecutive steps"):
         wrap(ring).sample_sequences(8, 51)
 
