@@ -11,6 +11,7 @@ import numpy as np
 from expstore.arguments import whole_number
 from expstore.errors import ArgumentError, SchemaError
 from expstore.interrupts import uninterrupted
+from expstore.notices import warn
 from expstore.replay.layout import Layout
 from expstore.replay.rows import Rows, Tails
 from expstore.replay.step_form import StepForm
@@ -24,6 +25,10 @@ from expstore.schema.streams import Key, Streams, checked_stream
 
 _CHUNK_BYTES = 16 * 2**20
 _KEPT_FORMS = 16
+# Even a small ring remembers this many open streams, so that a large vector env loses none.
+_FEWEST_KEPT_STREAMS = 4096
+# About what an open stream's entries in two dicts take.
+_BYTES_PER_STREAM = 250
 _OPTIONAL = frozenset(column.name for column in BUILT_IN)
 
 
@@ -46,7 +51,13 @@ class Intake:
         self.defaults: dict[str, Array] = {}
         self.ids, self.tails = EpisodeIds(), Tails()
         self._streams = Streams(self.ids)
+        self._kept_streams = max(rows.capacity, _FEWEST_KEPT_STREAMS)
+        self._has_forgotten_streams = False
         self._reconsider()
+
+    @property
+    def nbytes(self) -> int:
+        return len(self._streams.open) * _BYTES_PER_STREAM
 
     def add(self, batch: Mapping[str, Any], stream: Any) -> None:
         incoming = Incoming(batch)
@@ -75,6 +86,7 @@ class Intake:
             # Later rows must not continue across the missing ones.
             self.end(None)
             raise
+        self._forget_idle_streams()
 
     def add_step(self, step: Mapping[str, Any], stream: Any) -> None:
         if type(stream) is not int and isinstance(stream := checked_stream(stream), np.ndarray):
@@ -93,6 +105,24 @@ class Intake:
             raise
         if not is_done:
             self.tails[episode] = index
+            if not t:
+                self._forget_idle_streams()
+
+    def _forget_idle_streams(self) -> None:
+        """Keep streams that never end from piling up, by ending those that were idle longest."""
+        if len(self._streams.open) <= 2 * self._kept_streams:
+            return
+        # A stream moves to the end of the dict whenever it gets rows.
+        oldest = list(self._streams.open.items())[: -self._kept_streams]
+        start = self._rows.start
+        self.end([key for key, (episode, _) in oldest if self.tails.get(episode, -1) < start])
+        if not self._has_forgotten_streams:
+            self._has_forgotten_streams = True
+            warn(
+                f"the ring has over {2 * self._kept_streams:,} open streams, so it ends idle ones "
+                "whose rows it has evicted, and any that goes on starts a new episode; set "
+                "terminated or truncated in a stream's last step, or call ring.end(stream)"
+            )
 
     def _add_unfamiliar_step(self, step: Mapping[str, Any], stream: Key) -> None:
         if not isinstance(step, Mapping):

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from expstore.replay.kernels.links import LINK_BYTES
-from expstore.schema.columns import DTYPES, EPISODE, STRING, Array, Column, T, dtype_name
+from expstore.schema.columns import DTYPES, EPISODE, Column, T, dtype_name
 
 _CACHE_LINE = 64
 # Below this, a frame's header and reference would be a noticeable share of it.
@@ -51,6 +51,7 @@ class Layout:
                 held[column.name] = column
         self.fields = dict(sorted(held.items(), key=lambda item: item[1].path[0] != "obs"))
         self.observations = [name for name, c in self.fields.items() if c.path[0] == "obs"]
+        self.strings = [name for name, column in self.fields.items() if column.is_string]
         self.pictures = {
             name: planes
             for name, column in self.fields.items()
@@ -94,24 +95,3 @@ def batch_dtype(column: Column) -> np.dtype[Any]:
 
 def batch_bytes(column: Column) -> int:
     return column.size * batch_dtype(column).itemsize
-
-
-class Vocabulary:
-    """Strings have no fixed size, so rows hold their numbers. Padding needs 0 to be empty."""
-
-    def __init__(self, words: Iterable[str] = ("",)) -> None:
-        self.words = list(words)
-        self._numbers = {word: number for number, word in enumerate(self.words)}
-
-    def encode(self, strings: Array) -> Array:
-        words = strings.reshape(-1).tolist()
-        for word in dict.fromkeys(words):
-            if word not in self._numbers:
-                self.words.append(word)
-                self._numbers[word] = len(self.words) - 1
-        numbers = np.fromiter(map(self._numbers.__getitem__, words), np.int64, len(words))
-        return numbers.reshape(strings.shape)
-
-    def decode(self, numbers: Array) -> Array:
-        words = list(map(self.words.__getitem__, numbers.reshape(-1).tolist()))
-        return np.array(words, STRING).reshape(numbers.shape)

@@ -91,9 +91,9 @@ class RingBuffer:
 
     @property
     def nbytes(self) -> int:
-        """Mapped bytes in use."""
+        """Bytes in use: the mapped rows, and about what strings and open streams take."""
         with self._lock:
-            return self._rows.nbytes
+            return self._rows.nbytes + self._intake.nbytes
 
     def add(self, batch: Mapping[str, Any], *, stream: ArrayLike = 0) -> None:
         """Append a copy of a batch of any size. It and `stream` are as in `Writer.write`.

@@ -13,9 +13,10 @@ from expstore.interrupts import uninterrupted
 from expstore.replay.heap import Heap
 from expstore.replay.kernels import frames, links
 from expstore.replay.kernels.links import LINK_BYTES, MAX_ROWS, OPEN, RING, TERMINAL
-from expstore.replay.layout import Layout, Vocabulary
+from expstore.replay.layout import Layout
 from expstore.replay.mapped import Extent, MappedRows
 from expstore.replay.source import JUMPS
+from expstore.replay.vocabulary import Vocabulary
 from expstore.schema.block import Block
 from expstore.schema.columns import FLAGS, Array, Column
 from expstore.schema.nesting import with_root
@@ -101,7 +102,8 @@ class Rows:
     def nbytes(self) -> int:
         finals = int(self._state["finals_made"] - self._state["finals_free"])
         pictures = sum(heap.nbytes(self.start) for heap in self.heaps.values())
-        return len(self) * self._steps.stride + finals * self._finals.stride + pictures
+        tables = len(self) * self._steps.stride + finals * self._finals.stride
+        return tables + pictures + self.vocabulary.nbytes
 
     @property
     def tables(self) -> list[MappedRows]:
@@ -162,13 +164,29 @@ class Rows:
         if parcel.pictures:
             self._encode(parcel)
         links.append(*parcel.arguments)
+        if self.vocabulary.is_due_for_pruning:
+            self._prune_vocabulary()
 
     def append(self, block: Block, tails: Tails) -> None:
         """Add rows that have every field, continuing the episodes in `tails`, which it updates."""
         # Pages come free only between parcels, so these must be small beside the ring.
         step = max(self.capacity // 16, 16) if self.heaps else block.rows
+        if self.layout.strings:
+            # The same goes for words, though those cost too little to be worth small parcels.
+            step = min(step, max(self.capacity, _SPARE_ROWS))
         for first in range(0, block.rows, step):
             self._append(block.slice(first, first + step), tails)
+            if self.vocabulary.is_due_for_pruning:
+                self._prune_vocabulary()
+
+    def _prune_vocabulary(self) -> None:
+        """Forget the words that no row has. No parcel may be waiting with numbers of its own."""
+        layout = self.layout
+        steps, finals = self.filled()[:2]
+        cells = [steps[:, layout.span(name)] for name in layout.strings]
+        cells += [finals[:, layout.span(n)] for n in layout.strings if n in layout.observations]
+        references = np.concatenate([np.empty(0, np.uint8), *(c.ravel() for c in cells)])
+        self.vocabulary = self.vocabulary.pruned(references.view(np.int64))
 
     def _append(self, block: Block, tails: Tails) -> None:
         is_final, following = has_final(block), successors(block)

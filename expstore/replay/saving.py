@@ -20,6 +20,7 @@ from expstore.schema.nesting import Batch
 
 # The tag of an episode that lacks its first steps, so that its return is not the whole one.
 FRAGMENT = "is_fragment"
+_SPANS_BETWEEN_MERGES = 256
 
 
 class Handover(NamedTuple):
@@ -41,11 +42,22 @@ class Unsaved:
         self.first, self._stored = first, stored or []
         self.handovers: list[Handover] = []
 
-    def exclude(self, start: int, stop: int) -> None:
+    def exclude(self, start: int, stop: int, held_from: int) -> None:
+        """The rows `start` to `stop` came from a store. Those before `held_from` are evicted."""
         if self._stored and self._stored[-1][1] == start:
             self._stored[-1][1] = stop
         else:
             self._stored.append([start, stop])
+            if len(self._stored) % _SPANS_BETWEEN_MERGES == 0:
+                self._merge_evicted(held_from)
+
+    def _merge_evicted(self, held_from: int) -> None:
+        """Only the number of evicted rows matters, so a ring that never saves keeps no list."""
+        evicted = [span for span in self._stored if span[1] <= held_from]
+        if evicted:
+            first = evicted[0][0]
+            rows = sum(stop - start for start, stop in evicted)
+            self._stored[: len(evicted)] = [[first, first + rows]]
 
     def spans(self, start: int, stop: int) -> Iterator[range]:
         for first, end in [*self._stored, [stop, stop]]:

@@ -53,6 +53,9 @@ class StepForm:
         self._values = {name: _one_row(column) for name, column in schema.items()}
         self._finals: dict[str, Array] = {}
         for name, default in defaults.items():
+            if default.dtype.kind == "T":
+                # This form holds on to their numbers, even while no row does.
+                rows.vocabulary.keep(default)
             self._values[name][0] = rows.as_held(default).reshape(default.shape)
         root = self._branch(example, ())
         self._top = root.slots, root.branches

@@ -81,7 +81,7 @@ def receive(
             finally:
                 # A disk may fill up in the middle of a block of pictures.
                 if rows.stop > first:
-                    contents.unsaved.exclude(first, rows.stop)
+                    contents.unsaved.exclude(first, rows.stop, rows.start)
                     if acknowledge:
                         acknowledge(block.slice(0, rows.stop - first))
         added += block.rows
