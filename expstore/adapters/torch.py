@@ -74,7 +74,9 @@ class StreamedBatches(data.IterableDataset):  # type: ignore[misc]
         self._batches = partial(dataset._frozen().batches, batch_size, capacity=capacity, **options)
         self._rank, self._world_size, self._epoch = rank, world_size, 0
         # Bad arguments are refused here, and not in a worker.
-        self._batches(rank=rank, world_size=world_size)
+        first = self._batches(rank=rank, world_size=world_size)
+        # Naming the columns keeps each pass and worker from warning again of those left out.
+        self._batches = partial(self._batches, columns=first._column_names)
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch = whole_number("epoch", epoch, least=0)

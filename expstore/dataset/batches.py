@@ -67,6 +67,7 @@ class Batches:
         }
         stretch = Stretch(selection, projection, capacity, rank, world_size)
         self._schedule = _Schedule(stretch, capacity, seed, rank)
+        self._column_names = [column.name for column in projection.columns]
         columns = [c for c in projection.columns if c.name != "has_next"]
         self._nest = nester(column.path for column in (*columns, EPISODE, T, RING_INDEX))
         self._load, self._taken = _Load(0, 0), 0

@@ -12,9 +12,11 @@ from expstore.dataset.jumps import Finals, find_jumps
 from expstore.dataset.projection import Projection
 from expstore.dataset.selection import Selection, overlapping
 from expstore.dataset.transitions import stored_columns
+from expstore.notices import listed, warn
 from expstore.replay.source import JUMPS, Delivery
 from expstore.schema.block import Block
 from expstore.schema.columns import BUILT_IN, HAS_NEXT
+from expstore.schema.nesting import root_of
 from expstore.storage.entry import Shard
 from expstore.storage.log import Log
 from expstore.storage.state import State
@@ -26,6 +28,10 @@ class Feed:
     `select_at` gives the selection at a state. It is not called if nothing was committed.
     `project` chooses the columns. That waits for the first rows, since a store may start out empty.
     """
+
+    # The columns that the user knows to be left out, because they were there when the rest were
+    # chosen, or through a warning.
+    _passed_over: frozenset[str] = frozenset()
 
     def __init__(
         self,
@@ -58,6 +64,11 @@ class Feed:
         # Rows that would be evicted at once are not read at all.
         rows = min(pending.rows, capacity or pending.rows)
         projection = self._projected(pending)
+        if late := self._newly_left_out(pending, projection):
+            warn(
+                f"left out {listed(late)}, which only newer steps have, since a ring keeps the "
+                f"columns of its first rows; make it again with fill={{{late[0]!r}: value}}"
+            )
         return Delivery(projection.columns, rows, self._blocks(pending, projection, rows))
 
     def acknowledge(self, block: Block) -> None:
@@ -111,7 +122,25 @@ class Feed:
     def _projected(self, selection: Selection) -> Projection:
         if not isinstance(self._projection, Projection):
             self._projection = self._projection(selection)
+            self._newly_left_out(selection, self._projection)
         return self._projection
+
+    def _newly_left_out(self, selection: Selection, projection: Projection) -> list[str]:
+        """The columns with values here that the ring lacks and might have wanted, each only once.
+
+        A ring of chosen columns wants only more of the same, such as another part of `obs`.
+        """
+        known = self._passed_over | {column.source for column in projection.columns}
+        roots = {root_of(column.source) for column in projection.columns}
+        names = [
+            name
+            for name, column in selection.schema.items()
+            if name not in known
+            and (projection.is_default or root_of(name) in roots)
+            and selection.has_values(column)
+        ]
+        self._passed_over |= set(names)
+        return names
 
     def _blocks(self, pending: Selection, projection: Projection, rows: int) -> Iterator[Block]:
         """The last `rows` of the pending selection."""

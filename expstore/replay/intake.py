@@ -19,6 +19,7 @@ from expstore.schema.batch import Incoming
 from expstore.schema.block import Block
 from expstore.schema.casting import convert, declared_dtypes, row_value
 from expstore.schema.columns import BUILT_IN, DERIVED, Array, Column, Schema, select
+from expstore.schema.flags import warn_of_ignored_flag
 from expstore.schema.limits import MAX_NESTING
 from expstore.schema.nesting import lookup, root_of, split_key, with_root
 from expstore.schema.streams import Key, Streams, checked_stream
@@ -73,6 +74,8 @@ class Intake:
             )
         self._check_complete(incoming.given)
         if not self._rows.stop:
+            if flag := incoming.ignored_flag:
+                warn_of_ignored_flag(flag)
             readable = self._schema.extended(new).readable
             for name in self.declared:
                 select(readable, name)

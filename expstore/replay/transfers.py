@@ -9,12 +9,14 @@ import numpy as np
 
 from expstore.errors import ArgumentError
 from expstore.interrupts import uninterrupted
+from expstore.notices import listed, warn
 from expstore.replay.contents import Contents
 from expstore.replay.plans import read
 from expstore.replay.rows import Tails
 from expstore.replay.saving import Saver
 from expstore.replay.source import Delivery, Source
 from expstore.schema.block import Block
+from expstore.schema.columns import BUILT_IN
 from expstore.schema.nesting import Batch
 
 if TYPE_CHECKING:
@@ -48,6 +50,8 @@ def load(contents: Contents, dataset: Dataset, fill: Mapping[str, Any] | None) -
     delivery = source.poll(contents.capacity, refresh=False)
     if delivery is None:
         return 0
+    if columns is not None:
+        _warn_of_other_columns(dataset, columns)
     ids: dict[int, int] = {}
 
     def as_own(block: Block) -> Block:
@@ -61,6 +65,17 @@ def load(contents: Contents, dataset: Dataset, fill: Mapping[str, Any] | None) -
         return block
 
     return receive(contents, delivery._replace(blocks=map(as_own, delivery.blocks)), Tails())
+
+
+def _warn_of_other_columns(dataset: Dataset, held: list[str]) -> None:
+    selection = dataset._selection()
+    built_in = [column.name for column in BUILT_IN]
+    others = [column for name, column in selection.schema.items() if name not in held + built_in]
+    if names := [column.name for column in others if selection.has_values(column)]:
+        warn(
+            f"left out {listed(names)}, since a ring keeps the columns of its first rows; "
+            "to load another, call ring.add_field() first"
+        )
 
 
 def receive(

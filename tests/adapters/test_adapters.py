@@ -40,6 +40,13 @@ def test_a_data_loaders_workers_divide_the_work(torch_process, store, method):
     check(torch_process, "with_torch", "load_in_workers", store.uri, method)
 
 
+def test_streamed_batches_say_only_once_what_they_leave_out(torch_process, store):
+    with store.writer() as writer:
+        writer.write_episode(steps(3))
+        writer.write_episode(steps(3) | {"late": [1, 2, 3]})
+    check(torch_process, "with_torch", "stream_with_a_late_column", store.uri)
+
+
 def test_stable_baselines_trains_on_what_its_own_buffer_would_hold(torch_process, tmp_path):
     check(torch_process, "with_sb3", "train_all", tmp_path / "buffer.pkl")
 

@@ -7,6 +7,7 @@ from torch.utils.data import DataLoader
 import expstore
 from expstore.adapters.torch import SampledBatches, StreamedBatches
 from tests.support import api, released
+from tests.support.batches import warns_once
 
 
 def load_in_workers(uri, method):
@@ -28,6 +29,13 @@ def load_in_workers(uri, method):
     assert first != second
     ranks[1].set_epoch(1)
     assert sorted(second + epoch(loader(ranks[1]))) == list(range(200))
+
+
+def stream_with_a_late_column(uri):
+    with warns_once("left out 'late'"):
+        streamed = StreamedBatches(uri, 16, capacity=20)
+        batches = [*streamed, *streamed]
+    assert sum(len(batch["next_obs"]) for batch in batches) == 2 * 6
 
 
 def open_released_pickle(name, folder):

@@ -1,6 +1,10 @@
 """Whatever a ring leaves out, or cannot draw, it says once. Any other warning fails a test."""
 
+import pickle
+from contextlib import nullcontext
+
 import numpy as np
+import polars as pl
 import pytest
 
 import expstore
@@ -61,3 +65,68 @@ def test_a_ring_whose_episodes_get_shorter_warns_then():
     ring.add(episodes(*[5] * 12))
     with warns_once("about 60% of the ring's 100 steps"):
         ring.sample_sequences(4, 10)
+
+
+def write_episode(store, *cameras, **more):
+    with store.writer() as writer:
+        obs = {name: np.ones((3, 2)) for name in ("x", *cameras)}
+        writer.write_episode({"obs": obs, "reward": [1, 2, 3], "terminated": [0, 0, 1], **more})
+
+
+@pytest.mark.parametrize("reader", ["ring", "ring at a path", "batches", "load"])
+def test_a_camera_that_only_later_episodes_have_is_named(store, tmp_path, reader):
+    def load(**options):
+        ring = expstore.RingBuffer(9)
+        ring.load(store, **options)
+        return ring.all()
+
+    read = {
+        "ring": lambda **options: store.ring(**options).all(),
+        "ring at a path": lambda **options: store.ring(path=tmp_path / "ring", **options).all(),
+        "batches": lambda **options: list(store.batches(6, capacity=2, epochs=2, **options))[1],
+        "load": load,
+    }[reader]
+    write_episode(store)
+    write_episode(store, "camera")
+    for _ in range(2):
+        with warns_once("left out 'obs/camera'.*fill="):
+            assert set(read()["obs"]) == {"x"}
+    assert read(fill={"obs/camera": 0})["obs"]["camera"].sum() == 6
+
+
+@pytest.mark.parametrize(
+    ("columns", "named"), [(None, "'obs/camera', 'z'"), ("obs", "'obs/camera'"), ("reward", None)]
+)
+def test_a_refresh_names_the_new_columns_that_the_ring_would_have_taken(store, columns, named):
+    write_episode(store)
+    ring = store.ring(columns=columns)
+    with warns_once(f"left out {named}, which only newer.*fill=") if named else nullcontext():
+        for _ in range(2):
+            write_episode(store, "camera", z=[1, 2, 3])
+            assert ring.refresh() == 3
+            ring = pickle.loads(pickle.dumps(ring))
+
+
+def test_a_refresh_is_silent_about_what_was_left_out_on_purpose_or_is_not_selected(store):
+    write_episode(store, "camera")
+    chosen, first = store.ring(columns="obs/x"), store.where(pl.col("episode_return") == 6).ring()
+    write_episode(store, "camera", z=[1, 2, 3], reward=[0, 0, 0])
+    write_episode(store, "camera")
+    assert (chosen.refresh(), first.refresh()) == (6, 3)
+
+
+def test_loading_into_a_ring_with_rows_names_the_columns_that_it_lacks(store):
+    write_episode(store, "camera")
+    ring = ring_of({"obs": {"x": np.ones((1, 2))}, "reward": [0.0]})
+    with warns_once("left out 'obs/camera'.*add_field"):
+        assert ring.load(store) == 3
+    ring.add_field("obs/camera", 2, "float64")
+    assert ring.load(store) == 3
+
+
+def test_a_column_named_done_is_said_to_end_no_episode():
+    ring = expstore.RingBuffer(9)
+    with warns_once("'done' is kept as an ordinary column"):
+        for _ in range(3):
+            ring.add_step({"reward": 1.0, "done": True})
+    assert ring.all()["t"].tolist() == [0, 1, 2]
