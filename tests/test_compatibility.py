@@ -10,7 +10,7 @@ import pytest
 import expstore
 from expstore.storage import checkpoints
 from tests.support.api import assert_only_grows, surface
-from tests.support.batches import ROOT, assert_holds, assert_same, steps
+from tests.support.batches import ROOT, assert_holds, assert_same, steps, warns_once
 from tests.support.places import Place
 
 FROZEN = ROOT / "tests/frozen"
@@ -98,13 +98,10 @@ def test_a_store_of_format_1_is_read_whole(format_1, use_checkpoint):
         assert_holds(store.episode(episode), frozen_steps(start))
     table = store.steps().collect()
     assert table["late"].to_list() == [None] * 9 + [[1, 2]] * 3
-    assert_same(
-        store.ring().all()["next_obs"],
-        {
-            "pixels": store.read()["next_obs"]["pixels"],
-            "pair": (store.read()["next_obs"]["pair"][0],),
-        },
-    )
+    with warns_once("left out 'late'.*left out 'obs/pair/1'"):
+        ring = store.ring()
+    next_obs = store.read("next_obs")["next_obs"]
+    assert_same(ring.all()["next_obs"], next_obs | {"pair": next_obs["pair"][:1]})
 
     evals = store.evals().collect().fill_nan(-5)
     assert evals.select(

@@ -7,7 +7,7 @@ import pytest
 
 import expstore
 from expstore.storage.files import File
-from tests.support.batches import assert_holds, assert_same, run_python, steps
+from tests.support.batches import assert_holds, assert_same, run_python, steps, warns_once
 
 
 def rows_of(batch, rows):
@@ -131,7 +131,8 @@ def test_a_capacity_skips_the_shards_it_would_evict(hundred):
 def test_columns_dtypes_and_strings(store):
     with store.writer() as writer:
         writer.write(steps(4) | {"note": ["a", "b", "a", ""], "wide": np.full(4, 0.1)})
-    assert "note" not in store.ring().all()
+    with warns_once("left out 'note'"):
+        assert "note" not in store.ring().all()
     ring = store.ring(
         columns=["next_obs", "note", "wide"], dtypes={"wide": "float32", "obs": "float16"}
     )
