@@ -9,7 +9,6 @@ import warnings
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 from expstore import lifetime
@@ -17,7 +16,6 @@ from expstore.errors import DamageError, ExpstoreWarning, StaleUploadError, Usag
 from expstore.interrupts import uninterrupted
 from expstore.run.changes import Changes
 from expstore.storage import metric_files
-from expstore.storage.commit import persist
 from expstore.storage.documents import Document
 from expstore.storage.run_log import RunLog, RunState
 
@@ -94,7 +92,7 @@ class Publisher:
 
     def sync(self) -> None:
         if not self.save():
-            persist(self.log.poll, time.monotonic() + self.log.timeout)
+            self.log.poll()
 
     def close(self) -> None:
         if not self.is_closed:
@@ -143,11 +141,11 @@ class Publisher:
         if sent is None:
             return False
         if sent.uploaded_at is None:
-            persist(partial(sent.upload, log), time.monotonic() + log.timeout)
+            sent.upload(log)
         try:
             log.publish(self._id, sent.turn, sent.applied_to, sent.uploaded, sent.uploaded_at)
         except StaleUploadError:
-            persist(partial(sent.upload, log), time.monotonic() + log.timeout)
+            sent.upload(log)
             log.publish(self._id, sent.turn, sent.applied_to, sent.uploaded, sent.uploaded_at)
         with self._holding():
             self._sent = None if self._sent is sent else self._sent
@@ -160,9 +158,9 @@ class Publisher:
         )
         if not due:
             return
-        paths, deadline = [file.path for file in due], time.monotonic() + log.timeout
+        paths = [file.path for file in due]
         try:
-            table = persist(partial(metric_files.read, log.folder, due), deadline)
+            table = metric_files.read(log.folder, due)
         except DamageError as error:
             # Unless another process has just merged them. Training need not stop for an old file.
             if set(paths) <= {file.path for file in log.poll().metrics}:
@@ -170,7 +168,7 @@ class Publisher:
                 warnings.warn(f"{error}; 'expstore repair' drops it", ExpstoreWarning, stacklevel=1)
             return
         [upload] = metric_files.encode(table, log.directory)
-        record = persist(partial(upload.store, log.folder), deadline)
+        record = upload.store(log.folder)
 
         def replace(state: RunState) -> Document:
             records, held = state.document["metrics"], [file.path for file in state.metrics]

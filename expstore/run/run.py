@@ -29,7 +29,6 @@ from expstore.run.values import (
 )
 from expstore.schema.columns import Array
 from expstore.storage import metric_files
-from expstore.storage.commit import persist
 from expstore.storage.folder import Folder
 from expstore.storage.run_log import RunLog, RunState
 
@@ -55,7 +54,7 @@ class Run:
         self._drained = 0
         # The path and contents of the file that was last read from each slot.
         self._weights: dict[str, tuple[str, bytes]] = {}
-        self._poll()
+        self._log.poll()
         weakref.finalize(self, self._publisher.abandon).atexit = False
 
     @property
@@ -88,7 +87,7 @@ class Run:
         self.flush()
         with self._publisher.publishing:
             read = partial(metric_files.read_since, self._log.folder, self._drained)
-            table, logged = persist(partial(self._log.read, read), self._deadline())
+            table, logged = self._log.read(read)
             summary, self._drained = _summarized(table), logged
         return summary
 
@@ -135,7 +134,7 @@ class Run:
         name = checked_name("a signal", name)
         end = time.monotonic() + (math.inf if timeout is None else duration("timeout", timeout))
         self._publisher.admit()
-        while name not in self._log.state.signals and name not in self._poll().signals:
+        while name not in self._log.state.signals and name not in self._log.poll().signals:
             if time.monotonic() >= end:
                 return False
             time.sleep(max(0.0, min(_WAIT_PAUSE, end - time.monotonic())))
@@ -162,8 +161,7 @@ class Run:
         if framework not in ("numpy", "torch"):
             raise ArgumentError(f"framework must be 'numpy' or 'torch', got {framework!r}")
         self._publisher.admit()
-        fetch = partial(self._log.read, partial(self._fetch, slot))
-        path, data = self._weights[slot] = persist(fetch, self._deadline())
+        path, data = self._weights[slot] = self._log.read(partial(self._fetch, slot))
         return decode_weights(data, framework, self._log.folder.locate(path))
 
     def flush(self) -> None:
@@ -203,12 +201,6 @@ class Run:
             )
         file, held = state.weights[slot][0], self._weights.get(slot)
         return held if held and held[0] == file.path else (file.path, file.read(self._log.folder))
-
-    def _poll(self) -> RunState:
-        return persist(self._log.poll, self._deadline())
-
-    def _deadline(self) -> float:
-        return time.monotonic() + self._log.timeout
 
 
 _received: dict[tuple[int, str, str, bool], Run] = {}

@@ -7,7 +7,7 @@ import random
 import time
 from collections.abc import Callable
 from datetime import datetime
-from typing import TypeVar
+from functools import partial
 
 from expstore.errors import CommitUnknownError, StaleUploadError, StorageError, UnreachableError
 from expstore.storage import checkpoints
@@ -15,25 +15,11 @@ from expstore.storage.documents import Document, encode
 from expstore.storage.entry import FILE_LISTS
 from expstore.storage.files import UPLOAD_SECONDS
 from expstore.storage.log import Log, entry_path
+from expstore.storage.retry import retrying
 from expstore.storage.state import State
 
-_Result = TypeVar("_Result")
-_FIRST_PAUSE = 0.05
 # Not the module's shared generator, which belongs to the user's experiment.
 _jitter = random.SystemRandom()
-
-
-def persist(action: Callable[[], _Result], deadline: float) -> _Result:
-    """Repeat an idempotent action while storage is unreachable, until the deadline."""
-    pause = _FIRST_PAUSE
-    while True:
-        try:
-            return action()
-        except UnreachableError:
-            if time.monotonic() >= deadline:
-                raise
-        time.sleep(max(0.0, min(pause * _jitter.uniform(0.5, 1), deadline - time.monotonic())))
-        pause = min(pause * 2, 5.0)
 
 
 class Committer:
@@ -61,10 +47,10 @@ class Committer:
         if self._unresolved is not None and self._unresolved[0] == entry["id"]:
             slot = self._unresolved[1]
         losses = 0
-        while not self.try_slot(slot, entry, deadline):
+        while not self.try_slot(slot, entry):
             losses += 1
             self._back_off(losses, deadline)
-            slot = persist(lambda: self._log.head(self._log.newest), deadline) + 1
+            slot = self._log.head(self._log.newest) + 1
         self._finish(slot, losses)
         return slot
 
@@ -75,7 +61,7 @@ class Committer:
         """
         deadline = self._begin()
         losses = 0
-        state = persist(state.latest, deadline)
+        state = state.latest()
         for look in itertools.count(1):
             state.check_writable()
             entry = prepare(state)
@@ -84,10 +70,11 @@ class Committer:
             # The create follows a look that found nothing new, with no reading in between.
             # Otherwise appends, which read nothing, would always get there first. One entry at a
             # time is the quickest way to such a look, unless we have fallen far behind.
-            seen, state = state, persist(state.following if look % 8 else state.latest, deadline)
+            seen = state
+            state = state.following() if look % 8 else state.latest()
             if state is not seen:
                 self._check_deadline(deadline)
-            elif self.try_slot(state.version + 1, entry, deadline):
+            elif self.try_slot(state.version + 1, entry):
                 self._finish(state.version + 1, losses)
                 return state.followed_by(encode(entry))
             else:
@@ -95,14 +82,14 @@ class Committer:
                 self._back_off(losses, deadline)
         return state
 
-    def try_slot(self, slot: int, entry: Document, deadline: float) -> bool:
+    def try_slot(self, slot: int, entry: Document) -> bool:
         """Say whether the slot is ours. We stay on it until we know whose it is."""
         data = encode(entry)
         if self._unresolved != (entry["id"], slot):
             _check_fresh(entry)
         self._unresolved = entry["id"], slot
         try:
-            is_ours = persist(lambda: self._create(slot, data, entry["id"]), deadline)
+            is_ours = retrying(partial(self._create, slot, data, entry["id"]), self._log.timeout)
         except UnreachableError as error:
             raise CommitUnknownError(
                 f"the outcome of commit {slot} is unknown after {self._log.timeout:g} s "

@@ -5,9 +5,10 @@ from __future__ import annotations
 import errno
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import fsspec
 
@@ -18,7 +19,9 @@ from expstore.errors import (
     UnreachableError,
     UnsupportedError,
 )
+from expstore.storage.retry import retrying
 
+_Result = TypeVar("_Result")
 _PERMANENT = {errno.ENOSPC, errno.EDQUOT, errno.EROFS}
 _SECRET_OPTION = re.compile("key|secret|token|pass|credential|auth|sas|connection", re.IGNORECASE)
 
@@ -32,13 +35,14 @@ class Folder:
     """Files by their path inside the store.
 
     A missing file is None, and a taken name is False; every other failure is a `StorageError`.
-    This base serves file systems we know nothing about, so it does not trust them to create a
-    file only if it is absent.
+    A failure that may pass is retried for `timeout` seconds. This base serves file systems we
+    know nothing about, so it does not trust them to create a file only if it is absent.
     """
 
     is_remote = True
     is_shared = True  # Other processes can reach it.
     lists_from_a_name = False
+    timeout = 120.0
 
     def __init__(
         self, protocol: str, root: str, uri: str, options: Mapping[str, Any], single_writer: bool
@@ -65,41 +69,48 @@ class Folder:
         return f"{self.uri}/{path}" if path else self.uri
 
     def read(self, path: str, start: int, end: int) -> bytes | None:
-        with self.translated("read", path):
+        """The bytes from `start` up to `end` or the file's end, or None if there is no file."""
+
+        def read_unless_missing() -> bytes | None:
             try:
                 return self._read(self._full(path), start, end)
             except (FileNotFoundError, NotADirectoryError) as error:
                 self._check_missing(error)
                 return None
 
+        return self._retried("read", path, read_unless_missing)
+
     def names(self, path: str = "", *, after: str = "") -> list[str]:
         """The sorted names directly inside a folder."""
-        with self.translated("list", path):
-            return sorted(name for name in self._list(path, after) if name > after)
+        found = self._retried("list", path, partial(self._list, path, after))
+        return sorted(name for name in found if name > after)
 
     def details(self, path: str) -> dict[str, Details]:
         """The files directly inside a folder, by name."""
-        with self.translated("list", path):
-            return dict(self._details(path))
+        return self._retried("list", path, lambda: dict(self._details(path)))
 
     def remove(self, path: str) -> None:
         """Remove one file, if it is there."""
-        with self.translated("remove", path), suppress(FileNotFoundError):
-            self.fs.rm_file(self._full(path))
+        self._retried("remove", path, lambda: self._remove(self._full(path)))
 
     def write(self, path: str, data: bytes) -> None:
         """Durably write a file under a name that nobody else uses."""
-        with self.translated("write", path):
-            self._write(self._full(path), data)
+        self._retried("write", path, lambda: self._write(self._full(path), data))
 
     def create(self, path: str, data: bytes) -> bool:
-        """Durably write a whole file unless it exists, and say whether we did."""
-        with self.translated("create", path):
+        """Durably write a whole file unless it exists, and say whether we did.
+
+        False does not prove that the file is another's: a try of ours may have lost its answer.
+        """
+
+        def create_unless_taken() -> bool:
             try:
                 self._create(self._full(path), data)
             except FileExistsError:
                 return False
             return True
+
+        return self._retried("create", path, create_unless_taken)
 
     def check_can_create(self, path: str, data: bytes) -> None:
         """Refuse a file system on which writers would overwrite each other's commits.
@@ -108,6 +119,13 @@ class Folder:
         """
         if not self._single_writer and self.create(path, data):
             raise self._cannot_create()
+
+    def _retried(self, verb: str, path: str, action: Callable[[], _Result]) -> _Result:
+        def attempt() -> _Result:
+            with self.translated(verb, path):
+                return action()
+
+        return retrying(attempt, self.timeout)
 
     def _full(self, path: str) -> str:
         return f"{self.root}/{path}" if path else self.root or "/"
@@ -129,6 +147,10 @@ class Folder:
     def _read(self, full: str, start: int, end: int) -> bytes:
         # With a start, s3fs makes one request instead of two.
         return bytes(self.fs.cat_file(full, start=start, end=end))
+
+    def _remove(self, full: str) -> None:
+        with suppress(FileNotFoundError):
+            self.fs.rm_file(full)
 
     def _write(self, full: str, data: bytes) -> None:
         self.fs.makedirs(full.rpartition("/")[0], exist_ok=True)
@@ -159,9 +181,10 @@ class Folder:
 
     @contextmanager
     def translated(self, verb: str, path: str) -> Iterator[None]:
+        """Turn whatever the file system raises into a `StorageError` that shows no secret."""
         try:
             yield
-        except ExpstoreError:
+        except (ExpstoreError, MemoryError):
             raise
         except Exception as error:  # noqa: BLE001 (clients have exceptions of their own)
             kind, advice = self._classify(error)

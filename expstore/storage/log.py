@@ -28,6 +28,15 @@ class Log:
         # The highest version committed through this object, which its store must show.
         self.own = -1
 
+    @property
+    def timeout(self) -> float:
+        """The seconds for which a request, or a commit that keeps losing its turn, is retried."""
+        return self.folder.timeout
+
+    @timeout.setter
+    def timeout(self, seconds: float) -> None:
+        self.folder.timeout = seconds
+
     def saw(self, version: int) -> None:
         # Not `max`: threads share a log, and may switch during a call but not a comparison.
         if version > self.newest:

@@ -1,9 +1,7 @@
 """Finding or creating the store at a location."""
 
-import time
-
 from expstore.errors import NotAStoreError, StoreExistsError, StoreNotFoundError
-from expstore.storage.commit import Committer, persist
+from expstore.storage.commit import Committer
 from expstore.storage.entry import new_entry
 from expstore.storage.log import LOG, Log, entry_path
 from expstore.storage.state import State
@@ -19,7 +17,7 @@ def open_state(log: Log, mode: str, version: int | str | None) -> State:
                 f"there is no store at {folder.uri}; check the location, "
                 "or create one by writing to it (mode 'a')"
             )
-        is_ours = Committer(log).try_slot(0, new_entry("create"), time.monotonic() + log.timeout)
+        is_ours = Committer(log).try_slot(0, new_entry("create"))
     if mode == "x" and not is_ours:
         raise StoreExistsError(f"there is already a store at {folder.uri}; mode 'a' appends to it")
 
@@ -31,8 +29,7 @@ def open_state(log: Log, mode: str, version: int | str | None) -> State:
     if mode != "r":
         state.check_writable()
         if data := first or log.read_bytes(0):
-            deadline = time.monotonic() + log.timeout
-            persist(lambda: folder.check_can_create(entry_path(0), data), deadline)
+            folder.check_can_create(entry_path(0), data)
     return state
 
 

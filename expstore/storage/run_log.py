@@ -23,7 +23,6 @@ from expstore.errors import (
     UnsupportedError,
 )
 from expstore.schema.limits import MAX_DOCUMENT_BYTES
-from expstore.storage.commit import persist
 from expstore.storage.documents import (
     Document,
     as_damage,
@@ -93,6 +92,8 @@ class RunLog:
         if not is_name or len(_escaped(name)) > _LONGEST_NAME:
             raise ArgumentError(f"a run's name is short printable text, got {name!r}")
         self.folder, self.name, self.timeout = folder, name, timeout
+        # A run's pickle may hold a folder that has no timeout of its own.
+        folder.timeout = timeout
         self.directory = f"{RUNS}/{_escaped(name)}"
         versions = {"min_reader": FORMAT_VERSION, "min_writer": FORMAT_VERSION}
         empty: Document = {
@@ -152,7 +153,7 @@ class RunLog:
         """
         deadline, tries = time.monotonic() + self.timeout, 0
         unused, started = {record["path"] for record in uploaded}, 0.0
-        while not (state := persist(self.poll, deadline)).includes(publisher, turn):
+        while not (state := self.poll()).includes(publisher, turn):
             if tries and time.monotonic() >= deadline:
                 raise UnreachableError(
                     f"other processes took every turn to publish to run {self.name!r} for "
@@ -161,26 +162,24 @@ class RunLog:
             if tries:
                 # As with commits, whoever has waited longest pauses least.
                 time.sleep(_jitter.uniform(0, 8 * min(time.monotonic() - started, 0.25) / tries))
-                state = persist(self.poll, deadline)
+                state = self.poll()
                 if state.includes(publisher, turn):
                     break
             if uploaded_at and time.time() - uploaded_at > UPLOAD_SECONDS:
                 raise StaleUploadError("a run's files waited too long to be published; try again")
             started, tries = time.monotonic(), tries + 1
             unused |= _paths(state.files)
-            self._try(state, change(state), publisher, turn, deadline)
+            self._try(state, change(state), publisher, turn)
         self._tidy(unused, is_due=state.number % _SWEEP_EVERY == 0 and tries > 0)
 
-    def _try(
-        self, state: RunState, members: Document, publisher: str, turn: int, deadline: float
-    ) -> None:
+    def _try(self, state: RunState, members: Document, publisher: str, turn: int) -> None:
         if state.min_writer > FORMAT_VERSION:
             raise UnsupportedError(f"run {self.name!r} needs a newer writer; upgrade expstore")
         others = [item for item in state.applied.items() if item[0] != publisher]
         applied = dict([*others[-_KEPT_PUBLISHERS:], (publisher, turn)])
         kept = {key: value for key, value in state.document.items() if key != "sha256"}
         data = encode(kept | members | {"applied": applied})
-        persist(partial(self.folder.create, self._path(state.number + 1), data), deadline)
+        self.folder.create(self._path(state.number + 1), data)
 
     def _tidy(self, unused: set[str], *, is_due: bool) -> None:
         state = self.state

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import time
 from collections import deque
 from collections.abc import Mapping, Sequence
-from functools import partial
 
-from expstore.storage.commit import persist
 from expstore.storage.documents import Document
 from expstore.storage.entry import new_entry
 from expstore.storage.files import Upload
@@ -28,7 +25,7 @@ class Staged:
     def upload(self, log: Log) -> Document:
         """Store the files that are not yet stored, and return the entry to commit."""
         while self._waiting:
-            persist(partial(self._waiting[0].store, log.folder), time.monotonic() + log.timeout)
+            self._waiting[0].store(log.folder)
             self._waiting.popleft()
         return self._entry
 

@@ -7,7 +7,6 @@ import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Self
 
 import numpy as np
@@ -17,7 +16,7 @@ from expstore.errors import DamageError, EvalExistsError, StaleUploadError
 from expstore.schema.block import Block
 from expstore.schema.columns import BUILT_IN, Array, Column, Schema
 from expstore.storage import episode_files, metric_files
-from expstore.storage.commit import Committer, persist
+from expstore.storage.commit import Committer
 from expstore.storage.documents import Document
 from expstore.storage.entry import FILE_LISTS, column_document, new_entry
 from expstore.storage.eval_files import EVALS, KEYS
@@ -194,19 +193,15 @@ class Transaction:
         upload_sealed(self.state.log, self._uploaded, self._rotation.sealed)
 
     def _store(self, key: str, uploads: Iterable[Upload]) -> None:
-        self._uploaded.files[key] += (_stored(self.state.log, upload) for upload in uploads)
+        self._uploaded.files[key] += (upload.store(self.state.log.folder) for upload in uploads)
 
 
 def upload_sealed(log: Log, uploaded: Uploaded, sealed: list[Sealed]) -> None:
     """Empty the list into the store's folders. After an error, the next call goes on from there."""
     while sealed:
         shard, tables = sealed[0]
-        steps = [_stored(log, shard)] if shard else []
-        episodes = [_stored(log, upload) for upload in episode_files.encode(tables)]
+        steps = [shard.store(log.folder)] if shard else []
+        episodes = [upload.store(log.folder) for upload in episode_files.encode(tables)]
         uploaded.files["steps"] += steps
         uploaded.files["episodes"] += episodes
         del sealed[0]
-
-
-def _stored(log: Log, upload: Upload) -> Document:
-    return persist(partial(upload.store, log.folder), time.monotonic() + log.timeout)

@@ -13,7 +13,7 @@ import pytest
 
 import expstore
 from expstore.errors import StorageError, UnreachableError
-from expstore.storage import checkpoints, commit, opening, staging
+from expstore.storage import checkpoints, commit, retry
 from expstore.upkeep import history, vacuuming
 from tests.support.batches import assert_holds, assert_same, steps
 from tests.support.faults import Clock, Fault, FaultyFileSystem
@@ -37,7 +37,7 @@ def severity(request, monkeypatch):
     monkeypatch.setattr(Fault, "error", UnreachableError if request.param == "passing" else OSError)
     monkeypatch.setattr(checkpoints, "LENGTHS", (4, 16))
     clock = Clock()
-    for module in (commit, history, opening, staging):
+    for module in (commit, history, retry):
         monkeypatch.setattr(module, "time", clock)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*(checkpoint was not written|only after a failure)")
