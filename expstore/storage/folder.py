@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -16,13 +15,12 @@ from expstore.errors import (
     AccessDeniedError,
     ExpstoreError,
     StorageError,
-    UnreachableError,
     UnsupportedError,
 )
+from expstore.storage import failures
 from expstore.storage.retry import retrying
 
 _Result = TypeVar("_Result")
-_PERMANENT = {errno.ENOSPC, errno.EDQUOT, errno.EROFS}
 _SECRET_OPTION = re.compile("key|secret|token|pass|credential|auth|sas|connection", re.IGNORECASE)
 
 
@@ -174,10 +172,11 @@ class Folder:
 
     def _classify(self, error: Exception) -> tuple[type[StorageError], str]:
         """Our error for a failure, and advice to go with it."""
-        if isinstance(error, PermissionError):
-            return AccessDeniedError, "; check the credentials and permissions"
-        is_permanent = isinstance(error, TypeError) or getattr(error, "errno", 0) in _PERMANENT
-        return (UnreachableError if self.is_remote and not is_permanent else StorageError), ""
+        if self.is_remote:
+            kind = failures.classify(error)
+        else:
+            kind = AccessDeniedError if isinstance(error, PermissionError) else StorageError
+        return kind, "; check the credentials and permissions" if kind is AccessDeniedError else ""
 
     @contextmanager
     def translated(self, verb: str, path: str) -> Iterator[None]:

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from expstore.errors import AccessDeniedError, StorageError, StoreNotFoundError
+from expstore.storage import failures
 from expstore.storage.folder import Details, Folder
 
 _LOST_RACE = {"PreconditionFailed", "412"}
-_NO_CREDENTIALS = {"NoCredentialsError", "PartialCredentialsError", "ProfileNotFound"}
 
 
 class S3Folder(Folder):
@@ -39,7 +39,7 @@ class S3Folder(Folder):
         try:
             return super()._read(full, start, end)
         except OSError as error:
-            if _code(error) != "InvalidRange":
+            if failures.server_code(error) != "InvalidRange":
                 raise
             return b""  # The file has been cut short.
 
@@ -54,29 +54,20 @@ class S3Folder(Folder):
             self.fs.pipe_file(full, data, mode="create")
         except OSError as error:
             # s3fs knows a lost race only in AWS's wording, not in MinIO's.
-            if _code(error) in _LOST_RACE:
+            if failures.server_code(error) in _LOST_RACE:
                 raise FileExistsError(full) from error
-            if _code(error) == "NotImplemented":
+            if failures.server_code(error) == "NotImplemented":
                 raise self._cannot_create() from error
             raise
 
     def _check_missing(self, error: Exception) -> None:
-        if _code(error) == "NoSuchBucket":
+        if failures.server_code(error) == "NoSuchBucket":
             raise error
 
     def _classify(self, error: Exception) -> tuple[type[StorageError], str]:
-        if _code(error) == "NoSuchBucket":
+        if failures.server_code(error) == "NoSuchBucket":
             bucket = self.root.partition("/")[0]
             return StoreNotFoundError, f"; create the bucket {bucket!r} first, or correct its name"
-        if type(error).__name__ in _NO_CREDENTIALS:
+        if failures.lacks_credentials(error):
             return AccessDeniedError, "; give credentials in storage_options or the AWS variables"
-        if type(error).__name__ == "ParamValidationError":
-            return StorageError, ""
         return super()._classify(error)
-
-
-def _code(error: Exception) -> str | None:
-    """The server's own error code, which s3fs keeps as the cause."""
-    response = getattr(error.__cause__, "response", None) or {}
-    code: str | None = response.get("Error", {}).get("Code")
-    return code
