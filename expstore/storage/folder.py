@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -17,8 +18,10 @@ from expstore.errors import (
     StorageError,
     UnsupportedError,
 )
+from expstore.schema.limits import MAX_DOCUMENT_BYTES
 from expstore.storage import failures
 from expstore.storage.retry import retrying
+from expstore.storage.waiting import answer_to, in_thread
 
 _Result = TypeVar("_Result")
 _SECRET_OPTION = re.compile("key|secret|token|pass|credential|auth|sas|connection", re.IGNORECASE)
@@ -58,7 +61,7 @@ class Folder:
     def fs(self) -> Any:
         # A client inherited through fork is unusable.
         if self._pid != os.getpid():
-            self._fs = fsspec.filesystem(self._protocol, **self._options)
+            self._fs = fsspec.filesystem(self._protocol, **self._client_options())
             self._pid = os.getpid()
         return self._fs
 
@@ -125,12 +128,25 @@ class Folder:
 
         return retrying(attempt, self.timeout)
 
+    def _client_options(self) -> dict[str, Any]:
+        return self._options
+
+    def _request(self, method: str, full: str, *args: Any, size: int = 0, **options: Any) -> Any:
+        """Call a method of the file system that moves about `size` bytes, within the time left."""
+        if not self.is_remote:
+            return getattr(self.fs, method)(full, *args, **options)
+        ping = partial(self._start, "cat_file", full, start=0, end=1)
+        return answer_to(self._start(method, full, *args, **options), size, ping)
+
+    def _start(self, method: str, *args: Any, **options: Any) -> Future[Any]:
+        return in_thread(lambda: getattr(self.fs, method)(*args, **options))
+
     def _full(self, path: str) -> str:
         return f"{self.root}/{path}" if path else self.root or "/"
 
     def _list(self, path: str, after: str) -> list[str]:
         try:
-            found = self.fs.ls(self._full(path), detail=False)
+            found = self._request("ls", self._full(path), detail=False)
         except FileNotFoundError:
             return []
         return [name.rstrip("/").rpartition("/")[2] for name in found]
@@ -139,27 +155,37 @@ class Folder:
         for name in self._list(path, ""):
             full = self._full(f"{path}/{name}")
             with suppress(FileNotFoundError):
-                if self.fs.isfile(full):
-                    yield name, Details(self.fs.size(full), self.fs.modified(full).timestamp())
+                info = self._request("info", full)
+                if info["type"] == "file":
+                    yield name, Details(info["size"], self._request("modified", full).timestamp())
 
     def _read(self, full: str, start: int, end: int) -> bytes:
         # With a start, s3fs makes one request instead of two.
-        return bytes(self.fs.cat_file(full, start=start, end=end))
+        size = expected_size(start, end)
+        return bytes(self._request("cat_file", full, size=size, start=start, end=end))
 
     def _remove(self, full: str) -> None:
         with suppress(FileNotFoundError):
-            self.fs.rm_file(full)
+            self._request("rm_file", full)
 
     def _write(self, full: str, data: bytes) -> None:
-        self.fs.makedirs(full.rpartition("/")[0], exist_ok=True)
-        self.fs.pipe_file(full, data)
+        self._request("makedirs", full.rpartition("/")[0], exist_ok=True)
+        self._request("pipe_file", full, data, size=len(data))
 
     def _create(self, full: str, data: bytes) -> None:
         if not self._single_writer:
             raise self._cannot_create()
-        if self.fs.exists(full):
+        if self._exists(full):
             raise FileExistsError(full)
         self._write(full, data)
+
+    def _exists(self, full: str) -> bool:
+        # fsspec's `exists` answers False for any failure, and a commit would then be overwritten.
+        try:
+            self._request("info", full)
+        except FileNotFoundError:
+            return False
+        return True
 
     def _cannot_create(self) -> UnsupportedError:
         return UnsupportedError(
@@ -194,6 +220,11 @@ class Folder:
             failure = kind(f"cannot {verb} {self.locate(path)}: {shown.rstrip('.')}{advice}")
             failure.errno = getattr(error, "errno", None)
             raise failure from (error if shown == reason else None)
+
+
+def expected_size(start: int, end: int) -> int:
+    """How much a read will move. One of a log entry asks for the most allowed, and gets little."""
+    return 0 if end == MAX_DOCUMENT_BYTES + 1 else end - start
 
 
 def without_credentials(text: str) -> str:

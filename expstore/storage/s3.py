@@ -1,73 +1,69 @@
 """S3 and the stores that speak its protocol."""
 
 from collections.abc import Iterator
+from concurrent.futures import Future
+from http import HTTPStatus
 from typing import Any
 
-from expstore.errors import AccessDeniedError, StorageError, StoreNotFoundError
+import fsspec
+
+from expstore.errors import AccessDeniedError, StorageError
 from expstore.storage import failures
-from expstore.storage.folder import Details, Folder
+from expstore.storage.buckets import BucketFolder
+from expstore.storage.folder import Details
 
-_LOST_RACE = {"PreconditionFailed", "412"}
+# With botocore's ten, parallel reads would queue for a connection and seem to get no answer.
+_CONNECTIONS = 64
 
 
-class S3Folder(Folder):
+class S3Folder(BucketFolder):
     lists_from_a_name = True
 
-    def _list(self, path: str, after: str) -> list[str]:
-        return [name for name, _ in self._objects(path, after)]
+    def _client_options(self) -> dict[str, Any]:
+        options = fsspec.config.conf.get("s3", {}) | super()._client_options()
+        config = {"max_pool_connections": _CONNECTIONS} | (options.get("config_kwargs") or {})
+        return {**options, "config_kwargs": config}
 
-    def _details(self, path: str) -> Iterator[tuple[str, Details]]:
-        for name, item in self._objects(path, ""):
-            if "Key" in item:
-                yield name, Details(item["Size"], item["LastModified"].timestamp())
+    def _start(self, method: str, *args: Any, **options: Any) -> Future[Any]:
+        # The first use builds the client, which takes a second that is no fault of the server's.
+        _ = self.fs.s3
+        return super()._start(method, *args, **options)
 
-    def _objects(self, path: str, after: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    def _objects(self, path: str, after: str) -> Iterator[tuple[str, Details | None]]:
         bucket, _, key = self._full(path).partition("/")
         prefix = f"{key}/" if key else ""
-        position = {"StartAfter": prefix + after} if after else {}
+        position = {"StartAfter": prefix + after} if after and self.lists_from_a_name else {}
         while True:
-            page = self.fs.call_s3(
-                "list_objects_v2", Bucket=bucket, Prefix=prefix, Delimiter="/", **position
-            )
-            for item in (*page.get("Contents", []), *page.get("CommonPrefixes", [])):
-                yield (item.get("Key") or item["Prefix"]).removeprefix(prefix).rstrip("/"), item
+            page = self._page(bucket, prefix, position)
+            for item in page.get("Contents", []):
+                details = Details(item["Size"], item["LastModified"].timestamp())
+                yield item["Key"].removeprefix(prefix), details
+            for item in page.get("CommonPrefixes", []):
+                yield item["Prefix"].removeprefix(prefix).rstrip("/"), None
             if not page.get("IsTruncated"):
                 return
             position = {"ContinuationToken": page["NextContinuationToken"]}
 
-    def _read(self, full: str, start: int, end: int) -> bytes:
+    def _page(self, bucket: str, prefix: str, position: dict[str, str]) -> Any:
         try:
-            return super()._read(full, start, end)
+            return self._request(
+                "call_s3",
+                "list_objects_v2",
+                Bucket=bucket,
+                Prefix=prefix,
+                Delimiter="/",
+                **position,
+            )
         except OSError as error:
-            if failures.server_code(error) != "InvalidRange":
+            refusals = (HTTPStatus.BAD_REQUEST, HTTPStatus.NOT_IMPLEMENTED)
+            if "StartAfter" not in position or failures.http_status(error) not in refusals:
                 raise
-            return b""  # The file has been cut short.
-
-    def _write(self, full: str, data: bytes) -> None:
-        self.fs.pipe_file(full, data)
-
-    def _create(self, full: str, data: bytes) -> None:
-        if self._single_writer:
-            super()._create(full, data)
-            return
-        try:
-            self.fs.pipe_file(full, data, mode="create")
-        except OSError as error:
-            # s3fs knows a lost race only in AWS's wording, not in MinIO's.
-            if failures.server_code(error) in _LOST_RACE:
-                raise FileExistsError(full) from error
-            if failures.server_code(error) == "NotImplemented":
-                raise self._cannot_create() from error
-            raise
-
-    def _check_missing(self, error: Exception) -> None:
-        if failures.server_code(error) == "NoSuchBucket":
-            raise error
+        # Directory buckets can only list from the start.
+        page = self._page(bucket, prefix, {})
+        self.lists_from_a_name = False
+        return page
 
     def _classify(self, error: Exception) -> tuple[type[StorageError], str]:
-        if failures.server_code(error) == "NoSuchBucket":
-            bucket = self.root.partition("/")[0]
-            return StoreNotFoundError, f"; create the bucket {bucket!r} first, or correct its name"
         if failures.lacks_credentials(error):
             return AccessDeniedError, "; give credentials in storage_options or the AWS variables"
         return super()._classify(error)
