@@ -44,6 +44,7 @@ class Folder:
     is_shared = True  # Other processes can reach it.
     lists_from_a_name = False
     timeout = 120.0
+    _was_denied = False
 
     def __init__(
         self, protocol: str, root: str, uri: str, options: Mapping[str, Any], single_writer: bool
@@ -55,7 +56,7 @@ class Folder:
         self.uri = without_credentials(uri).rstrip("/") or "/"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_fs": None, "_pid": 0}
+        return {**self.__dict__, "_fs": None, "_pid": 0, "_was_denied": False}
 
     @property
     def fs(self) -> Any:
@@ -126,10 +127,25 @@ class Folder:
             with self.translated(verb, path):
                 return action()
 
-        return retrying(attempt, self.timeout)
+        def attempt_with_current_credentials() -> _Result:
+            client = self._fs
+            try:
+                return attempt()
+            except AccessDeniedError:
+                if not self.is_remote:
+                    raise
+            # A client reads its credentials once, and they may have been renewed since. Of the
+            # threads that were denied together, only the first needs to replace it.
+            if client is None or client is self._fs:
+                self._was_denied = True
+                self._pid = 0
+            return attempt()
+
+        return retrying(attempt_with_current_credentials, self.timeout)
 
     def _client_options(self) -> dict[str, Any]:
-        return self._options
+        # fsspec keeps its clients, and would hand out the one that was denied.
+        return self._options | ({"skip_instance_cache": True} if self._was_denied else {})
 
     def _request(self, method: str, full: str, *args: Any, size: int = 0, **options: Any) -> Any:
         """Call a method of the file system that moves about `size` bytes, within the time left."""

@@ -63,7 +63,8 @@ def test_a_permanent_error_is_not_retried_and_keeps_the_rows(s3, s3_place):
     s3.requests.clear()
     with pytest.raises(PermissionError):
         writer.flush()
-    assert len(s3.requests) == 1
+    # The second comes from a new client, in case the credentials have been renewed.
+    assert len(s3.requests) == 2
     s3.intercept = None
     writer.close()
     assert_holds(s3_place.open().read(), steps(3))
