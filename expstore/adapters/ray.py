@@ -40,7 +40,7 @@ class Sink(ray().data.Datasink):  # type: ignore[misc]
     def __init__(self, store: Store | Location, **writer_options: Any) -> None:
         self._options, self._store = WriterOptions.checked(**writer_options), as_store(store)
         state = self._store._writable_state()
-        check_reachable(state.log.folder)
+        check_reachable(state.log.folder, to_write=True)
         self._ids = Definitions(state).claim()
         self._transaction: Transaction | None = Transaction(state, self._options, self._share(0))
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def read_with_ray(dataset: Dataset, projection: Projection) -> Any:
-    check_reachable(dataset._state.log.folder)
+    check_reachable(dataset._state.log.folder, to_write=False)
     return ray().data.read_datasource(_Source(dataset._narrowed(IdRange(range(2**62))), projection))
 
 

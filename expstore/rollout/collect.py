@@ -84,7 +84,7 @@ def collect(
     if workers > 1 and not state.log.folder.is_shared:
         raise ArgumentError(f"other processes cannot write to {store.uri}; use workers=1")
     if engine == "ray":
-        check_reachable(state.log.folder)
+        check_reachable(state.log.folder, to_write=True)
     ids = Definitions(state).claim()
     seed_offset = int(entropy.generate_state(1)[0]) % SEED_RANGE - ids.start
     job = partial(Job, make_env, policy, num_envs, store, options, keep_steps, infos)

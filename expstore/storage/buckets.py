@@ -14,6 +14,8 @@ from expstore.storage.folder import Details, Folder
 class BucketFolder(Folder):
     """A prefix in a bucket. Each write is one request that has its whole effect or none."""
 
+    _shows_only_whole_files = True
+
     def _start(self, method: str, *args: Any, **options: Any) -> Future[Any]:
         # Unlike a thread, a coroutine can be cancelled, which also ends the client's own retries.
         coroutine = getattr(self.fs, f"_{method}")(*args, **options)

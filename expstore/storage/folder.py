@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -21,6 +21,7 @@ from expstore.errors import (
 from expstore.schema.limits import MAX_DOCUMENT_BYTES
 from expstore.storage import failures
 from expstore.storage.retry import retrying
+from expstore.storage.turns import turn
 from expstore.storage.waiting import answer_to, in_thread
 
 _Result = TypeVar("_Result")
@@ -44,6 +45,7 @@ class Folder:
     is_shared = True  # Other processes can reach it.
     lists_from_a_name = False
     timeout = 120.0
+    _shows_only_whole_files = False
     _was_denied = False
 
     def __init__(
@@ -66,6 +68,11 @@ class Folder:
             self._pid = os.getpid()
         return self._fs
 
+    @property
+    def is_single_writer(self) -> bool:
+        """Whether only one machine may write, because commits are kept apart by its lock."""
+        return self._single_writer
+
     def locate(self, path: str) -> str:
         """How a user would name this file."""
         return f"{self.uri}/{path}" if path else self.uri
@@ -73,9 +80,14 @@ class Folder:
     def read(self, path: str, start: int, end: int) -> bytes | None:
         """The bytes from `start` up to `end` or the file's end, or None if there is no file."""
 
+        may_be_half_written = (
+            self._single_writer and not self._shows_only_whole_files and path.endswith(".json")
+        )
+
         def read_unless_missing() -> bytes | None:
             try:
-                return self._read(self._full(path), start, end)
+                with turn(self.root, to_write=False) if may_be_half_written else nullcontext():
+                    return self._read(self._full(path), start, end)
             except (FileNotFoundError, NotADirectoryError) as error:
                 self._check_missing(error)
                 return None
@@ -191,9 +203,10 @@ class Folder:
     def _create(self, full: str, data: bytes) -> None:
         if not self._single_writer:
             raise self._cannot_create()
-        if self._exists(full):
-            raise FileExistsError(full)
-        self._write(full, data)
+        with turn(self.root, to_write=True):
+            if self._exists(full):
+                raise FileExistsError(full)
+            self._write(full, data)
 
     def _exists(self, full: str) -> bool:
         # fsspec's `exists` answers False for any failure, and a commit would then be overwritten.
@@ -206,7 +219,8 @@ class Folder:
     def _cannot_create(self) -> UnsupportedError:
         return UnsupportedError(
             f"{self.uri} cannot create a file only if it is absent, so two writers could "
-            "overwrite each other's commits; open it with single_writer=True if there is only one"
+            "overwrite each other's commits; if only one machine writes to it, open it with "
+            "single_writer=True (--storage-option single_writer=true)"
         )
 
     def _check_missing(self, error: Exception) -> None:

@@ -10,12 +10,14 @@ from functools import cached_property
 
 from expstore.errors import DamageError, StorageError
 from expstore.storage.folder import Details, Folder
+from expstore.storage.turns import turn
 
 _NO_HARD_LINKS = {errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP}
 
 
 class LocalFolder(Folder):
     is_remote = False
+    _shows_only_whole_files = True
 
     def _full(self, path: str) -> str:
         """Links are refused, since a store from a stranger could lead anywhere through one."""
@@ -99,9 +101,10 @@ class LocalFolder(Folder):
                 raise
             if not self._single_writer:
                 raise self._cannot_create() from error
-            if os.path.exists(full):
-                raise FileExistsError(full) from error
-            os.rename(temporary, full)
+            with turn(os.path.realpath(self.root), to_write=True):
+                if self._exists(full):
+                    raise FileExistsError(full) from error
+                os.rename(temporary, full)
 
 
 def _write_synced(full: str, data: bytes) -> None:
