@@ -8,16 +8,27 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 
-from expstore.errors import DamageError, StorageError
+from expstore.disk import UNSUPPORTED, sync_file, sync_folder
+from expstore.errors import DamageError, StorageError, StoreNotFoundError
 from expstore.storage.folder import Details, Folder
 from expstore.storage.turns import turn
 
-_NO_HARD_LINKS = {errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP}
+_NO_HARD_LINKS = UNSUPPORTED | {errno.EPERM}
+_NO_SPACE = {errno.ENOSPC, errno.EDQUOT}
 
 
 class LocalFolder(Folder):
     is_remote = False
     _shows_only_whole_files = True
+
+    def check_can_create(self, path: str, data: bytes) -> None:
+        try:
+            super().check_can_create(path, data)
+        except StorageError as error:
+            # The store must open on a full disk, for `vacuum` to say what can be freed. Without
+            # this check, a disk that has no hard links is refused at the first commit.
+            if error.errno not in _NO_SPACE:
+                raise
 
     def _full(self, path: str) -> str:
         """Links are refused, since a store from a stranger could lead anywhere through one."""
@@ -35,6 +46,8 @@ class LocalFolder(Folder):
         try:
             return os.listdir(self._full(path))
         except FileNotFoundError:
+            if path and not os.path.isdir(self.root):
+                raise StoreNotFoundError(f"there is no longer a store at {self.uri}") from None
             return []
         except NotADirectoryError:
             return [os.path.basename(self._full(path))]
@@ -57,7 +70,7 @@ class LocalFolder(Folder):
     def _write(self, full: str, data: bytes) -> None:
         self._make_folder(os.path.dirname(full))
         _write_synced(full, data)
-        _sync_folder(os.path.dirname(full))
+        sync_folder(os.path.dirname(full))
 
     def _create(self, full: str, data: bytes) -> None:
         folder = os.path.dirname(full)
@@ -70,7 +83,7 @@ class LocalFolder(Folder):
             with suppress(FileNotFoundError):
                 os.unlink(temporary)
             # Also when the name was taken: it may be ours, from a try whose sync failed.
-            _sync_folder(folder)
+            sync_folder(folder)
 
     @cached_property
     def _durable_folders(self) -> set[str]:
@@ -90,7 +103,7 @@ class LocalFolder(Folder):
                 raise NotADirectoryError(errno.ENOTDIR, f"{folder} is a file") from None
         # The folder above a store may let us pass through it but not open it.
         if os.access(parent, os.R_OK):
-            _sync_folder(parent)
+            sync_folder(parent)
         self._durable_folders.add(folder)
 
     def _link(self, temporary: str, full: str) -> None:
@@ -112,17 +125,9 @@ def _write_synced(full: str, data: bytes) -> None:
         with open(full, "wb") as file:
             file.write(data)
             file.flush()
-            os.fsync(file.fileno())
+            sync_file(file.fileno())
     except OSError:
         # On a full disk the part that was written is space we need back.
         with suppress(FileNotFoundError):
             os.unlink(full)
         raise
-
-
-def _sync_folder(folder: str) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
