@@ -243,16 +243,30 @@ def open(
     storage_options: Mapping[str, Any] | None = None,
     timeout: float = 120.0,
     single_writer: bool = False,
+    follow_symlinks: bool = False,
 ) -> Store:
-    """Open the store at a local path, `s3://bucket/prefix`, or any other fsspec URI.
+    """Open a store, or create one.
 
-    Mode "r" reads a store that must exist, "a" also writes and creates it if needed, and "x"
-    creates one that must not exist. `version`, a number or a snapshot's name, reads it as it was.
-    `storage_options` go to fsspec. A write retries unreachable storage for `timeout` seconds.
-    `single_writer` is your promise that no other writer runs, which a file system without an
-    atomic create-if-absent needs.
+    Args:
+        uri: A local path, or a URI such as `s3://bucket/prefix`, `gs://`, `az://`, `https://`,
+            `hf://` or `simplecache::https://`.
+        mode: "r" reads a store that must exist. "a" also writes, and creates the store if needed.
+            "x" creates one that must not exist.
+        version: A number or a snapshot's name, to read the store as it was then.
+        storage_options: Passed to the fsspec file system, such as credentials and an endpoint.
+        timeout: For how many seconds a read or a write is retried while remote storage fails or
+            hangs, before it raises `UnreachableError` or `CommitUnknownError`.
+        single_writer: Your promise that only this machine writes to the store. A file system that
+            cannot create a file only if it is absent needs it.
+        follow_symlinks: Read a store whose files are symbolic links, as in the caches of Hugging
+            Face and DVC. They can lead to any file of yours, so trust the store first.
 
-    Raises `StoreNotFoundError`, `NotAStoreError`, `StoreExistsError` or `AccessDeniedError`.
+    Raises:
+        StoreNotFoundError: There is no store, in mode "r", or no such bucket.
+        NotAStoreError: The location holds other files.
+        StoreExistsError: There is a store, in mode "x".
+        AccessDeniedError: The credentials or permissions do not allow the mode.
+        UnsupportedError: The file system cannot be written to safely.
     """
     if mode not in ("r", "a", "x"):
         raise ArgumentError(
@@ -263,7 +277,8 @@ def open(
             version = whole_number("version", version, least=0)
         if mode != "r":
             raise ArgumentError("an earlier version can only be read; use mode 'r'")
-    log = Log(folder_at(uri, storage_options, single_writer), seconds("timeout", timeout))
+    folder = folder_at(uri, storage_options, single_writer, follow_symlinks)
+    log = Log(folder, seconds("timeout", timeout))
     return Store(open_state(log, mode, version), writable=mode != "r")
 
 

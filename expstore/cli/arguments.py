@@ -14,7 +14,9 @@ from expstore.errors import ArgumentError
 if TYPE_CHECKING:
     from expstore import Dataset, Store
 
-StoreUri = Annotated[str, typer.Argument(metavar="STORE", help="A local path or an s3:// URI.")]
+StoreUri = Annotated[
+    str, typer.Argument(metavar="STORE", help="A local path, or a URI as in s3://.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 AtVersion = Annotated[
     str | None,

@@ -34,6 +34,7 @@ _MISTAKES = (
     NotImplementedError,
     TypeError,
     ValueError,
+    Warning,
 )
 _LASTING_ERRNOS = {errno.ENOSPC, errno.EDQUOT, errno.EROFS}
 
@@ -53,7 +54,7 @@ def classify(error: Exception) -> type[StorageError]:
         return StoreNotFoundError
     if _is_denial(error):
         return AccessDeniedError
-    return UnreachableError if _may_pass(error) else StorageError
+    return UnreachableError if may_pass(error) else StorageError
 
 
 def is_missing_bucket(error: Exception) -> bool:
@@ -103,7 +104,8 @@ def _is_denial(error: Exception) -> bool:
     )
 
 
-def _may_pass(error: Exception) -> bool:
+def may_pass(error: Exception) -> bool:
+    """Whether this looks like a failure of the network, or of a server that is busy or down."""
     status = http_status(error)
     if status is None:
         is_mistake = isinstance(error, _MISTAKES) or type(error).__name__ in _WRONG_CALLS

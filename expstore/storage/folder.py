@@ -43,7 +43,10 @@ class Folder:
 
     is_remote = True
     is_shared = True  # Other processes can reach it.
-    lists_from_a_name = False
+    is_writable = True
+    can_list = True  # Otherwise `names` and `details` raise `UnsupportedError`.
+    lists_everything = True  # A name that a listing lacks does not exist.
+    lists_from_a_name = False  # A listing can skip to `after`, so its cost does not grow.
     timeout = 120.0
     _shows_only_whole_files = False
     _was_denied = False
@@ -125,6 +128,9 @@ class Folder:
             return True
 
         return self._retried("create", path, create_unless_taken)
+
+    def discard_copy(self, path: str) -> None:
+        """Forget any copy of a file that has proved damaged, since the original may be sound."""
 
     def check_can_create(self, path: str, data: bytes) -> None:
         """Refuse a file system on which writers would overwrite each other's commits.

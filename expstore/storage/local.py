@@ -20,6 +20,13 @@ _NO_SPACE = {errno.ENOSPC, errno.EDQUOT}
 class LocalFolder(Folder):
     is_remote = False
     _shows_only_whole_files = True
+    _follows_symlinks = False
+
+    def __init__(self, path: str, *, single_writer: bool, follow_symlinks: bool) -> None:
+        super().__init__("file", path, path, {}, single_writer)
+        self._follows_symlinks = follow_symlinks
+        # A write or a removal must never land outside the store.
+        self.is_writable = not follow_symlinks
 
     def check_can_create(self, path: str, data: bytes) -> None:
         try:
@@ -33,10 +40,12 @@ class LocalFolder(Folder):
     def _full(self, path: str) -> str:
         """Links are refused, since a store from a stranger could lead anywhere through one."""
         full = part = super()._full(path)
-        for _ in path.split("/") if path else ():
+        for _ in path.split("/") if path and not self._follows_symlinks else ():
             if os.path.islink(part):
                 raise StorageError(
-                    f"{full} is reached through a symbolic link; copy the store with cp -rL"
+                    f"{full} is reached through a symbolic link; if you trust where it leads, "
+                    "read the store with follow_symlinks=True (--storage-option "
+                    "follow_symlinks=true), or else copy it with cp -rL"
                 )
             part = os.path.dirname(part)
         return full

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from itertools import compress
 
 from expstore.errors import DamageError
 from expstore.schema.limits import MAX_DOCUMENT_BYTES
@@ -13,6 +14,8 @@ from expstore.storage.parallel import fetch_ahead
 
 LOG = "_log"
 _NAME = re.compile(r"([0-9]{12})\.json")
+# Where no listing can be trusted, these are tried beyond the first entry that is missing.
+_DISTANCES_PAST_A_GAP = (2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 64, 128, 256, 1024)
 
 
 def entry_path(version: int) -> str:
@@ -67,19 +70,31 @@ class Log:
     def entries(self, versions: range) -> Iterator[Entry]:
         return fetch_ahead(self.entry, versions, overlap=self.folder.is_remote)
 
-    def listed_head(self, known: int) -> int:
-        """The highest version in a listing. Unlike probing, it sees past a missing entry."""
-        names = self.folder.names(LOG, after=entry_path(known).removeprefix(f"{LOG}/"))
-        return max((int(name[:12]) for name in names if _NAME.fullmatch(name)), default=known)
+    def highest(self, known: int) -> int:
+        """The highest version from `known` on. Unlike `head`, it sees past a missing entry."""
+        if self.folder.can_list:
+            names = self.folder.names(LOG, after=entry_path(known).removeprefix(f"{LOG}/"))
+            known = max((int(name[:12]) for name in names if _NAME.fullmatch(name)), default=known)
+        while not self.folder.lists_everything:
+            known = self.head(known)
+            later = [known + distance for distance in _DISTANCES_PAST_A_GAP]
+            found = list(compress(later, fetch_ahead(self._exists, later, overlap=True)))
+            if not found:
+                break
+            known = max(found)
+        return known
 
     def head(self, known: int) -> int:
         """A recent version from `known` on, at a cost that does not grow with the log."""
         if self.folder.lists_from_a_name:
-            return self.listed_head(known)
+            return self.highest(known)
         stride = 1
         while stride:
-            if self.folder.read(entry_path(known + stride), 0, 1) is None:
-                stride //= 2
-            else:
+            if self._exists(known + stride):
                 known, stride = known + stride, stride * 2
+            else:
+                stride //= 2
         return known
+
+    def _exists(self, version: int) -> bool:
+        return self.folder.read(entry_path(version), 0, 1) is not None

@@ -1,6 +1,6 @@
 """Finding or creating the store at a location."""
 
-from expstore.errors import NotAStoreError, StoreExistsError, StoreNotFoundError
+from expstore.errors import NotAStoreError, StoreExistsError, StoreNotFoundError, UnsupportedError
 from expstore.storage.commit import Committer
 from expstore.storage.entry import new_entry
 from expstore.storage.log import LOG, Log, entry_path
@@ -9,6 +9,11 @@ from expstore.storage.state import State
 
 def open_state(log: Log, mode: str, version: int | str | None) -> State:
     folder = log.folder
+    if mode != "r" and not folder.is_writable:
+        raise UnsupportedError(
+            f"{folder.uri} can only be read through a cache, a zip file or symbolic links; "
+            "use mode 'r', or write to the store itself"
+        )
     first = log.read_bytes(0)
     is_ours = False
     if first is None and not _holds_a_log(log):
@@ -35,9 +40,11 @@ def open_state(log: Log, mode: str, version: int | str | None) -> State:
 
 def _holds_a_log(log: Log) -> bool:
     """False for an empty place. Raises for one that holds other people's files."""
+    if not log.folder.can_list:
+        return log.highest(-1) >= 0
     names = [n for n in log.folder.names() if not n.startswith(".") and n != "lost+found"]
     # Another process may have just created the store, or the log may have lost its start.
-    if LOG in names and log.listed_head(-1) >= 0:
+    if LOG in names and log.highest(-1) >= 0:
         return True
     if others := [name for name in names if name != LOG]:
         raise NotAStoreError(

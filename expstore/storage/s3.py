@@ -44,7 +44,7 @@ class S3Folder(BucketFolder):
                 return
             position = {"ContinuationToken": page["NextContinuationToken"]}
 
-    def _page(self, bucket: str, prefix: str, position: dict[str, str]) -> Any:
+    def _page(self, bucket: str, prefix: str, position: dict[str, Any]) -> Any:
         try:
             return self._request(
                 "call_s3",

@@ -40,6 +40,8 @@ def checkpoint_name(first: int, last: int, data: bytes) -> str:
 
 
 def list_checkpoints(log: Log, first: int = 0) -> list[Extent]:
+    if not log.folder.can_list:
+        return []  # The log is whole without them.
     names = log.folder.names(CHECKPOINTS, after=f"{first:012}")
     found = (Extent(int(m[1]), int(m[2]), m[0]) for m in map(_NAME.fullmatch, names) if m)
     return [extent for extent in found if extent.first < extent.last]

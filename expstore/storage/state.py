@@ -43,7 +43,7 @@ class State:
     def load(log: Log, version: int | None = None) -> State:
         checkpoints = spans.list_checkpoints(log)
         folded = max((extent.last for extent in checkpoints), default=0)
-        head = log.listed_head(folded)
+        head = log.highest(folded)
         if head == folded and folded:
             log.entry(head)  # A checkpoint is no proof of its entries: the log is the truth.
         if version is None:
