@@ -70,6 +70,10 @@ class LocalFolder(Folder):
                     yield name, Details(status.st_size, status.st_mtime)
 
     def _read(self, full: str, start: int, end: int) -> bytes:
+        if self._follows_symlinks and os.path.islink(full) and not os.path.exists(full):
+            raise StorageError(
+                f"{full} is a link to {os.readlink(full)}, which is not there; fetch it first"
+            )
         status = os.stat(full)
         if not stat.S_ISREG(status.st_mode):
             raise DamageError(f"{full} is not a regular file")
