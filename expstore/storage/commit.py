@@ -51,7 +51,7 @@ class Committer:
             losses += 1
             self._back_off(losses, deadline)
             slot = self._log.head(self._log.newest) + 1
-        self._finish(slot, losses)
+        self._finish(slot, entry, losses)
         return slot
 
     def transact(self, state: State, prepare: Callable[[State], Document | None]) -> State:
@@ -75,7 +75,7 @@ class Committer:
             if state is not seen:
                 self._check_deadline(deadline)
             elif self.try_slot(state.version + 1, entry):
-                self._finish(state.version + 1, losses)
+                self._finish(state.version + 1, entry, losses)
                 return state.followed_by(encode(entry))
             else:
                 losses += 1
@@ -114,6 +114,7 @@ class Committer:
 
     def _begin(self) -> float:
         time.sleep(max(0.0, self._resume_at - time.monotonic()))
+        self._log.check_not_replaced()
         return time.monotonic() + self._log.timeout
 
     def _check_deadline(self, deadline: float) -> None:
@@ -128,8 +129,8 @@ class Committer:
         # The pause shrinks with each loss, so whoever has waited longest goes first.
         time.sleep(_jitter.uniform(0, 8 * self._round_trip / losses))
 
-    def _finish(self, version: int, losses: int) -> None:
-        self._log.committed(version)
+    def _finish(self, version: int, entry: Document, losses: int) -> None:
+        self._log.committed(version, entry["id"])
         # A winner already knows the head, and would win forever unless it stood back for a while.
         # `_round_trip` is set by a loss and fades with each uncontested commit.
         if not losses:

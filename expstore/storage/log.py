@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from itertools import compress
 
-from expstore.errors import DamageError
+from expstore.errors import DamageError, StorageError
 from expstore.schema.limits import MAX_DOCUMENT_BYTES
 from expstore.storage.entry import Entry
 from expstore.storage.folder import Folder
@@ -14,6 +14,7 @@ from expstore.storage.parallel import fetch_ahead
 
 LOG = "_log"
 _NAME = re.compile(r"([0-9]{12})\.json")
+_BYTES_UP_TO_ID = 128
 # Where no listing can be trusted, these are tried beyond the first entry that is missing.
 _DISTANCES_PAST_A_GAP = (2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 64, 128, 256, 1024)
 
@@ -30,6 +31,8 @@ class Log:
         self.newest = -1
         # The highest version committed through this object, which its store must show.
         self.own = -1
+        # The version and id of the newest entry that this process has built on.
+        self._landmark = (-1, "")
 
     @property
     def timeout(self) -> float:
@@ -45,9 +48,40 @@ class Log:
         if version > self.newest:
             self.newest = version
 
-    def committed(self, version: int) -> None:
+    def committed(self, version: int, id: str) -> None:
+        self.built_on(version, id)
         if version > self.own:
             self.own = version
+
+    def built_on(self, version: int, id: str) -> None:
+        if version > self._landmark[0]:
+            self._landmark = (version, id)
+
+    def check_not_replaced(self) -> None:
+        """Raise if the stored log is no longer the one that we have read, as after a restore.
+
+        A commit would then leave a gap, or refer to files and episodes of another history.
+        """
+        version, id = self._landmark
+        newest = self.newest
+        if version >= 0 and not self._has_id(version, id):
+            raise self._replaced(version)
+        if newest > version and not self._exists(newest):
+            raise self._replaced(newest)
+
+    def _has_id(self, version: int, id: str) -> bool:
+        start = self.folder.read(entry_path(version), 0, _BYTES_UP_TO_ID)
+        if start is None:
+            return False
+        # Another program may have written the members in another order.
+        return f'"id":"{id}"'.encode() in start or self.entry(version).id == id
+
+    def _replaced(self, version: int) -> StorageError:
+        return StorageError(
+            f"{self.folder.uri} no longer has the version {version} that this process saw: it has "
+            "been removed, or replaced by a backup; put the newer files back and try again, or "
+            "open the store anew and give up what was written since"
+        )
 
     def read_bytes(self, version: int) -> bytes | None:
         return self.folder.read(entry_path(version), 0, MAX_DOCUMENT_BYTES + 1)

@@ -19,6 +19,7 @@ from expstore.errors import (
     ArgumentError,
     DamageError,
     StaleUploadError,
+    StorageError,
     UnreachableError,
     UnsupportedError,
 )
@@ -116,8 +117,16 @@ class RunLog:
         """The newest state. With nothing new this is one request."""
         vanished = None
         while True:
-            names = self.folder.names(self.directory)
-            listed = self._listed = [int(m[1]) for m in map(_STATE.fullmatch, names) if m]
+            known = self.state.number
+            listed = self._list()
+            if max(listed, default=-1) < known:
+                # One listing can miss the files that are created and removed while it runs.
+                listed = self._list()
+            if max(listed, default=-1) < known:
+                raise StorageError(
+                    f"run {self.name!r} in {self.folder.uri} is older than when this process last "
+                    "saw it: it has been removed, or replaced by a backup; open the store anew"
+                )
             if not listed or listed[-1] <= self.state.number:
                 return self.state
             data = self.folder.read(self._path(listed[-1]), 0, MAX_DOCUMENT_BYTES + 1)
@@ -171,6 +180,12 @@ class RunLog:
             unused |= _paths(state.files)
             self._try(state, change(state), publisher, turn)
         self._tidy(unused, is_due=state.number % _SWEEP_EVERY == 0 and tries > 0)
+
+    def _list(self) -> list[int]:
+        """The numbers of the states that are stored, in order."""
+        names = self.folder.names(self.directory)
+        listed = self._listed = [int(m[1]) for m in map(_STATE.fullmatch, names) if m]
+        return listed
 
     def _try(self, state: RunState, members: Document, publisher: str, turn: int) -> None:
         if state.min_writer > FORMAT_VERSION:

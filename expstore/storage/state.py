@@ -38,6 +38,8 @@ class State:
         self._shards: list[Shard] | None = None
         self._episodes: pa.Table | None = None
         log.saw(self.version)
+        if not parts[-1].extent.checkpoint:
+            log.built_on(self.version, parts[-1].entry.id)
 
     @staticmethod
     def load(log: Log, version: int | None = None) -> State:
@@ -59,8 +61,11 @@ class State:
 
     def latest(self) -> State:
         """The newest state. With nothing new this is one request."""
-        state = self.following()
-        return self if state is self else state.at(self.log.head(state.version))
+        entry = self.log.find(self.version + 1)
+        if entry is None:
+            return self
+        self.log.check_not_replaced()
+        return self._with(entry).at(self.log.head(self.version + 1))
 
     def at(self, version: int) -> State:
         """The state at a version that is known to exist, if it is later than this one."""

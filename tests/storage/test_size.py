@@ -62,7 +62,7 @@ def test_a_commit_takes_as_many_requests_in_a_large_store_as_in_a_new_one(s3, la
     for place in (s3_place, large):
         with place.open("a").writer() as writer:
             writer.write({"reward": [1.0]})
-            assert requests_of(s3, writer.flush) == 3
+            assert requests_of(s3, writer.flush) == 4
 
 
 @pytest.mark.slow
