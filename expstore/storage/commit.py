@@ -115,6 +115,7 @@ class Committer:
     def _begin(self) -> float:
         time.sleep(max(0.0, self._resume_at - time.monotonic()))
         self._log.check_not_replaced()
+        self._log.remove_stray_checkpoints()
         return time.monotonic() + self._log.timeout
 
     def _check_deadline(self, deadline: float) -> None:

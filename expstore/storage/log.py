@@ -33,6 +33,8 @@ class Log:
         self.own = -1
         # The version and id of the newest entry that this process has built on.
         self._landmark = (-1, "")
+        # The paths of checkpoints that fold entries which the log lacks, as in a hasty copy.
+        self.stray_checkpoints: list[str] = []
 
     @property
     def timeout(self) -> float:
@@ -68,6 +70,12 @@ class Log:
             raise self._replaced(version)
         if newest > version and not self._exists(newest):
             raise self._replaced(newest)
+
+    def remove_stray_checkpoints(self) -> None:
+        """Once the log has grown past them, they would pass for folds of the new entries."""
+        for path in self.stray_checkpoints:
+            self.folder.remove(path)
+        self.stray_checkpoints = []
 
     def _has_id(self, version: int, id: str) -> bool:
         start = self.folder.read(entry_path(version), 0, _BYTES_UP_TO_ID)

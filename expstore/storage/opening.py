@@ -1,6 +1,13 @@
 """Finding or creating the store at a location."""
 
-from expstore.errors import NotAStoreError, StoreExistsError, StoreNotFoundError, UnsupportedError
+from expstore.errors import (
+    DamageError,
+    NotAStoreError,
+    StoreExistsError,
+    StoreNotFoundError,
+    UnsupportedError,
+)
+from expstore.notices import warn
 from expstore.storage.commit import Committer
 from expstore.storage.entry import new_entry
 from expstore.storage.log import LOG, Log, entry_path
@@ -26,7 +33,7 @@ def open_state(log: Log, mode: str, version: int | str | None) -> State:
     if mode == "x" and not is_ours:
         raise StoreExistsError(f"there is already a store at {folder.uri}; mode 'a' appends to it")
 
-    state = State.load(log)
+    state = _newest_state(log, version)
     if version is not None:
         version = state.version_named(version) if isinstance(version, str) else version
         state.check_not_vacuumed(version)
@@ -36,6 +43,25 @@ def open_state(log: Log, mode: str, version: int | str | None) -> State:
         if data := first or log.read_bytes(0):
             folder.check_can_create(entry_path(0), data)
     return state
+
+
+def _newest_state(log: Log, wanted: int | str | None) -> State:
+    """The newest state, or the last one before a damaged entry if the `wanted` version is in it."""
+    try:
+        return State.load(log)
+    except DamageError as error:
+        sound = State.load_up_to_damage(log)
+        if sound is None:
+            raise
+        if isinstance(wanted, int) and wanted <= sound.version:
+            return sound
+        if isinstance(wanted, str) and wanted in sound.snapshots:
+            warn(f"{error}; {wanted!r} is taken to name what it did at version {sound.version}")
+            return sound
+        raise DamageError(
+            f"{error}; restore it from a copy, or read the store as it was before, with "
+            f"version={sound.version} (--version {sound.version})"
+        ) from error
 
 
 def _holds_a_log(log: Log) -> bool:

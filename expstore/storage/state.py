@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import pyarrow as pa
 
-from expstore.errors import NotFoundError, UnsupportedError, VacuumedError
+from expstore.errors import DamageError, NotFoundError, UnsupportedError, VacuumedError
+from expstore.notices import warn
 from expstore.schema.columns import Schema
 from expstore.storage import episode_files, eval_files, spans
 from expstore.storage.documents import Document, MalformedError, as_damage
@@ -43,16 +45,24 @@ class State:
 
     @staticmethod
     def load(log: Log, version: int | None = None) -> State:
+        """The state at a version, or at the newest one."""
         checkpoints = spans.list_checkpoints(log)
-        folded = max((extent.last for extent in checkpoints), default=0)
-        head = log.highest(folded)
-        if head == folded and folded:
-            log.entry(head)  # A checkpoint is no proof of its entries: the log is the truth.
+        head = _find_head(log, checkpoints)
         if version is None:
             version = head
         elif version > head:
             raise NotFoundError(f"{log.folder.uri} has no version {version}; its newest is {head}")
         return State(log, spans.load(log, spans.cover(0, version, checkpoints)), version)
+
+    @staticmethod
+    def load_up_to_damage(log: Log) -> State | None:
+        """The state just before the first entry that is missing or damaged, if there is one."""
+        checkpoints = spans.list_checkpoints(log)
+        sound: list[Span] = []
+        with suppress(DamageError):
+            for extent in spans.cover(0, _find_head(log, checkpoints), checkpoints):
+                sound += spans.load(log, [extent])
+        return State(log, sound, sound[-1].extent.last) if sound else None
 
     def following(self) -> State:
         """The next state, or this one if there is none yet."""
@@ -146,6 +156,24 @@ class State:
     def evals(self) -> pa.Table:
         shown = [evaluation["shown"]["id"] for evaluation in self.evaluations.values()]
         return eval_files.resolve(self.eval_tables(), shown)
+
+
+def _find_head(log: Log, checkpoints: Sequence[Extent]) -> int:
+    folded = max((extent.last for extent in checkpoints), default=0)
+    head = log.highest(folded)
+    # A checkpoint is no proof of its entries: the log is the truth.
+    if head > folded or not folded or log.find(head):
+        return head
+    head = log.highest(0)
+    strays = [extent.path for extent in checkpoints if extent.last > head]
+    if strays != log.stray_checkpoints:
+        log.stray_checkpoints = strays
+        warn(
+            f"the log of {log.folder.uri} ends at version {head}, which is what you see, but a "
+            f"checkpoint shows that it once reached {folded}; if this is a copy that was made "
+            "while the store was written, copy it again, or accept it with 'expstore repair'"
+        )
+    return head
 
 
 def _replay(changes: Sequence[Change]) -> list[Shard]:
