@@ -87,6 +87,7 @@ _HOMES = {
 
 
 def _load(name: str) -> Any:
+    errors.check_platform()
     return getattr(importlib.import_module(f"expstore.{_HOMES[name]}"), name)
 
 

@@ -1,6 +1,7 @@
 """Every deliberate error is an `ExpstoreError`, and also the built-in a caller would expect."""
 
 import importlib
+import sys
 from types import ModuleType
 
 
@@ -110,6 +111,12 @@ class WorkerError(ExpstoreError, RuntimeError):
 
 class ExpstoreWarning(UserWarning):
     """Something was skipped, and the work went on."""
+
+
+def check_platform() -> None:
+    """Raise on Windows, before some import fails there with a message that explains nothing."""
+    if sys.platform == "win32":
+        raise UnsupportedError("expstore runs on Linux and macOS; on Windows, use it inside WSL")
 
 
 def require(module: str, *, extra: str) -> ModuleType:

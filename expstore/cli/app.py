@@ -17,7 +17,7 @@ from expstore.cli.evaluate import evaluate
 from expstore.cli.info import info
 from expstore.cli.output import complain
 from expstore.cli.query import query
-from expstore.errors import ExpstoreError
+from expstore.errors import ExpstoreError, check_platform
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _command in (
@@ -65,6 +65,7 @@ def main() -> NoReturn:
     signal.signal(signal.SIGTERM, _stop)
     warnings.showwarning = _show_warning
     try:
+        check_platform()
         code = app(prog_name="expstore", standalone_mode=False)
         sys.stdout.flush()
     except ExpstoreError as error:
