@@ -71,6 +71,10 @@ def main() -> NoReturn:
     except ExpstoreError as error:
         complain("error", error)
         code = 1
+    except MemoryError as error:
+        reason = f" ({error})" if str(error) else ""
+        complain("error", f"there is not enough memory{reason}; raise this job's limit")
+        code = 1
     except typer.TyperException as error:
         command = getattr(getattr(error, "ctx", None), "command_path", "expstore")
         complain("error", f"{error.format_message().rstrip('.')}; see '{command} --help'")
