@@ -3,15 +3,13 @@ import threading
 import urllib.request
 from contextlib import contextmanager
 
-from moto.server import DomainDispatcherApplication, create_backend_app
-from werkzeug.serving import make_server
-from werkzeug.wrappers import Request, Response
-
 BUCKET = "experience"
 KEY, SECRET = "the-test-key", "the-test-secret"
 
 
 def refusal(status, code):
+    from werkzeug.wrappers import Response
+
     body = f"<Error><Code>{code}</Code><Message>The server says {code}</Message></Error>"
     return Response(body, status, content_type="application/xml")
 
@@ -20,6 +18,9 @@ class S3Server:
     """moto on loopback. It logs requests, checks the access key, and lets a test step in."""
 
     def __init__(self):
+        # The quick tier lacks these libraries, and imports this module for its names.
+        from moto.server import DomainDispatcherApplication, create_backend_app
+
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
         self.requests = []
         # Given a request and a function that serves it, returns the response.
@@ -42,8 +43,10 @@ class S3Server:
         urllib.request.urlopen(create).close()
 
     def _start(self, port):
+        from werkzeug.serving import make_server
+
         self._server = make_server("127.0.0.1", port, self._serve, threaded=True)
-        self._thread = threading.Thread(target=self._server.serve_forever, daemon=True)
+        self._thread = threading.Thread(target=self._server.serve_forever, args=[0.01], daemon=True)
         self._thread.start()
 
     @contextmanager
@@ -59,6 +62,8 @@ class S3Server:
         self._thread.join()
 
     def _serve(self, environ, start_response):
+        from werkzeug.wrappers import Request, Response
+
         request = Request(environ, shallow=True)
         self.requests.append((request.method, request.path))
 
