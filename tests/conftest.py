@@ -27,7 +27,12 @@ from hypothesis import HealthCheck, settings  # noqa: E402
 
 from tests.support.places import Place  # noqa: E402
 
-pytest_plugins = ["tests.support.hangs", "tests.support.packages", "tests.support.tiers"]
+pytest_plugins = [
+    "tests.support.clouds",
+    "tests.support.hangs",
+    "tests.support.packages",
+    "tests.support.tiers",
+]
 
 settings.register_profile(
     "seeded",

@@ -1,7 +1,6 @@
-"""What every store does, on local disk, in memory and on S3."""
+"""What every store does, on a local disk, in memory, and on S3, Google's and Azure's storage."""
 
 import pickle
-import subprocess
 import threading
 
 import numpy as np
@@ -9,7 +8,12 @@ import polars as pl
 import pytest
 
 import expstore
-from tests.support.batches import ROOT, assert_holds, assert_same, python_command, steps
+from tests.support.batches import assert_holds, assert_same, run_python, steps
+
+
+@pytest.fixture(params=["local", "memory", "s3", "gcs", "azure"])
+def place(request):
+    return request.getfixturevalue(f"{request.param}_place")
 
 
 def test_what_is_written_comes_back_as_tables_arrays_and_batches(place, format):
@@ -38,6 +42,8 @@ def test_one_store_mixes_formats(place):
     assert_holds(place.open().read(), steps(10))
 
 
+# The warning is aiohttp's, about gcsfs.
+@pytest.mark.filterwarnings("ignore:Sending a large body:ResourceWarning")
 def test_a_large_shard_is_queried_in_parts(place):
     values = np.random.default_rng(0).random((100_000, 4))
     with place.open("a").writer() as writer:
@@ -137,29 +143,34 @@ def test_threads_create_and_write_one_store_at_once(place):
     assert store.episodes().collect()["episode_length"].to_list() == [20] * 4
 
 
-@pytest.mark.parametrize("shared", ["local_place", "s3_place"])
+@pytest.mark.slow
+@pytest.mark.parametrize("shared", ["local", "s3", "gcs", "azure"])
 def test_processes_create_and_write_one_store_at_once(request, shared):
-    place = request.getfixturevalue(shared)
-    code = f"""
-        import sys, expstore
+    place = request.getfixturevalue(f"{shared}_place")
+    run_python(f"""
+        import multiprocessing, expstore.store
+        from expstore.storage.locations import folder_at
         from tests.support.batches import steps
-        print(flush=True), input()
-        store = expstore.open({place.uri!r}, "a", storage_options={place.options!r})
-        with store.writer() as writer:
-            for part in range(12):
-                writer.write(steps(5, 60 * int(sys.argv[1]) + 5 * part))
-                writer.flush()
-    """
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "cwd": ROOT, "bufsize": 0}
-    processes = [subprocess.Popen(python_command(code, number), **pipes) for number in range(4)]
-    for process in processes:
-        process.stdout.readline()
-    for process in processes:
-        process.stdin.write(b"\n")
-    for process in processes:
-        process.communicate(timeout=120)
-        assert process.returncode == 0
 
+        def write(number):
+            start.wait()
+            store = expstore.open({place.uri!r}, "a", storage_options={place.options!r})
+            with store.writer() as writer:
+                for part in range(10):
+                    writer.write(steps(6, 60 * number + 6 * part))
+                    writer.flush()
+
+        # This imports the client, once for all the children.
+        folder_at({place.uri!r})
+        fork = multiprocessing.get_context("fork")
+        start = fork.Barrier(4)
+        children = [fork.Process(target=write, args=[number]) for number in range(4)]
+        for child in children:
+            child.start()
+        for child in children:
+            child.join()
+            assert child.exitcode == 0
+    """)
     store = place.open()
     assert sorted(store.read()["reward"]) == list(range(240))
     assert store.episodes().collect()["episode_length"].to_list() == [60] * 4
@@ -181,3 +192,27 @@ def test_files_that_the_log_does_not_list_are_ignored(place):
         writer.write(steps(3))
     place.write("steps/orphan.parquet", place.read(place.paths("steps")[0]))
     assert_holds(place.open().read(), steps(3))
+
+
+def test_upkeep_and_runs_work(place):
+    store = place.open("a")
+    with store.writer(max_rows=2) as writer:
+        writer.write(steps(4))
+    with store.run("PPO lr=0.1") as run:
+        run.increment("updates", 3)
+    store.compact()
+    assert len(store.vacuum(0).files) == 2
+    assert len(place.paths("steps")) == 1
+
+    store = place.open()
+    store.verify()
+    assert_holds(store.read(), steps(4))
+    assert store.run("PPO lr=0.1").counter("updates") == 3
+
+
+def test_a_shard_that_is_cut_short_is_damage(place):
+    with place.open("a").writer() as writer:
+        writer.write(steps(3))
+    place.write(place.paths("steps")[0], b"")
+    with pytest.raises(expstore.errors.DamageError, match="bytes that were written"):
+        place.open().read()
