@@ -1,10 +1,10 @@
 import errno
+import fcntl
 import os
+import stat
 import traceback
 
-import fsspec
 import pytest
-from fsspec.implementations.local import LocalFileSystem
 
 import expstore
 from tests.support.batches import assert_holds, run_python, steps
@@ -74,45 +74,68 @@ def test_wrong_credentials_are_named_and_not_shown(s3, mode):
     assert "hunter2" not in "".join(traceback.format_exception(raised.value))
 
 
-def test_s3_that_ignores_the_condition_is_refused(s3, s3_place):
-    def ignore(request, serve):
-        request.environ.pop("HTTP_IF_NONE_MATCH", None)
-        return serve()
+@pytest.mark.parametrize("service", ["gcs", "azure"])
+def test_a_missing_bucket_elsewhere_is_named(request, service):
+    place = request.getfixturevalue(f"{service}_place")
+    place.uri = place.uri.replace(BUCKET, "absent")
+    with pytest.raises(FileNotFoundError, match="create the bucket 'absent'"):
+        place.open("a")
 
-    s3.intercept = ignore
-    with pytest.raises(NotImplementedError, match="single_writer=True"):
-        s3_place.open("a")
-    with s3_place.open("a", single_writer=True).writer() as writer:
+
+def test_a_bucket_that_cannot_list_from_a_name_works(s3, s3_place):
+    s3.intercept = lambda request, serve: (
+        refusal(501, "NotImplemented") if "start-after" in request.args else serve()
+    )
+    reader = s3_place.open("a")
+    with s3_place.open("a").writer() as writer:
         writer.write(steps(3))
-    assert len(s3_place.open()) == 3
+    reader.refresh()
+    assert_holds(reader.read(), steps(3))
 
 
-def test_a_disk_without_hard_links_needs_a_single_writer(local_place, monkeypatch):
-    def refuse(*_):
-        raise OSError(errno.EPERM, "Operation not permitted")
+@pytest.mark.parametrize("system", ["folders cannot be synced", "macOS", "macOS on a network disk"])
+def test_syncs_work_on_other_systems(local_place, monkeypatch, system):
+    def fsync(descriptor):
+        if system == "folders cannot be synced" and stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, "Invalid argument")
+        calls.add("fsync")
 
-    monkeypatch.setattr(os, "link", refuse)
-    with pytest.raises(NotImplementedError, match="single_writer=True"):
-        local_place.open("a")
-    with local_place.open("a", single_writer=True).writer() as writer:
+    def full_fsync(descriptor, command):
+        if system == "macOS on a network disk":
+            raise OSError(errno.ENOTSUP, "Operation not supported")
+        calls.add(command)
+
+    calls = set()
+    monkeypatch.setattr(os, "fsync", fsync)
+    monkeypatch.delattr(fcntl, "F_FULLFSYNC", raising=False)
+    if system.startswith("macOS"):
+        monkeypatch.setattr(fcntl, "F_FULLFSYNC", "F_FULLFSYNC", raising=False)
+        monkeypatch.setattr(fcntl, "fcntl", full_fsync)
+    with local_place.open("a").writer() as writer:
         writer.write(steps(3))
-    assert len(local_place.open()) == 3
+    assert_holds(local_place.open().read(), steps(3))
+    assert calls == {"F_FULLFSYNC" if system == "macOS" else "fsync"}
 
 
-class Unfamiliar(LocalFileSystem):
-    @classmethod
-    def _strip_protocol(cls, path):
-        return path.removeprefix("unfamiliar://")
-
-
-def test_an_unfamiliar_file_system_is_read_and_needs_a_single_writer(tmp_path):
-    fsspec.register_implementation("unfamiliar", Unfamiliar, clobber=True)
-    uri = f"unfamiliar://{tmp_path}/store"
-    with pytest.raises(NotImplementedError, match="single_writer=True"):
-        expstore.open(uri, "a")
-    with expstore.open(uri, "a", single_writer=True).writer() as writer:
-        writer.write(steps(3))
-    assert_holds(expstore.open(uri).read(), steps(3))
+def test_windows_gets_one_sentence():
+    result = run_python(
+        """
+        import sys, typer, rich.console
+        sys.platform, sys.modules["fcntl"] = "win32", None
+        import expstore
+        for use in ("expstore.open", "expstore.RingBuffer", "import expstore.adapters.torch"):
+            try:
+                exec(use)
+            except expstore.errors.UnsupportedError as error:
+                print(error)
+        from expstore.cli import main
+        sys.argv[1:] = ["demo"]
+        main()
+        """,
+        check=False,
+    )
+    sentence = "expstore runs on Linux and macOS; on Windows, use it inside WSL\n"
+    assert (result.stdout, result.stderr) == (sentence * 3, f"error: {sentence}")
 
 
 def test_read_only_credentials_are_refused_when_opening_to_write(s3, s3_place):
