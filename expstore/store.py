@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal
 
-from expstore.arguments import duration, seconds, whole_number
+from expstore.arguments import duration, naming_typos, seconds, whole_number
 from expstore.dataset.dataset import Dataset
 from expstore.errors import AccessDeniedError, ArgumentError
 from expstore.run.run import Run
@@ -55,6 +55,7 @@ class Store(Dataset):
         """Move on to the newest version. Datasets made before stay where they are."""
         self._show(self._state.latest())
 
+    @naming_typos()
     def writer(
         self,
         *,
@@ -105,6 +106,7 @@ class Store(Dataset):
 
         return tables.evals_frame(self._state)
 
+    @naming_typos()
     def add_evals(
         self,
         rows: Any,
@@ -235,6 +237,7 @@ class Store(Dataset):
         return state
 
 
+@naming_typos()
 def open(
     uri: Location,
     mode: Literal["r", "a", "x"] = "r",
