@@ -1,5 +1,6 @@
 """The command's entry point, which turns every mistake into one line and an exit code."""
 
+import errno
 import os
 import signal
 import sys
@@ -83,7 +84,18 @@ def main() -> NoReturn:
         complain("stopped", f"by {signal.Signals(stopped.args[0]).name}")
         code = 128 + stopped.args[0]
     except BrokenPipeError:
-        # The reader has seen enough, as `head` does. Python would complain again at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        # The reader has seen enough, as `head` does.
+        _discard_output()
         code = 128 + signal.SIGPIPE
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        complain("error", f"cannot write the output: {error.strerror}")
+        _discard_output()
+        code = 1
     sys.exit(code)
+
+
+def _discard_output() -> None:
+    """Otherwise Python would try to flush it at exit, and complain again."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
