@@ -19,6 +19,10 @@ os.environ.update(
 # The tests keep every core busy, and the idle threads of these libraries spin as they wait.
 os.environ.update(OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
 
+# xdist's workers are among the processes that this speeds up.
+STARTUP = os.path.join(os.path.dirname(__file__), "support", "startup")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [STARTUP, os.environ.get("PYTHONPATH")]))
+
 # A shell that runs us in the background has us ignore Ctrl-C, which some tests wait for.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
