@@ -20,8 +20,8 @@ def run_example(name, path, size):
 
 
 def test_offline(tmp_path):
-    store, printed = run_example("offline.py", tmp_path / "store", "0.1")
-    assert store.episodes().collect()["checkpoint"].to_list() == sorted([*range(8)] * 4)
+    store, printed = run_example("offline.py", tmp_path / "store", "0.05")
+    assert store.episodes().collect()["checkpoint"].to_list() == sorted([*range(8)] * 2)
     assert (store.read()["log_prob"] < 0).all()
     evaluated = store.evals().group_by("method").agg(pl.col("seed").n_unique()).collect()
     assert evaluated["seed"].to_list() == [3, 3, 3]

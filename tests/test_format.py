@@ -1,6 +1,7 @@
 """Real output against schemas/, read with no help from expstore."""
 
 import base64
+import functools
 import hashlib
 import json
 import re
@@ -24,16 +25,21 @@ SCHEMAS = {path.name: json.loads(path.read_text()) for path in (ROOT / "schemas"
 PIXELS = np.arange(5 * 6, dtype=np.uint8).reshape(5, 2, 3)
 
 
-def validate(text, name):
-    def close(schema):
-        """Readers ignore unknown keys, but what we write must all be in the schema."""
-        return schema | {"unevaluatedProperties": False}
-
+@functools.cache
+def validator_of(name):
+    # Readers ignore unknown keys, but what we write must all be in the schema.
+    schema = SCHEMAS[f"{name}.schema.json"] | {"unevaluatedProperties": False}
     registry = Registry().with_resources(
-        (key, Resource.from_contents(s)) for key, s in SCHEMAS.items()
+        (key, Resource.from_contents(contents)) for key, contents in SCHEMAS.items()
     )
+    kind = jsonschema.validators.validator_for(schema)
+    kind.check_schema(schema)
+    return kind(schema, registry=registry)
+
+
+def validate(text, name):
     document = json.loads(text, parse_constant=pytest.fail)
-    jsonschema.validate(document, close(SCHEMAS[f"{name}.schema.json"]), registry=registry)
+    validator_of(name).validate(document)
     return document
 
 

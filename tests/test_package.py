@@ -1,5 +1,6 @@
 import os
 import re
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -31,6 +32,15 @@ def test_the_code_in_the_docs_runs(page, tmp_path):
     assert result.returncode == 0, result.stderr
 
 
+def lend_compiled_kernels(site):
+    """Spares a copy of the package from compiling them. Numba checks that the sources match."""
+    for index in ROOT.glob("expstore/**/__pycache__/*.nbi"):
+        cache = site / index.parent.relative_to(ROOT)
+        cache.mkdir(exist_ok=True)
+        for compiled in index.parent.glob(f"{index.stem}.*"):
+            shutil.copy(compiled, cache)
+
+
 @pytest.mark.slow
 def test_the_wheel_runs_outside_the_checkout(tmp_path):
     build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT]
@@ -38,6 +48,7 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         assert {"expstore/py.typed", "expstore/analysis/report.html"} <= set(wheel.namelist())
         wheel.extractall(tmp_path / "site")
+    lend_compiled_kernels(tmp_path / "site")
     code = "import expstore.cli; print(expstore.__file__); expstore.cli.main()"
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     result = subprocess.run(

@@ -45,6 +45,7 @@ def test_the_demo_leaves_a_store_to_explore():
     assert result.stderr == ""
 
 
+@pytest.mark.slow
 def test_collect_then_info(tmp_path):
     (tmp_path / "mine.py").write_text("def left(obs): return 0")
     arguments = [
@@ -138,10 +139,6 @@ def test_progress_is_shown_on_a_terminal_only():
         (["query", "STORE", "SELECT * FROM read_csv('absent.csv')"], "absent.csv"),
         (["collect", "a:b:c", "new", "--steps", "1"], "cannot make 'a:b:c'"),
         (["collect", "CartPole-v1", "own", "--steps", "9", "--policy", "math:sqrt"], "TypeError"),
-        (
-            ["collect", "CartPole-v1", "own", "--steps=9", "--policy=math:sqrt", "--workers=2"],
-            "TypeError",
-        ),
         (["compact", "new"], "no store at"),
         (["delete", "STORE", "nope > 1"], "nope"),
         (["vacuum", "STORE", "--older-than", "7"], "a number and a unit"),
@@ -180,8 +177,8 @@ def test_wrong_usage_is_one_line_and_exit_code_2(arguments, message):
 
 
 @pytest.mark.slow
-def test_a_failed_process_adds_nothing_to_that_line_as_it_exits():
-    arguments = ["collect", "CartPole-v1", "own", "--steps=9", "--policy=math:sqrt"]
+def test_a_failed_process_and_its_workers_add_nothing_to_that_line_as_they_exit():
+    arguments = ["collect", "CartPole-v1", "own", "--steps=9", "--policy=math:sqrt", "--workers=2"]
     assert_is_refusal(run_as_process(*arguments, code=1), "TypeError")
 
 

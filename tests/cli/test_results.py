@@ -13,6 +13,7 @@ def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.slow
 def test_eval_runs_a_named_policy_and_compare_ranks_it():
     Path("mine.py").write_text(
         "def lean(obs): return int(obs[2] + obs[3] > 0)\n"

@@ -6,15 +6,19 @@ import expstore
 from expstore.storage import checkpoints
 from tests.support.batches import assert_holds, assert_same, steps
 
+# The newest, the last of a checkpoint of the third level, one inside it, and the first with rows.
+VERSIONS = (None, 26, 16, 2)
+
 
 @pytest.fixture
 def long_log(memory_place, monkeypatch):
     """Three levels of checkpoints, over episodes that span commits and tags that change type."""
-    monkeypatch.setattr(checkpoints, "LENGTHS", (4, 16, 64))
+    monkeypatch.setattr(checkpoints, "LENGTHS", (3, 9, 27))
     with memory_place.open("a").writer() as writer:
-        for number in range(75):
+        for number in range(38):
             writer.write(steps(1, number, ends="truncated" if number % 7 == 6 else None))
-            writer.write_episode(steps(1), tags={"mixed": [True, 2, 3.5, "four"][number // 20]})
+            mixed = [True, 2, 3.5, "four"][min(number // 7, 3)]
+            writer.write_episode(steps(1), tags={"mixed": mixed})
             writer.flush()
     return memory_place
 
@@ -30,18 +34,18 @@ def assert_same_answers(left, right):
 
 
 def test_checkpoints_change_no_answer(long_log):
-    with_checkpoints = [answers(long_log.open(version=version)) for version in (None, 63, 40, 3)]
+    with_checkpoints = [answers(long_log.open(version=version)) for version in VERSIONS]
     for path in long_log.paths("_checkpoints"):
         long_log.remove(path)
-    for version, expected in zip((None, 63, 40, 3), with_checkpoints, strict=True):
+    for version, expected in zip(VERSIONS, with_checkpoints, strict=True):
         assert_same_answers(answers(long_log.open(version=version)), expected)
     assert set(with_checkpoints[0][0]["mixed"]) == {None, "true", "2", "3.5", "four"}
 
 
 def test_a_folded_entry_is_not_read(long_log):
-    for version in range(1, 70):
+    for version in range(1, 36):
         long_log.write(f"_log/{version:012}.json", b"unreadable")
-    assert_holds(long_log.open().where(pl.col("mixed").is_null()).read(), steps(75))
+    assert_holds(long_log.open().where(pl.col("mixed").is_null()).read(), steps(38))
 
 
 @pytest.mark.parametrize("part", ["checkpoint", "manifest", "episodes"])
