@@ -33,26 +33,17 @@ def run_pytest(folder, files, *arguments):
 
 def test_a_test_that_hangs_fails_once_and_the_others_still_run(tmp_path):
     planted = """
-        import threading, pytest
-
-        @pytest.mark.xdist_group("shared")
+        import threading
         def test_before(): pass
-
-        @pytest.mark.xdist_group("shared")
-        def test_hangs():
-            threading.Event().wait()
-
-        @pytest.mark.xdist_group("shared")
+        def test_hangs(): threading.Event().wait()
         def test_after(): pass
-
-        @pytest.mark.parametrize("number", range(5))
-        def test_other(number): pass
     """
-    options = ["--numprocesses=1", "--dist=loadgroup", "--override-ini=faulthandler_timeout=2"]
-    result = run_pytest(tmp_path, {"tests/test_planted.py": planted}, *options)
-    assert "1 failed, 7 passed" in result.stdout
+    files = {"tests/test_planted.py": planted, "tests/test_sound.py": "def test_other(): pass"}
+    options = ["--numprocesses=1", "--dist=loadfile", "--override-ini=faulthandler_timeout=2"]
+    result = run_pytest(tmp_path, files, *options)
+    assert "1 failed, 3 passed" in result.stdout
     assert "FAILED tests/test_planted.py::test_hangs" in result.stdout
-    assert result.stderr.count('test_planted.py", line 9 in test_hangs') == 1
+    assert result.stderr.count('test_planted.py", line 4 in test_hangs') == 1
     assert result.returncode == 1
 
 

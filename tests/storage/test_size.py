@@ -10,9 +10,6 @@ from tests.support.batches import steps
 from tests.support.long_log import write_long_log
 from tests.support.places import Place
 
-# So that one process makes the large store.
-pytestmark = pytest.mark.xdist_group("large")
-
 # This has the most checkpoints and entries to read of any version below 10,000.
 COSTLIEST_VERSION = 9_214
 

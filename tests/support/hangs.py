@@ -1,13 +1,13 @@
 """A pytest plugin that makes a test that hangs or crashes fail once.
 
-`faulthandler_timeout` in pyproject.toml ends the worker of a test that hangs. xdist's scheduler for
-groups would then hand that same test to each worker that replaces it.
+`faulthandler_timeout` in pyproject.toml ends the worker of a test that hangs. xdist would then hand
+that same test to each worker that replaces it.
 """
 
-from xdist.scheduler import LoadGroupScheduling
+from xdist.scheduler import LoadFileScheduling
 
 
-class _NoSecondTry(LoadGroupScheduling):
+class _NoSecondTry(LoadFileScheduling):
     def remove_node(self, node):
         """Returns the test that the worker was running, which xdist reports as failed."""
         for is_done_by_test in self.assigned_work[node].values():
@@ -20,4 +20,4 @@ class _NoSecondTry(LoadGroupScheduling):
 
 
 def pytest_xdist_make_scheduler(config, log):
-    return _NoSecondTry(config, log) if config.getoption("dist") == "loadgroup" else None
+    return _NoSecondTry(config, log) if config.getoption("dist") == "loadfile" else None
