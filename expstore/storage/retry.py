@@ -32,13 +32,16 @@ def retrying(action: Callable[[], _Result], timeout: float) -> _Result:
     started = time.monotonic()
     token = _deadline.set(min(started + timeout, _deadline.get()))
     pause = _FIRST_PAUSE
+    first_error = None
     try:
         while True:
             try:
                 return action()
             except UnreachableError as error:
+                # The last try is often cut short, and would only say that no answer came.
+                first_error = first_error or error
                 if seconds_left() <= 0:
-                    raise
+                    raise first_error from first_error.__cause__
                 if time.monotonic() - started >= _SECONDS_BEFORE_NOTICE:
                     _give_notice(error)
             time.sleep(max(0.0, min(pause * _jitter.uniform(0.5, 1), seconds_left())))

@@ -75,10 +75,11 @@ def test_a_read_outlasts_a_minute_of_errors_and_says_why_it_waits(
     assert ["trying again for up to" in line for line in caplog.messages] == [True]
 
 
-def test_a_read_gives_up_at_its_timeout(local_place, clock):
+def test_a_read_gives_up_at_its_timeout_with_the_first_cause(local_place, clock):
     with WebServer(filled(local_place).uri) as server:
         store = expstore.open(server.endpoint, timeout=30)
-        server.intercept = lambda handler: not handler.send(503, b"")
+        statuses = iter([503])
+        server.intercept = lambda handler: not handler.send(next(statuses, 500), b"")
         started = clock.now
         with pytest.raises(UnreachableError, match="503"):
             store.refresh()
