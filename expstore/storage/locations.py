@@ -99,7 +99,10 @@ def folder_at(
 def _pop_switch(options: dict[str, Any], name: str) -> bool:
     value = options.pop(name, False)
     if not isinstance(value, bool):
-        raise ArgumentError(f"the storage option {name} must be true or false, got {value!r}")
+        raise ArgumentError(
+            f"the storage option {name} must be a bool, which on the command line is true or "
+            f"false in lower case; got {value!r}"
+        )
     return value
 
 

@@ -95,7 +95,7 @@ def test_the_promise_can_be_a_storage_option(no_hard_links):
     with expstore.open(uri, "a", storage_options={"single_writer": True}).writer() as writer:
         writer.write(steps(3))
     assert_holds(expstore.open(uri).read(), steps(3))
-    with pytest.raises(ArgumentError, match="true or false, got 'no'"):
+    with pytest.raises(ArgumentError, match="must be a bool"):
         expstore.open(uri, "a", storage_options={"single_writer": "no"})
 
 
