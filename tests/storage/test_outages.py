@@ -41,9 +41,9 @@ def released():
 def impatient(monkeypatch):
     """Call it once the store is open, so that a slow machine cannot fail the opening."""
 
-    def hurry(store):
-        monkeypatch.setattr(waiting, "_LEAST_SECONDS", 0.2)
-        store._state.log.timeout = 0.2
+    def hurry(store, seconds=0.2):
+        monkeypatch.setattr(waiting, "_LEAST_SECONDS", seconds)
+        store._state.log.timeout = seconds
         return store
 
     return hurry
@@ -160,7 +160,9 @@ def test_the_timeout_ends_a_call_that_hangs_elsewhere(
 def test_one_dead_connection_does_not_use_up_the_timeout(local_place, released, monkeypatch):
     def hang_once(handler):
         server.intercept = lambda handler: False
-        return released.wait(60)
+        released.wait(60)
+        released.set()
+        return True
 
     with WebServer(filled(local_place).uri) as server:
         store = expstore.open(server.endpoint)
@@ -171,19 +173,25 @@ def test_one_dead_connection_does_not_use_up_the_timeout(local_place, released, 
         released.set()
 
 
+@pytest.mark.slow
 def test_a_large_download_may_outlast_the_timeout_while_its_server_answers(tmp_path, impatient):
-    def slowly(handler):
-        if "/steps/" in handler.path and handler.headers["Range"] != "bytes=0-0":
-            time.sleep(0.7)
+    def until_pinged(handler):
+        if handler.headers["Range"] == "bytes=0-0":
+            pinged.set()
+        elif "/steps/" in handler.path:
+            pinged.wait(60)
+            time.sleep(0.2)
 
+    pinged = threading.Event()
     values = np.random.default_rng(0).random(100_000)
     with expstore.open(tmp_path, "a").writer() as writer:
         writer.write({"reward": values})
     with WebServer(tmp_path, ranges=True) as server:
         store = expstore.open(server.endpoint)
         store.episodes().collect()
-        server.intercept = slowly
-        assert np.array_equal(impatient(store).read()["reward"], values)
+        server.intercept = until_pinged
+        assert np.array_equal(impatient(store, 1.5).read()["reward"], values)
+    assert pinged.is_set()
 
 
 def test_renewed_credentials_are_picked_up_with_the_buffered_rows(s3, tmp_path, monkeypatch):
