@@ -128,6 +128,9 @@ def export(
     if format is None:
         raise ArgumentError("pass --format: minari, d4rl, npz, rllib, parquet, csv or expstore")
     dataset = selected(existing_store(store, storage_option, version=version), where)
+    target_options = storage_options_of(target_option or storage_option)
+    # This one lets a store be read, and would forbid writing the target.
+    target_options.pop("follow_symlinks", None)
     with share_bar("exporting") as report:
         done = expstore.export_data(
             dataset,
@@ -135,7 +138,7 @@ def export(
             format=format,
             table=table,
             overwrite=overwrite,
-            storage_options=storage_options_of(target_option or storage_option),
+            storage_options=target_options,
             progress=report,
         )
     if as_json:

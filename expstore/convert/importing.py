@@ -26,7 +26,7 @@ from expstore.schema.columns import DType
 from expstore.schema.episodes import checked_tags
 from expstore.storage.locations import Location
 from expstore.storage.state import State
-from expstore.store import Store, as_store
+from expstore.store import Store, open
 from expstore.writer.options import WriterOptions
 from expstore.writer.transaction import Transaction
 
@@ -78,7 +78,8 @@ def import_data(
     takes one of RLlib's. An episode that is only "done" ends as `done_as` says, "terminated" or
     "truncated", and is truncated at `time_limit` steps. `dtypes` and `tags` are a writer's.
     `decimal` and `encoding` are for text that does not show them. `storage_options` are the
-    source's. `progress` is True for a bar, or is called with the work done and all there is.
+    source's, but for `single_writer`, which is the store's; pass an open store to give it others.
+    `progress` is True for a bar, or is called with the work done and all there is.
 
     A line or row that cannot be read is skipped with an `ExpstoreWarning`, or if `strict` raises
     `SourceError`, as does a file that is ambiguous or unpacks to more than `max_unpacked` bytes
@@ -103,15 +104,26 @@ def import_data(
     notes = Notes(strict=strict)
     with ExitStack() as stack:
         report = stack.enter_context(reporting_share(progress, "importing"))
+        if not isinstance(source, Dataset) and format in (None, "expstore"):
+            remote = stores.remote_store(source, storage_options)
+            source = source if remote is None else remote
         if isinstance(source, Dataset):
             formats = ["expstore"]
             fill: Callable[[Destination], None] = partial(copy_dataset, source, report)
         else:
-            files = list_files(source, storage_options, limit, encoding, stack)
+            files = list_files(source, storage_options, limit, encoding, notes, stack)
             parts = _of_format(detection.find_parts(files, options, notes), format, notes)
             formats = sorted({part.format for part in parts})
             fill = Reading(parts, report)
-        return run_import(as_store(store), formats, fill, options, notes)
+        return run_import(_opened(store, storage_options), formats, fill, options, notes)
+
+
+def _opened(store: Store | Location, source_options: Mapping[str, Any] | None) -> Store:
+    """Nothing is written to a source, so `single_writer` among its options is for the store."""
+    if isinstance(store, Store):
+        return store
+    single_writer = (source_options or {}).get("single_writer", False)
+    return open(store, "a", storage_options={"single_writer": single_writer})
 
 
 def _of_format(parts: list[Part], format: str | None, notes: Notes) -> list[Part]:

@@ -18,13 +18,15 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import filterfalse
 from typing import IO, Any
 from urllib.parse import unquote
 
 import pyarrow as pa
 
+from expstore.convert.options import Notes
 from expstore.errors import ExpstoreError, SchemaError, SourceError, SourceNotFoundError
-from expstore.storage.folder import Folder
+from expstore.storage.folder import Folder, without_credentials
 from expstore.storage.local import LocalFolder
 from expstore.storage.locations import Location, MemoryFolder, folder_at
 
@@ -71,6 +73,8 @@ class File:
     reached: Callable[[int], None] = lambda position: None
     # Finds a file in the same folder, though the source may not include it.
     find_outside: Callable[[str], File | None] = lambda name: None
+    # For a file on a web server, its address and the storage options.
+    on_the_web: tuple[str, Mapping[str, Any] | None] | None = field(default=None, repr=False)
     # Every file of the source by name.
     others: dict[str, File] = field(default_factory=dict, repr=False)
 
@@ -141,22 +145,27 @@ def list_files(
     options: Mapping[str, Any] | None,
     limit: Limit,
     encoding: str | None,
+    notes: Notes,
     stack: ExitStack,
 ) -> list[File]:
     """In natural order, so that file 10 follows file 9. Archives stay open until `stack` ends."""
     folder = folder_at(source, options)
     with folder.translated("read", ""):
-        sizes = _sizes(folder)
+        sizes = _sizes(folder, notes)
     if not sizes:
-        raise SourceNotFoundError(f"there is no file at {folder.uri}")
+        advice = "" if folder.lists_everything else ", or the server gives no listing of it"
+        raise SourceNotFoundError(f"there is no file at {folder.uri}{advice}")
     is_folder = all(path.startswith(folder.root + "/") for path in sizes)
     top = folder.root if is_folder else posixpath.commonpath(list(map(posixpath.dirname, sizes)))
     protocol = "" if isinstance(folder, LocalFolder) else folder.uri.partition("://")[0] + "://"
     files: dict[str, File] = {}
     for path, size in sizes.items():
-        name, location = path.removeprefix(top).lstrip("/"), protocol + path
+        name = path.removeprefix(top).lstrip("/")
+        # The paths of a web server are whole addresses already.
+        location = protocol + path if folder.lists_everything else without_credentials(path)
         found = File(name, location, size, partial(_open, folder, path), limit, encoding)
         found.find_outside = partial(_neighbour, folder, path, found)
+        found.on_the_web = None if folder.lists_everything else (path, options)
         with reading(location):
             for file in _unpacked(found, stack):
                 file.others = files
@@ -169,19 +178,39 @@ def natural_order(name: str) -> list[Any]:
     return [int(part) if at % 2 else part for at, part in enumerate(re.split("([0-9]+)", name))]
 
 
-def _sizes(folder: Folder) -> dict[str, int]:
+def _sizes(folder: Folder, notes: Notes) -> dict[str, int]:
     fs, root = folder.fs, folder.root or "/"
     roots = [root] if fs.exists(root) or not re.search(r"[*?\[]", root) else fs.glob(root)
-    sizes = {}
+    sizes: dict[str, int] = {}
     for top in roots:
+        if isinstance(folder, LocalFolder):
+            sizes |= _local_sizes(top, notes, is_chosen=top == root)
+            continue
         for path, details in fs.find(top, detail=True).items():
-            if _is_hidden(path.removeprefix(top)):
-                continue
-            if isinstance(folder, LocalFolder):
-                if os.path.isfile(path):
-                    sizes[path] = os.path.getsize(path)
-            elif not path.endswith("/"):
+            if not (_is_hidden(path.removeprefix(top)) or path.endswith("/")):
                 sizes[path] = details.get("size") or fs.size(path)
+    return sizes
+
+
+def _local_sizes(top: str, notes: Notes, *, is_chosen: bool) -> dict[str, int]:
+    """fsspec's `find` would pass over what it cannot list or follow without a word."""
+    if not os.path.isdir(top):
+        return {top: os.path.getsize(top)} if os.path.isfile(top) else {}
+
+    def skip(error: OSError) -> None:
+        if is_chosen and error.filename == top:
+            raise error
+        notes.skip(str(error.filename), f"it cannot be listed ({error.strerror})")
+
+    sizes = {}
+    for parent, folders, files in os.walk(top, onerror=skip):
+        folders[:] = [name for name in folders if not _is_hidden(f"{name}/")]
+        for name in filterfalse(_is_hidden, (*folders, *files)):
+            path = posixpath.join(parent, name)
+            if os.path.isfile(path):
+                sizes[path] = os.path.getsize(path)
+            elif os.path.islink(path):
+                notes.add("# link(s) to a folder or to nothing [was|were] not followed")
     return sizes
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -21,15 +22,16 @@ from expstore.convert.sources import File
 from expstore.dataset.dataset import Dataset
 from expstore.dataset.filters import Keep
 from expstore.dataset.selection import Selection
-from expstore.errors import ArgumentError
+from expstore.errors import AccessDeniedError, ArgumentError, StoreNotFoundError
 from expstore.schema.block import Block
 from expstore.schema.columns import Array
 from expstore.schema.episodes import COPIED_EPISODE, COPIED_FROM, END_FACTS, START_FACTS
 from expstore.storage import metric_files
 from expstore.storage.folder import Folder
-from expstore.storage.log import Log, entry_path
+from expstore.storage.locations import Location, folder_at
+from expstore.storage.log import LOG, Log, entry_path
 from expstore.storage.state import State
-from expstore.store import Store
+from expstore.store import Store, open
 
 _FROM_STEPS = [
     "episode",
@@ -75,7 +77,42 @@ class _Listed(Folder):
 
 
 def opened(first: File) -> Store:
+    if first.on_the_web and not first.is_packed:
+        # fsspec misreads the links to some runs, so the files that it found may not be all.
+        address, options = first.on_the_web
+        return open(address.removesuffix(entry_path(0)), storage_options=options)
     return Store(State.load(Log(_Listed(first), _TIMEOUT)), writable=False)
+
+
+def remote_store(source: Location, options: Mapping[str, Any] | None) -> Store | None:
+    """The source as an open store, if it is a remote one and nothing else.
+
+    Opened, its reads outlast an outage, and do not depend on a web server's listings.
+    """
+    folder = folder_at(source, options)
+    if not folder.is_remote:
+        return None
+    if not folder.lists_everything:
+        return _on_the_web(folder, source, options)
+    try:
+        names = [name for name in folder.names() if not name.startswith(".")]
+    except AccessDeniedError:
+        return None  # It may be one file, which can be read without the right to list.
+    is_store = LOG in names and all(_OURS.fullmatch(f"{name}/") for name in names)
+    return open(source, storage_options=options) if is_store else None
+
+
+def _on_the_web(
+    folder: Folder, source: Location, options: Mapping[str, Any] | None
+) -> Store | None:
+    with folder.translated("read", ""), suppress(FileNotFoundError):
+        details = folder.fs.info(folder.root)
+        if details["size"] != 0 and details.get("mimetype") != "text/html":
+            return None  # It is a file, and a server may answer anything for a path below one.
+    try:
+        return open(source, storage_options=options)
+    except StoreNotFoundError:
+        return None
 
 
 def read(first: File, to: Destination) -> None:
@@ -107,7 +144,13 @@ def copy(dataset: Dataset, to: Destination, progress: Callable[[int], None] | No
             to.imports[key] = {"name": "metrics"}
             to.transaction.add_metrics(metric_files.read(state.log.folder, [file]))
             to.added["metrics"] += file.rows
-    to.afterwards.append(partial(copy_runs, state.log, origin, to))
+    if state.log.folder.can_list:
+        to.afterwards.append(partial(copy_runs, state.log, origin, to))
+    else:
+        to.notes.skip(
+            f"any runs in {dataset.uri}",
+            "its server gives no listing to find them by; import the store from where it is kept",
+        )
 
 
 def _not_yet_copied(dataset: Dataset, origin: str, to: Destination) -> Dataset:
