@@ -26,7 +26,6 @@ def failures(tmp_path_factory):
     return json.loads((home / "failures.json").read_text())
 
 
-@pytest.mark.xdist_group("ray")
 @pytest.mark.parametrize("check", CHECKS)
 def test_on_ray(failures, check):
     assert not failures[f"check_{check}"], failures[f"check_{check}"]
