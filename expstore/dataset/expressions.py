@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 import polars as pl
 
 # Methods whose result for a row depends on the other rows' values.
-_COMPARING = {"max", "mean", "median", "min", "quantile", "rank", "std", "var"}
+_COMPARING = {"max", "mean", "median", "min", "quantile", "rank", "std", "sum", "var"}
 
 
 def columns_named(expr: pl.Expr, candidates: pl.Schema, others: pl.Schema) -> list[str]:
@@ -34,26 +34,33 @@ def part_across_episodes(expr: pl.Expr, episode_columns: Collection[str]) -> pl.
     That is a window whose groups are not split by episode, or a statistic of nothing but
     `episode_columns`, which have one value for all the steps of an episode.
     """
-    operands = expr.meta.pop()[::-1]
-    if not operands:
-        return None
-    subject, *arguments = operands
-    # Polars tells which method was called only in print.
-    call = re.match(r"\.(\w+)\(", str(expr).removeprefix(str(subject)))
-    method = call[1] if call else None
-    if method == "over":
-        if any("episode" in key.meta.root_names() for key in arguments):
-            return None
-        # A window that only orders its rows has a constant for its one group.
-        if not arguments[0].meta.is_literal():
-            return expr
-    used = subject.meta.root_names()
-    if method in _COMPARING and used and all(name in episode_columns for name in used):
-        return expr
-    for operand in operands:
-        if (part := part_across_episodes(operand, episode_columns)) is not None:
-            return part
+    # A sum of a thousand terms is nested too deeply for recursion.
+    waiting = [expr]
+    while waiting:
+        part = waiting.pop()
+        operands = part.meta.pop()[::-1]
+        if not operands:
+            continue
+        subject, *arguments = operands
+        method = _method_of(part, subject)
+        if method == "over":
+            if any("episode" in key.meta.root_names() for key in arguments):
+                continue
+            # A window that only orders its rows has a constant for its one group.
+            if not arguments[0].meta.is_literal():
+                return part
+        elif method in _COMPARING:
+            used = subject.meta.root_names()
+            if used and all(name in episode_columns for name in used):
+                return part
+        waiting += operands
     return None
+
+
+def _method_of(expr: pl.Expr, subject: pl.Expr) -> str | None:
+    """The name of the method of `subject` that gave `expr`. Polars tells it only in print."""
+    call = re.match(r"\.(\w+)\(", str(expr).removeprefix(str(subject)))
+    return call[1] if call else None
 
 
 def _selectors(expr: pl.Expr) -> Iterator[pl.Expr]:

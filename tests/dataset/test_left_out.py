@@ -126,6 +126,7 @@ def test_selecting_by_return_says_that_no_episode_has_one(demonstrations):
     [
         RETURN - RETURN.mean().over("group"),
         RETURN - RETURN.mean(),
+        RETURN - RETURN.sum() / 2,
         RETURN - (RETURN * 1).quantile(0.5),
         pl.when(RETURN.rank() > 2).then(1).otherwise(0),
         pl.col("reward") - pl.col("reward").mean().over("t"),
