@@ -31,21 +31,20 @@ def busy(name, ready):
     while True:
         pass
 
-def stuck_in_native_code(name, ready):
-    write(name)
-    libc, mutex = ctypes.CDLL(None), ctypes.create_string_buffer(128)
+def deadlock(libc, ready):
+    mutex = ctypes.create_string_buffer(128)
     libc.pthread_mutex_init(mutex, None)
     libc.pthread_mutex_lock(mutex)
     ready.set()
     libc.pthread_mutex_lock(mutex)
 
+def stuck_in_native_code(name, ready):
+    write(name)
+    deadlock(ctypes.CDLL(None), ready)
+
 def closed_and_stuck_with_the_gil(name, ready):
     write(name).close()
-    libc, mutex = ctypes.PyDLL(None), ctypes.create_string_buffer(128)
-    libc.pthread_mutex_init(mutex, None)
-    libc.pthread_mutex_lock(mutex)
-    ready.set()
-    libc.pthread_mutex_lock(mutex)
+    deadlock(ctypes.PyDLL(None), ready)
 
 def own_handler_before(name, ready):
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(5))
