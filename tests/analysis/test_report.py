@@ -9,10 +9,11 @@ import numpy as np
 import polars as pl
 import pytest
 from PIL import Image
+from tests.support.web import WebServer
 
 import expstore
 from expstore.analysis import pictures, sample
-from tests.support.batches import steps
+from tests.support.batches import steps, warns_once
 from tests.support.commands import run
 
 TEXT = "<script>$\\x{{7*7}}$日"
@@ -167,3 +168,16 @@ def test_show_names_what_it_cannot_draw(store, tmp_path, monkeypatch):
     assert "2 of 3 steps" in said
     said = run("show", store.uri, "-o", tmp_path / "a.svg").stderr
     assert "lacks 'obs/front', 'obs/wrist', 'reward'" in said
+
+
+@pytest.mark.slow
+def test_a_report_says_once_that_a_web_server_does_not_list_runs(store, tmp_path):
+    with store.run("live") as logged:
+        logged.log({"loss": 1})
+    (tmp_path / "metrics.csv").write_text("run,name,step,value\nold,score,0,1\nold,score,1,2\n")
+    expstore.import_data(tmp_path / "metrics.csv", store)
+    with WebServer(store.uri, listings=False) as server, warns_once("runs are left out"):
+        page = Page(expstore.report(server.endpoint))
+    assert page.text.count("Any runs and their metrics") == 1
+    assert "old" in page.labels()
+    assert "live" not in page.labels()
