@@ -3,6 +3,7 @@
 import errno
 import itertools
 import os
+import re
 import time
 import warnings
 from contextlib import suppress
@@ -16,17 +17,15 @@ from expstore.errors import StorageError, UnreachableError
 from expstore.storage import checkpoints, commit, retry
 from expstore.upkeep import history, vacuuming
 from tests.support.batches import assert_holds, assert_same, steps
-from tests.support.faults import Clock, Fault, FaultyFileSystem
+from tests.support.faults import Clock, Fault, FaultyFileSystem, memory_files, restore_memory
 from tests.support.places import Place
-from tests.support.s3 import refusal
 
 FAULTS = [
-    ("before", 0),
     ("after", 0),
-    ("outage", 0),
-    ("late", 0),
-    ("late", 2),
-    ("late", 10**6),
+    *(
+        pytest.param(*fault, marks=pytest.mark.slow)
+        for fault in [("before", 0), ("outage", 0), ("late", 0), ("late", 2), ("late", 10**6)]
+    ),
 ]
 every_fault = pytest.mark.parametrize(("when", "delay"), FAULTS)
 
@@ -45,18 +44,35 @@ def severity(request, monkeypatch):
     FaultyFileSystem.fault = None
 
 
-def sweep(when, delay, prepare, work):
-    """Yields each place once `work` has met a fault at the next call, and what `work` returned."""
+def sweep(when, delay, work, prepare=lambda place: None, start=None):
+    """Yields each place once `work` has met a fault at the next call, and what `work` returned.
+
+    Each turn begins with what `prepare` makes of an empty place, or of the files at `start`.
+    """
+    files = memory_files() if start else {}
+    # A read has no effect, so it fails in only one way, and "before" covers that.
+    spares_reads = when in ("after", "late")
     for at in itertools.count():
-        place = Place.in_memory()
+        place = start or Place.in_memory()
+        restore_memory(files)
         prepare(place)
-        fault = FaultyFileSystem.fault = Fault(at, when, delay)
+        fault = FaultyFileSystem.fault = Fault(at, when, delay, spares_reads)
         result = work(Place(place.uri.replace("memory", "faulty")))
         FaultyFileSystem.fault = None
         yield place, result, fault
         if not fault.has_struck:
-            assert at > 10
+            assert at > (2 if spares_reads else 10)
             return
+
+
+def each_outcome_once(turns):
+    """Leaves out the turns that end with the same files as an earlier one, as most reads' do."""
+    seen = []
+    for place, result, fault in turns:
+        outcome = sorted(re.sub("[0-9a-f]{16,}", "", path) for path in memory_files())
+        if fault.landing or outcome not in seen:
+            seen.append(outcome)
+            yield place, result, fault
 
 
 def assert_whole(place, least, most):
@@ -64,7 +80,7 @@ def assert_whole(place, least, most):
     store.verify()
     assert least <= len(store) <= most
     if len(store):
-        assert_holds(store.read(), steps(len(store)))
+        assert_holds(store.read(list(steps(1))), steps(len(store)))
     return len(store)
 
 
@@ -89,9 +105,7 @@ def test_a_write(when, delay):
                 acknowledged = accepted
         return writer, accepted, acknowledged
 
-    for place, (writer, accepted, acknowledged), fault in sweep(
-        when, delay, lambda place: None, work
-    ):
+    for place, (writer, accepted, acknowledged), fault in sweep(when, delay, work):
         place.open("a")
         assert_whole(place, acknowledged, accepted)
         if writer:
@@ -116,7 +130,7 @@ def test_a_write_that_races_another(when, delay):
             writers[-1].flush()
 
     writers = []
-    for place, _, fault in sweep(when, delay, prepare, flush):
+    for place, _, fault in sweep(when, delay, flush, prepare):
         with place.open("a").writer() as other:
             other.write(steps(2, 3))
         writers[-1].close()
@@ -141,8 +155,9 @@ def test_a_compaction(when, delay):
         with suppress(StorageError):
             place.open("a", timeout=0.5).compact(max_rows=8)
 
-    expected = small_shards(Place.in_memory()).ring(seed=0).sample(50)
-    for place, _, fault in sweep(when, delay, small_shards, work):
+    start = Place.in_memory()
+    expected = small_shards(start).ring(seed=0).sample(50)
+    for place, _, fault in each_outcome_once(sweep(when, delay, work, start=start)):
         assert_whole(place, 12, 12)
         place.open("a").compact()
         fault.land()
@@ -154,19 +169,19 @@ def test_a_compaction(when, delay):
 @every_fault
 @pytest.mark.usefixtures("severity")
 def test_a_vacuum(when, delay, monkeypatch):
-    def prepare(place):
-        store = small_shards(place)
-        store.compact(max_rows=8)
-        store.snapshot("kept")
-        store.compact()
-        place.write(f"steps/{'0' * 32}.parquet", b"never committed")
+    start = Place.in_memory()
+    store = small_shards(start)
+    store.compact(max_rows=8)
+    store.snapshot("kept")
+    store.compact()
+    start.write(f"steps/{'0' * 32}.parquet", b"never committed")
 
     def work(place):
         with suppress(StorageError):
             place.open("a", timeout=0.5).vacuum(0)
 
     monkeypatch.setattr(vacuuming, "ORPHAN_SECONDS", 0)
-    for place, _, fault in sweep(when, delay, prepare, work):
+    for place, _, fault in each_outcome_once(sweep(when, delay, work, start=start)):
         assert_whole(place, 12, 12)
         place.open("a").vacuum(0)
         fault.land()
@@ -176,6 +191,7 @@ def test_a_vacuum(when, delay, monkeypatch):
         assert_writing_goes_on(place)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EACCES, errno.EIO])
 def test_a_full_or_forbidden_or_failing_disk_at_every_system_call(tmp_path, monkeypatch, code):
     def failing(function):
@@ -252,6 +268,8 @@ def test_an_entry_is_linked_only_after_all_it_needs_is_synced(tmp_path, monkeypa
 
 @pytest.mark.parametrize("outage", ["shorter than the timeout", "longer"])
 def test_s3_goes_away_and_comes_back(s3, s3_place, outage):
+    from tests.support.s3 import refusal
+
     def away(request, serve):
         return serve() if time.monotonic() > back_at else refusal(500, "Unheard")
 

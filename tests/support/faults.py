@@ -35,11 +35,14 @@ class Fault:
 
     before: without its effect.  after: with it.  outage: as `before`, and so does every later call.
     late: without its effect for now; a write takes effect `delay` calls later, if it still can.
+
+    With `spares_reads`, the calls that only read are not counted on the way to number `at`.
     """
 
     at: int
     when: str
     delay: int = 0
+    spares_reads: bool = False
     calls: int = 0
     landing: object = None
     lock: object = field(default_factory=threading.RLock)
@@ -51,6 +54,8 @@ class Fault:
 
     def call(self, effect, *, writes):
         with self.lock:
+            if self.spares_reads and not writes and not self.has_struck:
+                return effect()
             number, self.calls = self.calls, self.calls + 1
             if number > self.at + self.delay:
                 self.land()

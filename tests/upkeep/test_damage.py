@@ -1,3 +1,4 @@
+import itertools
 import json
 import re
 from contextlib import suppress
@@ -42,27 +43,30 @@ def files_of(place, version, folder):
     return re.findall(rf'"({folder}/[^"]+)"', place.read(f"_log/{version:012}.json").decode())
 
 
-@pytest.mark.parametrize("harm", HARM)
-def test_a_damaged_shard_is_named_and_never_reaches_a_batch(place, format, harm):
+def test_a_damaged_shard_is_named_and_never_reaches_a_batch(place, format):
     fill(place, format=format)
     following = place.open(version=2).ring()
     [path] = files_of(place, 3, "steps")
-    HARM[harm](place, path)
+    sound = place.read(path)
     store = place.open("a")
-    for read in (
-        store.read,
-        store.ring,
-        store.verify,
-        store.compact,
-        following.refresh,
-        lambda: store.episode(2),
-    ):
-        with pytest.raises(DamageError, match=path):
-            read()
+    for harm in HARM.values():
+        place.write(path, sound)
+        harm(place, path)
+        for read in (
+            store.read,
+            store.ring,
+            store.verify,
+            store.compact,
+            following.refresh,
+            lambda: store.episode(2),
+        ):
+            with pytest.raises(DamageError, match=path):
+                read()
     assert_holds(following.all(), steps(4))
     assert_holds(store.episode(3), steps(3, 9))
 
 
+@pytest.mark.slow
 def test_every_single_bit_flip_in_a_shard_is_caught(memory_place, format):
     fill(memory_place, format=format)
     store, [path] = memory_place.open(), files_of(memory_place, 2, "steps")
@@ -149,15 +153,15 @@ def test_repair_writes_a_damaged_checkpoint_again(local_place, monkeypatch, part
     assert store.where(pl.col("tag") == 1).info()["steps"] == 12
 
 
-@pytest.mark.parametrize("version", [0, 3])
-@pytest.mark.parametrize("harm", ["cut", "missing"])
-@pytest.mark.parametrize("mode", ["r", "a"])
-def test_a_lost_entry_is_an_error_and_not_a_shorter_log(place, version, harm, mode):
+def test_a_lost_entry_is_an_error_and_not_a_shorter_log(place):
     fill(place)
-    path = f"_log/{version:012}.json"
-    place.remove(path) if harm == "missing" else place.write(path, place.read(path)[:50])
-    with pytest.raises(DamageError, match=path):
-        place.open(mode)
+    for version, harm, mode in itertools.product([0, 3], ["cut", "missing"], ["r", "a"]):
+        path = f"_log/{version:012}.json"
+        sound = place.read(path)
+        place.remove(path) if harm == "missing" else place.write(path, sound[:50])
+        with pytest.raises(DamageError, match=path):
+            place.open(mode)
+        place.write(path, sound)
 
 
 def test_a_damaged_entry_stops_vacuum_and_repair(local_place, monkeypatch):

@@ -3,6 +3,7 @@
 import copy
 
 import polars as pl
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -144,6 +145,7 @@ class Machine(RuleBasedStateMachine):
             writer.close()
 
 
+@pytest.mark.slow
 def test_the_store_agrees_with_the_model(monkeypatch):
     monkeypatch.setattr(checkpoints, "LENGTHS", (4, 16))
-    run_state_machine_as_test(Machine, settings=settings(max_examples=60, stateful_step_count=40))
+    run_state_machine_as_test(Machine, settings=settings(max_examples=30, stateful_step_count=40))

@@ -139,6 +139,7 @@ def test_compaction_writes_the_checkpoints_that_are_missing(local_place, monkeyp
     )
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not os.path.exists("/proc/self/status"), reason="needs /proc")
 def test_compaction_takes_bounded_memory(store):
     with store.writer(max_rows=500) as writer:
