@@ -37,6 +37,9 @@ def encode(document: Document) -> bytes:
 def decode(data: bytes) -> Document:
     if len(data) > MAX_DOCUMENT_BYTES:
         raise MalformedError(f"it is larger than {MAX_DOCUMENT_BYTES:,} bytes")
+    # Git may have changed the line's end, which the checksum does not cover.
+    if data.endswith(b"\r\n"):
+        data = data[:-2] + b"\n"
     trailer = _TRAILER.fullmatch(data[-_TRAILER_BYTES:])
     if trailer and trailer[1] != checksum(data[:-_TRAILER_BYTES]).encode():
         raise MalformedError("its checksum differs from its contents'")

@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from expstore.errors import UnsupportedError
 from expstore.schema.columns import DTYPES, Column, dtype_name
 from expstore.schema.nesting import name_of, split_key
+from expstore.storage.checkouts import check_not_a_pointer
 from expstore.storage.documents import (
     Document,
     MalformedError,
@@ -135,6 +136,7 @@ class Entry:
 
     @staticmethod
     def parse(data: bytes, version: int, location: str) -> Entry:
+        check_not_a_pointer(data, location)
         with as_damage(location):
             document = decode(data)
             min_reader = member(document, "min_reader", int)

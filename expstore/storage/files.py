@@ -5,9 +5,11 @@ from __future__ import annotations
 import re
 import uuid
 from dataclasses import dataclass
+from typing import NoReturn
 
 from expstore.errors import DamageError
 from expstore.schema.limits import MAX_FILE_BYTES
+from expstore.storage import checkouts
 from expstore.storage.documents import Document, MalformedError, checksum, count, member, typed
 from expstore.storage.folder import Folder
 
@@ -19,6 +21,10 @@ _DIRECTORIES = ("steps", "episodes", "evals", "metrics", "_checkpoints")
 # tries a new slot with uploads of a third of that age; the rest allows for clocks that differ.
 ORPHAN_SECONDS = 3600.0
 UPLOAD_SECONDS = ORPHAN_SECONDS / 3
+
+
+class AbsentError(DamageError):
+    """A file is missing or cut short. It is lost, or else it has not been copied here yet."""
 
 
 @dataclass(frozen=True)
@@ -45,20 +51,38 @@ class File:
     def read(self, folder: Folder) -> bytes:
         """The whole file, checked. Raises `DamageError`, naming it, if it is not as written."""
         data = self.read_range(folder, 0, self.size + 1)
-        if len(data) != self.size:
-            raise self._damaged(folder, f"it is not the {self.size:,} bytes that were written")
-        if checksum(data) != self.sha256:
-            raise self._damaged(folder, "its checksum differs from the log's")
+        if len(data) != self.size or not self._is_original(data):
+            self._raise_damage(folder, data)
         return data
 
     def read_range(self, folder: Folder, start: int, end: int) -> bytes:
         data = folder.read(self.path, start, end)
         if data is None:
-            raise DamageError(f"{folder.locate(self.path)} is missing")
+            raise AbsentError(f"{folder.locate(self.path)} is missing")
         return data
 
-    def _damaged(self, folder: Folder, reason: str) -> DamageError:
-        return DamageError(f"{folder.locate(self.path)} is damaged: {reason}")
+    def _is_original(self, data: bytes) -> bool:
+        return checksum(data) == self.sha256
+
+    def _raise_damage(self, folder: Folder, data: bytes) -> NoReturn:
+        location = folder.locate(self.path)
+        # A cache would otherwise go on serving the bad bytes after the file was restored.
+        folder.discard_copy(self.path)
+        checkouts.check_not_a_pointer(data, location)
+        if len(data) < self.size:
+            raise AbsentError(
+                f"{location} is damaged: it has {len(data):,} of the {self.size:,} bytes that "
+                "were written"
+            )
+        if len(data) == self.size:
+            raise DamageError(f"{location} is damaged: its checksum differs from the log's")
+        if self.path.endswith((".json", ".jsonl")):
+            # Changed line ends can at most double a file's size.
+            whole = self.read_range(folder, 0, 2 * self.size + 1)
+            checkouts.check_line_ends(whole, self._is_original, location)
+        raise DamageError(
+            f"{location} is damaged: it has more than the {self.size:,} bytes that were written"
+        )
 
 
 @dataclass(frozen=True)

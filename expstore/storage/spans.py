@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from expstore.errors import DamageError, ExpstoreWarning
 from expstore.schema.limits import MAX_DOCUMENT_BYTES
-from expstore.storage import episode_files, eval_files
+from expstore.storage import checkouts, episode_files, eval_files
 from expstore.storage.documents import as_damage, checksum, decode, member, typed
 from expstore.storage.entry import Change, Entry
 from expstore.storage.log import Log
@@ -132,11 +132,15 @@ def gather(log: Log, spans: Iterable[Span], read: Callable[[Span], list[_Part]])
 
 
 def read_checkpoint(log: Log, extent: Extent) -> Entry:
-    path = extent.path
-    data = log.folder.read(path, 0, MAX_DOCUMENT_BYTES + 1)
-    if data is None or checkpoint_name(extent.first, extent.last, data) != extent.checkpoint:
-        raise DamageError(f"{log.folder.locate(path)} is damaged: its checksum differs")
-    return Entry.parse(data, extent.last, log.folder.locate(path))
+    def is_original(data: bytes) -> bool:
+        return checkpoint_name(extent.first, extent.last, data) == extent.checkpoint
+
+    location = log.folder.locate(extent.path)
+    data = log.folder.read(extent.path, 0, MAX_DOCUMENT_BYTES + 1) or b""
+    if not is_original(data):
+        checkouts.check_line_ends(data, is_original, location)
+        raise DamageError(f"{location} is damaged: its checksum differs")
+    return Entry.parse(data, extent.last, location)
 
 
 def _fall_back(log: Log, extent: Extent, error: DamageError) -> list[Span]:
