@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import errno
 import math
 import re
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from expstore.errors import DamageError
+from expstore.errors import DamageError, StorageError
 from expstore.storage import spans
+from expstore.storage.checkouts import CheckoutError
 from expstore.storage.commit import Committer
 from expstore.storage.documents import Document
 from expstore.storage.entry import FILE_LISTS, Entry, new_entry
-from expstore.storage.files import ORPHAN_SECONDS
+from expstore.storage.files import ORPHAN_SECONDS, File
 from expstore.storage.folder import Details
 from expstore.storage.log import LOG, Log
 from expstore.storage.parallel import fetch_ahead
@@ -26,6 +28,8 @@ _OUR_NAMES = {
     spans.CHECKPOINTS: f"{_UPLOAD}|{_TEMPORARY}",
     LOG: _TEMPORARY,
 }
+# An entry takes one block, but some file systems want room for their own records as well.
+_ROOM_FOR_AN_ENTRY = "1 MiB"
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,13 @@ class Vacuumed:
 
 class Vacuum:
     def __init__(self, log: Log, grace: float) -> None:
+        if log.stray_checkpoints:
+            # The files of the commits that are missing would pass for ones never committed.
+            raise DamageError(
+                f"a checkpoint shows that {log.folder.uri} had commits which its log lacks, and "
+                "vacuum would remove their files; copy _log again from the original and reopen "
+                "the store, or give those commits up with 'expstore repair'"
+            )
         self._log = log
         now = time.time()
         self._cutoff, self._orphan_cutoff = now - grace, now - max(grace, ORPHAN_SECONDS)
@@ -45,6 +56,8 @@ class Vacuum:
         self._found = dict(self._our_files())
         self._checkpointed = set(self._files_of_checkpoints())
         self._read_through = -1
+        # The shards that hold the steps of those which compaction replaced.
+        self._merged: dict[str, File] = {}
         # For each file, the version that added it; and the version and time that removed it.
         self._added: dict[str, int] = {}
         self._removed: dict[str, tuple[int, float]] = {}
@@ -62,23 +75,59 @@ class Vacuum:
 
         # The whole log is read here, so that little is left to do while racing for a slot.
         is_needed = prepare(state) is not None
-        if strays := {shard.file.path for shard in state.shards} - (
+        if unlogged := {shard.file.path for shard in state.shards} - (
             self._added.keys() - self._removed.keys()
         ):
-            raise DamageError(
-                f"the log and its checkpoints disagree about {self._log.folder.locate(min(strays))}"
-            )
+            location = self._log.folder.locate(min(unlogged))
+            raise DamageError(f"the log and its checkpoints disagree about {location}")
+        if any(path in self._removed for path in doomed):
+            self._check_replacements(state)
         if is_needed and not dry_run:
             # Committed first: from then on no snapshot and no append can come to need these files.
-            Committer(self._log).transact(state, prepare)
+            try:
+                Committer(self._log).transact(state, prepare)
+            except StorageError as error:
+                if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                    raise self._lack_of_room(error, doomed) from error
+                raise
             list(fetch_ahead(self._log.folder.remove, doomed, overlap=self._log.folder.is_remote))
         files = sorted(map(self._log.folder.locate, doomed))
-        return Vacuumed(files, sum(self._found[path].size for path in doomed))
+        return Vacuumed(files, self._size_of(doomed))
+
+    def _size_of(self, paths: list[str]) -> int:
+        return sum(self._found[path].size for path in paths)
+
+    def _lack_of_room(self, error: StorageError, doomed: list[str]) -> StorageError:
+        failure = StorageError(
+            f"{error}; vacuum must add an entry to the log before it can safely remove anything, "
+            f"so free {_ROOM_FOR_AN_ENTRY} outside the store and run it again: it will then free "
+            f"{self._size_of(doomed):,} bytes"
+        )
+        failure.errno = error.errno
+        return failure
+
+    def _check_replacements(self, state: State) -> None:
+        """If a merged shard is not all there, those that it replaced are its steps' only copy."""
+        for path, file in self._merged.items():
+            is_whole = path in self._found and self._found[path].size == file.size
+            if is_whole or path in self._removed:
+                continue
+            # It may be newer than our listing.
+            try:
+                file.read(self._log.folder)
+            except DamageError as error:
+                if any(shard.file.path == path for shard in state.latest().shards):
+                    raise DamageError(
+                        f"{error}, so vacuum keeps the shards that it replaced, and earlier "
+                        "versions can still be read; restore it, or repair the store"
+                    ) from error
 
     def _doomed(self, state: State) -> list[str]:
         versions = range(self._read_through + 1, state.version + 1)
         for version, entry in zip(versions, self._entries(state, versions), strict=True):
             self._added |= {file.path: version for file in entry.files}
+            if entry.change.removed:
+                self._merged |= {shard.file.path: shard.file for shard in entry.change.steps}
             self._removed |= dict.fromkeys(entry.change.removed, (version, entry.time.timestamp()))
         self._read_through = state.version
         return [path for path in self._found if self._is_doomed(path, state)]
@@ -108,6 +157,8 @@ class Vacuum:
         def files(extent: spans.Extent) -> list[str]:
             try:
                 return [file.path for file in spans.read_checkpoint(self._log, extent).files]
+            except CheckoutError:
+                raise
             except DamageError as error:
                 raise DamageError(f"{error}; repair the store before vacuuming it") from error
 
