@@ -8,16 +8,18 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from expstore.arguments import duration, naming_typos, seconds, whole_number
 from expstore.dataset.dataset import Dataset
-from expstore.errors import AccessDeniedError, ArgumentError
+from expstore.errors import AccessDeniedError, ArgumentError, DamageError
+from expstore.notices import warn
+from expstore.progress import Progress, reporting
 from expstore.run.run import Run
 from expstore.storage.folder import Folder
 from expstore.storage.locations import Location, folder_at
 from expstore.storage.log import Log
 from expstore.storage.opening import open_state
 from expstore.storage.state import State
-from expstore.upkeep import history, repairing
+from expstore.upkeep import history, proof, repairing
 from expstore.upkeep.compaction import Compacted, Compaction
-from expstore.upkeep.examination import Examination, check_snapshots
+from expstore.upkeep.examination import examine, verify
 from expstore.upkeep.vacuuming import Vacuum, Vacuumed
 from expstore.writer.appender import Appender
 from expstore.writer.eval_rows import checked_rows
@@ -27,8 +29,6 @@ from expstore.writer.writer import Writer
 
 if TYPE_CHECKING:
     import polars as pl
-
-Progress = Callable[[int], None] | None
 
 
 class Store(Dataset):
@@ -164,11 +164,13 @@ class Store(Dataset):
         """Merge shards that together fit this size into Parquet ones, and drop deleted steps.
 
         No answer and no seeded batch changes. Each merge is its own commit, so an interrupted
-        compaction keeps what it has done. `progress` is called with each merge's shards.
+        compaction keeps what it has done. `progress` is True for a bar, or a function that is
+        called with the number of shards in each merge.
         """
         limits = WriterOptions.checked(max_rows=max_rows, max_bytes=max_bytes)
         compaction = Compaction(self._newest_writable_state(), limits.max_rows, limits.max_bytes)
-        return compaction.run(progress)
+        with reporting(progress, "compacting") as advance:
+            return compaction.run(advance)
 
     def vacuum(
         self, older_than: timedelta | float = timedelta(days=7), *, dry_run: bool = False
@@ -189,11 +191,11 @@ class Store(Dataset):
     def verify(self, *, progress: Progress = None) -> None:
         """Check the log, the checkpoints, the snapshots, the runs, and every row of this version.
 
-        Raises `DamageError`, naming the files. `progress` is called for each shard.
+        Raises `DamageError`, naming the files. Any other error, such as lack of memory, says
+        nothing about the store. Warns of what it cannot check where folders cannot be listed.
+        `progress` is True for a bar, or a function that is called with 1 for each shard.
         """
-        state = self._state
-        Examination(state, progress).raise_problems()
-        check_snapshots(state)
+        verify(self._state, progress)
 
     def repair(
         self,
@@ -201,17 +203,26 @@ class Store(Dataset):
         dry_run: bool = False,
         confirm: Callable[[repairing.Repair], bool] | None = None,
         progress: Progress = None,
+        accept_missing: bool = False,
     ) -> repairing.Repair:
         """Drop damaged files in a new commit, with every episode that had steps in them.
 
         Returns what goes, which is false if the store is sound. Nothing changes in a dry run, or
-        if `confirm` is shown that and returns false. Raises `DamageError` for a damaged log entry.
+        if `confirm` is shown that and returns false. `progress` is as for `verify`.
+
+        Only a file that is proved damaged twice is dropped; any other error changes nothing.
+        Raises `DamageError` for a damaged log entry, and for a store that looks partly copied,
+        unless `accept_missing` says that the files which it lacks are gone for good.
         """
         if not dry_run:
             self._writable_state()
         self.refresh()
-        found = Examination(self._state, progress)
+        found = examine(self._state, progress, "examining")
         repair = repairing.plan(found)
+        if not accept_missing and (doubt := proof.doubt_about_losses(found)):
+            if not dry_run:
+                raise DamageError(f"nothing was repaired: {doubt}")
+            warn(doubt)
         if repair and not dry_run and (confirm is None or confirm(repair)):
             repairing.carry_out(found)
             # What it holds may have come from the checkpoints that were just replaced.

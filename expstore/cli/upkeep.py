@@ -156,8 +156,7 @@ def verify(
 ) -> None:
     """Check every file against the log. It exits with 1 if any is damaged."""
     opened = existing_store(store, storage_option, version=version)
-    with progress_bar("verifying") as advance:
-        opened.verify(progress=advance)
+    opened.verify(progress=sys.stderr.isatty())
     if as_json:
         print(to_json({"version": opened.version, "steps": len(opened), "sound": True}))
     else:
@@ -168,18 +167,32 @@ def repair(
     store: StoreUri,
     dry_run: DryRun = False,
     yes: Yes = False,
+    accept_missing: Annotated[
+        bool,
+        typer.Option("--accept-missing", help="Go ahead even if the store looks partly copied."),
+    ] = False,
     storage_option: StorageOptions = None,
     as_json: AsJson = False,
 ) -> None:
     """Drop damaged files in a new commit. It first shows what goes with them."""
     opened = existing_store(store, storage_option, writable=not dry_run)
-    with progress_bar("examining") as advance:
-        plan = opened.repair(dry_run=True, progress=advance)
-    _show(plan, stderr=as_json)
-    is_agreed = bool(plan) and not dry_run and _agrees("Repair the store?", yes)
+    is_agreed = False
+
+    def confirm(plan: Repair) -> bool:
+        nonlocal is_agreed
+        _show(plan, stderr=as_json)
+        is_agreed = _agrees("Repair the store?", yes)
+        return is_agreed
+
+    plan = opened.repair(
+        dry_run=dry_run,
+        confirm=confirm,
+        progress=sys.stderr.isatty(),
+        accept_missing=accept_missing,
+    )
+    if dry_run or not plan:
+        _show(plan, stderr=as_json)
     if is_agreed:
-        if opened.repair(confirm=plan.__eq__) != plan:
-            raise UsageError("the damage has changed since it was shown; run repair again")
         say(f"repaired; the store is at version {opened.version}", stderr=as_json)
     if as_json:
         print(to_json(asdict(plan) | {"repaired": is_agreed}))

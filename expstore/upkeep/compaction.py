@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import groupby
+
+import numpy as np
 
 from expstore.dataset.selection import Selection
 from expstore.errors import DamageError, VacuumedError
+from expstore.progress import Advance
 from expstore.schema.block import Block
-from expstore.schema.columns import BUILT_IN, Schema
+from expstore.schema.columns import BUILT_IN, Array, Schema
 from expstore.schema.successors import without_implied_finals
-from expstore.storage import checkpoints
+from expstore.storage import checkpoints, episode_files, spans
 from expstore.storage.commit import Committer
 from expstore.storage.documents import Document
 from expstore.storage.entry import Shard
 from expstore.storage.files import Upload
 from expstore.storage.shard_builder import ShardBuilder
-from expstore.storage.shard_reader import read_blocks
+from expstore.storage.shard_reader import RowFilter, read_blocks
 from expstore.storage.staging import Staged
 from expstore.storage.state import State
 
@@ -45,7 +49,7 @@ class Compaction:
         self._removed: dict[str, int] = {}
         self._added: dict[str, int] = {}
 
-    def run(self, progress: Callable[[int], None] | None) -> Compacted:
+    def run(self, advance: Advance) -> Compacted:
         checkpoints.write_missing(self._state.log, self._state.version, self._state.dropped)
         # Merging saves room, so what one pass leaves may be worth another.
         while True:
@@ -60,8 +64,7 @@ class Compaction:
                 return Compacted(len(removed), len(added), sum(removed), sum(added))
             for run in runs:
                 self._replace(run, selection)
-                if progress:
-                    progress(len(run))
+                advance(len(run))
 
     def _plan(self, selection: Selection) -> Iterator[list[Shard]]:
         shards = [shard for shard in selection.state.shards if shard.commit <= self._newest]
@@ -138,13 +141,36 @@ def _merge(run: Sequence[Shard], selection: Selection) -> list[Upload]:
     schema = Schema(held)
     builder = ShardBuilder(schema, sparse, "parquet", ())
     columns = list(schema.stored.values())
-    blocks = read_blocks(
-        state.log.folder, state.schema, run, columns, keep=selection.contains, verify=True
-    )
+    keep = _all_but_deleted(selection)
+    blocks = read_blocks(state.log.folder, state.schema, run, columns, keep=keep, verify=True)
     for group in _grouped(blocks):
         builder.add(without_implied_finals(group))
     # The commit is that of the newest rows, so that readers who have had them skip this shard.
     return [builder.finish(commit=max(shard.commit for shard in run))] if builder.rows else []
+
+
+def _all_but_deleted(selection: Selection) -> RowFilter:
+    """A step is dropped only on the proof of a tombstone, and not for lack of an episode row."""
+    state = selection.state
+
+    @cache
+    def deleted() -> Array:
+        tables = spans.gather(state.log, state.spans, lambda span: span.episodes(state.dropped))
+        return episode_files.deleted(tables)
+
+    def keep(keys: Block) -> Array:
+        is_listed = selection.contains(keys)
+        if is_listed.all():
+            return is_listed
+        unaccounted = np.setdiff1d(keys["episode"][~is_listed], deleted())
+        if len(unaccounted):
+            raise DamageError(
+                f"the shards of {state.log.folder.uri} hold steps of episode {unaccounted[0]} "
+                "that its episodes table lacks; repair the store before compacting it"
+            )
+        return is_listed
+
+    return keep
 
 
 def _grouped(blocks: Iterable[Block]) -> Iterator[Block]:

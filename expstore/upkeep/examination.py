@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -11,10 +11,14 @@ import pyarrow as pa
 
 from expstore.dataset.selection import Selection
 from expstore.errors import DamageError
+from expstore.notices import warn
+from expstore.progress import Advance, Progress, reporting
 from expstore.schema.columns import Array
 from expstore.storage import episode_files, eval_files, spans
-from expstore.storage.entry import Entry, Shard
-from expstore.storage.files import File
+from expstore.storage.checkouts import CheckoutError
+from expstore.storage.entry import Shard
+from expstore.storage.files import AbsentError, File
+from expstore.storage.folder import Folder
 from expstore.storage.log import entry_path
 from expstore.storage.parallel import fetch_ahead
 from expstore.storage.run_log import RunLog, RunState
@@ -25,39 +29,56 @@ from expstore.storage.state import State
 _NAMED = 20
 # A wider range of ids spans the gap between two writers' own.
 _WIDEST_RANGE = 10**7
-_Item = TypeVar("_Item")
+_Read = TypeVar("_Read")
 
 
 class Examination:
-    def __init__(self, state: State, progress: Callable[[int], None] | None = None) -> None:
-        self.state, self._log, self._folder = state, state.log, state.log.folder
+    """Only a `DamageError` is noted. Any other error proves nothing, and ends the examination."""
+
+    def __init__(self, state: State, advance: Advance) -> None:
+        self.state = state
+        self._log = state.log
+        self._folder = state.log.folder
+        # The paths of all that was read, and of the files among it that are missing or cut short.
+        self.examined: list[str] = []
+        self.absent: list[str] = []
         # What is wrong with each damaged file, by its path.
         self.problems: dict[str, str] = {}
+        # For each of those, how to read it again, and the message that reading it gave.
+        self.rereads: dict[str, tuple[Callable[[], object], str]] = {}
         self.bad_entries: list[str] = []
         # Of the episodes table, the evals table and imported metrics.
         self.bad_episode_files: list[str] = []
         self.bad_checkpoints: list[Extent] = []
         self.bad_shards: list[Shard] = []
         self.bad_run_files: list[tuple[RunLog, str]] = []
+        # The rows that only checkpoints still have.
+        self.rescued: list[pa.Table] = []
         self.rescued_evals: list[pa.Table] = []
         self._incomplete: set[int] = set()  # Versions whose rows could not all be read.
 
-        for run in RunLog.all(self._folder, self._log.timeout):
-            with self._noting(run.directory, self.bad_entries, run.directory):
-                self._read_run(run, run.poll())
-
         tables = list(self._read_log())
-        self.rescued = list(self._read_checkpoints())
+        if self._folder.can_list:
+            self._read_runs()
+            self._read_checkpoints()
+        else:
+            warn(
+                f"{self._folder.uri} cannot be listed, so its runs and checkpoints were not "
+                "checked, only its log and the files that the log names; to check those too, "
+                "use a copy on a disk or a server that lists folders"
+            )
         tables += self.rescued
         # From the sound files alone.
         self.episodes = episode_files.resolve(tables)
         self.deleted = episode_files.deleted(tables)
         runs = [np.empty((0, 3), np.int64)]
         for shard in state.shards:
-            with self._noting(shard.file.path, self.bad_shards, shard):
-                runs += list(self._runs_in(shard))
-            if progress:
-                progress(1)
+            found = self._examine(shard.file.path, partial(self._runs_in, shard))
+            if found is None:
+                self.bad_shards.append(shard)
+            else:
+                runs += found
+            advance(1)
         if self.bad_shards:
             state.latest().check_not_vacuumed(state.version)
         sound = np.concatenate(runs)
@@ -78,82 +99,95 @@ class Examination:
             listed = "; ".join(problems[:_NAMED] + more)
             raise DamageError(f"{listed}; 'expstore repair' shows what can be done")
 
-    @contextmanager
-    def _noting(self, path: str, found: list[_Item], item: _Item) -> Iterator[None]:
+    def _examine(self, path: str, read: Callable[[], _Read]) -> _Read | None:
+        """What `read` returns, or None if it proves the file damaged."""
+        self.examined.append(path)
         try:
-            yield
+            return read()
+        except CheckoutError:
+            raise
         except DamageError as error:
             self.problems[path] = str(error)
-            found.append(item)
+            self.rereads[path] = read, str(error)
+            if isinstance(error, AbsentError):
+                self.absent.append(path)
+            return None
 
     def _read_log(self) -> Iterator[pa.Table]:
-        def read(version: int) -> list[pa.Table]:
-            tables: list[pa.Table] = []
-            with self._noting(entry_path(version), self.bad_entries, entry_path(version)):
-                entry = self._log.entry(version)
-                tables = self._read_episodes(entry)
-                if not any(file.path in self.problems for file in (*entry.episodes, *entry.evals)):
-                    return tables
-            self._incomplete.add(version)
-            return tables
-
         versions = range(self.state.version + 1)
-        for tables in fetch_ahead(read, versions, overlap=self._folder.is_remote):
+        for tables in fetch_ahead(self._read_version, versions, overlap=self._folder.is_remote):
             yield from tables
 
-    def _read_episodes(self, entry: Entry) -> list[pa.Table]:
+    def _read_version(self, version: int) -> list[pa.Table]:
+        entry = self._examine(entry_path(version), partial(self._log.entry, version))
+        if entry is None:
+            self.bad_entries.append(entry_path(version))
+            self._incomplete.add(version)
+            return []
+
         tables = []
+        deletes = entry.operation in ("delete", "repair")
         for file in entry.episodes:
-            if file.path not in self.state.dropped:
-                with self._noting(file.path, self.bad_episode_files, file.path):
-                    tables.append(episode_files.read(self._folder, file))
-                if file.path in self.problems and entry.operation in ("delete", "repair"):
-                    self.problems[file.path] += " (the episodes that it deleted may return)"
+            loss = " (the episodes that it deleted may return)" if deletes else ""
+            tables.append(self._read_table(file, episode_files.read, loss))
         for file in entry.evals:
-            if file.path not in self.state.dropped:
-                with self._noting(file.path, self.bad_episode_files, file.path):
-                    eval_files.read(self._folder, file)
-                if file.path in self.problems:
-                    self.problems[file.path] += f" (it held {file.rows:,} rows of an evaluation)"
+            loss = f" (it held {file.rows:,} rows of an evaluation)"
+            self._read_table(file, eval_files.read, loss)
         for file in entry.metrics:
-            if file.path not in self.state.dropped:
-                with self._noting(file.path, self.bad_episode_files, file.path):
-                    file.read(self._folder)
-        return tables
+            self._read_table(file, lambda folder, file: file.read(folder), "")
+        if any(file.path in self.problems for file in (*entry.episodes, *entry.evals)):
+            self._incomplete.add(version)
+        return [table for table in tables if table is not None]
 
-    def _read_run(self, run: RunLog, state: RunState) -> None:
-        for file in state.files:
-            with self._noting(file.path, self.bad_run_files, (run, file.path)):
-                try:
-                    file.read(self._folder)
-                except DamageError:
-                    # A live run may have replaced it since.
-                    if any(file.path == live.path for live in run.poll().files):
-                        raise
-            if file.path in self.problems:
-                slots = [
-                    f"weights of slot {s!r}" for s, held in state.weights.items() if file in held
-                ]
-                what = slots[0] if slots else f"{file.rows:,} rows of metrics"
-                self.problems[file.path] += f" (it held {what})"
+    def _read_table(
+        self, file: File, read: Callable[[Folder, File], _Read], loss: str
+    ) -> _Read | None:
+        """None if the file is damaged, or an earlier repair has dropped it."""
+        if file.path in self.state.dropped:
+            return None
+        table = self._examine(file.path, partial(read, self._folder, file))
+        if table is None:
+            self.bad_episode_files.append(file.path)
+            self.problems[file.path] += loss
+        return table
 
-    def _read_checkpoints(self) -> Iterator[pa.Table]:
+    def _read_runs(self) -> None:
+        for run in RunLog.all(self._folder, self._log.timeout):
+            state = self._examine(run.directory, run.poll)
+            if state is None:
+                self.bad_entries.append(run.directory)
+                continue
+            for file in state.files:
+                self._examine(file.path, partial(_check_run_file, run, file))
+                if file.path in self.problems:
+                    self.bad_run_files.append((run, file.path))
+                    self.problems[file.path] += f" (it held {_contents(file, state)})"
+
+    def _read_checkpoints(self) -> None:
         """They may hold the only sound copy of a damaged episodes file's rows."""
         for extent in spans.list_checkpoints(self._log):
-            if extent.last <= self.state.version:
-                with self._noting(extent.path, self.bad_checkpoints, extent):
-                    entry = spans.read_checkpoint(self._log, extent)
-                    if entry.manifest:
-                        entry.manifest.read(self._folder)
-                    tables = [episode_files.read(self._folder, f) for f in _own(entry.episodes)]
-                    evals = [eval_files.read(self._folder, f) for f in _own(entry.evals)]
-                    if any(extent.first <= v <= extent.last for v in self._incomplete):
-                        self.rescued_evals += evals
-                        yield from tables
+            if extent.last > self.state.version:
+                continue
+            rows = self._examine(extent.path, partial(self._rows_of_checkpoint, extent))
+            if rows is None:
+                self.bad_checkpoints.append(extent)
+            elif any(extent.first <= version <= extent.last for version in self._incomplete):
+                episodes, evals = rows
+                self.rescued += episodes
+                self.rescued_evals += evals
 
-    def _runs_in(self, shard: Shard) -> Iterator[Array]:
+    def _rows_of_checkpoint(self, extent: Extent) -> tuple[list[pa.Table], list[pa.Table]]:
+        entry = spans.read_checkpoint(self._log, extent)
+        if entry.manifest:
+            entry.manifest.read(self._folder)
+        episodes = [episode_files.read(self._folder, file) for file in _own(entry.episodes)]
+        evals = [eval_files.read(self._folder, file) for file in _own(entry.evals)]
+        return episodes, evals
+
+    def _runs_in(self, shard: Shard) -> list[Array]:
         """(episode, first t, last t) for each run of consecutive steps, decoding every column."""
         schema = self.state.schema
+        runs = []
         for block in read_blocks(
             self._folder, schema, [shard], list(schema.stored.values()), verify=True
         ):
@@ -166,7 +200,8 @@ class Examination:
                 raise DamageError(
                     f"{self._folder.locate(shard.file.path)} holds episodes that the log leaves out"
                 )
-            yield np.stack([ids, t[opens], t[np.append(opens[1:], True)]], axis=1)
+            runs.append(np.stack([ids, t[opens], t[np.append(opens[1:], True)]], axis=1))
+        return runs
 
     def _untraceable(self) -> Array:
         """The episodes that may have had steps in a shard whose episode rows are lost as well."""
@@ -201,11 +236,35 @@ class Examination:
         )
 
 
+def _check_run_file(run: RunLog, file: File) -> None:
+    try:
+        file.read(run.folder)
+    except DamageError:
+        # A live run may have replaced it since.
+        if any(file.path == live.path for live in run.poll().files):
+            raise
+
+
+def _contents(file: File, state: RunState) -> str:
+    slots = [slot for slot, held in state.weights.items() if file in held]
+    return f"weights of slot {slots[0]!r}" if slots else f"{file.rows:,} rows of metrics"
+
+
 def _own(files: list[File]) -> list[File]:
     return [file for file in files if file.path.startswith(spans.CHECKPOINTS)]
 
 
-def check_snapshots(state: State) -> None:
+def examine(state: State, progress: Progress, label: str) -> Examination:
+    with reporting(progress, label, len(state.shards)) as advance:
+        return Examination(state, advance)
+
+
+def verify(state: State, progress: Progress) -> None:
+    examine(state, progress, "verifying").raise_problems()
+    _check_snapshots(state)
+
+
+def _check_snapshots(state: State) -> None:
     """Check the shards that only snapshots still need."""
     checked = {shard.file.path for shard in state.shards}
     for name, version in state.snapshots.items():
@@ -214,6 +273,8 @@ def check_snapshots(state: State) -> None:
                 checked.add(shard.file.path)
                 try:
                     shard.file.read(state.log.folder)
+                except CheckoutError:
+                    raise
                 except DamageError as error:
                     if name in state.latest().snapshots:
                         raise DamageError(

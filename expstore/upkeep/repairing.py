@@ -20,6 +20,7 @@ from expstore.storage.files import File
 from expstore.storage.run_log import RunState
 from expstore.storage.staging import Staged
 from expstore.storage.state import State
+from expstore.upkeep import proof
 from expstore.upkeep.examination import Examination
 from expstore.writer.ledger import Ledger
 
@@ -55,12 +56,20 @@ def plan(found: Examination) -> Repair:
         raise DamageError(
             f"{problem}; a log entry or a run's state cannot be repaired, only restored from a copy"
         )
-    problems, broken = list(found.problems.values()), found.broken.tolist()
-    return Repair(problems, broken, found.lost_steps, list(found.uncounted))
+    log = found.state.log
+    strays = [
+        f"{log.folder.locate(path)} is a checkpoint of commits that the log lacks "
+        "(vacuum may then remove their files)"
+        for path in log.stray_checkpoints
+    ]
+    problems = [*found.problems.values(), *strays]
+    return Repair(problems, found.broken.tolist(), found.lost_steps, list(found.uncounted))
 
 
 def carry_out(found: Examination) -> None:
+    proof.look_again(found)
     state, log = found.state, found.state.log
+    log.remove_stray_checkpoints()
     removed = [shard.file.path for shard in found.bad_shards]
     tables = _rebuilt_rows(found) + (
         [episode_files.tombstones(found.broken)] if len(found.broken) else []
