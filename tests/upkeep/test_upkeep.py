@@ -1,5 +1,6 @@
 import datetime
 import os
+import re
 import time
 from pathlib import Path
 
@@ -29,11 +30,12 @@ def fill(store):
 
 
 def answers(store):
+    columns = list(steps(1))
     return {
         "read": store.read(fill={"late": -1}),
-        "ring": store.ring(seed=0).sample(64),
-        "newest": store.ring(7).all(),
-        "selected": store.where(pl.col("who") == "b").ring(9, seed=0).sample(64),
+        "ring": store.ring(seed=0, columns=columns).sample(64),
+        "newest": store.ring(7, columns=columns).all(),
+        "selected": store.where(pl.col("who") == "b").ring(9, seed=0, columns=columns).sample(64),
         "tables": np.array(
             repr([store.steps(next_obs=True).collect().rows(), store.episodes().collect().rows()])
         ),
@@ -190,7 +192,7 @@ def test_vacuum_spares_snapshots_and_a_vacuumed_version_says_so(local_place):
         assert_same(answers(local_place.open(version=version)), expected)
     for read in (
         lambda: local_place.open(version=stale.version),
-        stale.read,
+        lambda: stale.read("obs"),
         stale.steps().collect,
         stale.verify,
     ):
@@ -246,6 +248,20 @@ def test_vacuum_removes_only_old_files_that_expstore_wrote(store, local_place):
     assert local_place.paths() == before
     assert store.vacuum() == planned
     assert set(before) - set(local_place.paths()) == set(ours)
+
+
+@pytest.mark.parametrize(
+    ("call", "label"), [("compact", "compacting"), ("verify", "verifying"), ("repair", "examining")]
+)
+def test_progress_is_a_bar_or_a_function(local_place, memory_place, capsys, call, label):
+    getattr(fill(local_place.open("a")), call)(progress=True)
+    assert re.search(f"{label} .* 8", capsys.readouterr().err)
+    store = fill(memory_place.open("a"))
+    with pytest.raises(expstore.errors.ArgumentError, match="progress must be"):
+        getattr(store, call)(progress="yes")
+    shards = []
+    getattr(store, call)(progress=shards.append)
+    assert sum(shards) == 8
 
 
 def test_the_log_lists_each_commit(store):
