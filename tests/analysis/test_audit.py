@@ -39,12 +39,11 @@ ENVS = {
 }
 
 
-# These need emulators, and share what they collect.
-HEAVY = [pytest.mark.slow, pytest.mark.xdist_group("audited_rollouts")]
-
-
 def named(*names):
-    return [pytest.param(name, marks=[] if name == "CartPole" else HEAVY) for name in names]
+    """The envs as parameters. All but CartPole need an emulator, and so are slow."""
+    return [
+        pytest.param(name, marks=[] if name == "CartPole" else pytest.mark.slow) for name in names
+    ]
 
 
 @functools.cache

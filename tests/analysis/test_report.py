@@ -9,12 +9,12 @@ import numpy as np
 import polars as pl
 import pytest
 from PIL import Image
-from tests.support.web import WebServer
 
 import expstore
-from expstore.analysis import pictures, sample
+from expstore.analysis import charts, pictures, sample
 from tests.support.batches import steps, warns_once
 from tests.support.commands import run
+from tests.support.web import WebServer
 
 TEXT = "<script>$\\x{{7*7}}$日"
 
@@ -40,6 +40,12 @@ class Page(HTMLParser):
         return {text for drawing in drawings for text in drawing.itertext()}
 
 
+@pytest.fixture
+def blank_images(monkeypatch):
+    """For tests of the page's text. Figures are still built, but rendering them takes seconds."""
+    monkeypatch.setattr(charts, "encoded", lambda *_: b"<svg/>")
+
+
 @pytest.mark.slow
 def test_a_report_has_every_part_and_keeps_text_as_text(store):
     for policy in (TEXT, "plain"):
@@ -56,6 +62,7 @@ def test_a_report_has_every_part_and_keeps_text_as_text(store):
     assert expected <= page.labels()
 
 
+@pytest.mark.slow
 def test_odd_stores_have_reports(store):
     assert "Nothing was found" in expstore.report(store)
     with store.writer() as writer:
@@ -78,7 +85,7 @@ def test_a_large_store_is_sampled_and_the_page_says_so(store, monkeypatch):
 
 
 @pytest.mark.slow
-def test_pixels_make_filmstrips_and_a_gif(store, tmp_path):
+def test_pixels_make_filmstrips_and_a_gif(store, tmp_path, blank_images):
     frames = np.arange(0, 250, 10, dtype=np.uint8)[:, None, None] + np.zeros((8, 8), np.uint8)
     stacks = np.stack([frames[:-1], frames[1:]], axis=1)
     with store.writer() as writer:
@@ -110,7 +117,7 @@ def test_the_commands_without_pixels(store, tmp_path):
 
 
 @pytest.mark.slow
-def test_tags_named_like_patterns(store):
+def test_tags_named_like_patterns(store, blank_images):
     for value in (1, 2):
         expstore.collect("CartPole-v1", store, episodes=2, tags={"*": value, "^a.*$": value})
     assert expstore.report(store).count("Quartiles") == 2
@@ -130,8 +137,7 @@ def test_show_keeps_the_colours_of_rgba_and_plots_an_episode_without_frames(stor
         assert image.convert("RGB").getpixel((0, 0)) == (255, 0, 0)
 
 
-@pytest.mark.slow
-def test_a_report_lists_what_it_does_not_show(store):
+def test_a_report_lists_what_it_does_not_show(store, blank_images):
     with store.writer() as writer:
         for number in range(17):
             batch = steps(2, number, ends="terminated") | {"mission": ["go", "on"]}

@@ -54,6 +54,7 @@ def test_a_selection_reads_only_its_shards(five):
     assert_holds(five.episode(4), steps(5, 40))
 
 
+@pytest.mark.parametrize("format", ["parquet", pytest.param("jsonl", marks=pytest.mark.slow)])
 def test_polars_pushdown_gives_what_the_whole_table_does(five):
     whole = five.steps(next_obs=True).collect().lazy()
     for query in (

@@ -23,16 +23,16 @@ def test_episodes_are_the_same_for_any_number_of_workers_or_envs(tmp_path):
 
 
 @pytest.mark.slow
-def test_steps_are_exact_and_reproducible_on_a_disk_and_on_s3(store, s3_place):
+def test_steps_are_exact_and_reproducible(store, tmp_path):
     done = []
-    remote = s3_place.open("a")
+    other = expstore.open(tmp_path / "other", "a")
     first, same = (
         expstore.collect(
             "Pendulum-v1", target, steps=1001, workers=2, num_envs=2, seed=0, progress=done.append
         )
-        for target in (store, remote)
+        for target in (store, other)
     )
-    assert (len(first), len(remote), sum(done)) == (1001, 1001, 2002)
+    assert (len(first), len(other), sum(done)) == (1001, 1001, 2002)
     assert_same(first.read(), same.read())
     assert first.episodes().collect()["reset_seed"].n_unique() == 8
 

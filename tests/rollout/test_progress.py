@@ -35,6 +35,7 @@ def test_true_shows_a_bar_on_stderr(store, call, capsys):
 
 @pytest.mark.parametrize("progress", [False, None, 0])
 @pytest.mark.parametrize("call", CALLS)
+@pytest.mark.slow
 def test_nothing_is_shown_unless_it_is_asked_for(store, call, progress, capsys):
     CALLS[call](store, progress)
     assert capsys.readouterr() == ("", "")

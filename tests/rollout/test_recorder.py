@@ -96,6 +96,7 @@ def test_a_real_env_replays_from_its_seed_and_actions(local_place, id):
 
 
 @pytest.mark.parametrize("name", SPACES)
+@pytest.mark.parametrize("format", ["parquet", pytest.param("jsonl", marks=pytest.mark.slow)])
 def test_every_fixed_shape_space_and_text(store, format, name):
     space = SPACES[name]
     space.seed(0)

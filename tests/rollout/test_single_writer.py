@@ -23,7 +23,7 @@ def test_the_workers_of_a_collection_lose_no_commit(store, s3, s3_place):
     s3.intercept = take_30_ms
     collected = expstore.collect("CartPole-v1", store, steps=3000, workers=3, max_rows=200, seed=0)
     s3.intercept = None
-    assert len(collected) == len(s3_place.open().read()["t"]) == 3000
+    assert len(collected) == len(store) == len(s3_place.open().read()["t"]) == 3000
     store.verify()
 
 
