@@ -13,6 +13,7 @@ import expstore
 from expstore.replay import contents
 from tests.support import released
 from tests.support.released import RELEASE, answers
+from tests.support.replay import slow
 
 # Today's readers may say what they leave out, where that release was silent.
 pytestmark = pytest.mark.filterwarnings("ignore::expstore.ExpstoreWarning")
@@ -72,7 +73,9 @@ def test_every_name_in_the_pickles_can_be_imported():
             assert callable(pkgutil.resolve_name(name)), name
 
 
-@pytest.mark.parametrize("name", released.BATCHES)
+@pytest.mark.parametrize(
+    "name", ["one rank", *slow(*sorted(released.BATCHES.keys() - {"one rank"}))]
+)
 def test_a_state_resumes_with_exactly_the_rows_that_remained(frozen_store, name):
     for frozen in answers("batches")[name]:
         batches = released.make_batches(frozen_store, name)

@@ -7,6 +7,7 @@ from tests.support.batches import assert_same
 
 
 def convert_batches():
+    jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_x64", True)
     rng, ring = np.random.default_rng(0), expstore.RingBuffer(50, seed=0)
     obs = {"pixels": rng.integers(256, size=(50, 4, 32, 32), dtype="u1"), "x": rng.random((50, 3))}

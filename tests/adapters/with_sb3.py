@@ -44,9 +44,10 @@ def train(path, algorithm, env, reference, **options):
         "MultiInputPolicy" if reference is buffers.DictReplayBuffer else "MlpPolicy",
         env,
         buffer_size=60,
-        learning_starts=70,
+        learning_starts=90,
         batch_size=8,
         seed=0,
+        policy_kwargs={"net_arch": [8]},
         replay_buffer_class=ReplayBuffer,
         replay_buffer_kwargs=options,
     )

@@ -11,24 +11,27 @@ from tests.support.batches import warns_once
 
 
 def load_in_workers(uri, method):
-    loader = partial(DataLoader, batch_size=None, num_workers=2, multiprocessing_context=method)
+    """One loader serves both datasets, since each spawned worker takes seconds to start."""
     dataset = expstore.open(uri).where(pl.col("episode") >= 0)
+    sampled = SampledBatches(expstore.Prioritized(dataset.ring(seed=0)), 8, batches=5, length=3)
+    ranks = [StreamedBatches(dataset, 16, capacity=20, rank=rank, world_size=2) for rank in (0, 1)]
+    loader = partial(DataLoader, batch_size=None, num_workers=2)
+    both = loader(sampled + ranks[0], multiprocessing_context=method, persistent_workers=True)
+    first, second = list(both), list(both)
 
-    sampler = expstore.Prioritized(dataset.ring(seed=0))
-    drawn = list(loader(SampledBatches(sampler, 8, batches=5, length=3)))
+    drawn = [batch for batch in first if "importance_weight" in batch]
     assert all(torch.equal(batch["reward"], batch["t"].double()) for batch in drawn)
     assert len(drawn) == len({str(batch["t"]) for batch in drawn}) == 5
     assert drawn[0]["obs"].shape == (8, 3, 2)
 
-    def epoch(source):
-        return torch.cat([batch["t"] for batch in source]).tolist()
+    def epoch(batches):
+        streamed = [batch for batch in batches if "importance_weight" not in batch]
+        return torch.cat([batch["t"] for batch in streamed]).tolist()
 
-    ranks = [StreamedBatches(dataset, 16, capacity=20, rank=rank, world_size=2) for rank in (0, 1)]
-    persistent = loader(ranks[0], persistent_workers=True)
-    first, second = epoch(persistent), epoch(persistent)
-    assert first != second
+    assert epoch(first) != epoch(second)
     ranks[1].set_epoch(1)
-    assert sorted(second + epoch(loader(ranks[1]))) == list(range(200))
+    other_rank = loader(ranks[1], multiprocessing_context="fork")
+    assert sorted(epoch(second) + epoch(other_rank)) == list(range(200))
 
 
 def stream_with_a_late_column(uri):

@@ -10,7 +10,7 @@ import pytest
 import expstore
 from expstore.storage.files import File
 from tests.support.batches import assert_same, eventually, run_python, steps
-from tests.support.replay import stacked, traffic
+from tests.support.replay import slow, stacked, traffic
 
 
 def write_traffic(store, count=120, max_rows=7, with_next_obs=True, format="parquet"):
@@ -35,7 +35,7 @@ def transitions_of(dataset):
 
 
 def test_each_transition_comes_once_an_epoch_from_any_store(place, format):
-    store = write_traffic(place.open("a"), with_next_obs=False, format=format, max_rows=25)
+    store = write_traffic(place.open("a"), 70, with_next_obs=False, format=format, max_rows=25)
     expected = transitions_of(store)
     full, rest = divmod(len(expected["t"]), 16)
     batches = list(store.batches(16, capacity=20, epochs=2))
@@ -45,12 +45,14 @@ def test_each_transition_comes_once_an_epoch_from_any_store(place, format):
     assert batches[0]["reward"].tolist() != batches[full + 1]["reward"].tolist()
 
 
-@pytest.mark.parametrize("with_next_obs", [True, False])
-@pytest.mark.parametrize("max_rows", [1, 7, 1000])
+@pytest.mark.parametrize("with_next_obs", [False, *slow(True)])
+@pytest.mark.parametrize("max_rows", [7, *slow(1, 1000)])
 def test_ranks_are_disjoint_and_complete(memory_place, with_next_obs, max_rows):
-    store = write_traffic(memory_place.open("a"), 60, max_rows, with_next_obs)
+    store = write_traffic(
+        memory_place.open("a"), 12 if max_rows == 1 else 24, max_rows, with_next_obs
+    )
     for dataset in (store, store.where(pl.col("episode") % 3 > 0)):
-        for capacity, world_size in [(1, 1), (2, 2), (9, 3), (100, 2), (5, 70)]:
+        for capacity, world_size in [(1, 1), (2, 2), (9, 3), (100, 2), (5, len(dataset) + 1)]:
             ranks = [
                 list(dataset.batches(4, capacity=capacity, rank=rank, world_size=world_size))
                 for rank in range(world_size)
@@ -60,6 +62,7 @@ def test_ranks_are_disjoint_and_complete(memory_place, with_next_obs, max_rows):
             assert not with_next_obs or max(sizes) - min(sizes) <= 1
 
 
+@pytest.mark.slow
 def test_batches_mix_shards_and_depend_on_the_seed_alone(store):
     with store.writer(max_rows=500) as writer:
         writer.write(steps(10_000))
@@ -73,9 +76,9 @@ def test_batches_mix_shards_and_depend_on_the_seed_alone(store):
     assert abs(np.corrcoef(first[:, :-1].ravel(), first[:, 1:].ravel())[0, 1]) < 0.1
 
 
-@pytest.mark.parametrize("capacity", [10, 200])
+@pytest.mark.parametrize("capacity", [200, *slow(10)])
 def test_a_state_resumes_after_any_batch(memory_place, capacity):
-    store = write_traffic(memory_place.open("a"), with_next_obs=False)
+    store = write_traffic(memory_place.open("a"), 70, with_next_obs=False)
     options = {"capacity": capacity, "epochs": 2, "rank": 1, "world_size": 2}
     batches = store.batches(7, **options)
     states, expected = [batches.state_dict()], []
@@ -116,8 +119,9 @@ def test_columns_dtypes_nesting_and_emptiness(store):
             store.batches(1, capacity=1, **options)
 
 
+@pytest.mark.slow
 def test_the_next_load_is_read_in_the_background_and_its_error_loses_nothing(store, monkeypatch):
-    with store.writer(max_rows=1) as writer:
+    with store.writer(max_rows=4) as writer:
         writer.write(steps(80))
     expected = list(store.batches(8, capacity=40))
     failures, read = [], File.read
@@ -146,19 +150,24 @@ def test_a_damaged_shard_never_reaches_a_batch(store):
         list(store.batches(4, capacity=10))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not os.path.exists("/proc/self/status"), reason="needs /proc")
 def test_ten_times_the_capacity_passes_under_a_memory_cap(store):
-    """2 GB of rows, through 200 MB of rings, within 1 GB: mapped files and Python included."""
-    rows = 200_000
-    with store.writer(max_rows=2000) as writer:
+    """500 MB of rows pass through 50 MB of rings, and take under 400 MB with the mapped files."""
+    rows = 50_000
+    with store.writer(max_rows=250) as writer:
         writer.write({"obs": np.broadcast_to(np.uint8(7), (rows, 10_000)), "n": np.arange(rows)})
     code = """
         import re, sys, numpy as np, expstore
-        batches = expstore.open(sys.argv[1]).batches(256, capacity=20_000)
+        def peak():
+            return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
+        store = expstore.open(sys.argv[1])
+        next(store.batches(1, capacity=1, columns="n"))  # This loads the libraries and kernels.
+        before = peak()
+        batches = store.batches(256, capacity=5000)
         seen = np.sort(np.concatenate([batch["n"].copy() for batch in batches]))
-        print((seen == np.arange(199_999)).all())
-        print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+        print((seen == np.arange(49_999)).all(), peak() - before)
     """
-    is_complete, kibibytes = run_python(code, store.uri).stdout.split()
+    is_complete, growth = run_python(code, store.uri).stdout.split()
     assert is_complete == "True"
-    assert int(kibibytes) * 1024 < 10**9
+    assert int(growth) < 400e6

@@ -8,13 +8,14 @@ import pytest
 import expstore
 from expstore.replay import intake, vocabulary
 from tests.support.batches import assert_holds, steps, warns_once
+from tests.support.replay import slow
 
 
 def texts(numbers, size=1000):
     return np.array([str(number).rjust(size) for number in numbers])
 
 
-@pytest.mark.parametrize("chunk", [1, 70, 3500])
+@pytest.mark.parametrize("chunk", [*slow(1), 70, 3500])
 def test_distinct_strings_are_counted_and_freed(chunk):
     ring, sizes = expstore.RingBuffer(100), []
     for start in range(0, 3500, chunk):
@@ -89,6 +90,7 @@ def test_a_small_ring_follows_the_episodes_of_a_large_vector_env():
     assert ring.all()["t"].tolist() == [2] * 10
 
 
+@pytest.mark.slow
 def test_a_ring_that_loads_for_ever_still_counts_its_unsaved_rows(store, monkeypatch):
     monkeypatch.setattr("expstore.replay.saving._SPANS_BETWEEN_MERGES", 4)
     with store.writer() as writer:

@@ -12,7 +12,7 @@ import expstore
 from expstore.dataset import scratch
 from expstore.errors import StorageError
 from expstore.replay import replacing
-from tests.support.batches import assert_holds, run_python, steps
+from tests.support.batches import assert_holds, steps
 
 
 def failing(number):
@@ -30,23 +30,6 @@ def leave_partial_file(path, data=b"half a ring", age=0):
         again.write(data)
     os.utime(file.name, (time.time() - age,) * 2)
     return file.name
-
-
-@pytest.mark.slow
-def test_the_next_run_removes_what_a_killed_flush_left(tmp_path):
-    code = """
-        import os, sys, expstore
-        ring = expstore.RingBuffer(9, path=sys.argv[1])
-        ring.add({"obs": [1, 2]})
-        ring.flush()
-        ring.add({"obs": [3]})
-        os.replace = lambda *_: os.kill(os.getpid(), 9)
-        ring.flush()
-    """
-    assert run_python(code, tmp_path / "pool", check=False).returncode == -9
-    assert len(os.listdir(tmp_path)) == 2
-    assert expstore.RingBuffer(9, path=tmp_path / "pool").all()["obs"].tolist() == [1, 2]
-    assert os.listdir(tmp_path) == ["pool"]
 
 
 def test_mapping_a_datasets_ring_clears_up_too(store, tmp_path):

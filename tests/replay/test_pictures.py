@@ -1,13 +1,11 @@
 import pickle
 
-import ale_py
-import gymnasium as gym
 import numpy as np
 import pytest
 
 import expstore
 from tests.support.batches import assert_holds, assert_same
-from tests.support.replay import Model, add, stacked
+from tests.support.replay import Model, add, slow, stacked
 
 
 def film(rng, count, shape, dtype="u1"):
@@ -48,8 +46,23 @@ def episodes_of(obs, ends):
     return {"obs": obs[:-1], "next_obs": obs[1:], "terminated": flags, "truncated": flags | ends}
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize(("capacity", "chunk"), [(1, 1), (3, 5), (40, 1), (40, 90), (500, 16)])
+# Every layout is added in batches and step by step. The extremes of capacity need only a few.
+SWEEP = [
+    ("first", 40, 90),
+    ("last", 40, 90),
+    *slow(*((layout, 40, 90) for layout in LAYOUTS if layout not in ("first", "last"))),
+    *slow(*((layout, 40, 1) for layout in LAYOUTS)),
+    *slow(
+        *(
+            (layout, capacity, chunk)
+            for layout in ("first", "last", "no stack")
+            for capacity, chunk in [(1, 1), (3, 5), (500, 16)]
+        )
+    ),
+]
+
+
+@pytest.mark.parametrize(("layout", "capacity", "chunk"), SWEEP)
 def test_pictures_come_back_bit_for_bit_through_eviction(layout, capacity, chunk):
     shape, dtype, depth, join = LAYOUTS[layout]
     rng = np.random.default_rng(0)
@@ -78,13 +91,13 @@ def test_pictures_come_back_bit_for_bit_through_eviction(layout, capacity, chunk
 
 
 @pytest.mark.parametrize("layout", [name for name in LAYOUTS if name != "no stack"])
-@pytest.mark.parametrize("chunk", [1, 1000])
+@pytest.mark.parametrize("chunk", [*slow(1), 500])
 def test_frames_of_noise_are_held_once_and_cost_no_more_than_raw(layout, chunk):
     shape, dtype, depth, join = LAYOUTS[layout]
-    frames = np.random.default_rng(0).integers(256, size=(1001, *shape)).astype(dtype)
+    frames = np.random.default_rng(0).integers(256, size=(501, *shape), dtype="u1").astype(dtype)
     written = episodes_of(stacks(frames, depth, join), False)
     ring = expstore.RingBuffer(400)
-    for start in range(0, 1000, chunk):
+    for start in range(0, 500, chunk):
         ring.add({name: values[start : start + chunk] for name, values in written.items()})
     assert_holds(ring.all(), {name: values[-400:] for name, values in written.items()})
     assert ring.nbytes / 400 < 1.12 * frames[0].nbytes + 80
@@ -121,8 +134,12 @@ def test_a_field_can_be_added_beside_pictures():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis", [0, -1])
 def test_an_atari_step_takes_under_a_kilobyte(store, axis):
+    import ale_py
+    import gymnasium as gym
+
     gym.register_envs(ale_py)
     env = gym.make("ALE/MsPacman-v5", obs_type="grayscale")
     frames = [env.reset(seed=0)[0]] + [env.step(n // 9 % 9)[0] for n in range(400)]

@@ -6,7 +6,7 @@ import pytest
 import expstore
 from expstore.errors import SchemaError, StorageError
 from tests.support.batches import assert_holds, assert_same, flat, steps
-from tests.support.replay import filled, stacked, traffic
+from tests.support.replay import filled, slow, stacked, traffic
 
 
 def row(batch, number):
@@ -129,7 +129,9 @@ VALUES = [
 
 
 @pytest.mark.parametrize("name", ["x", "reward", "terminated"])
-@pytest.mark.parametrize("dtype", ["bool", "uint8", "int64", "float16", "float32", "float64"])
+@pytest.mark.parametrize(
+    "dtype", ["float32", *slow("bool", "uint8", "int64", "float16", "float64")]
+)
 @pytest.mark.parametrize("is_declared", [False, True])
 def test_a_familiar_step_is_judged_as_a_first_one_is(name, dtype, is_declared):
     def outcome(add_first, value):

@@ -25,7 +25,7 @@ def test_draws_and_weights_follow_the_formula(count, capacity, alpha):
     sampler, held = expstore.Prioritized(ring, alpha=alpha), ring.all()["ring_index"]
     priorities = np.random.default_rng(0).uniform(0.1, 5, len(held))
     sampler.update(held, priorities)
-    batch = sampler.sample(200_000, beta=0.7)
+    batch = sampler.sample(max(20_000, 200 * len(held)), beta=0.7)
     assert_frequencies(counts_of(batch["ring_index"], held), priorities**alpha)
     weights = (len(held) * priorities**alpha / (priorities**alpha).sum()) ** -0.7
     expected = (weights / weights.max())[batch["ring_index"] - held[0]]

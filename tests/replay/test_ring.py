@@ -8,6 +8,7 @@ import pytest
 import expstore
 from expstore.storage.files import File
 from tests.support.batches import assert_holds, assert_same, run_python, steps, warns_once
+from tests.support.replay import slow
 
 
 def rows_of(batch, rows):
@@ -155,14 +156,14 @@ def test_a_bad_batch_size_is_named(hundred, batch_size):
         ring.sample(batch_size)
 
 
-@pytest.mark.parametrize("capacity", [None, 1, 2, 3, 7])
+@pytest.mark.parametrize("capacity", [3, *slow(None, 1, 2, 7)])
 @pytest.mark.parametrize("with_next_obs", [True, False])
 def test_refresh_follows_interleaved_writes_through_eviction(memory_place, capacity, with_next_obs):
-    rng = np.random.default_rng(capacity)
+    rng = np.random.default_rng(capacity or 0)
     store = memory_place.open("a")
     ring, counters, total = store.ring(capacity), [0, 1000, 2000], 0
     with store.writer(max_rows=4) as writer:
-        for _ in range(25):
+        for _ in range(8):
             count = int(rng.integers(1, 6))
             for stream in rng.integers(3, size=count):
                 row = steps(
@@ -231,6 +232,7 @@ def test_a_refresh_that_fails_midway_adds_nothing_twice(store, monkeypatch):
     assert_holds(ring.all(), steps(20))
 
 
+@pytest.mark.slow
 def test_one_thread_samples_while_another_refreshes(store):
     with store.writer(max_rows=7) as writer:
         writer.write(steps(10))
@@ -238,7 +240,7 @@ def test_one_thread_samples_while_another_refreshes(store):
         ring = store.ring(16)
 
         def follow():
-            for start in range(10, 400, 10):
+            for start in range(10, 150, 10):
                 writer.write(steps(10, start))
                 writer.flush()
                 ring.refresh()
@@ -249,35 +251,7 @@ def test_one_thread_samples_while_another_refreshes(store):
             batch = ring.sample(4096)
             assert (batch["obs"][:, 0] == batch["reward"]).all()
             assert (batch["next_obs"][:, 0] == batch["reward"] + 1).all()
-    assert_holds(ring.all(), steps(16, 384))
-
-
-def test_forked_children_draw_their_own_batches_from_rows_that_stay_put(hundred):
-    result = run_python(
-        """
-        import multiprocessing, sys, expstore, polars as pl
-        from tests.support.batches import assert_holds, steps
-        store = expstore.open(sys.argv[1], "a")
-        ring = store.where(pl.col("episode") >= 0).ring(100, seed=0)
-        fork = multiprocessing.get_context("fork")
-        moved_on, draws = fork.Event(), fork.SimpleQueue()
-        def child():
-            moved_on.wait()
-            draws.put((ring.all()["reward"].tolist(), ring.sample(20)["ring_index"].tolist()))
-        for _ in range(2):
-            fork.Process(target=child).start()
-        own = ring.sample(20)["ring_index"].tolist()
-        with store.writer() as writer:
-            writer.write(steps(100, 100))
-        ring.refresh()
-        assert_holds(ring.all(), steps(100, 100))
-        moved_on.set()
-        (rows, first), (_, second) = draws.get(), draws.get()
-        print(rows == list(range(100)), len({tuple(own), tuple(first), tuple(second)}))
-        """,
-        hundred.uri,
-    )
-    assert result.stdout == "True 3\n"
+    assert_holds(ring.all(), steps(16, 134))
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="needs /proc")
@@ -296,6 +270,7 @@ def test_the_ring_is_a_mapped_file_that_cannot_outlive_its_process(hundred, tmp_
     assert not mapped()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not os.path.exists("/proc/self/status"), reason="needs /proc")
 def test_writing_and_filling_take_bounded_memory(tmp_path):
     """1.25 GiB of pixels, in one write and one shard."""

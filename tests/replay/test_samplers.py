@@ -10,12 +10,13 @@ from tests.support.replay import (
     add,
     assert_frequencies,
     filled,
+    slow,
     stacked,
     traffic,
     windows_in,
 )
 
-sweep = pytest.mark.parametrize("capacity", [1, 2, 3, 5, 16, 200])
+sweep = pytest.mark.parametrize("capacity", [5, *slow(1, 2, 3, 16, 200)])
 both_ways = pytest.mark.parametrize("with_next_obs", [True, False])
 samplers = pytest.mark.parametrize("wrap", [lambda r: r, expstore.Prioritized], ids=["ring", "per"])
 rare_windows = pytest.mark.filterwarnings("ignore:.*can never be drawn:expstore.ExpstoreWarning")
@@ -72,7 +73,8 @@ def test_samplers_agree_with_plain_python_as_the_ring_turns(capacity, with_next_
     ring, model = expstore.RingBuffer(capacity, seed=0), Model(capacity)
     # One for each kind of batch, so that each carries what it has learnt across additions.
     kept = [wrap(ring) for _ in range(3)]
-    pairs = list(traffic(capacity, 84, with_next_obs=with_next_obs))
+    # The larger rings turn three times, except for the largest, which never fills.
+    pairs = list(traffic(capacity, min(14 + 3 * capacity, 49), with_next_obs=with_next_obs))
     for start in range(0, len(pairs), chunk):
         add(ring, model, pairs[start : start + chunk])
         check_n_step(kept[0], model, 1)
@@ -97,9 +99,10 @@ def test_episodes_one_shorter_and_one_longer_than_the_capacity(wrap, episode, en
             check_windows(sampler, ring, model, length, None)
 
 
+@pytest.mark.slow
 @both_ways
 def test_walks_follow_interleaved_episodes_across_shards(store, with_next_obs):
-    pairs, model = list(traffic(1, 150, with_next_obs=with_next_obs)), Model(150)
+    pairs, model = list(traffic(1, 50, with_next_obs=with_next_obs)), Model(50)
     with store.writer(max_rows=1) as writer:
         for step, stream in pairs:
             writer.write(stacked([step]), stream=stream)
@@ -111,12 +114,12 @@ def test_walks_follow_interleaved_episodes_across_shards(store, with_next_obs):
 
 
 @pytest.mark.parametrize("columns", ["reward", "obs/still", "obs", ["next_obs/still"]])
-@pytest.mark.parametrize("max_rows", [1, 7, 1000])
+@pytest.mark.parametrize("max_rows", [1000, *slow(1, 7)])
 def test_jumps_stop_a_walk_whatever_columns_the_ring_holds(memory_place, columns, max_rows):
-    pairs, store = list(traffic(4, 80)), memory_place.open("a")
+    pairs, store = list(traffic(4, 40)), memory_place.open("a")
     ring, written = store.ring(columns=columns, seed=0), stacked([step for step, _ in pairs])
     for name in ("obs", "next_obs"):
-        written[name] = {"still": np.zeros(80), "moving": written[name]}
+        written[name] = {"still": np.zeros(40), "moving": written[name]}
     with store.writer(max_rows=max_rows) as writer:
         writer.write(written, stream=[stream for _, stream in pairs])
     ring.refresh()
@@ -131,6 +134,7 @@ def test_a_large_reward_is_summed_like_any():
     assert (batch["reward"] == 2 - batch["t"][:, None, None]).all()
 
 
+@pytest.mark.slow
 @rare_windows
 @samplers
 @pytest.mark.parametrize("pad", [None, "start", "end"])
@@ -153,6 +157,7 @@ def test_n_step_rows_are_equally_likely_to_the_end_of_each_episode(wrap):
     assert_frequencies(np.bincount(drawn - 150, minlength=100), np.ones(100))
 
 
+@pytest.mark.slow
 @samplers
 def test_the_only_long_window_in_a_large_ring_is_found(wrap):
     ring = expstore.RingBuffer(200_000, seed=0)

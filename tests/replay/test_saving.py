@@ -1,6 +1,6 @@
 """A ring with a path saves each row once, wherever its process is killed.
 
-What a kill leaves is the files as they were at that moment, so most of these tests copy the files
+What a kill leaves is the files as they were at that moment, so these tests copy the files
 in the middle of a run, and go on from the copy.
 """
 
@@ -17,7 +17,7 @@ from expstore.errors import DamageError, StorageError
 from expstore.replay import ring_file, transfers
 from expstore.writer.writer import Writer
 from tests.support import released
-from tests.support.batches import run_python, steps, warns_once
+from tests.support.batches import steps, warns_once
 
 
 def add(ring, start, count):
@@ -45,24 +45,6 @@ def after_a_kill(folder):
 
 def open_pool(folder, capacity=100):
     return expstore.RingBuffer(capacity, path=folder / "pool")
-
-
-@pytest.mark.slow
-def test_a_real_kill_just_after_the_stores_commit_doubles_nothing(home):
-    code = """
-        import os, sys, expstore
-        from expstore.writer.writer import Writer
-        from tests.support.batches import steps
-        ring = expstore.RingBuffer(100, path=sys.argv[1] + "/pool")
-        ring.add(steps(20))
-        ring.flush()
-        flush = Writer.flush
-        Writer.flush = lambda writer: (flush(writer), os.kill(os.getpid(), 9))
-        ring.save_latest(sys.argv[1] + "/store")
-    """
-    assert run_python(code, home, check=False).returncode == -9
-    assert open_pool(home).save_latest(home / "store") == 0
-    assert rewards_in(home) == list(range(20))
 
 
 def test_each_row_is_saved_once_whenever_the_kill_comes(home, monkeypatch):

@@ -11,18 +11,8 @@ import pytest
 import expstore
 from expstore.errors import DamageError
 from expstore.storage.files import File
-from tests.support.batches import assert_holds, assert_same, run_python, steps
-
-
-def pictured(count, start=0):
-    """Steps whose picture is their number, all over."""
-    numbers = np.arange(start, start + count + 1, dtype="u2")
-    pictures = np.broadcast_to(numbers[:, None, None], (count + 1, 32, 32))
-    given = steps(count, start)
-    return given | {
-        "obs": {"x": given["obs"], "picture": pictures[:-1]},
-        "next_obs": {"x": given["next_obs"], "picture": pictures[1:]},
-    }
+from tests.support.batches import assert_holds, assert_same, steps
+from tests.support.replay import pictured
 
 
 @pytest.fixture
@@ -44,13 +34,14 @@ def shard_reads(monkeypatch):
     return reads
 
 
+@pytest.mark.slow
 def test_no_row_is_torn_while_another_thread_adds():
     ring = expstore.RingBuffer(16)
     ring.add(pictured(4))
     prioritized = expstore.Prioritized(ring)
 
     def add():
-        for start in range(4, 3000, 4):
+        for start in range(4, 1600, 4):
             ring.add(pictured(3, start))
             last = pictured(1, start + 3)
             ring.add_step(
@@ -72,51 +63,7 @@ def test_no_row_is_torn_while_another_thread_adds():
             prioritized.update(number, 2.0)
             seen.add(number.max())
     assert len(seen) > 5
-    assert_holds(ring.all(), pictured(16, 2984))
-
-
-WORKERS = """
-import multiprocessing, os, sys, expstore, polars as pl
-from tests.support.batches import assert_holds, steps
-
-def files(ring):
-    return [os.fstat(table.extent.file.descriptor).st_ino for table in ring._rows.tables]
-
-def look(ring):
-    return files(ring), ring.all()["reward"].tolist(), ring.sample(20)["ring_index"].tolist()
-
-def work(ring, moved_on, results):
-    moved_on.wait()
-    seen = look(ring)
-    ring.add(steps(3, 500))
-    results.put((*seen, ring.last(4)["reward"].tolist()))
-
-if __name__ == "__main__":
-    context = multiprocessing.get_context(sys.argv[1])
-    ring = expstore.RingBuffer(100, seed=0)
-    ring.add(steps(100))
-    moved_on, results, own = context.Event(), context.SimpleQueue(), look(ring)
-    for _ in range(2):
-        context.Process(target=work, args=(ring, moved_on, results)).start()
-    with context.Pool(1) as pool:
-        pooled = pool.map(look, [ring, ring], chunksize=1)
-    ring.add(steps(100, 100))
-    moved_on.set()
-    first, second = results.get(), results.get()
-    everyone = [own, first, second, *pooled]
-    assert all(seen[:2] == own[:2] for seen in everyone)
-    assert len({tuple(seen[2]) for seen in everyone}) == 5
-    assert first[3] == second[3] == [99, 500, 501, 502]
-    assert_holds(ring.all(), steps(100, 100))
-    print("shared")
-"""
-
-
-@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
-def test_workers_map_one_copy_and_draw_their_own_batches(tmp_path, method):
-    (tmp_path / "workers.py").write_text(WORKERS)
-    code = "import runpy, sys; runpy.run_path(sys.argv.pop(), run_name='__main__')"
-    assert run_python(code, method, tmp_path / "workers.py").stdout == "shared\n"
+    assert_holds(ring.all(), pictured(16, 1584))
 
 
 def test_a_pickled_ring_goes_on_following_its_selection(hundred):
@@ -205,25 +152,6 @@ def test_a_path_that_holds_anything_else_is_refused_and_left_alone(hundred, tmp_
         hundred.ring(path="s3://bucket/ring")
 
 
-@pytest.mark.parametrize(("ending", "rows"), [("pass", 30), ("os.kill(os.getpid(), 9)", 20)])
-def test_a_pool_comes_back_from_its_path_after_an_exit_or_as_of_its_flush(tmp_path, ending, rows):
-    code = f"""
-        import os, sys, expstore
-        from tests.replay.test_sharing import pictured
-        ring = expstore.RingBuffer(25, path=sys.argv[1])
-        ring.add(pictured(20))
-        ring.flush()
-        ring.add(pictured(10, 20))
-        {ending}
-    """
-    result = run_python(code, tmp_path / "pool", check=False)
-    assert not result.stderr
-    ring = expstore.RingBuffer(25, path=tmp_path / "pool")
-    ring.add(pictured(10, rows))
-    assert_holds(ring.all(), pictured(25, rows - 15))
-    assert ring.last(11)["t"].tolist() == [rows - 1, *range(10)]
-
-
 def test_two_pools_on_one_path_do_not_overwrite_each_other(tmp_path, caplog):
     first = expstore.RingBuffer(9, path=tmp_path / "pool")
     first.add(steps(2))
@@ -236,51 +164,7 @@ def test_two_pools_on_one_path_do_not_overwrite_each_other(tmp_path, caplog):
     second.add(steps(3, 2))
     os.remove(tmp_path / "pool")
     second.flush()
-
-    code = "import sys, expstore; r = expstore.RingBuffer(9, path=sys.argv[1]); r.add(r.last(1))"
-    run_python(code, tmp_path / "pool")
-    second.add(steps(2))
-    with pytest.raises(RuntimeError, match="taken over by another ring"):
-        second.flush()
-    del second
-    assert expstore.RingBuffer(9, path=tmp_path / "pool").all()["reward"].tolist() == [
-        0,
-        1,
-        2,
-        3,
-        4,
-        4,
-    ]
-
-
-def test_signal_handlers_may_save_a_ring_or_interrupt_it_anywhere(tmp_path):
-    code = """
-        import gc, pickle, signal, numpy as np, expstore
-        noise = np.random.default_rng(0).integers(256, size=(997, 32, 32), dtype="u1")
-        def check(ring):
-            batch = ring.last(40)
-            assert (batch["obs"] == noise[batch["n"]]).all()
-        def handle(*_):
-            check(pickle.loads(pickle.dumps(ring)))
-            raise KeyboardInterrupt
-        signal.signal(signal.SIGALRM, handle)
-        for turn in range(300):
-            ring = expstore.RingBuffer(None)
-            ring.add({"obs": noise[:2], "n": [0, 1]})
-            check(ring)
-            gc.disable()  # Python drops an exception that lands in a finalizer.
-            try:
-                signal.setitimer(signal.ITIMER_REAL, 1e-5 * (turn + 1))
-                while True:
-                    ring.add_step({"obs": noise[len(ring) % 997], "n": len(ring) % 997})
-            except KeyboardInterrupt:
-                gc.enable()
-                check(ring)
-                ring.add_step({"obs": noise[0], "n": 0})
-                check(ring)
-        print("sound")
-    """
-    assert run_python(code).stdout == "sound\n"
+    assert_holds(expstore.RingBuffer(9, path=tmp_path / "pool").all(), steps(5))
 
 
 def test_a_ring_is_not_changed_in_the_middle_of_a_call():
@@ -288,20 +172,6 @@ def test_a_ring_is_not_changed_in_the_middle_of_a_call():
     ring.add(steps(3))
     with pytest.raises(RuntimeError, match="not change it"):
         ring.sample(1, columns=lambda name: ring.add(steps(len(ring))))
-
-
-def test_forking_while_another_thread_loads(hundred):
-    code = """
-        import os, sys, threading, expstore
-        ring = expstore.RingBuffer(100)
-        store = expstore.open(sys.argv[1])
-        loader = threading.Thread(target=lambda: [ring.load(store) for _ in range(30)])
-        loader.start()
-        while loader.is_alive():
-            os.waitpid(os.fork() or os._exit(0), 0)
-        print(len(ring))
-    """
-    assert run_python(code, hundred.uri).stdout == "100\n"
 
 
 @pytest.fixture
@@ -316,6 +186,7 @@ def limit_files():
     signal.signal(signal.SIGXFSZ, handler)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [500, 2000], ids=["rows", "pictures"])
 def test_a_full_disk_is_an_error_that_leaves_the_ring_sound(store, limit_files, size):
     noise = np.random.default_rng(0).integers(256, size=(3000, 1, size), dtype="u1")

@@ -1,6 +1,7 @@
 """A ring in a few lines of plain Python, and random traffic to hold the real one against it."""
 
 import numpy as np
+import pytest
 
 import expstore
 from tests.support.batches import steps
@@ -62,6 +63,23 @@ def traffic(seed, count, *, with_next_obs=True, streams=3, end_rate=0.15):
         if not with_next_obs:
             del step["next_obs"]
         yield step, stream
+
+
+def pictured(count, start=0):
+    """Steps whose picture is their number, all over."""
+    numbers = np.arange(start, start + count + 1, dtype="u2")
+    pictures = np.broadcast_to(numbers[:, None, None], (count + 1, 32, 32))
+    given = steps(count, start)
+    return given | {
+        "obs": {"x": given["obs"], "picture": pictures[:-1]},
+        "next_obs": {"x": given["next_obs"], "picture": pictures[1:]},
+    }
+
+
+def slow(*cases):
+    """Cases of a sweep that the quick tier leaves out. A tuple has a value for each parameter."""
+    spread = [case if isinstance(case, tuple) else (case,) for case in cases]
+    return [pytest.param(*values, marks=pytest.mark.slow) for values in spread]
 
 
 def stacked(rows):
