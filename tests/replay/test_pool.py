@@ -214,7 +214,7 @@ def test_a_pickle_holds_only_the_filled_part():
 
 @pytest.mark.parametrize("with_next_obs", [True, False])
 def test_saves_add_up_to_what_a_writer_would_have_stored(place, memory_place, with_next_obs):
-    store, direct = place.open("a"), type(memory_place).in_memory().open("a")
+    store, direct = place.open("a"), expstore.open(f"{memory_place.uri} direct", "a")
     ring, pairs = expstore.RingBuffer(16), list(traffic(0, 60, with_next_obs=with_next_obs))
     with direct.writer() as writer:
         for number, (step, stream) in enumerate(pairs):

@@ -7,6 +7,7 @@ in the middle of a run, and go on from the copy.
 import os
 import shutil
 import threading
+from functools import partialmethod
 
 import numpy as np
 import polars as pl
@@ -51,8 +52,7 @@ def test_each_row_is_saved_once_whenever_the_kill_comes(home, monkeypatch):
     ring, kills = open_pool(home), []
     # Each save takes several handovers and several commits, whose bounds do not coincide.
     monkeypatch.setattr(transfers, "_SAVED_BYTES", 400)
-    small_shards = expstore.Store.writer.__kwdefaults__ | {"max_rows": 9}
-    monkeypatch.setattr(expstore.Store.writer, "__kwdefaults__", small_shards)
+    monkeypatch.setattr(expstore.Store, "writer", partialmethod(expstore.Store.writer, max_rows=9))
     one_at_a_time = threading.Lock()
 
     def with_a_kill_after(step):
