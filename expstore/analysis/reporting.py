@@ -159,15 +159,19 @@ def _distributions(sample: Dataset, scope: str, left_out: list[str]) -> Iterator
             yield _exhibit(charts.histograms(shown), f"From {scope}.{cut}")
 
 
+def _finite_rows(rows: pl.DataFrame, column: str, what: str, left_out: list[str]) -> pl.DataFrame:
+    """The rows that can be drawn. The others are counted in `left_out`, described as `what`."""
+    is_finite = pl.col(column).is_finite()
+    if len(others := rows.remove(is_finite)):
+        names = listed(others["name"].unique().sort())
+        left_out.append(f"{what}, {len(others):,} of {len(rows):,}, in {names}.")
+    return rows.filter(is_finite)
+
+
 def _evaluations(evals: pl.LazyFrame, left_out: list[str]) -> Iterator[Exhibit]:
     results = evals.select("name", "index", "env_id", "episode_return").collect()
-    is_scored = pl.col("episode_return").is_finite()
-    if len(unscored := results.remove(is_scored)):
-        left_out.append(
-            f"Evaluated episodes with no finite return, {len(unscored):,} of {len(results):,}, in "
-            f"{listed(unscored['name'].unique().sort())}. evals() has them."
-        )
-    rows = results.filter(is_scored)
+    what = "Episodes of evals() with no finite return"
+    rows = _finite_rows(results, "episode_return", what, left_out)
     # Returns compare only within an env.
     groups = rows.sort("env_id", "name").partition_by("env_id")
     for group in groups[:_TAGS]:
@@ -199,14 +203,8 @@ def _readable_metrics(dataset: Dataset, left_out: list[str]) -> pl.LazyFrame:
 
 
 def _metrics(metrics: pl.LazyFrame, left_out: list[str]) -> Iterator[Exhibit]:
-    logged = metrics.drop("values").collect()
-    is_drawable = pl.col("value").is_finite()
-    if len(others := logged.remove(is_drawable)):
-        left_out.append(
-            f"Logged values that are arrays, NaN or infinite, {len(others):,} of {len(logged):,}, "
-            f"in {listed(others['name'].unique().sort())}. metrics() has them."
-        )
-    rows = logged.filter(is_drawable)
+    what = "Values of metrics() that are arrays, NaN or infinite"
+    rows = _finite_rows(metrics.drop("values").collect(), "value", what, left_out)
     is_score = pl.col("name").str.contains("(?i)return|reward|loss|score|success")
     names = rows.group_by("group", "name").agg(varies=pl.col("value").n_unique() > 1)
     chosen = names.sort(~pl.col("varies"), ~is_score, "group", "name").head(_METRICS)
