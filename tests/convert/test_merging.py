@@ -43,8 +43,12 @@ def forks(tmp_path_factory):
         writer.flush()
         shutil.copytree(folder / "a", folder / "b")
         writer.write(steps(2, 12, ends="truncated"))
+    # A writer's ids come from the version at which it starts, so the versions must be level.
+    expstore.open(folder / "b", "a").snapshot("level")
     write(folder / "a", steps(2, 20, ends="terminated"), steps(2, 30))
     write(folder / "b", steps(2, 40, ends="terminated"), steps(3, 50, ends="terminated"))
+    a_ids, b_ids = (expstore.open(folder / name).episodes().collect()["episode"] for name in "ab")
+    assert a_ids.to_list() == b_ids.to_list()
     return folder
 
 
