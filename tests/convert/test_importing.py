@@ -196,6 +196,7 @@ def test_the_unpickler_refuses_what_would_crash_numpy_or_exhaust_memory():
             pickles.load(data)
 
 
+@pytest.mark.slow
 def test_what_unpacks_to_too_much_is_refused(tmp_path):
     zeros = ARRAYS | {"observations": np.zeros((4, 10**6))}
     (tmp_path / "gzip").write_bytes(gzip.compress(pickle.dumps(zeros)))

@@ -29,6 +29,7 @@ def site(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_a_store_comes_whole_from_a_web_server_a_cache_or_a_zip(site):
     with WebServer(site) as server:
         above = f"{server.endpoint}/stores/"
@@ -41,6 +42,7 @@ def test_a_store_comes_whole_from_a_web_server_a_cache_or_a_zip(site):
             assert len(imported(f"{server.endpoint}/{source}")[0]) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("missing", [404, 403, "page"])
 def test_without_listings_the_steps_come_and_the_runs_are_said_not_to(site, store, missing):
     with WebServer(site, listings=False, missing=missing) as server:
@@ -52,6 +54,7 @@ def test_without_listings_the_steps_come_and_the_runs_are_said_not_to(site, stor
     assert_holds(store.read(), STEPS)
 
 
+@pytest.mark.slow
 def test_a_folder_without_a_listing_is_not_called_empty(site):
     with (
         WebServer(site, listings=False) as server,

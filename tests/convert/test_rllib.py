@@ -13,7 +13,7 @@ from expstore.errors import SchemaError, SourceError
 from tests.support.sources import episode_rows, imported, pack, rllib_batch, says, write_lines
 
 
-@pytest.fixture(params=["together", "apart"], autouse=True)
+@pytest.fixture(params=["together", pytest.param("apart", marks=pytest.mark.slow)], autouse=True)
 def chunking(request, monkeypatch):
     """Whether neighbouring records are converted together must change nothing."""
     if request.param == "apart":

@@ -12,7 +12,7 @@ import expstore
 from tests.support.batches import flat
 from tests.support.sources import SAMPLES, imported, needs_samples, says
 
-pytestmark = needs_samples
+pytestmark = [needs_samples, pytest.mark.slow]
 EXPECTED = json.loads((SAMPLES / "EXPECTED.json").read_text()) if SAMPLES.exists() else {}
 near = pytest.approx
 

@@ -73,7 +73,7 @@ def clean(tmp_path_factory):
     return store.steps().collect(), store.episodes().collect()
 
 
-@pytest.mark.parametrize("rows", [1, 1000])
+@pytest.mark.parametrize("rows", [pytest.param(1, marks=pytest.mark.slow), 1000])
 @pytest.mark.parametrize("way", SAVED)
 def test_a_saved_table_gives_what_the_clean_one_does(table, clean, way, rows, monkeypatch):
     monkeypatch.setattr(delimited, "CHUNK_ROWS", 2 if way == "sorted" else rows)
