@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+from unittest import mock
 
 import numpy as np
 import polars as pl
@@ -238,6 +239,22 @@ def test_a_closed_pipe_is_no_error_message(store):
         process.stdout.readline()
         process.stdout.close()
         assert process.stderr.read() == b""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs Linux's /dev/full")
+def test_output_to_a_full_disk_is_one_line(small):
+    with open("/dev/full", "w") as full:
+        result = subprocess.run(
+            [*COMMAND, "log", small], stdout=full, stderr=subprocess.PIPE, text=True
+        )
+    assert result.returncode == 1
+    assert result.stderr == "error: cannot write the output: No space left on device\n"
+
+
+def test_a_lack_of_memory_is_one_line(small):
+    with mock.patch.object(expstore.Store, "log", side_effect=MemoryError("malloc failed")):
+        assert_is_refusal(run("log", small, code=1), "not enough memory (malloc failed)")
 
 
 def test_upkeep_from_start_to_end():
