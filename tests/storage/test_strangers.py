@@ -390,8 +390,9 @@ def test_credentials_are_in_no_file_and_no_repr(s3_place):
     from tests.support.s3 import KEY, SECRET
 
     store = make(s3_place).open("a")
+    ring = store.ring(columns=["reward"])
     with store.writer() as writer:
-        shown = repr([store, writer, store.ring(), store.files(), store.info(), store.log().rows()])
+        shown = repr([store, writer, ring, store.files(), store.info(), store.log().rows()])
     everything = shown.encode() + b"".join(map(s3_place.read, s3_place.paths()))
     assert KEY.encode() not in everything
     assert SECRET.encode() not in everything
