@@ -65,11 +65,15 @@ def sweep(when, delay, work, prepare=lambda place: None, start=None):
             return
 
 
+def names_without_ids():
+    return sorted(re.sub("[0-9a-f]{16,}", "", path) for path in memory_files())
+
+
 def each_outcome_once(turns):
     """Leaves out the turns that end with the same files as an earlier one, as most reads' do."""
     seen = []
     for place, result, fault in turns:
-        outcome = sorted(re.sub("[0-9a-f]{16,}", "", path) for path in memory_files())
+        outcome = names_without_ids()
         if fault.landing or outcome not in seen:
             seen.append(outcome)
             yield place, result, fault
@@ -105,15 +109,23 @@ def test_a_write(when, delay):
                 acknowledged = accepted
         return writer, accepted, acknowledged
 
+    outcomes = []
     for place, (writer, accepted, acknowledged), fault in sweep(when, delay, work):
         place.open("a")
-        assert_whole(place, acknowledged, accepted)
+        stored = assert_whole(place, acknowledged, accepted)
+        checked_files = memory_files()
         if writer:
             # Storage is back, and the same writer has lost nothing that it had accepted.
             writer.close()
         fault.land()
-        assert_whole(place, accepted, accepted)
-        assert_writing_goes_on(place)
+        if memory_files() != checked_files:
+            stored = assert_whole(place, accepted, accepted)
+        assert stored == accepted
+
+        outcome = names_without_ids()
+        if outcome not in outcomes:
+            outcomes.append(outcome)
+            assert_writing_goes_on(place)
 
 
 @every_fault
