@@ -1,6 +1,27 @@
 """Every Python that a test starts runs this first, since conftest.py puts it on PYTHONPATH."""
 
 import gc
+import sys
 
 # At the default of 700, a tenth of the time that imports take is spent looking for garbage.
 gc.set_threshold(10_000)
+
+
+class NoPandasForExpstore:
+    """Hides pandas from expstore's calls to pyarrow, as in a plain install.
+
+    pyarrow imports pandas if it is there, which doubles the cost of a process that writes a row.
+    Other libraries still get it, and so does pyarrow once one of them has imported it.
+    """
+
+    def find_spec(self, name, path=None, target=None):
+        if name != "pandas":
+            return
+        importer = sys._getframe(1)
+        while importer.f_code.co_filename.startswith("<frozen importlib"):
+            importer = importer.f_back
+        if importer.f_globals.get("__name__", "").startswith("expstore."):
+            raise ModuleNotFoundError("a plain install has no pandas", name=name)
+
+
+sys.meta_path.insert(0, NoPandasForExpstore())
