@@ -35,8 +35,9 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
     sum that is scaled and clipped. `optimize_memory_usage` has no effect, since each observation
     is held once anyway.
 
-    The algorithms scale continuous actions to [-1, 1], and so they are in `ring`. Stores have the
-    actions that the env got: `ring.save_latest` and `ring.load` convert them.
+    The algorithms scale continuous actions to [-1, 1], and so they are in `ring`. Unless those
+    are the env's own bounds, `ring.save_latest` stores the actions that the env got, and tags the
+    episodes `has_env_actions`. `ring.load` scales the actions of episodes with that tag.
     """
 
     def __init__(
@@ -86,7 +87,8 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
 
     def _give_ring_the_bounds(self) -> None:
         space = self.action_space
-        if isinstance(space, spaces.Box) and space.dtype.kind == "f" and space.is_bounded():
+        is_scaled = isinstance(space, spaces.Box) and space.dtype.kind == "f" and space.is_bounded()
+        if is_scaled and ((space.low != -1) | (space.high != 1)).any():
             self.ring._contents.action_bounds = ActionBounds(space.low, space.high)
 
     def add(

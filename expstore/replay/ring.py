@@ -19,6 +19,7 @@ from expstore.arguments import whole_number
 from expstore.errors import UsageError
 from expstore.interrupts import uninterrupted
 from expstore.replay import transfers
+from expstore.replay.action_bounds import ENV_ACTIONS, warn_of_mixed_actions
 from expstore.replay.contents import Contents
 from expstore.replay.coverage import Coverage
 from expstore.replay.plans import Pad, Steps, checked_indices, read
@@ -217,7 +218,10 @@ class RingBuffer:
         with self._transferring:
             if not (self._saver and self._saver.serves(store.uri)):
                 record = partial(self._file.record_saves, self._contents) if self._file else None
-                self._saver = Saver(store.uri, store.writer(), self._contents.unsaved, record)
+                tags = {ENV_ACTIONS: True} if self._contents.action_bounds else {}
+                self._saver = Saver(store.uri, store.writer(), self._contents.unsaved, record, tags)
+                if self._contents.action_bounds:
+                    warn_of_mixed_actions(store)
             try:
                 saved = transfers.save(self._contents, self._saver, allow_gaps)
             finally:

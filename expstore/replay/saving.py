@@ -103,14 +103,20 @@ class Saver:
 
     It remembers how far the writer has accepted rows: after a failed flush those are still in its
     buffer, and must not be written again. `record`, if there is one, makes the progress of
-    `unsaved` durable.
+    `unsaved` durable. Every episode gets `tags`.
     """
 
     def __init__(
-        self, uri: str, sink: Sink, unsaved: Unsaved, record: Callable[[], None] | None
+        self,
+        uri: str,
+        sink: Sink,
+        unsaved: Unsaved,
+        record: Callable[[], None] | None,
+        tags: dict[str, bool],
     ) -> None:
         self._owner, self.sink, self._unsaved = (uri, os.getpid()), sink, unsaved
         self._record = record
+        self._tags = tags
         self._receipt: Receipt | None = None
         unsaved.settle_committed(sink)
         self._accepted = unsaved.first
@@ -171,7 +177,7 @@ class Saver:
     def _hand_over(self, batch: Batch, tags: dict[str, bool]) -> None:
         if rows := len(batch["t"]):
             with uninterrupted():
-                self.sink._write(batch, 0, tags)
+                self.sink._write(batch, 0, self._tags | tags)
                 self._accepted = int(batch["ring_index"][-1]) + 1
                 self._unflushed += rows
                 following = (batch["t"] + 1).tolist()

@@ -10,6 +10,7 @@ import numpy as np
 from expstore.errors import ArgumentError
 from expstore.interrupts import uninterrupted
 from expstore.notices import listed, warn
+from expstore.replay.action_bounds import ActionScaler
 from expstore.replay.contents import Contents
 from expstore.replay.plans import read
 from expstore.replay.rows import Tails
@@ -53,15 +54,16 @@ def load(contents: Contents, dataset: Dataset, fill: Mapping[str, Any] | None) -
     if columns is not None:
         _warn_of_other_columns(dataset, columns)
     ids: dict[int, int] = {}
+    scaler = contents.action_bounds and ActionScaler(contents.action_bounds, dataset)
 
     def as_own(block: Block) -> Block:
+        if scaler:
+            scaler.scale(block)
         distinct, positions = np.unique(block["episode"], return_inverse=True)
         new = [id for id in distinct.tolist() if id not in ids]
         with contents.lock:
             ids.update(zip(new, intake.ids(len(new)).tolist(), strict=True))
         block.put("episode", np.array([ids[id] for id in distinct.tolist()])[positions])
-        if contents.action_bounds and "action" in block.values:
-            block.put("action", contents.action_bounds.from_env(block["action"]))
         return block
 
     return receive(contents, delivery._replace(blocks=map(as_own, delivery.blocks)), Tails())

@@ -37,6 +37,14 @@ def test_a_store_has_the_actions_that_the_env_got_and_training_the_scaled(check,
     check("with_sb3:save_actions_of_released_pickle", tmp_path / "released")
 
 
+def test_a_store_that_the_first_release_saved_from_the_buffer_loads_as_it_did(check, tmp_path):
+    check("with_sb3:go_on_in_a_released_store", tmp_path / "store")
+
+
+def test_recorded_actions_are_scaled_if_they_are_tagged_and_else_warned_of(check, tmp_path):
+    check("with_sb3:load_recorded_actions", tmp_path)
+
+
 def test_n_steps_without_gamma_warns(check):
     check("with_sb3:leave_out_gamma")
 

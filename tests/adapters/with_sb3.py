@@ -1,8 +1,10 @@
 import pickle
+import shutil
 import warnings
 
 import gymnasium as gym
 import numpy as np
+import polars as pl
 import pytest
 import torch
 from stable_baselines3 import DQN, SAC, TD3
@@ -14,7 +16,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 import expstore
 from expstore.adapters.sb3 import ReplayBuffer
 from tests.support import released
-from tests.support.batches import assert_same, warns_once
+from tests.support.batches import ROOT, assert_same, warns_once
 
 
 def train_all(path):
@@ -112,6 +114,53 @@ def save_actions_of_released_pickle(folder):
     ring.save_latest(folder, allow_gaps=True)
     expected = np.interp(ring.all()["action"], [-1, 1], [0.1, 0.8])
     np.testing.assert_allclose(expstore.open(folder).read()["action"], expected, atol=1e-6)
+
+
+def load_into_a_buffer(dataset, env_id="Pendulum-v1"):
+    env = gym.make(env_id)
+    buffer = ReplayBuffer(50, env.observation_space, env.action_space)
+    buffer.ring.load(dataset)
+    return buffer
+
+
+def go_on_in_a_released_store(folder):
+    """Pendulum's bounds are -2 and 2, so the env got twice the scaled actions."""
+    shutil.copytree(ROOT / "tests/frozen/release-0.1.0-sb3", folder)
+    scaled = expstore.open(folder).read()["action"]
+    with warnings.catch_warnings(action="error"):
+        buffer = load_into_a_buffer(folder)
+    assert_same(buffer.ring.all()["action"], scaled)
+
+    obs = np.zeros((1, 3), np.float32)
+    buffer.add(obs, obs, np.float32([[0.25]]), np.zeros(1), np.zeros(1), [{}])
+    with warns_once("2 episodes .* may have actions scaled.*'has_env_actions'"):
+        assert buffer.ring.save_latest(folder) == 1
+    new = expstore.open(folder).where(pl.col("has_env_actions"))
+    assert new.read()["action"].tolist() == [[0.5]]
+    with warnings.catch_warnings(action="error"):
+        assert_same(load_into_a_buffer(folder).ring.all()["action"], buffer.ring.all()["action"])
+
+
+def load_recorded_actions(folder):
+    def record(name, env_id="Pendulum-v1", **options):
+        action = np.float32([0.5])
+        env = lambda: gym.make(env_id, max_episode_steps=2)  # noqa: E731
+        return expstore.collect(env, folder / name, steps=2, policy=lambda _: action, **options)
+
+    def loaded(*arguments):
+        return np.unique(load_into_a_buffer(*arguments).ring.all()["action"]).tolist()
+
+    recorded = record("plain")
+    with warns_once("seem to be the env's.*with_columns.*'has_env_actions'"):
+        assert loaded(recorded) == [0.5]
+    with warns_once("seem to be the env's"):
+        assert loaded(recorded.with_columns(pl.col("action") * 3)) == [1.5]
+    with warnings.catch_warnings(action="error"):
+        assert loaded(recorded.with_columns(pl.col("action") / 2)) == [0.25]
+        assert loaded(record("tagged", tags={"has_env_actions": True})) == [0.25]
+        # This env's bounds are -1 and 1, so there is nothing to scale.
+        car = "MountainCarContinuous-v0"
+        assert loaded(record("car", car), car) == [0.5]
 
 
 def leave_out_gamma():
