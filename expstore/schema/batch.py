@@ -12,7 +12,7 @@ from expstore.errors import ArgumentError, SchemaError
 from expstore.schema.block import Block
 from expstore.schema.casting import Value, as_value, check, column_for, convert
 from expstore.schema.columns import FLAGS, HAS_NEXT, Array, Column, DType, Schema
-from expstore.schema.flags import named_like_flags
+from expstore.schema.flags import ignored_flag
 from expstore.schema.nesting import Path, leaves, lookup, name_of, root_of, with_root
 from expstore.schema.streams import Key, checked_stream
 from expstore.schema.successors import without_implied_finals
@@ -73,10 +73,8 @@ class Incoming:
 
     @property
     def ignored_flag(self) -> str | None:
-        """The name of a column such as `done`, if the batch has one and has neither flag."""
-        if "terminated" in self._values or "truncated" in self._values:
-            return None
-        return next(iter(named_like_flags(self._values)), None)
+        """The name of a column such as `done`, if the batch has one in place of a flag."""
+        return ignored_flag(self._values)
 
     def _under(self, root: str) -> list[str]:
         return [name for name in self._values if root_of(name) == root]

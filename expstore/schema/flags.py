@@ -1,34 +1,32 @@
 """Columns that are meant to end episodes, and do not: only `terminated` and `truncated` do."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from expstore.notices import warn
 
-# What Gym, D4RL, RLDS, Stable-Baselines3, CleanRL and RLlib call them.
-_OTHER_NAMES = frozenset(
-    {
-        "done",
-        "dones",
-        "is_done",
-        "is_last",
-        "is_terminal",
-        "terminal",
-        "terminals",
-        "terminateds",
-        "termination",
-        "terminations",
-        "timeout",
-        "timeouts",
-        "truncateds",
-        "truncation",
-        "truncations",
-    }
+# What Gym, D4RL, RLDS, Stable-Baselines3, CleanRL and RLlib call each of them.
+_LIKE_TERMINATED = (
+    *("done", "dones", "is_done", "is_last", "is_terminal"),
+    *("terminal", "terminals", "terminateds", "termination", "terminations"),
 )
+_LIKE_TRUNCATED = ("timeout", "timeouts", "truncateds", "truncation", "truncations")
+_MEANT_FLAG = {
+    **dict.fromkeys(_LIKE_TERMINATED, "terminated"),
+    **dict.fromkeys(_LIKE_TRUNCATED, "truncated"),
+}
 
 
 def named_like_flags(names: Iterable[str]) -> list[str]:
     """Those of these column names that other libraries give to the end of an episode."""
-    return [name for name in names if name.lower() in _OTHER_NAMES]
+    return [name for name in names if name.lower() in _MEANT_FLAG]
+
+
+def ignored_flag(names: Collection[str]) -> str | None:
+    """A name that stands in for a flag which is not among these, as `done` for `terminated`."""
+    for name in named_like_flags(names):
+        if _MEANT_FLAG[name.lower()] not in names:
+            return name
+    return None
 
 
 def warn_of_ignored_flag(name: str) -> None:

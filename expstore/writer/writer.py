@@ -40,7 +40,7 @@ class Writer:
         `stream` is an integer or a string, or one for each row. A row continues its stream's
         episode, which lasts until a row is terminated or truncated. If the batch has an
         `episode` column, that is the stream. A column such as `done` ends no episode, and the
-        writer warns once if a batch has that and neither flag.
+        writer warns once if a batch has that in place of a flag.
 
         Blocks while the background is behind. Raises `SchemaError` if a column is ragged or does
         not fit the store's; then nothing is written and the writer stays usable.

@@ -27,10 +27,16 @@ def test_a_whole_episode_with_done_is_warned_of_too(store):
         writer.write_episode(steps(3) | {"done": ENDS[:3]})
 
 
-@pytest.mark.parametrize("flag", ["terminated", "truncated"])
-def test_done_beside_a_flag_is_no_mistake(store, flag):
+@pytest.mark.parametrize(("name", "other"), [("done", "truncated"), ("timeouts", "terminated")])
+def test_a_column_in_place_of_one_flag_is_warned_of_beside_the_other(store, name, other):
+    with warns_once(f"{name!r} .* ends no episode"), store.writer() as writer:
+        writer.write(steps(6) | {name: ENDS, other: np.zeros(6, bool)})
+
+
+@pytest.mark.parametrize(("name", "flag"), [("done", "terminated"), ("timeouts", "truncated")])
+def test_a_column_beside_the_flag_that_it_is_like_is_no_mistake(store, name, flag):
     with store.writer() as writer:
-        writer.write(steps(6) | {"done": ENDS, flag: ENDS})
+        writer.write(steps(6) | {name: ENDS, flag: ENDS})
     assert store.episodes().collect()["outcome"].to_list() == [flag] * 2
 
 
