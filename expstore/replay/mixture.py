@@ -151,9 +151,10 @@ def _is_part(pair: Any) -> bool:
 def _joined(parts: Sequence[Any], counts: Sequence[int], path: Path, left_out: set[Path]) -> Any:
     """What all the parts have, end to end. The paths of the rest are added to `left_out`."""
     first = parts[0]
-    if any(_kind(part) != _kind(first) for part in parts[1:]):
+    kinds = list(map(_kind, parts))
+    if kinds.count(kinds[0]) < len(kinds):
         raise SchemaError(
-            f"column {name_of(path)!r} differs between the samplers: {list(map(_kind, parts))}; "
+            f"column {name_of(path)!r} differs between the samplers: {kinds}; "
             "make the rings with the same dtypes={...}, or leave it out with columns=[...]"
         )
     if isinstance(first, np.ndarray):
