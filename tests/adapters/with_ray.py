@@ -117,6 +117,15 @@ def check_a_dataset_goes_to_ray_and_comes_back_in_one_commit(folder):
     assert [column.name for column in made.call_args.args[2].columns] == ["return_to_go"]
 
 
+def check_to_ray_names_a_column_that_it_leaves_out(folder):
+    store = expstore.open(folder, "x")
+    with store.writer() as writer:
+        writer.write_episode(steps(2))
+        writer.write_episode(steps(2) | {"late": [1, 2]})
+    with pytest.warns(expstore.ExpstoreWarning, match="left out 'late'"):
+        assert "late" not in store.to_ray().take(1)[0]
+
+
 def check_a_run_works_in_tasks(folder):
     @ray.remote
     def work(store):
