@@ -211,7 +211,8 @@ class RingBuffer:
         and `refresh` does not bring back those that were saved.
         Raises `UsageError` if unsaved rows were evicted, unless `allow_gaps`. After a
         `StorageError`, calling again stores each row exactly once. So it does for a ring that is
-        opened from its `path` after a kill, whenever that came.
+        opened from its `path` after a kill, whenever that came. A pickle or a worker's ring is a
+        copy, and saves the rows that were unsaved when it was made, even if the original has too.
         """
         if not isinstance(store, expstore.Store):
             store = expstore.open(store, "a")
