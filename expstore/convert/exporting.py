@@ -78,6 +78,7 @@ def export_data(
         as_dataset(dataset),
         folder_at(target, storage_options),
     )
+    folder.timeout = dataset._state.log.timeout
     if f"{folder.uri}/".startswith(f"{dataset.uri}/"):
         raise ArgumentError(f"{folder.uri} is in the store itself; choose a target outside it")
     notes = Notes()
@@ -119,13 +120,15 @@ def _write_store(
         if isinstance(folder, LocalFolder) and not os.path.lexists(folder.root):
             # A new store is put together aside, so that a failure leaves not even an empty one.
             target = stack.enter_context(staged(folder, "", notes, overwrite=False))
-        store = _store_at(target, options, overwrite)
+        store = _store_at(target, options, overwrite, dataset._state.log.timeout)
         fill = partial(_replace_episodes, dataset, report)
         return run_import(store, ["expstore"], fill, Options(replaces=True), notes)
 
 
-def _store_at(target: Location, options: Mapping[str, Any] | None, overwrite: bool) -> Store:
-    store = open(target, "a", storage_options=options)
+def _store_at(
+    target: Location, options: Mapping[str, Any] | None, overwrite: bool, timeout: float
+) -> Store:
+    store = open(target, "a", storage_options=options, timeout=timeout)
     state = store._state
     # One that holds nothing is what a failed export to remote storage leaves.
     if not overwrite and (len(state.episodes) or state.evaluations or store.info()["runs"]):

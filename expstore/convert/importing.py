@@ -24,7 +24,7 @@ from expstore.progress import ReportShare, ShareProgress, reporting_share
 from expstore.schema.casting import declared_dtypes
 from expstore.schema.columns import DType
 from expstore.schema.episodes import checked_tags
-from expstore.storage.locations import Location
+from expstore.storage.locations import Location, folder_at
 from expstore.storage.state import State
 from expstore.store import Store, open
 from expstore.writer.options import WriterOptions
@@ -104,14 +104,18 @@ def import_data(
     notes = Notes(strict=strict)
     with ExitStack() as stack:
         report = stack.enter_context(reporting_share(progress, "importing"))
-        if not isinstance(source, Dataset) and format in (None, "expstore"):
-            remote = stores.remote_store(source, storage_options)
-            source = source if remote is None else remote
+        if not isinstance(source, Dataset):
+            folder = folder_at(source, storage_options)
+            if isinstance(store, Store):
+                folder.timeout = store._state.log.timeout
+            if format in (None, "expstore"):
+                remote = stores.remote_store(folder, source, storage_options)
+                source = source if remote is None else remote
         if isinstance(source, Dataset):
             formats = ["expstore"]
             fill: Callable[[Destination], None] = partial(copy_dataset, source, report)
         else:
-            files = list_files(source, storage_options, limit, encoding, notes, stack)
+            files = list_files(folder, storage_options, limit, encoding, notes, stack)
             parts = _of_format(detection.find_parts(files, options, notes), format, notes)
             formats = sorted({part.format for part in parts})
             fill = Reading(parts, report)

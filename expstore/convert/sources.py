@@ -24,11 +24,12 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
+from expstore.convert import remote
 from expstore.convert.options import Notes
 from expstore.errors import ExpstoreError, SchemaError, SourceError, SourceNotFoundError
 from expstore.storage.folder import Folder, without_credentials
 from expstore.storage.local import LocalFolder
-from expstore.storage.locations import Location, MemoryFolder, folder_at
+from expstore.storage.locations import MemoryFolder
 
 Stream = IO[bytes]
 PIECE_BYTES = 2**20
@@ -36,7 +37,6 @@ ZIP, _GZIP = b"PK\x03\x04", b"\x1f\x8b"
 # Real data may shrink this much, and anything may unpack to the limit.
 _HIGHEST_RATIO = 500
 _DEEPEST_ARCHIVE = 2
-_REQUEST_BYTES = 8 * 2**20
 _PARSER_ERRORS = (
     *(ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError, OSError),
     *(EOFError, MemoryError, csv.Error, struct.error, zlib.error, lzma.LZMAError),
@@ -141,7 +141,7 @@ def reading(location: str) -> Iterator[None]:
 
 
 def list_files(
-    source: Location,
+    folder: Folder,
     options: Mapping[str, Any] | None,
     limit: Limit,
     encoding: str | None,
@@ -149,7 +149,6 @@ def list_files(
     stack: ExitStack,
 ) -> list[File]:
     """In natural order, so that file 10 follows file 9. Archives stay open until `stack` ends."""
-    folder = folder_at(source, options)
     with folder.translated("read", ""):
         sizes = _sizes(folder, notes)
     if not sizes:
@@ -179,16 +178,19 @@ def natural_order(name: str) -> list[Any]:
 
 
 def _sizes(folder: Folder, notes: Notes) -> dict[str, int]:
-    fs, root = folder.fs, folder.root or "/"
-    roots = [root] if fs.exists(root) or not re.search(r"[*?\[]", root) else fs.glob(root)
+    root = folder.root or "/"
+    has_wildcard = remote.WILDCARD.search(root)
     sizes: dict[str, int] = {}
-    for top in roots:
-        if isinstance(folder, LocalFolder):
-            sizes |= _local_sizes(top, notes, is_chosen=top == root)
-            continue
-        for path, details in fs.find(top, detail=True).items():
-            if not (_is_hidden(path.removeprefix(top)) or path.endswith("/")):
-                sizes[path] = details.get("size") or fs.size(path)
+    if isinstance(folder, LocalFolder):
+        is_glob = has_wildcard and not os.path.exists(root)
+        for top in folder.fs.glob(root) if is_glob else [root]:
+            sizes |= _local_sizes(top, notes, is_chosen=not is_glob)
+        return sizes
+    is_glob = has_wildcard and not remote.entry_at(folder, root)
+    for top in remote.matches(folder, root) if is_glob else [root]:
+        for path, size in remote.sizes_at(folder, top).items():
+            if not _is_hidden(path.removeprefix(top)):
+                sizes[path] = size
     return sizes
 
 
@@ -216,8 +218,12 @@ def _local_sizes(top: str, notes: Notes, *, is_chosen: bool) -> dict[str, int]:
 
 def _neighbour(folder: Folder, path: str, file: File, name: str) -> File | None:
     path, location = (posixpath.join(posixpath.dirname(p), name) for p in (path, file.location))
-    with folder.translated("read", ""):
-        size = folder.fs.size(path) if folder.fs.isfile(path) else None
+    if folder.is_remote:
+        entry = remote.entry_at(folder, path)
+        size = entry["size"] if entry and remote.is_surely_a_file(entry) else None
+    else:
+        with folder.translated("read", ""):
+            size = folder.fs.size(path) if folder.fs.isfile(path) else None
     opener = partial(_open, folder, path)
     return None if size is None else File(name, location, size, opener, file.limit, file.encoding)
 
@@ -232,8 +238,10 @@ def _open(folder: Folder, path: str) -> Iterator[Stream]:
         if isinstance(folder, MemoryFolder):
             # There, all who open a file share one position in it.
             stream: Any = io.BytesIO(folder.fs.cat_file(path))
+        elif folder.is_remote:
+            stream = remote.RemoteFile(folder, path)
         else:
-            stream = folder.fs.open(path, block_size=_REQUEST_BYTES)
+            stream = folder.fs.open(path)
     with stream:
         yield stream
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -13,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from expstore.convert import lineage
+from expstore.convert import lineage, remote
 from expstore.convert.copied_evals import copy_evals
 from expstore.convert.copied_runs import copy_runs
 from expstore.convert.destination import Destination
@@ -28,7 +27,7 @@ from expstore.schema.columns import Array
 from expstore.schema.episodes import COPIED_EPISODE, COPIED_FROM, END_FACTS, START_FACTS
 from expstore.storage import metric_files
 from expstore.storage.folder import Folder
-from expstore.storage.locations import Location, folder_at
+from expstore.storage.locations import Location
 from expstore.storage.log import LOG, Log, entry_path
 from expstore.storage.state import State
 from expstore.store import Store, open
@@ -42,7 +41,6 @@ _FROM_STEPS = [
     "_has_steps",
 ]
 _OURS = re.compile(r"(_log|_checkpoints|steps|episodes|evals|metrics|runs)/")
-_TIMEOUT = 120.0
 
 
 def is_first_entry(file: File) -> bool:
@@ -76,20 +74,21 @@ class _Listed(Folder):
             return stream.read(max(0, min(end, self._files[full].size) - start))
 
 
-def opened(first: File) -> Store:
+def opened(first: File, timeout: float) -> Store:
     if first.on_the_web and not first.is_packed:
         # fsspec misreads the links to some runs, so the files that it found may not be all.
         address, options = first.on_the_web
-        return open(address.removesuffix(entry_path(0)), storage_options=options)
-    return Store(State.load(Log(_Listed(first), _TIMEOUT)), writable=False)
+        return open(address.removesuffix(entry_path(0)), storage_options=options, timeout=timeout)
+    return Store(State.load(Log(_Listed(first), timeout)), writable=False)
 
 
-def remote_store(source: Location, options: Mapping[str, Any] | None) -> Store | None:
+def remote_store(
+    folder: Folder, source: Location, options: Mapping[str, Any] | None
+) -> Store | None:
     """The source as an open store, if it is a remote one and nothing else.
 
-    Opened, its reads outlast an outage, and do not depend on a web server's listings.
+    Opened, its reads overlap, and do not depend on a web server's listings.
     """
-    folder = folder_at(source, options)
     if not folder.is_remote:
         return None
     if not folder.lists_everything:
@@ -99,24 +98,23 @@ def remote_store(source: Location, options: Mapping[str, Any] | None) -> Store |
     except AccessDeniedError:
         return None  # It may be one file, which can be read without the right to list.
     is_store = LOG in names and all(_OURS.fullmatch(f"{name}/") for name in names)
-    return open(source, storage_options=options) if is_store else None
+    return open(source, storage_options=options, timeout=folder.timeout) if is_store else None
 
 
 def _on_the_web(
     folder: Folder, source: Location, options: Mapping[str, Any] | None
 ) -> Store | None:
-    with folder.translated("read", ""), suppress(FileNotFoundError):
-        details = folder.fs.info(folder.root)
-        if details["size"] != 0 and details.get("mimetype") != "text/html":
-            return None  # It is a file, and a server may answer anything for a path below one.
+    entry = remote.entry_at(folder, folder.root)
+    if entry and remote.is_surely_a_file(entry):
+        return None  # A server may answer anything for a path below a file.
     try:
-        return open(source, storage_options=options)
+        return open(source, storage_options=options, timeout=folder.timeout)
     except StoreNotFoundError:
         return None
 
 
 def read(first: File, to: Destination) -> None:
-    copy(opened(first), to)
+    copy(opened(first, to.transaction.state.log.timeout), to)
 
 
 def copy(dataset: Dataset, to: Destination, progress: Callable[[int], None] | None = None) -> None:

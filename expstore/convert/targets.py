@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from expstore.convert import remote
 from expstore.convert.options import Notes
 from expstore.convert.workspace import tidy_up, workspace_for
 from expstore.errors import ExpstoreError, StorageError, TargetExistsError
@@ -73,10 +74,10 @@ def _parents_made(path: Path) -> Iterator[None]:
 
 def _replaceable(target: Folder, own_names: str | None, overwrite: bool) -> list[str]:
     """The files that are there now. Only those that an export writes are ever replaced."""
+    is_folder = _is_folder(target)
+    if is_folder and own_names is None:
+        raise TargetExistsError(f"{target.uri} is a folder; give the name of a file to write")
     with target.translated("list", ""):
-        is_folder = target.fs.isdir(target.root)
-        if is_folder and own_names is None:
-            raise TargetExistsError(f"{target.uri} is a folder; give the name of a file to write")
         found = _files_at(target)
     names = {path: path.removeprefix(target.root + "/") for path in found}
     if own_names is not None and is_folder:
@@ -94,9 +95,16 @@ def _replaceable(target: Folder, own_names: str | None, overwrite: bool) -> list
     return found
 
 
+def _is_folder(target: Folder) -> bool:
+    if isinstance(target, LocalFolder):
+        return os.path.isdir(target.root)
+    entry = remote.entry_at(target, target.root)
+    return entry is not None and entry["type"] == "directory"
+
+
 def _files_at(target: Folder) -> list[str]:
     if not isinstance(target, LocalFolder):
-        return [path for path in target.fs.find(target.root) if not path.endswith("/")]
+        return list(remote.sizes_at(target, target.root))
     if not os.path.isdir(target.root):
         return [target.root] if os.path.exists(target.root) else []
     return list(_local_files(target.root))
@@ -115,8 +123,7 @@ def _local_files(folder: str) -> Iterator[str]:
 def _upload(path: Path, target: Folder, old: list[str]) -> None:
     files = [path] if path.is_file() else sorted(filter(Path.is_file, path.rglob("*")))
     names = {target.root + str(file).removeprefix(str(path)): file for file in files}
-    with target.translated("write", ""):
-        for name, file in names.items():
-            target.fs.put_file(str(file), name)
-        for name in set(old) - names.keys():
-            target.fs.rm_file(name)
+    for name, file in names.items():
+        remote.upload(target, file, name)
+    for name in set(old) - names.keys():
+        target.remove(name.removeprefix(f"{target.root}/"))
