@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from expstore.convert.cells import child_path, shaped
+from expstore.convert.names import AGENT
 from expstore.convert.options import Notes, Options
 from expstore.convert.steps import Steps
 from expstore.errors import SchemaError, UsageError
@@ -32,7 +33,8 @@ class Sink(ray().data.Datasink):  # type: ignore[misc]
     `source_episode` keeps each `episode`. The options are those of `Store.writer`.
 
     `done` ends episodes only if the rows lack `terminated` or `truncated`, and `agent` tells them
-    apart only if rows share an `episode` and `t`. Otherwise they are columns like any other.
+    apart only if rows share an `episode` and `t`. Otherwise they are columns like any other. An
+    `agent` that is one name or number for a whole episode is also its tag.
 
     The rows are durable when `write_datasink` returns. If it raises, the store has none of them.
     """
@@ -99,6 +101,9 @@ class Sink(ray().data.Datasink):  # type: ignore[misc]
         columns = {f.name: shaped(table[f.name].combine_chunks(), f) for f in table.schema}
         columns.pop("ring_index", None)
         own = {child_path((), name): columns.pop(name) for name in _plain_columns(table)}
+        if ("agent",) in own and _has_one_agent_an_episode(table):
+            # Other tasks may have other agents of these episodes, which only the tag tells apart.
+            columns[AGENT] = own["agent",]
         steps.add(columns, self._options.tags, own=own)
 
 
@@ -106,9 +111,20 @@ def _plain_columns(table: pa.Table) -> list[str]:
     """The columns `done` and `agent`, if the rows form episodes without them, as a store's do."""
     roots = {"done"} if set(FLAGS) <= set(table.column_names) else set()
     if any(root_of(name) == "agent" for name in table.column_names):
-        steps = table.select(["episode", "t"]).group_by(["episode", "t"]).aggregate([])
-        roots |= {"agent"} if len(steps) == len(table) else set()
+        roots |= {"agent"} if _count_distinct(table, "episode", "t") == len(table) else set()
     return [name for name in table.column_names if root_of(name) in roots]
+
+
+def _has_one_agent_an_episode(table: pa.Table) -> bool:
+    kind = table["agent"].type
+    is_name = pa.types.is_integer(kind) or kind in (pa.string(), pa.large_string())
+    if not is_name or table["agent"].null_count:
+        return False
+    return _count_distinct(table, "episode", "agent") == _count_distinct(table, "episode")
+
+
+def _count_distinct(table: pa.Table, *names: str) -> int:
+    return len(table.select(names).group_by(names).aggregate([]))
 
 
 def _joined(tables: list[pa.Table]) -> pa.Table:

@@ -166,6 +166,18 @@ def check_rllib_reads_an_export(folder):
     assert [episode.is_terminated for episode in episodes] == expected["terminated"].tolist()
 
 
+def check_agents_that_come_in_different_blocks_keep_their_tag(folder):
+    def block(agent):
+        return pa.table(
+            {"episode": [7, 7], "t": [0, 1], "agent": [agent] * 2, "terminated": [False, True]}
+        )
+
+    store = expstore.open(folder, "x")
+    ray.data.from_arrow([block("left"), block("right")]).write_datasink(Sink(store))
+    episodes = store.episodes().select("agent", "source_episode", "episode_length").collect()
+    assert sorted(episodes.rows()) == [("left", 7, 2), ("right", 7, 2)]
+
+
 def check_rllib_writes_through_its_configuration(folder):
     from ray.rllib.algorithms.ppo import PPOConfig
     from ray.rllib.algorithms.ppo.ppo_torch_policy import PPOTorchPolicy
