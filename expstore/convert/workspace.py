@@ -75,6 +75,9 @@ class Workspace:
 @contextmanager
 def workspace_for(target: Path) -> Iterator[Workspace]:
     """A new workspace beside `target`, which is gone when the block ends. Raises `OSError`."""
+    if target.exists() and not (target.is_file() or target.is_dir()):
+        # A rename would not write to it, but put a plain file in its place.
+        raise OSError("it is a device or a pipe, and not a file")
     folder = target.parent / f".expstore-{uuid.uuid4().hex}"
     workspace = Workspace(folder, target)
     folder.mkdir(mode=0o700)

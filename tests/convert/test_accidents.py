@@ -267,6 +267,14 @@ def test_what_a_file_manager_leaves_does_not_stop_overwrite(source, tmp_path, fo
     assert len(imported(target)[0]) == 50
 
 
+def test_a_pipe_is_not_overwritten(source, tmp_path):
+    pipe = tmp_path / "pipe.csv"
+    os.mkfifo(pipe)
+    for job in (["export", source.uri], ["query", source.uri, "select 1 from episodes", "-o"]):
+        assert "a device or a pipe" in run(*job, pipe, "--overwrite", code=1).stderr
+    assert pipe.is_fifo()
+
+
 def test_a_folder_that_cannot_be_listed_is_not_overwritten(source, tmp_path, monkeypatch):
     def scandir(path, original=os.scandir):
         if str(path).endswith("private"):
