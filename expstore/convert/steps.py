@@ -242,6 +242,10 @@ class Steps:
             values = leaf.as_text()
         elif is_foreign_reward or (name == "reward" and column and not column.shape):
             values = _scalars(values)
+        if is_foreign_reward and values.dtype.kind == "T":
+            self._notes.add(
+                "the rewards are text, so no episode has a return; save them as numbers"
+            )
         if column is None:
             dtype = DTYPES["float64"] if is_foreign_reward and values.dtype.kind in "biu" else None
             choices = (declared, widened.get(name), dtype, values.dtype)

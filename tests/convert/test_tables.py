@@ -329,6 +329,13 @@ def test_json_numbers_are_exact_with_either_parser(tmp_path, store, monkeypatch,
     assert set(batch["seen"]) == {2**63 - 1}
 
 
+def test_rewards_in_quotes_are_said_to_give_no_return(tmp_path):
+    path = write_lines(tmp_path / "steps.jsonl", {"obs": 1, "reward": "1.5", "terminated": True})
+    store, result = imported(path)
+    assert episode_rows(store, "episode_return") == [(1, "terminated", None)]
+    assert says(result, "the rewards are text")
+
+
 @pytest.mark.parametrize(
     ("cells", "vector"),
     [("0.5,1", [0.5, 1.0]), ("1,0.5", [1.0, 0.5]), ("true,2", [1, 2]), ("false,0.5", [0.0, 0.5])],
