@@ -86,7 +86,7 @@ class Committer:
         """Say whether the slot is ours. We stay on it until we know whose it is."""
         data = encode(entry)
         if self._unresolved != (entry["id"], slot):
-            _check_fresh(entry)
+            _check_fresh(entry, self._log)
         self._unresolved = entry["id"], slot
         try:
             is_ours = retrying(partial(self._create, slot, data, entry["id"]), self._log.timeout)
@@ -140,14 +140,19 @@ class Committer:
         checkpoints.write_due(self._log, version)
 
 
-def _check_fresh(entry: Document) -> None:
+def _check_fresh(entry: Document, log: Log) -> None:
     """An entry is made before its files are uploaded, so its time bounds their age.
 
     A vacuum commits before it removes anything. If it does so after this check, it takes the
     slot that we have chosen or finds our entry there, so even a long suspension is safe.
     """
-    age = time.time() - datetime.fromisoformat(entry["time"]).timestamp()
-    if age > UPLOAD_SECONDS and any(map(entry.get, FILE_LISTS)):
+    if not any(map(entry.get, FILE_LISTS)):
+        return
+    made_at = datetime.fromisoformat(entry["time"]).timestamp()
+    if made_at <= log.found_replaced_at:
+        raise StaleUploadError("the store was replaced while files were uploaded; try again")
+    age = time.time() - made_at
+    if age > UPLOAD_SECONDS:
         raise StaleUploadError(
             f"files waited {age:.0f} s for their commit, which is too long; try again"
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import time
 from collections.abc import Iterator
 from itertools import compress
 
@@ -33,6 +34,8 @@ class Log:
         self.own = -1
         # The version and id of the newest entry that this process has built on.
         self._landmark = (-1, "")
+        # When the store was last found replaced. Uploads until then may have gone to the other one.
+        self.found_replaced_at = 0.0
         # The paths of checkpoints that fold entries which the log lacks, as in a hasty copy.
         self.stray_checkpoints: list[str] = []
 
@@ -85,6 +88,7 @@ class Log:
         return f'"id":"{id}"'.encode() in start or self.entry(version).id == id
 
     def _replaced(self, version: int) -> StorageError:
+        self.found_replaced_at = time.time()
         return StorageError(
             f"{self.folder.uri} no longer has the version {version} that this process saw: it has "
             "been removed, or replaced by a backup; put the newer files back and try again, or "

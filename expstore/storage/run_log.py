@@ -106,6 +106,8 @@ class RunLog:
         }
         self.state = RunState(-1, {**versions, **empty, "logged": 0, "applied": {}}, self.directory)
         self._listed: list[int] = []
+        # When the run was last found replaced. Uploads until then may have gone to the other one.
+        self._found_replaced_at = 0.0
 
     @staticmethod
     def all(folder: Folder, timeout: float) -> list[RunLog]:
@@ -123,6 +125,7 @@ class RunLog:
                 # One listing can miss the files that are created and removed while it runs.
                 listed = self._list()
             if max(listed, default=-1) < known:
+                self._found_replaced_at = time.time()
                 raise StorageError(
                     f"run {self.name!r} in {self.folder.uri} is older than when this process last "
                     "saw it: it has been removed, or replaced by a backup; open the store anew"
@@ -174,6 +177,8 @@ class RunLog:
                 state = self.poll()
                 if state.includes(publisher, turn):
                     break
+            if uploaded_at and uploaded_at <= self._found_replaced_at:
+                raise StaleUploadError("the run was replaced while files were uploaded; try again")
             if uploaded_at and time.time() - uploaded_at > UPLOAD_SECONDS:
                 raise StaleUploadError("a run's files waited too long to be published; try again")
             started, tries = time.monotonic(), tries + 1

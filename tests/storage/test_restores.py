@@ -52,9 +52,7 @@ def test_a_writer_does_not_commit_to_a_restored_store(root, swap, commits_since_
     assert sorted(root.glob("_log/*")) == entries
     expstore.open(root).verify()
 
-    # As the message says, the newer files can be put back.
-    shutil.copytree(root / "steps", root.with_name("backup") / "steps", dirs_exist_ok=True)
-    shutil.copytree(root / "episodes", root.with_name("backup") / "episodes", dirs_exist_ok=True)
+    # As the message says, the newer files can be put back. They lack what was just uploaded.
     swap()
     writer.close()
     assert_holds(expstore.open(root).read(), steps(4))
@@ -82,12 +80,13 @@ def test_a_run_is_not_published_over_its_backup(root, swap):
         if turn == 0:
             swap()
     swap()
-    run.increment("updates")
+    run.log({"loss": 3})
     with pytest.raises(StorageError, match="replaced by a backup"):
         run.flush()
     expstore.open(root).verify()
     swap()
     run.close()
+    assert expstore.open(root).metrics().collect()["value"].to_list() == [0, 1, 2, 3]
 
 
 def test_a_store_that_is_gone_does_not_look_empty(root):
