@@ -15,6 +15,7 @@ from expstore.storage.parallel import fetch_ahead
 
 LOG = "_log"
 _NAME = re.compile(r"([0-9]{12})\.json")
+_MOST_VERSIONS = 10**12
 _BYTES_UP_TO_ID = 128
 # Where no listing can be trusted, these are tried beyond the first entry that is missing.
 _DISTANCES_PAST_A_GAP = (2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 64, 128, 256, 1024)
@@ -140,6 +141,11 @@ class Log:
                 known, stride = known + stride, stride * 2
             else:
                 stride //= 2
+            if stride > _MOST_VERSIONS:
+                raise StorageError(
+                    f"{self.folder.uri} answers for files that cannot exist, so the end of its "
+                    "log cannot be found; have the server answer 404 for a missing file"
+                )
         return known
 
     def _exists(self, version: int) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import codecs
 import uuid
 from collections.abc import Mapping
 from concurrent.futures import Future
@@ -12,7 +13,7 @@ from http import HTTPStatus
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
-from expstore.errors import AccessDeniedError, StorageError, UnsupportedError
+from expstore.errors import AccessDeniedError, StorageError, StoreNotFoundError, UnsupportedError
 from expstore.storage import failures
 from expstore.storage.folder import Folder, expected_size, without_credentials
 from expstore.storage.log import LOG, entry_path
@@ -33,7 +34,9 @@ class _Answer(NamedTuple):
     def is_page(self) -> bool:
         """Some servers label every file as HTML, and no file of a store starts with a tag."""
         is_ok = self.status in (HTTPStatus.OK, HTTPStatus.PARTIAL_CONTENT)
-        return is_ok and self.is_html and self.body.lstrip().startswith(b"<")
+        # A short range may end before the first tag.
+        start = self.body.lstrip(codecs.BOM_UTF8).lstrip()[:1]
+        return is_ok and self.is_html and start in (b"<", b"")
 
     @property
     def is_file(self) -> bool:
@@ -63,7 +66,11 @@ class WebFolder(Folder):
     def names(self, path: str = "", *, after: str = "") -> list[str]:
         if not self.can_list:
             raise self._cannot_list(path)
-        return super().names(path, after=after)
+        names = super().names(path, after=after)
+        # A login page or an error page has no links to our files either.
+        if self.read(entry_path(0), 0, 1) is None:
+            raise StoreNotFoundError(f"there is no longer a store at {self.uri}")
+        return names
 
     def details(self, path: str) -> dict[str, Any]:
         raise UnsupportedError(

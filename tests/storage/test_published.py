@@ -181,6 +181,43 @@ def test_a_server_that_stops_serving_does_not_look_like_the_end_of_the_log(
         store.refresh()
 
 
+@pytest.mark.parametrize("status", [200, 401, 403, 404])
+def test_a_server_that_stops_serving_does_not_look_like_a_store_without_runs(serve, status):
+    server, place = serve()
+    store = place.open()
+    server.intercept = lambda handler: not handler.send(status, b"<h1>Log in</h1>", "text/html")
+    for call in (store.metrics, lambda: store.run("PPO").counter("steps")):
+        with pytest.raises(StorageError):
+            call()
+
+
+def answering_for_what_is_missing(body, kind):
+    """The answer honours a range, as that of a host which falls back to a file of its own does."""
+
+    def intercept(handler):
+        if Path(handler.translate_path(handler.path)).is_file():
+            return False
+        is_probe = handler.headers["Range"] == "bytes=0-0"
+        handler.send(*((206, body[:1]) if is_probe else (200, body)), kind)
+        return True
+
+    return intercept
+
+
+@pytest.mark.parametrize("start", [b"\n", b"\xef\xbb\xbf"])
+def test_a_home_page_need_not_start_with_its_first_tag(serve, start):
+    server, place = serve(listings=False)
+    server.intercept = answering_for_what_is_missing(start + b"<h1>Welcome</h1>", "text/html")
+    assert len(place.open()) == ROWS
+
+
+def test_a_server_that_has_every_file_is_refused(serve):
+    server, place = serve(listings=False)
+    server.intercept = answering_for_what_is_missing(b'{"error": "not found"}', "application/json")
+    with pytest.raises(StorageError, match="answer 404 for a missing file"):
+        place.open()
+
+
 def test_one_forbidden_entry_is_not_the_end_of_the_log(root, serve):
     server, place = serve(listings=False)
     last = max(path.name for path in root.glob("_log/*"))
