@@ -23,6 +23,16 @@ _PING_SECONDS = 10.0
 _LEAST_BYTES_A_SECOND = 64 * 2**10
 
 
+def seconds_for_an_answer() -> float:
+    """How long a request that starts now may be silent."""
+    left = seconds_left()
+    return max(left, _LEAST_SECONDS) if left <= _AMPLE_SECONDS else min(left / 2, _MOST_SECONDS)
+
+
+def seconds_to_move(size: int) -> float:
+    return size / _LEAST_BYTES_A_SECOND
+
+
 def answer_to(request: Future[_Result], size: int, ping: Callable[[], Future[Any]]) -> _Result:
     """The request's result, or `TimeoutError` once the time that `retrying` allows is over.
 
@@ -30,12 +40,11 @@ def answer_to(request: Future[_Result], size: int, ping: Callable[[], Future[Any
     time for as long as `ping`, which starts a tiny request to the same server, is answered.
     """
     started = time.monotonic()
-    left = seconds_left()
-    patience = max(left, _LEAST_SECONDS) if left <= _AMPLE_SECONDS else min(left / 2, _MOST_SECONDS)
+    patience = seconds_for_an_answer()
     try:
         while not wait([request], patience).done:
             waited = time.monotonic() - started
-            may_be_busy = waited < size / _LEAST_BYTES_A_SECOND
+            may_be_busy = waited < seconds_to_move(size)
             if not (may_be_busy and _is_answered(ping(), min(patience, _PING_SECONDS))):
                 break
         if not request.done():

@@ -6,7 +6,6 @@ import asyncio
 import codecs
 import uuid
 from collections.abc import Mapping
-from concurrent.futures import Future
 from functools import cached_property, partial
 from html.parser import HTMLParser
 from http import HTTPStatus
@@ -17,7 +16,7 @@ from expstore.errors import AccessDeniedError, StorageError, StoreNotFoundError,
 from expstore.storage import failures
 from expstore.storage.folder import Folder, expected_size, without_credentials
 from expstore.storage.log import LOG, entry_path
-from expstore.storage.waiting import answer_to
+from expstore.storage.waiting import seconds_for_an_answer, seconds_to_move
 
 _MISSING = (HTTPStatus.NOT_FOUND, HTTPStatus.GONE)
 # These say something about the file that was asked for. Any other failure is raised as it is.
@@ -149,24 +148,33 @@ class WebFolder(Folder):
         return impossible.status not in _MISSING and first.is_file
 
     def _get(self, url: str, headers: dict[str, str], size: int = 0) -> _Answer:
-        ping = partial(self._start_get, url, _byte_range(0, 1), with_body=False)
-        return answer_to(self._start_get(url, headers, with_body=True), size, ping)
+        """A large file may take long, but only while its bytes keep coming."""
+        from aiohttp import ClientTimeout
 
-    def _start_get(self, url: str, headers: dict[str, str], *, with_body: bool) -> Future[_Answer]:
         # fsspec's own reads hide the status, and so cannot tell a range from a whole file.
         system = self.fs
+        patience = seconds_for_an_answer()
+        total = patience + seconds_to_move(size)
+        options = system.kwargs | {
+            "headers": {**system.kwargs.get("headers", {}), **headers},
+            "timeout": ClientTimeout(total=total, connect=patience, sock_read=patience),
+        }
 
         async def get() -> _Answer:
             session = await system.set_session()
-            options = system.kwargs | {"headers": {**system.kwargs.get("headers", {}), **headers}}
             async with session.get(system.encode_url(url), **options) as response:
                 if response.status not in _TELLING:
                     response.raise_for_status()
-                body = await response.read() if with_body else b""
                 is_html = response.content_type == "text/html"
-                return _Answer(str(response.url), response.status, is_html, body)
+                return _Answer(str(response.url), response.status, is_html, await response.read())
 
-        return asyncio.run_coroutine_threadsafe(get(), system.loop)
+        request = asyncio.run_coroutine_threadsafe(get(), system.loop)
+        try:
+            return request.result()
+        except TimeoutError as error:
+            raise TimeoutError(f"no answer came in {patience:.0f} s") from error
+        finally:
+            request.cancel()
 
 
 class _LinkParser(HTMLParser):

@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 import uuid
+from pathlib import Path
 
 import fsspec
 import numpy as np
@@ -173,24 +174,67 @@ def test_one_dead_connection_does_not_use_up_the_timeout(local_place, released, 
         released.set()
 
 
-@pytest.mark.slow
-def test_a_large_download_may_outlast_the_timeout_while_its_server_answers(tmp_path, impatient):
-    def until_pinged(handler):
-        if handler.headers["Range"] == "bytes=0-0":
-            pinged.set()
-        elif "/steps/" in handler.path:
-            pinged.wait(60)
-            time.sleep(0.2)
+def test_the_timeout_ends_a_download_that_stalls_on_its_way_into_a_cache(
+    local_place, released, impatient
+):
+    def stall(handler):
+        if "/steps/" not in handler.path:
+            return False
+        handler.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Length: 100\r\n\r\nPAR1")
+        return released.wait(60)
 
-    pinged = threading.Event()
+    with WebServer(filled(local_place).uri) as server:
+        store = expstore.open(f"simplecache::{server.endpoint}")
+        store.episodes().collect()
+        server.intercept = stall
+        with pytest.raises(UnreachableError, match=r"no answer came in 0 s"):
+            impatient(store).read()
+        released.set()
+
+
+def with_a_large_shard(place):
     values = np.random.default_rng(0).random(100_000)
-    with expstore.open(tmp_path, "a").writer() as writer:
+    with place.open("a").writer() as writer:
         writer.write({"reward": values})
-    with WebServer(tmp_path, ranges=True) as server:
+    return values
+
+
+@pytest.mark.slow
+def test_a_large_download_from_the_web_may_outlast_the_timeout(local_place, impatient):
+    def trickle(handler):
+        if "/steps/" not in handler.path:
+            return False
+        data = Path(handler.translate_path(handler.path)).read_bytes()
+        handler.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n")
+        for part in np.array_split(np.frombuffer(data, np.uint8), 12):
+            time.sleep(0.1)
+            handler.wfile.write(part)
+        return True
+
+    values = with_a_large_shard(local_place)
+    with WebServer(local_place.uri) as server:
         store = expstore.open(server.endpoint)
         store.episodes().collect()
-        server.intercept = until_pinged
-        assert np.array_equal(impatient(store, 1.5).read()["reward"], values)
+        server.intercept = trickle
+        assert np.array_equal(impatient(store, 1).read()["reward"], values)
+
+
+@pytest.mark.slow
+def test_a_large_download_may_outlast_the_timeout_while_s3_answers(s3, s3_place, impatient):
+    def until_pinged(request, serve):
+        if request.headers.get("Range") == "bytes=0-0":
+            pinged.set()
+        elif "/steps/" in request.path:
+            pinged.wait(60)
+            time.sleep(0.2)
+        return serve()
+
+    pinged = threading.Event()
+    values = with_a_large_shard(s3_place)
+    store = s3_place.open()
+    store.episodes().collect()
+    s3.intercept = until_pinged
+    assert np.array_equal(impatient(store, 1.5).read()["reward"], values)
     assert pinged.is_set()
 
 
