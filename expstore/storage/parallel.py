@@ -4,7 +4,10 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain, islice
+from threading import Event
 from typing import TypeVar
+
+from expstore.storage.retry import give_up_when
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -27,7 +30,9 @@ def fetch_ahead(
     if not overlap or len(head) < 2:
         yield from map(fetch, items)
         return
-    pool = ThreadPoolExecutor(_THREADS, "expstore-fetch")
+    # Python waits for a pool's threads as it exits, so their retries would hold up a Ctrl-C.
+    unwanted = Event()
+    pool = ThreadPoolExecutor(_THREADS, "expstore-fetch", give_up_when, (unwanted,))
     running: deque[tuple[Future[_Result], int]] = deque()
     try:
         for item in items:
@@ -43,4 +48,5 @@ def fetch_ahead(
         while running:
             yield running.popleft()[0].result()
     finally:
+        unwanted.set()
         pool.shutdown(wait=False, cancel_futures=True)

@@ -6,6 +6,7 @@ import random
 import time
 from collections.abc import Callable
 from contextvars import ContextVar
+from threading import Event
 from typing import TypeVar
 
 from expstore.errors import UnreachableError
@@ -21,6 +22,7 @@ _last_notice = -math.inf
 # The module's shared generator belongs to the user's experiment, so it is left alone.
 _jitter = random.SystemRandom()
 _deadline: ContextVar[float] = ContextVar("deadline", default=math.inf)
+_unwanted: ContextVar[Event | None] = ContextVar("unwanted", default=None)
 
 
 def retrying(action: Callable[[], _Result], timeout: float) -> _Result:
@@ -52,7 +54,13 @@ def retrying(action: Callable[[], _Result], timeout: float) -> _Result:
 
 def seconds_left() -> float:
     """How long the action that `retrying` is now running may still take."""
-    return _deadline.get() - time.monotonic()
+    unwanted = _unwanted.get()
+    return 0.0 if unwanted and unwanted.is_set() else _deadline.get() - time.monotonic()
+
+
+def give_up_when(unwanted: Event) -> None:
+    """End this thread's retries once the event is set."""
+    _unwanted.set(unwanted)
 
 
 def _give_notice(error: UnreachableError) -> None:

@@ -14,6 +14,7 @@ from fsspec.implementations.local import LocalFileSystem
 import expstore
 from expstore.errors import AccessDeniedError, StorageError, UnreachableError
 from expstore.storage import commit, retry, waiting
+from expstore.storage.parallel import fetch_ahead
 from tests.support.batches import assert_holds, steps
 from tests.support.faults import Clock
 from tests.support.places import Place
@@ -85,6 +86,24 @@ def test_a_read_gives_up_at_its_timeout_with_the_first_cause(local_place, clock)
         with pytest.raises(UnreachableError, match="503"):
             store.refresh()
     assert clock.now - started == pytest.approx(30)
+
+
+def test_reads_that_nobody_waits_for_are_not_retried():
+    def fail():
+        threads.append(threading.current_thread())
+        is_retrying.set()
+        raise UnreachableError("down")
+
+    def fetch(is_down):
+        return retry.retrying(fail, 30) if is_down else is_retrying.wait()
+
+    threads = []
+    is_retrying = threading.Event()
+    fetched = fetch_ahead(fetch, [False, True], overlap=True)
+    next(fetched)
+    fetched.close()
+    threads[0].join(10)
+    assert not threads[0].is_alive()
 
 
 def test_a_commit_gives_up_at_its_timeout(s3, s3_place, clock):
