@@ -1,7 +1,6 @@
 """A store may come from anyone. Reading one gives data or an ExpstoreError, and nothing else."""
 
 import base64
-import hashlib
 import io
 import json
 import os
@@ -25,18 +24,10 @@ from expstore.errors import DamageError
 from expstore.storage import entry as entries
 from expstore.storage import episode_files, jsonl
 from expstore.storage import parquet as parquet_files
-from tests.support.batches import run_python, steps
+from tests.support.batches import run_python
 from tests.support.faults import memory_files, restore_memory
+from tests.support.forgery import APPEND, DEFINE, edit, forge, make, parquet
 from tests.support.places import Place
-
-DEFINE, APPEND = "_log/000000000001.json", "_log/000000000002.json"
-
-
-def make(place, format="parquet"):
-    extra = {"pixels": np.zeros((3, 2, 2), np.uint8), "deep": (["a", "b", "c"],)}
-    with place.open("a").writer(format=format, tags={"tag": "x"}) as writer:
-        writer.write(steps(3, ends="terminated") | extra)
-    return place
 
 
 @cache
@@ -49,31 +40,6 @@ def made_in_memory(format):
     place, files = _made_in_memory(format)
     restore_memory(files)
     return place
-
-
-def edit(place, path, change):
-    document = json.loads(place.read(path))
-    change(document)
-    place.write(path, json.dumps(document).encode())
-
-
-def forge(place, table, data, **record):
-    """Replace a file, with a log that vouches for it."""
-
-    def vouch(entry):
-        entry[table][0] |= {
-            "bytes": len(data),
-            "sha256": hashlib.sha256(data).hexdigest(),
-            **record,
-        }
-        place.write(entry[table][0]["path"], data)
-
-    edit(place, APPEND, vouch)
-
-
-def parquet(table, **options):
-    pq.write_table(table, sink := io.BytesIO(), compression="zstd", **options)
-    return sink.getvalue()
 
 
 def use(place):
