@@ -157,6 +157,12 @@ class Examination:
             if state is None:
                 self.bad_entries.append(run.directory)
                 continue
+            if state.number < 0 and self._folder.names(run.directory):
+                warn(
+                    f"run {run.name!r} has files but no state, so it reads as empty: its first "
+                    "publication has not finished, or this is a copy that was made while the run "
+                    f"published; if so, copy {run.directory} again, with the run paused"
+                )
             for file in state.files:
                 self._examine(file.path, partial(_check_run_file, run, file))
                 if file.path in self.problems:

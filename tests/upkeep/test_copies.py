@@ -177,6 +177,16 @@ def test_the_backup_recipe_works_beside_a_writer(tmp_path):
     assert backup.metrics().collect().height == 1
 
 
+def test_verify_names_a_run_whose_states_vanished_under_a_copy(tmp_path):
+    store = expstore.open(tmp_path, "a")
+    with store.run("r") as training:
+        training.log({"loss": 1})
+    for state in tmp_path.glob("runs/r/*.json"):
+        state.unlink()
+    with warns_once("run 'r' has files but no state"):
+        store.verify()
+
+
 def git(*arguments):
     settings = ["-c", "user.name=Test", "-c", "user.email=test@example.com"]
     environment = os.environ | {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
