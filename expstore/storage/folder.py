@@ -26,6 +26,8 @@ from expstore.storage.waiting import answer_to, in_thread
 
 _Result = TypeVar("_Result")
 _SECRET_OPTION = re.compile("key|secret|token|pass|credential|auth|sas|connection", re.IGNORECASE)
+# In `abfs://container@account...`, what looks like a user is a part of the address.
+_URL = re.compile(r"(://)(?:(?![a-z0-9-]+@\w+\.(?:dfs|blob)\.)[^/\s]*@)?([^?\s]*)(?:\?[^\s\"']*)?")
 
 
 class Details(NamedTuple):
@@ -265,7 +267,7 @@ def expected_size(start: int, end: int) -> int:
 
 def without_credentials(text: str) -> str:
     """Drop the user, password and query of any URL in the text."""
-    return re.sub(r"(://)(?:[^/\s]*@)?([^?\s]*)(?:\?[^\s\"']*)?", r"\1\2", text)
+    return _URL.sub(r"\1\2", text)
 
 
 def _secrets(options: Mapping[str, Any]) -> Iterator[str]:

@@ -7,6 +7,7 @@ import traceback
 import pytest
 
 import expstore
+from expstore.storage.folder import without_credentials
 from tests.support.batches import assert_holds, run_python, steps
 from tests.support.s3 import BUCKET, refusal
 
@@ -80,6 +81,11 @@ def test_a_missing_bucket_elsewhere_is_named(request, service):
     place.uri = place.uri.replace(BUCKET, "absent")
     with pytest.raises(FileNotFoundError, match="create the bucket 'absent'"):
         place.open("a")
+
+
+def test_an_azure_address_keeps_its_container():
+    address = "abfs://container@account.dfs.core.windows.net/run"
+    assert without_credentials(f"{address}?sig=hunter2") == address
 
 
 def test_a_bucket_that_cannot_list_from_a_name_works(s3, s3_place):
