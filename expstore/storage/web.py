@@ -77,6 +77,11 @@ class WebFolder(Folder):
             "use the store where it is kept"
         )
 
+    def _cannot_create(self) -> UnsupportedError:
+        return UnsupportedError(
+            f"{self.uri} is on a web server; use mode 'r', or write to the store where it is kept"
+        )
+
     def _cannot_list(self, path: str) -> UnsupportedError:
         return UnsupportedError(
             f"the web server gives no listing of {self.locate(path)}; turn its directory listings "

@@ -161,7 +161,7 @@ def test_a_wrong_address_is_an_error(publish, way):
 
 @pytest.mark.parametrize("way", ["listings", "cache", "zip", "links"])
 def test_writing_is_refused(publish, way):
-    with pytest.raises(UnsupportedError):
+    with pytest.raises(UnsupportedError, match="use mode 'r'"):
         publish(way).open("a")
 
 
