@@ -4,6 +4,7 @@ import errno
 import re
 from collections.abc import Iterator, Mapping
 from http import HTTPStatus
+from zipfile import BadZipFile
 
 from expstore.errors import AccessDeniedError, StorageError, StoreNotFoundError, UnreachableError
 
@@ -27,6 +28,7 @@ _WRONG_CALLS = {"InvalidURL", "ParamValidationError"}
 _MISTAKES = (
     AssertionError,
     AttributeError,
+    BadZipFile,
     FileExistsError,
     ImportError,
     IsADirectoryError,

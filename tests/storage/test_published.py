@@ -282,6 +282,14 @@ def test_a_zip_is_read_from_a_web_server(root, serve):
     assert_holds(store.read(), steps(ROWS))
 
 
+def test_a_broken_zip_on_a_web_server_is_not_an_outage(root, serve):
+    (root.parent / "data.zip").write_bytes(bytes(100))
+    server, _ = serve(ranges=True)
+    with pytest.raises(StorageError, match="not a zip file") as raised:
+        expstore.open(f"zip://::{server.endpoint}/data.zip", timeout=0.05)
+    assert not isinstance(raised.value, UnreachableError)
+
+
 @pytest.mark.slow
 def test_a_missing_repository_is_named(publish):
     place = publish("hub")
