@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -171,8 +171,10 @@ class Folder:
         """Call a method of the file system that moves about `size` bytes, within the time left."""
         if not self.is_remote:
             return getattr(self.fs, method)(full, *args, **options)
-        ping = partial(self._start, "cat_file", full, start=0, end=1)
-        return answer_to(self._start(method, full, *args, **options), size, ping)
+        return answer_to(self._start(method, full, *args, **options), size, self._ping(full))
+
+    def _ping(self, full: str) -> Callable[[], Future[Any]]:
+        return partial(self._start, "cat_file", full, start=0, end=1)
 
     def _start(self, method: str, *args: Any, **options: Any) -> Future[Any]:
         return in_thread(lambda: getattr(self.fs, method)(*args, **options))
@@ -211,10 +213,19 @@ class Folder:
     def _create(self, full: str, data: bytes) -> None:
         if not self._single_writer:
             raise self._cannot_create()
-        with turn(self.root, to_write=True):
+        with ExitStack() as stack:
+            stack.enter_context(turn(self.root, to_write=True))
             if self._exists(full):
                 raise FileExistsError(full)
-            self._write(full, data)
+            our_turn = stack.pop_all()
+
+        # A write that we have stopped waiting for may still land, over the next writer's commit.
+        # So the turn lasts as long as the write does.
+        def write() -> None:
+            with our_turn:
+                self._write(full, data)
+
+        answer_to(in_thread(write), len(data), self._ping(full))
 
     def _exists(self, full: str) -> bool:
         # fsspec's `exists` answers False for any failure, and a commit would then be overwritten.

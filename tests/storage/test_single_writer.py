@@ -2,6 +2,7 @@
 
 import errno
 import os
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,8 +11,8 @@ import pytest
 from fsspec.implementations.local import LocalFileSystem
 
 import expstore
-from expstore.errors import ArgumentError, UnreachableError, UnsupportedError
-from expstore.storage import turns
+from expstore.errors import ArgumentError, CommitUnknownError, UnreachableError, UnsupportedError
+from expstore.storage import turns, waiting
 from tests.support.batches import assert_holds, steps
 from tests.support.places import Place
 
@@ -110,6 +111,27 @@ def test_a_slot_that_cannot_be_looked_at_is_not_taken_to_be_free(unfamiliar, mon
         with pytest.raises(TimeoutError, match="the network is down"):
             store.writer().write(steps(1))
     assert list(unfamiliar.open().snapshots()) == ["first"]
+
+
+def test_a_commit_that_hangs_cannot_land_over_a_later_one(unfamiliar, monkeypatch):
+    def hang_once(system, path, value, **_):
+        monkeypatch.setattr(Unfamiliar, "pipe_file", pipe_file)
+        released.wait(60)
+        pipe_file(system, path, value)
+
+    pipe_file = Unfamiliar.pipe_file
+    released = threading.Event()
+    first, second = (unfamiliar.open("a", single_writer=True, timeout=0.1) for _ in range(2))
+    with monkeypatch.context() as hurried:
+        hurried.setattr(waiting, "_LEAST_SECONDS", 0.2)
+        monkeypatch.setattr(Unfamiliar, "pipe_file", hang_once)
+        with pytest.raises(CommitUnknownError):
+            first.snapshot("first")
+    with pytest.raises(UnreachableError, match="another writer on this machine"):
+        second.snapshot("second")
+    released.set()
+    unfamiliar.open("a", single_writer=True).snapshot("third")
+    assert list(unfamiliar.open().snapshots()) == ["first", "third"]
 
 
 def test_the_timeout_ends_the_wait_for_a_turn(unfamiliar):
