@@ -35,16 +35,16 @@ def entry_at(folder: Folder, path: str) -> Entry | None:
 
     def ask() -> Entry | None:
         try:
-            return dict(folder._request("info", path))
+            return dict(folder.request("info", path))
         except FileNotFoundError as error:
-            folder._check_missing(error)
+            folder.check_missing(error)
             # fsspec's client for the web calls a file missing whatever went wrong.
             cause = None if folder.lists_everything else error.__cause__
             if isinstance(cause, Exception) and failures.may_pass(cause):
                 raise cause from None
             return None
 
-    return folder._retried("read", "", ask)
+    return folder.retried("read", "", ask)
 
 
 def is_surely_a_file(entry: Entry) -> bool:
@@ -82,12 +82,12 @@ def matches(folder: Folder, pattern: str) -> list[str]:
 
 def upload(folder: Folder, file: Path, path: str) -> None:
     size = file.stat().st_size
-    ping = partial(folder._start, "cat_file", path, start=0, end=1)
+    ping = partial(folder.start_request, "cat_file", path, start=0, end=1)
 
     def put() -> None:
-        answer_to(folder._start("put_file", str(file), path), size, ping)
+        answer_to(folder.start_request("put_file", str(file), path), size, ping)
 
-    folder._retried("write", "", put)
+    folder.retried("write", "", put)
 
 
 class RemoteFile(AbstractBufferedFile):  # type: ignore[misc]
@@ -104,9 +104,9 @@ class RemoteFile(AbstractBufferedFile):  # type: ignore[misc]
             return self._whole[start:end]
         folder = self._folder
         fetch = partial(
-            folder._request, "cat_file", self.path, size=end - start, start=start, end=end
+            folder.request, "cat_file", self.path, size=end - start, start=start, end=end
         )
-        data = bytes(folder._retried("read", "", fetch))
+        data = bytes(folder.retried("read", "", fetch))
         if len(data) == self.size:
             # A web server without ranges sends the whole file, whatever was asked for.
             self._whole = data
@@ -167,9 +167,9 @@ def _listing(folder: Folder, method: str, path: str, **options: Any) -> Any:
 
     def ask() -> Any:
         try:
-            return folder._request(method, path, size=_LISTING_BYTES, detail=True, **options)
+            return folder.request(method, path, size=_LISTING_BYTES, detail=True, **options)
         except FileNotFoundError as error:
-            folder._check_missing(error)
+            folder.check_missing(error)
             return None
 
-    return folder._retried("list", "", ask)
+    return folder.retried("list", "", ask)

@@ -16,7 +16,7 @@ class BucketFolder(Folder):
 
     _shows_only_whole_files = True
 
-    def _start(self, method: str, *args: Any, **options: Any) -> Future[Any]:
+    def start_request(self, method: str, *args: Any, **options: Any) -> Future[Any]:
         # Unlike a thread, a coroutine can be cancelled, which also ends the client's own retries.
         coroutine = getattr(self.fs, f"_{method}")(*args, **options)
         return asyncio.run_coroutine_threadsafe(coroutine, self.fs.loop)
@@ -31,7 +31,7 @@ class BucketFolder(Folder):
         """The names in a folder, with None for those that are folders themselves."""
         full = self._full(path)
         try:
-            found = self._request("ls", full, detail=True)
+            found = self.request("ls", full, detail=True)
         except FileNotFoundError:
             return
         for item in found:
@@ -53,14 +53,14 @@ class BucketFolder(Folder):
             return b""  # The file has been cut short.
 
     def _write(self, full: str, data: bytes) -> None:
-        self._request("pipe_file", full, data, size=len(data))
+        self.request("pipe_file", full, data, size=len(data))
 
     def _create(self, full: str, data: bytes) -> None:
         if self._single_writer:
             super()._create(full, data)
             return
         try:
-            self._request("pipe_file", full, data, size=len(data), mode="create")
+            self.request("pipe_file", full, data, size=len(data), mode="create")
         except Exception as error:
             status = failures.http_status(error)
             # s3fs knows a lost race only in AWS's wording, not in MinIO's.
@@ -70,7 +70,7 @@ class BucketFolder(Folder):
                 raise self._cannot_create() from error
             raise
 
-    def _check_missing(self, error: Exception) -> None:
+    def check_missing(self, error: Exception) -> None:
         if failures.is_missing_bucket(error):
             raise error
 

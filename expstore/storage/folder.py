@@ -94,27 +94,27 @@ class Folder:
                 with turn(self.root, to_write=False) if may_be_half_written else nullcontext():
                     return self._read(self._full(path), start, end)
             except (FileNotFoundError, NotADirectoryError) as error:
-                self._check_missing(error)
+                self.check_missing(error)
                 return None
 
-        return self._retried("read", path, read_unless_missing)
+        return self.retried("read", path, read_unless_missing)
 
     def names(self, path: str = "", *, after: str = "") -> list[str]:
         """The sorted names directly inside a folder."""
-        found = self._retried("list", path, partial(self._list, path, after))
+        found = self.retried("list", path, partial(self._list, path, after))
         return sorted(name for name in found if name > after)
 
     def details(self, path: str) -> dict[str, Details]:
         """The files directly inside a folder, by name."""
-        return self._retried("list", path, lambda: dict(self._details(path)))
+        return self.retried("list", path, lambda: dict(self._details(path)))
 
     def remove(self, path: str) -> None:
         """Remove one file, if it is there."""
-        self._retried("remove", path, lambda: self._remove(self._full(path)))
+        self.retried("remove", path, lambda: self._remove(self._full(path)))
 
     def write(self, path: str, data: bytes) -> None:
         """Durably write a file under a name that nobody else uses."""
-        self._retried("write", path, lambda: self._write(self._full(path), data))
+        self.retried("write", path, lambda: self._write(self._full(path), data))
 
     def create(self, path: str, data: bytes) -> bool:
         """Durably write a whole file unless it exists, and say whether we did.
@@ -129,7 +129,7 @@ class Folder:
                 return False
             return True
 
-        return self._retried("create", path, create_unless_taken)
+        return self.retried("create", path, create_unless_taken)
 
     def discard_copy(self, path: str) -> None:
         """Forget any copy of a file that has proved damaged, since the original may be sound."""
@@ -142,7 +142,9 @@ class Folder:
         if not self._single_writer and self.create(path, data):
             raise self._cannot_create()
 
-    def _retried(self, verb: str, path: str, action: Callable[[], _Result]) -> _Result:
+    def retried(self, verb: str, path: str, action: Callable[[], _Result]) -> _Result:
+        """Run `action` until it succeeds or `timeout` is up. `verb` and `path` word its error."""
+
         def attempt() -> _Result:
             with self.translated(verb, path):
                 return action()
@@ -167,16 +169,17 @@ class Folder:
         # fsspec keeps its clients, and would hand out the one that was denied.
         return self._options | ({"skip_instance_cache": True} if self._was_denied else {})
 
-    def _request(self, method: str, full: str, *args: Any, size: int = 0, **options: Any) -> Any:
+    def request(self, method: str, full: str, *args: Any, size: int = 0, **options: Any) -> Any:
         """Call a method of the file system that moves about `size` bytes, within the time left."""
         if not self.is_remote:
             return getattr(self.fs, method)(full, *args, **options)
-        return answer_to(self._start(method, full, *args, **options), size, self._ping(full))
+        return answer_to(self.start_request(method, full, *args, **options), size, self._ping(full))
 
     def _ping(self, full: str) -> Callable[[], Future[Any]]:
-        return partial(self._start, "cat_file", full, start=0, end=1)
+        return partial(self.start_request, "cat_file", full, start=0, end=1)
 
-    def _start(self, method: str, *args: Any, **options: Any) -> Future[Any]:
+    def start_request(self, method: str, *args: Any, **options: Any) -> Future[Any]:
+        """Call a method of the file system without waiting for its answer."""
         return in_thread(lambda: getattr(self.fs, method)(*args, **options))
 
     def _full(self, path: str) -> str:
@@ -184,7 +187,7 @@ class Folder:
 
     def _list(self, path: str, after: str) -> list[str]:
         try:
-            found = self._request("ls", self._full(path), detail=False)
+            found = self.request("ls", self._full(path), detail=False)
         except FileNotFoundError:
             return []
         return [name.rstrip("/").rpartition("/")[2] for name in found]
@@ -193,22 +196,22 @@ class Folder:
         for name in self._list(path, ""):
             full = self._full(f"{path}/{name}")
             with suppress(FileNotFoundError):
-                info = self._request("info", full)
+                info = self.request("info", full)
                 if info["type"] == "file":
-                    yield name, Details(info["size"], self._request("modified", full).timestamp())
+                    yield name, Details(info["size"], self.request("modified", full).timestamp())
 
     def _read(self, full: str, start: int, end: int) -> bytes:
         # With a start, s3fs makes one request instead of two.
         size = expected_size(start, end)
-        return bytes(self._request("cat_file", full, size=size, start=start, end=end))
+        return bytes(self.request("cat_file", full, size=size, start=start, end=end))
 
     def _remove(self, full: str) -> None:
         with suppress(FileNotFoundError):
-            self._request("rm_file", full)
+            self.request("rm_file", full)
 
     def _write(self, full: str, data: bytes) -> None:
-        self._request("makedirs", full.rpartition("/")[0], exist_ok=True)
-        self._request("pipe_file", full, data, size=len(data))
+        self.request("makedirs", full.rpartition("/")[0], exist_ok=True)
+        self.request("pipe_file", full, data, size=len(data))
 
     def _create(self, full: str, data: bytes) -> None:
         if not self._single_writer:
@@ -230,7 +233,7 @@ class Folder:
     def _exists(self, full: str) -> bool:
         # fsspec's `exists` answers False for any failure, and a commit would then be overwritten.
         try:
-            self._request("info", full)
+            self.request("info", full)
         except FileNotFoundError:
             return False
         return True
@@ -242,7 +245,7 @@ class Folder:
             "single_writer=True (--storage-option single_writer=true)"
         )
 
-    def _check_missing(self, error: Exception) -> None:
+    def check_missing(self, error: Exception) -> None:
         """Raise if more than the file is missing."""
 
     def _classify(self, error: Exception) -> tuple[type[StorageError], str]:

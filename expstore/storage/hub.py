@@ -26,17 +26,17 @@ class HubFolder(Folder):
     def _read_if_listed(self, full: str, start: int, end: int) -> bytes:
         size = expected_size(start, end)
         # The default cache would fetch megabytes beyond each range.
-        data = self._request("cat_file", full, size=size, start=start, end=end, cache_type="none")
+        data = self.request("cat_file", full, size=size, start=start, end=end, cache_type="none")
         return bytes(data)
 
     def _list_afresh(self, full: str) -> list[str]:
         try:
-            found = self._request("ls", full, detail=False, refresh=True)
+            found = self.request("ls", full, detail=False, refresh=True)
         except FileNotFoundError as error:
-            self._check_missing(error)
+            self.check_missing(error)
             return []
         return [name.rpartition("/")[2] for name in found]
 
-    def _check_missing(self, error: Exception) -> None:
+    def check_missing(self, error: Exception) -> None:
         if type(error.__cause__).__name__ in _NO_REPOSITORY:
             raise error

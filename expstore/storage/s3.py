@@ -24,10 +24,10 @@ class S3Folder(BucketFolder):
         config = {"max_pool_connections": _CONNECTIONS} | (options.get("config_kwargs") or {})
         return {**options, "config_kwargs": config}
 
-    def _start(self, method: str, *args: Any, **options: Any) -> Future[Any]:
+    def start_request(self, method: str, *args: Any, **options: Any) -> Future[Any]:
         # The first use builds the client, which takes a second that is no fault of the server's.
         _ = self.fs.s3
-        return super()._start(method, *args, **options)
+        return super().start_request(method, *args, **options)
 
     def _objects(self, path: str, after: str) -> Iterator[tuple[str, Details | None]]:
         bucket, _, key = self._full(path).partition("/")
@@ -46,7 +46,7 @@ class S3Folder(BucketFolder):
 
     def _page(self, bucket: str, prefix: str, position: dict[str, Any]) -> Any:
         try:
-            return self._request(
+            return self.request(
                 "call_s3",
                 "list_objects_v2",
                 Bucket=bucket,

@@ -59,7 +59,7 @@ class WebFolder(Folder):
     @cached_property
     def can_list(self) -> bool:  # type: ignore[override]
         """True if the server's page for the log's folder links to the entry that every log has."""
-        links = self._retried("list", LOG, partial(self._links, LOG)) or ()
+        links = self.retried("list", LOG, partial(self._links, LOG)) or ()
         return entry_path(0) in (f"{LOG}/{name}" for name in links)
 
     def names(self, path: str = "", *, after: str = "") -> list[str]:
