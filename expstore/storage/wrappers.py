@@ -116,3 +116,9 @@ class ZippedFolder(Folder):
 
     def _full(self, path: str) -> str:
         return super()._full(path).lstrip("/")
+
+    def _classify(self, error: Exception) -> tuple[type[StorageError], str]:
+        # fsspec's own advice, to stream the file, cannot work: a zip file's index is at its end.
+        if "range requests" in str(error):
+            return StorageError, "; for a zip file, put simplecache:: before its address instead"
+        return super()._classify(error)

@@ -278,6 +278,11 @@ def test_a_cache_downloads_each_file_once_and_drops_a_bad_copy(serve, tmp_path):
 def test_a_zip_is_read_from_a_web_server(root, serve):
     shutil.make_archive(root.parent / "data", "zip", root)
     server, _ = serve(ranges=True)
+    assert_holds(expstore.open(f"zip://::{server.endpoint}/data.zip").read(), steps(ROWS))
+
+    server, _ = serve(ranges=False)
+    with pytest.raises(StorageError, match="put simplecache:: before its address"):
+        expstore.open(f"zip://::{server.endpoint}/data.zip")
     store = expstore.open(f"zip://::simplecache::{server.endpoint}/data.zip")
     assert_holds(store.read(), steps(ROWS))
 
