@@ -24,10 +24,13 @@ from typing import BinaryIO
 
 from expstore import disk
 from expstore.interrupts import uninterrupted
+from expstore.storage.log import entry_path
 
 _NAME = re.compile(r"\.expstore-[0-9a-f]{32}")
 # Earlier releases left no sign of whether their export is still running.
 _EARLIER_NAME = re.compile(r"\.expstore-\w{8}")
+# A store names its files by a random number, a version, or a checkpoint's versions and hash.
+_NAME_IN_A_STORE = re.compile(r"[0-9a-f]{32}\.\w+|[0-9]{12}(-[0-9a-f-]+)?\.json")
 _NO_LOCKS = disk.UNSUPPORTED | {errno.ENOLCK}
 _IDLE_SECONDS = 24 * 3600
 
@@ -75,9 +78,7 @@ class Workspace:
 @contextmanager
 def workspace_for(target: Path) -> Iterator[Workspace]:
     """A new workspace beside `target`, which is gone when the block ends. Raises `OSError`."""
-    if target.exists() and not (target.is_file() or target.is_dir()):
-        # A rename would not write to it, but put a plain file in its place.
-        raise OSError("it is a device or a pipe, and not a file")
+    _check_can_be_replaced(target)
     folder = target.parent / f".expstore-{uuid.uuid4().hex}"
     workspace = Workspace(folder, target)
     folder.mkdir(mode=0o700)
@@ -123,6 +124,18 @@ def tidy_up(parent: Path) -> list[str]:
                     f"({error.strerror or error}); take what you need from it and remove it"
                 )
     return messages
+
+
+def _check_can_be_replaced(target: Path) -> None:
+    if not target.exists():
+        return
+    if not (target.is_file() or target.is_dir()):
+        # A rename would not write to it, but put a plain file in its place.
+        raise OSError("it is a device or a pipe, and not a file")
+    if _NAME_IN_A_STORE.fullmatch(target.name):
+        for folder in target.parent.resolve().parents:
+            if os.path.lexists(folder / entry_path(0)):
+                raise OSError(f"it is one of the files of the store at {folder}")
 
 
 def _recover(folder: Path) -> list[str]:

@@ -275,6 +275,27 @@ def test_a_pipe_is_not_overwritten(source, tmp_path):
     assert pipe.is_fifo()
 
 
+def test_no_file_of_a_store_is_overwritten(source, tmp_path):
+    other = shutil.copytree(source.uri, tmp_path / "other")
+    with expstore.open(other, "a").run("learner") as learner:
+        learner.log({"loss": 1.0})
+    link = tmp_path / "link"
+    link.symlink_to(other)
+    query = ["query", source.uri, "select 1 from episodes", "--format", "csv", "-o"]
+    before = contents(other)
+    assert len(before) > 5
+
+    for path in before:
+        for job in (["export", source.uri, "--format", "csv"], query):
+            refusal = run(*job, link / path.relative_to(other), "--overwrite", code=1).stderr
+            assert f"one of the files of the store at {other}" in refusal
+    assert contents(other) == before
+
+    (other / "episodes/mine.csv").write_text("an earlier result")
+    run(*query, other / "episodes/mine.csv", "--overwrite")
+    assert len(pl.read_csv(other / "episodes/mine.csv")) == 20
+
+
 def test_a_folder_that_cannot_be_listed_is_not_overwritten(source, tmp_path, monkeypatch):
     def scandir(path, original=os.scandir):
         if str(path).endswith("private"):
