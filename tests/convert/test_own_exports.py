@@ -40,7 +40,9 @@ def everything(store):
 
 @pytest.fixture(scope="module", params=[SUGGESTIVE, NESTED], ids=["flat", "nested"])
 def suggestive(request, tmp_path_factory):
-    return store_of(steps(4, ends="truncated") | request.param, tmp_path_factory.mktemp("store"))
+    # With both flags beside it, `done` is an ordinary column of which no writer warns.
+    batch = {"terminated": np.zeros(4, bool)} | steps(4, ends="truncated") | request.param
+    return store_of(batch, tmp_path_factory.mktemp("store"))
 
 
 @pytest.mark.parametrize("format", ["parquet", "d4rl", "npz", "rllib"])
