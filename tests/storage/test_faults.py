@@ -102,9 +102,10 @@ def test_a_write(when, delay):
         writer, accepted, acknowledged = None, 0, 0
         with suppress(StorageError):
             writer = place.open("a", timeout=0.5).writer(max_rows=3)
-            for extra in ({}, {"late": [1] * 4}, {}):
-                writer.write(steps(4, accepted) | extra)
-                accepted += 4
+            # The first batch fills a shard, the second adds a column, and the third lacks it.
+            for rows, extra in ((4, {}), (2, {"late": [1, 1]}), (2, {})):
+                writer.write(steps(rows, accepted) | extra)
+                accepted += rows
                 writer.flush()
                 acknowledged = accepted
         return writer, accepted, acknowledged

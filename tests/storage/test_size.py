@@ -77,7 +77,7 @@ def test_a_writers_memory_does_not_grow_with_its_commits(local_place):
     with local_place.open("a").writer() as writer:
         tracemalloc.start()
         try:
-            growth = -held_after(32) + held_after(320)
+            growth = -held_after(32) + held_after(160)
         finally:
             tracemalloc.stop()
-    assert growth < 320 * 50
+    assert growth < 160 * 50

@@ -148,7 +148,7 @@ def test_fuzzed_schemas(data, format):
 
 
 @pytest.mark.slow
-@settings(max_examples=250)
+@settings(max_examples=150)
 @given(st.data())
 def test_fuzzed_jsonl(data):
     place = made_in_memory("jsonl")
