@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import polars as pl
 
+from expstore.caching import cached_property
 from expstore.errors import ArgumentError, NotFoundError
 from expstore.notices import did_you_mean
 from expstore.schema.columns import Array

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
 
 import numpy as np
 
+from expstore.caching import cached_property
 from expstore.convert.options import Notes
 from expstore.dataset.dataset import Dataset
 from expstore.dataset.transitions import whole_episodes

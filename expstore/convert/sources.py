@@ -17,13 +17,14 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import filterfalse
 from typing import IO, Any
 from urllib.parse import unquote
 
 import pyarrow as pa
 
+from expstore.caching import cached_property
 from expstore.convert import remote
 from expstore.convert.options import Notes
 from expstore.errors import ExpstoreError, SchemaError, SourceError, SourceNotFoundError

@@ -5,13 +5,13 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import islice
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 
+from expstore.caching import cached_property
 from expstore.errors import DamageError
 from expstore.schema.block import Block
 from expstore.schema.columns import EPISODE, Array, Column, Schema, T

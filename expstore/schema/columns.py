@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from expstore.caching import cached_property
 from expstore.errors import ArgumentError, NotFoundError, SchemaError
 from expstore.notices import did_you_mean, warn
 from expstore.schema.limits import MAX_COLUMNS, MAX_NESTING, MAX_RANK, MAX_ROW_BYTES

@@ -6,8 +6,8 @@ import stat
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cached_property
 
+from expstore.caching import cached_property
 from expstore.disk import UNSUPPORTED, sync_file, sync_folder
 from expstore.errors import DamageError, StorageError, StoreNotFoundError
 from expstore.storage.folder import Details, Folder

@@ -6,12 +6,13 @@ import asyncio
 import codecs
 import uuid
 from collections.abc import Mapping
-from functools import cached_property, partial
+from functools import partial
 from html.parser import HTMLParser
 from http import HTTPStatus
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
+from expstore.caching import cached_property
 from expstore.errors import AccessDeniedError, StorageError, StoreNotFoundError, UnsupportedError
 from expstore.storage import failures
 from expstore.storage.folder import Folder, expected_size, without_credentials
@@ -57,7 +58,7 @@ class WebFolder(Folder):
         return {**super().__getstate__(), "_last_sent": WebFolder._last_sent}
 
     @cached_property
-    def can_list(self) -> bool:  # type: ignore[override]
+    def can_list(self) -> bool:
         """True if the server's page for the log's folder links to the entry that every log has."""
         links = self.retried("list", LOG, partial(self._links, LOG)) or ()
         return entry_path(0) in (f"{LOG}/{name}" for name in links)
