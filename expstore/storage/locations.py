@@ -11,6 +11,7 @@ import fsspec
 from fsspec.implementations.memory import MemoryFileSystem
 
 from expstore.errors import ArgumentError, MissingExtraError, require
+from expstore.interrupts import uninterrupted
 from expstore.storage.buckets import BucketFolder
 from expstore.storage.folder import Folder, without_credentials
 from expstore.storage.hub import HubFolder
@@ -31,7 +32,8 @@ class MemoryFolder(Folder):
         self.fs.pipe_file(full, data)
 
     def _create(self, full: str, data: bytes) -> None:
-        with self._creating:
+        # A signal handler that flushes would wait for a thread that needs this lock.
+        with uninterrupted(), self._creating:
             self.fs.pipe_file(full, data, mode="create")
 
 

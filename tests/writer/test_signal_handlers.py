@@ -1,0 +1,67 @@
+"""A handler that flushes waits for the writer's thread, which must not wait for the handler."""
+
+import os
+import signal
+import sys
+from contextlib import contextmanager
+
+import pytest
+
+import expstore
+from tests.support.batches import steps
+from tests.support.envs import Counting, stored_transitions
+
+PACKAGE = os.path.dirname(expstore.__file__) + os.sep
+
+
+@contextmanager
+def signal_at_every_line(handler):
+    """Signal `handler` the first time that this thread reaches each line of expstore."""
+    reached = set()
+
+    def trace(frame, event, _):
+        if not frame.f_code.co_filename.startswith(PACKAGE):
+            return None
+        line = frame.f_code, frame.f_lineno
+        if event == "line" and line not in reached:
+            reached.add(line)
+            signal.raise_signal(signal.SIGUSR1)
+        return trace
+
+    previous_handler = signal.signal(signal.SIGUSR1, lambda *_: handler())
+    previous_trace = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        yield
+    finally:
+        sys.settrace(previous_trace)
+        signal.signal(signal.SIGUSR1, previous_handler)
+
+
+@pytest.mark.slow
+def test_a_handler_may_flush_at_every_line_of_a_recording(memory_place):
+    store, env = memory_place.open("a"), Counting(lengths=(3,))
+    # A second writer always has rows to commit, and so meets any lock that all writers share.
+    other_store = expstore.open(memory_place.uri + " other", "a")
+    flushes = []
+
+    def flush():
+        step_number = len(flushes)
+        flushes.append(step_number)
+        other_writer.write(steps(1, step_number, ends="terminated"))
+        other_writer.flush()
+        recorder.flush()
+
+    with (
+        other_store.writer() as other_writer,
+        expstore.record(env, store, max_rows=2) as recorder,
+        signal_at_every_line(flush),
+    ):
+        recorder.reset()
+        for _ in range(3):
+            recorder.step(recorder.action_space.sample())
+
+    assert len(flushes) > 300
+    assert stored_transitions(store) == env.transitions
+    # A signal that was held back runs its handler under the trace, so handlers can nest.
+    assert sorted(other_store.read()["reward"]) == flushes
