@@ -90,6 +90,7 @@ def test_entries_and_checkpoints_match_their_schemas_and_their_files(root):
             assert (len(data), hashlib.sha256(data).hexdigest()) == (file["bytes"], file["sha256"])
 
 
+@pytest.mark.slow
 def test_the_entries_of_upkeep_match_their_schema(store, tmp_path):
     with store.writer(max_rows=1) as writer:
         for _ in range(4):

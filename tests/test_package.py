@@ -62,6 +62,7 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path):
     assert result.stdout.startswith(str(tmp_path / "site"))
 
 
+@pytest.mark.slow
 def test_a_missing_extra_says_what_to_install():
     code = """
         import sys

@@ -137,6 +137,7 @@ def test_show_keeps_the_colours_of_rgba_and_plots_an_episode_without_frames(stor
         assert image.convert("RGB").getpixel((0, 0)) == (255, 0, 0)
 
 
+@pytest.mark.slow
 def test_a_report_lists_what_it_does_not_show(store, blank_images):
     with store.writer() as writer:
         for number in range(17):

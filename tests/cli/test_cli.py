@@ -257,6 +257,7 @@ def test_a_lack_of_memory_is_one_line(small):
         assert_is_refusal(run("log", small, code=1), "not enough memory (malloc failed)")
 
 
+@pytest.mark.slow
 def test_upkeep_from_start_to_end():
     run("collect", "CartPole-v1", "s", "--episodes", 8, "--max-rows", 20, "--seed", 0)
     steps_before = len(expstore.open("s"))
@@ -278,6 +279,7 @@ def test_upkeep_from_start_to_end():
     assert "is sound" in run("verify", "s").stdout
 
 
+@pytest.mark.slow
 def test_repair_shows_what_goes_and_asks(store):
     with store.writer(max_rows=2) as writer:
         for _ in range(2):

@@ -275,6 +275,7 @@ def test_a_pipe_is_not_overwritten(source, tmp_path):
     assert pipe.is_fifo()
 
 
+@pytest.mark.slow
 def test_no_file_of_a_store_is_overwritten(source, tmp_path):
     other = shutil.copytree(source.uri, tmp_path / "other")
     with expstore.open(other, "a").run("learner") as learner:

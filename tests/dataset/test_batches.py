@@ -47,6 +47,7 @@ def test_each_transition_comes_once_an_epoch_from_any_store(place, format):
 
 @pytest.mark.parametrize("with_next_obs", [False, *slow(True)])
 @pytest.mark.parametrize("max_rows", [7, *slow(1, 1000)])
+@pytest.mark.slow
 def test_ranks_are_disjoint_and_complete(memory_place, with_next_obs, max_rows):
     store = write_traffic(
         memory_place.open("a"), 12 if max_rows == 1 else 24, max_rows, with_next_obs

@@ -48,6 +48,7 @@ def open_pool(folder, capacity=100):
     return expstore.RingBuffer(capacity, path=folder / "pool")
 
 
+@pytest.mark.slow
 def test_each_row_is_saved_once_whenever_the_kill_comes(home, monkeypatch):
     ring, kills = open_pool(home), []
     # Each save takes several handovers and several commits, whose bounds do not coincide.

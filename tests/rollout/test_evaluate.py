@@ -260,6 +260,7 @@ def test_checkpoints_and_upkeep_change_no_result(store, monkeypatch):
     assert_frame_equal(expstore.open(store.uri).evals().collect(), expected)
 
 
+@pytest.mark.slow
 def test_damaged_results_are_named_and_can_be_run_again(store):
     evaluate = partial(expstore.evaluate, None, Scenarios, store.uri, name="a", episodes=3)
     expected = evaluate()

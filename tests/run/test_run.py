@@ -362,6 +362,7 @@ def test_what_killed_publishers_left_is_removed_once_it_is_old(store, monkeypatc
     assert before - set(os.listdir(folder)) == {"0" * 32 + ".parquet"}
 
 
+@pytest.mark.slow
 def test_damage_is_named_and_repaired(store):
     with store.run("r") as run:
         for turn in range(2):

@@ -33,6 +33,7 @@ def assert_same_answers(left, right):
     assert left[2] == right[2]
 
 
+@pytest.mark.slow
 def test_checkpoints_change_no_answer(long_log):
     with_checkpoints = [answers(long_log.open(version=version)) for version in VERSIONS]
     for path in long_log.paths("_checkpoints"):
@@ -49,6 +50,7 @@ def test_a_folded_entry_is_not_read(long_log):
 
 
 @pytest.mark.parametrize("part", ["checkpoint", "manifest", "episodes"])
+@pytest.mark.slow
 def test_a_damaged_checkpoint_falls_back_to_the_log(long_log, part):
     expected = answers(long_log.open())
     for path in long_log.paths("_checkpoints"):

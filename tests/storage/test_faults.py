@@ -163,6 +163,7 @@ def small_shards(place):
 
 @every_fault
 @pytest.mark.usefixtures("severity")
+@pytest.mark.slow
 def test_a_compaction(when, delay):
     def work(place):
         with suppress(StorageError):
@@ -181,6 +182,7 @@ def test_a_compaction(when, delay):
 
 @every_fault
 @pytest.mark.usefixtures("severity")
+@pytest.mark.slow
 def test_a_vacuum(when, delay, monkeypatch):
     start = Place.in_memory()
     store = small_shards(start)

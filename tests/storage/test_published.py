@@ -118,6 +118,7 @@ def test_the_whole_store_is_read(root, publish, way, monkeypatch):
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.slow
 def test_runs_are_found_or_else_said_to_be_out_of_sight(publish, way):
     store = publish(way).open()
     if has_listings(way):
@@ -143,6 +144,7 @@ def test_a_refresh_sees_new_commits(root, publish, way):
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.slow
 def test_a_gap_in_the_log_is_not_taken_for_its_end(root, publish, way):
     shutil.rmtree(root / "_checkpoints")
     for version in (2, 3, 4):
@@ -170,6 +172,7 @@ def test_writing_is_refused(publish, way):
     [(403, AccessDeniedError), (200, StorageError), (503, UnreachableError)],
 )
 @pytest.mark.parametrize("missing", [404, 403, "page"])
+@pytest.mark.slow
 def test_a_server_that_stops_serving_does_not_look_like_the_end_of_the_log(
     root, serve, missing, status, error
 ):

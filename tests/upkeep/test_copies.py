@@ -49,6 +49,7 @@ def contents(root):
         (24, 11, "11 of the 24 files in .*steps are missing"),
     ],
 )
+@pytest.mark.slow
 def test_repair_does_not_empty_a_partial_copy_unless_told_to(tmp_path, shards, gone, sign):
     store = fill(tmp_path, shards)
     for file in store.files()[-gone:]:

@@ -176,6 +176,7 @@ def test_a_damaged_entry_stops_vacuum_and_repair(local_place, monkeypatch):
 
 
 @pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.slow
 def test_no_single_bit_flip_in_an_entry_changes_an_answer(memory_place, version):
     expected, path = fill(memory_place).read(), f"_log/{version:012}.json"
     sound, harmless = memory_place.read(path), 0

@@ -104,6 +104,7 @@ def test_a_tailing_ring_skips_what_compaction_rewrites(store, monkeypatch):
 
 @pytest.mark.parametrize("rival", ["compacts", "compacts and vacuums", "writes", "deletes"])
 @pytest.mark.parametrize("moment", ["before the merge", "after the merge"])
+@pytest.mark.slow
 def test_a_compaction_is_checked_against_what_it_skipped(local_place, monkeypatch, rival, moment):
     store, other = fill(local_place.open("a")), local_place.open("a")
     merge, expected = compaction._merge, []
