@@ -45,8 +45,8 @@ def test_each_transition_comes_once_an_epoch_from_any_store(place, format):
     assert batches[0]["reward"].tolist() != batches[full + 1]["reward"].tolist()
 
 
-@pytest.mark.parametrize("with_next_obs", [False, *slow(True)])
-@pytest.mark.parametrize("max_rows", [7, *slow(1, 1000)])
+@pytest.mark.parametrize("with_next_obs", [False, True])
+@pytest.mark.parametrize("max_rows", [7, 1, 1000])
 @pytest.mark.slow
 def test_ranks_are_disjoint_and_complete(memory_place, with_next_obs, max_rows):
     store = write_traffic(
