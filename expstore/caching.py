@@ -6,13 +6,13 @@ from typing import Any, Generic, Self, TypeVar, overload
 Value = TypeVar("Value")
 
 
-class cached_property(Generic[Value]):  # noqa: N801 (it is named as the one that it replaces)
-    """Computes a value on first use, and keeps it in the instance.
+class cached_property(Generic[Value]):  # noqa: N801 (it stands in for the one in functools)
+    """A property whose value is computed on first use, and then kept in the instance.
 
     Before Python 3.12, `functools.cached_property` holds one lock for all instances of a class.
     A signal handler that flushes under that lock waits forever for the writer's thread, and one
     slow store holds up every other. Here, threads that ask at once may each compute the value,
-    and all of them get the first that was finished.
+    and all of them get the result of the thread that finished first.
     """
 
     def __init__(self, compute: Callable[[Any], Value]) -> None:

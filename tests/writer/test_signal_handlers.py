@@ -16,7 +16,7 @@ PACKAGE = os.path.dirname(expstore.__file__) + os.sep
 
 @contextmanager
 def signal_at_every_line(handler):
-    """Signal `handler` the first time that this thread reaches each line of expstore."""
+    """Raise a signal for `handler` whenever this thread reaches a new line of expstore."""
     reached = set()
 
     def trace(frame, event, _):
@@ -63,5 +63,6 @@ def test_a_handler_may_flush_at_every_line_of_a_recording(memory_place):
 
     assert len(flushes) > 300
     assert stored_transitions(store) == env.transitions
-    # A signal that was held back runs its handler under the trace, so handlers can nest.
+    # The handler of a signal that `uninterrupted` delayed is traced too, so a later handler can
+    # interrupt it and write its row first.
     assert sorted(other_store.read()["reward"]) == flushes
