@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from expstore.rollout.record import record
     from expstore.run.run import Run
     from expstore.store import Store, open
-    from expstore.strict_json import to_json
+    from expstore.support.strict_json import to_json
     from expstore.writer.writer import Writer
 
 __version__ = "0.1.0"
@@ -82,7 +82,7 @@ _HOMES = {
     "report": "analysis.reporting",
     "return_to_go": "dataset.derived",
     "summarize": "analysis.summary",
-    "to_json": "strict_json",
+    "to_json": "support.strict_json",
 }
 
 

@@ -6,17 +6,17 @@ from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal
 
-from expstore.arguments import duration, naming_typos, seconds, whole_number
 from expstore.dataset.dataset import Dataset
 from expstore.errors import AccessDeniedError, ArgumentError, DamageError
-from expstore.notices import warn
-from expstore.progress import Progress, reporting
 from expstore.run.run import Run
 from expstore.storage.folder import Folder
 from expstore.storage.locations import Location, folder_at
 from expstore.storage.log import Log
 from expstore.storage.opening import open_state
 from expstore.storage.state import State
+from expstore.support.arguments import duration, naming_typos, seconds, whole_number
+from expstore.support.notices import warn
+from expstore.support.progress import Progress, reporting
 from expstore.upkeep import history, proof, repairing
 from expstore.upkeep.compaction import Compacted, Compaction
 from expstore.upkeep.examination import examine, verify

@@ -2,7 +2,7 @@ import signal
 
 import pytest
 
-from expstore.interrupts import uninterrupted
+from expstore.support.interrupts import uninterrupted
 
 
 @pytest.fixture

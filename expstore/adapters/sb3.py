@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from expstore.arguments import fraction, whole_number
 from expstore.errors import require
-from expstore.notices import warn
 from expstore.replay.action_bounds import ActionBounds
 from expstore.replay.ring import RingBuffer
 from expstore.schema.columns import Array
 from expstore.schema.nesting import leaves, name_of
+from expstore.support.arguments import fraction, whole_number
+from expstore.support.notices import warn
 
 buffers: Any = require("stable_baselines3.common.buffers", extra="torch")
 spaces: Any = require("gymnasium.spaces", extra="torch")

@@ -11,12 +11,12 @@ from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
-from expstore.arguments import whole_number
 from expstore.dataset.dataset import Dataset
 from expstore.errors import ArgumentError, require
 from expstore.replay.mixture import Sampler
 from expstore.schema.nesting import Batch
 from expstore.store import open
+from expstore.support.arguments import whole_number
 
 if TYPE_CHECKING:
     from expstore.storage.locations import Location

@@ -12,13 +12,10 @@ import polars as pl
 from expstore.analysis.findings import CHECKS, Findings
 from expstore.analysis.sample import sample_of
 from expstore.analysis.teleports import Dynamics, find_jumps
-from expstore.arguments import naming_typos
 from expstore.dataset.dataset import Dataset
 from expstore.dataset.digests import DIGEST, episode_digests, put_digests
 from expstore.dataset.transitions import whole_episodes
 from expstore.errors import ArgumentError, require
-from expstore.notices import did_you_mean, warn
-from expstore.progress import Progress, check_progress, reporting
 from expstore.schema.block import Block
 from expstore.schema.columns import FLAGS, Array, Column, Schema
 from expstore.schema.envs import leaves_of
@@ -27,6 +24,9 @@ from expstore.schema.nesting import name_of
 from expstore.storage.documents import Document
 from expstore.storage.locations import Location
 from expstore.store import as_dataset
+from expstore.support.arguments import naming_typos
+from expstore.support.notices import did_you_mean, warn
+from expstore.support.progress import Progress, check_progress, reporting
 
 if TYPE_CHECKING:
     from expstore.rollout.envs import MakeEnv

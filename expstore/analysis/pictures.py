@@ -13,9 +13,9 @@ from expstore.dataset.filters import IdRange, Keep
 from expstore.dataset.selection import Selection
 from expstore.dataset.transitions import transitions
 from expstore.errors import NotFoundError, require
-from expstore.notices import listed, warn
 from expstore.schema.columns import Array, Column, T
 from expstore.schema.nesting import leaves, name_of
+from expstore.support.notices import listed, warn
 
 _SMALLEST_SIDE = 5
 _MOST_FRAMES, _STRIP_FRAMES = 2000, 10

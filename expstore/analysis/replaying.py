@@ -11,12 +11,12 @@ import numpy as np
 from expstore.analysis.findings import Findings
 from expstore.dataset.dataset import Dataset
 from expstore.errors import ArgumentError
-from expstore.notices import warn
 from expstore.rollout.envs import MakeEnv, tried
 from expstore.rollout.spaces import describe_env
 from expstore.schema.block import Block
 from expstore.schema.nesting import leaves, name_of, nester
 from expstore.storage.documents import Document
+from expstore.support.notices import warn
 
 
 class Replay:

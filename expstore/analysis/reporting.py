@@ -20,11 +20,11 @@ from expstore.dataset import tables
 from expstore.dataset.dataset import Dataset
 from expstore.dataset.transitions import transitions
 from expstore.errors import ExpstoreWarning, UnsupportedError, require
-from expstore.notices import listed
 from expstore.schema.block import Block
 from expstore.schema.columns import Array
 from expstore.storage.locations import Location
 from expstore.store import as_dataset
+from expstore.support.notices import listed
 
 _TAGS, _TAG_VALUES, _ELEMENTS, _EVALUATIONS, _METRICS, _FINDINGS = 4, 16, 24, 24, 12, 5
 # Resampled scores in all, which bounds the time that intervals take.

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from expstore.caching import cached_property
 from expstore.errors import ArgumentError, NotFoundError
-from expstore.notices import did_you_mean
 from expstore.schema.columns import Array
+from expstore.support.caching import cached_property
+from expstore.support.notices import did_you_mean
 
 Frame = pl.DataFrame | pl.LazyFrame
 # For each task, the scores that become 0 and 1: as a dict, or as a frame of three columns.

@@ -10,10 +10,10 @@ import polars as pl
 from numpy.typing import ArrayLike
 
 from expstore.analysis.scores import Frame, Reference, Scores, grouped_scores
-from expstore.arguments import fraction, naming_typos, whole_number
 from expstore.errors import ArgumentError
-from expstore.notices import warn
 from expstore.schema.columns import Array
+from expstore.support.arguments import fraction, naming_typos, whole_number
+from expstore.support.notices import warn
 
 _METRICS = ("mean", "median", "iqm", "optimality_gap")
 _THRESHOLDS = 51

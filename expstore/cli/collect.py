@@ -21,7 +21,7 @@ from expstore.cli.arguments import (
 from expstore.cli.output import counted, progress_bar, say
 from expstore.cli.users_code import load, users_code
 from expstore.errors import ArgumentError
-from expstore.strict_json import to_json
+from expstore.support.strict_json import to_json
 
 
 def collect(

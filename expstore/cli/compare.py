@@ -11,7 +11,7 @@ import expstore
 from expstore.cli.arguments import AsJson, AtVersion, StorageOptions, StoreUri, existing_store
 from expstore.cli.output import complain, print_frame, say
 from expstore.errors import ArgumentError
-from expstore.strict_json import to_json
+from expstore.support.strict_json import to_json
 
 
 def compare(

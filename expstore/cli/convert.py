@@ -25,7 +25,7 @@ from expstore.cli.arguments import (
 )
 from expstore.cli.output import counted, say, share_bar
 from expstore.errors import ArgumentError
-from expstore.strict_json import to_json
+from expstore.support.strict_json import to_json
 
 _SUFFIXES = {".hdf5": "d4rl", ".h5": "d4rl", ".npz": "npz", ".csv": "csv"}
 _NOUNS = {"steps": "step", "episodes": "episode", "evals": "eval row", "metrics": "metric row"}

@@ -19,7 +19,7 @@ from expstore.cli.arguments import (
 )
 from expstore.cli.output import print_frame, progress_bar
 from expstore.cli.users_code import load, users_code
-from expstore.strict_json import to_json
+from expstore.support.strict_json import to_json
 
 
 def evaluate(

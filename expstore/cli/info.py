@@ -14,7 +14,7 @@ from expstore.cli.arguments import (
     selected,
 )
 from expstore.cli.output import print_table, progress_bar, say, size_text
-from expstore.strict_json import to_json
+from expstore.support.strict_json import to_json
 
 
 def info(

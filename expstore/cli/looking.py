@@ -22,8 +22,8 @@ from expstore.cli.arguments import (
 from expstore.cli.output import check_is_free, counted, print_frame, progress_bar, say, written
 from expstore.cli.users_code import load, users_code
 from expstore.errors import ArgumentError, NotFoundError
-from expstore.notices import listed, warn
-from expstore.strict_json import to_json
+from expstore.support.notices import listed, warn
+from expstore.support.strict_json import to_json
 
 _LISTED = 10
 

@@ -16,7 +16,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from expstore.errors import ArgumentError, ExpstoreError, StorageError
-from expstore.progress import Advance, ReportShare, reporting, reporting_share
+from expstore.support.progress import Advance, ReportShare, reporting, reporting_share
 
 if TYPE_CHECKING:
     import polars as pl

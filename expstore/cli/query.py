@@ -28,7 +28,7 @@ from expstore.cli.output import (
     written,
 )
 from expstore.errors import ArgumentError
-from expstore.strict_json import to_json
+from expstore.support.strict_json import to_json
 
 if TYPE_CHECKING:
     import polars as pl

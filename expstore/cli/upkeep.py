@@ -19,7 +19,7 @@ from expstore.cli.output import (
     size_text,
 )
 from expstore.errors import ArgumentError, UsageError
-from expstore.strict_json import to_json
+from expstore.support.strict_json import to_json
 
 if TYPE_CHECKING:
     from expstore.upkeep.repairing import Repair

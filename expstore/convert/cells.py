@@ -17,7 +17,7 @@ from expstore.schema.casting import as_value
 from expstore.schema.columns import STRING, Array
 from expstore.schema.limits import MAX_NESTING
 from expstore.schema.nesting import Path
-from expstore.strict_json import to_json
+from expstore.support.strict_json import to_json
 
 _FROM_SPACES = ("obs", "next_obs", "action", "actions")
 _TENSOR = b"ray.data.arrow_tensor"

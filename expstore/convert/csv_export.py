@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TextIO
 
-from expstore.strict_json import to_json
+from expstore.support.strict_json import to_json
 
 if TYPE_CHECKING:
     import polars as pl

@@ -12,7 +12,6 @@ from typing import Any
 
 import polars as pl
 
-from expstore.arguments import naming_typos
 from expstore.convert import d4rl_export, minari_export, parquet_export
 from expstore.convert.csv_export import write_csv
 from expstore.convert.destination import Destination
@@ -23,11 +22,12 @@ from expstore.convert.targets import staged
 from expstore.dataset import tables
 from expstore.dataset.dataset import Dataset
 from expstore.errors import ArgumentError, TargetExistsError
-from expstore.progress import ReportShare, ShareProgress, reporting_share
 from expstore.storage.folder import Folder
 from expstore.storage.local import LocalFolder
 from expstore.storage.locations import Location, folder_at
 from expstore.store import Store, as_dataset, open
+from expstore.support.arguments import naming_typos
+from expstore.support.progress import ReportShare, ShareProgress, reporting_share
 
 FORMATS = ("minari", "d4rl", "npz", "rllib", "parquet", "csv", "expstore")
 _FOLDERS = {

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from expstore.convert import hdf5
-from expstore.interrupts import uninterrupted
+from expstore.support.interrupts import uninterrupted
 
 
 class Hdf5Output:

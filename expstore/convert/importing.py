@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from expstore.arguments import naming_typos, whole_number
 from expstore.convert import detection, stores
 from expstore.convert.destination import Destination
 from expstore.convert.detection import Part
@@ -19,14 +18,15 @@ from expstore.convert.sources import Limit, list_files
 from expstore.convert.steps import TooNarrow
 from expstore.dataset.dataset import Dataset
 from expstore.errors import SourceError
-from expstore.notices import warn
-from expstore.progress import ReportShare, ShareProgress, reporting_share
 from expstore.schema.casting import declared_dtypes
 from expstore.schema.columns import DType
 from expstore.schema.episodes import checked_tags
 from expstore.storage.locations import Location, folder_at
 from expstore.storage.state import State
 from expstore.store import Store, open
+from expstore.support.arguments import naming_typos, whole_number
+from expstore.support.notices import warn
+from expstore.support.progress import ReportShare, ShareProgress, reporting_share
 from expstore.writer.options import WriterOptions
 from expstore.writer.transaction import Transaction
 

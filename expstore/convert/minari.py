@@ -23,7 +23,7 @@ from expstore.schema.episodes import BUILT_IN, as_scalar
 from expstore.schema.nesting import Path, name_of, nester
 from expstore.storage.documents import Document
 from expstore.storage.parquet import in_memory
-from expstore.strict_json import to_json
+from expstore.support.strict_json import to_json
 
 METADATA, MAIN_DATA = "metadata.json", "main_data.hdf5"
 RESET_INFO = "reset_info"

@@ -13,8 +13,8 @@ from expstore.convert.destination import Destination
 from expstore.convert.detection import Part
 from expstore.convert.sources import PIECE_BYTES, File, reading
 from expstore.errors import SourceError
-from expstore.progress import ReportShare
 from expstore.storage.documents import Document, checksum
+from expstore.support.progress import ReportShare
 
 
 class Reading:

@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import SupportsInt
 
-from expstore.arguments import whole_number
 from expstore.errors import ArgumentError, SourceError
 from expstore.schema.columns import DType
 from expstore.schema.episodes import Scalar
+from expstore.support.arguments import whole_number
 from expstore.writer.evaluations import checked_eval_name
 
 TABLES = ("steps", "episodes", "evals", "metrics")

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from expstore.caching import cached_property
 from expstore.convert.options import Notes
 from expstore.dataset.dataset import Dataset
 from expstore.dataset.transitions import whole_episodes
@@ -14,6 +13,7 @@ from expstore.errors import SchemaError
 from expstore.schema.block import Block
 from expstore.schema.columns import HAS_NEXT, Array, Column
 from expstore.schema.episodes import BUILT_IN
+from expstore.support.caching import cached_property
 
 _PIECE_BYTES = 256 * 2**20
 

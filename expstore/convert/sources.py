@@ -24,13 +24,13 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from expstore.caching import cached_property
 from expstore.convert import remote
 from expstore.convert.options import Notes
 from expstore.errors import ExpstoreError, SchemaError, SourceError, SourceNotFoundError
 from expstore.storage.folder import Folder, without_credentials
 from expstore.storage.local import LocalFolder
 from expstore.storage.locations import MemoryFolder
+from expstore.support.caching import cached_property
 
 Stream = IO[bytes]
 PIECE_BYTES = 2**20

@@ -18,7 +18,7 @@ from expstore.schema.columns import FLAGS
 from expstore.schema.episodes import BUILT_IN, as_scalar
 from expstore.schema.nesting import root_of
 from expstore.storage.metric_files import METRICS
-from expstore.strict_json import to_json
+from expstore.support.strict_json import to_json
 from expstore.writer.evaluations import Row
 
 _SUMMARIES = ("total", "sum", "mean", "median", "average")

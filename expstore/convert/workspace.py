@@ -22,9 +22,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from expstore import disk
-from expstore.interrupts import uninterrupted
 from expstore.storage.log import entry_path
+from expstore.support import disk
+from expstore.support.interrupts import uninterrupted
 
 _NAME = re.compile(r"\.expstore-[0-9a-f]{32}")
 # Earlier releases left no sign of whether their export is still running.

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 
-from expstore.arguments import whole_number
 from expstore.dataset.lanes import Reader, Stretch
 from expstore.dataset.projection import Projection
 from expstore.dataset.selection import Selection
@@ -21,6 +20,7 @@ from expstore.replay.source import Delivery
 from expstore.schema.block import Block
 from expstore.schema.columns import EPISODE, RING_INDEX, T
 from expstore.schema.nesting import Batch, nester
+from expstore.support.arguments import whole_number
 
 
 class _Load(NamedTuple):

@@ -10,15 +10,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from expstore.arguments import naming_typos, whole_number
 from expstore.dataset.arrays import read_batch
 from expstore.dataset.feed import Feed
 from expstore.dataset.filters import Filter, IdRange, Keep, finished, shares
 from expstore.dataset.projection import Projection
 from expstore.dataset.selection import Selection
 from expstore.errors import NotFoundError
-from expstore.notices import warn
-from expstore.progress import Progress, check_progress, reporting
 from expstore.schema.casting import declared_dtypes
 from expstore.schema.columns import Columns, Schema
 from expstore.schema.nesting import Batch
@@ -26,6 +23,9 @@ from expstore.storage.documents import Document
 from expstore.storage.folder import Folder
 from expstore.storage.log import Log
 from expstore.storage.state import State
+from expstore.support.arguments import naming_typos, whole_number
+from expstore.support.notices import warn
+from expstore.support.progress import Progress, check_progress, reporting
 
 if TYPE_CHECKING:
     import polars as pl

@@ -9,17 +9,17 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from expstore.arguments import fraction
 from expstore.dataset import scratch
 from expstore.dataset.expressions import columns_named, part_across_episodes
 from expstore.dataset.selection import Selection
 from expstore.dataset.tables import episodes_frame, query_errors, to_frame
 from expstore.dataset.transitions import whole_episodes
 from expstore.errors import ArgumentError, SchemaError
-from expstore.notices import warn
 from expstore.schema.block import Block
 from expstore.schema.columns import DERIVED, DTYPES, FLAGS, STRING, Array, Column, Schema
 from expstore.schema.nesting import root_of, split_key
+from expstore.support.arguments import fraction
+from expstore.support.notices import warn
 
 _NEVER_REPLACED = {*DERIVED, *FLAGS, "obs"}
 

@@ -12,7 +12,6 @@ from expstore.dataset.jumps import Finals, find_jumps
 from expstore.dataset.projection import Projection
 from expstore.dataset.selection import Selection, overlapping
 from expstore.dataset.transitions import stored_columns
-from expstore.notices import listed, warn
 from expstore.replay.source import JUMPS, Delivery
 from expstore.schema.block import Block
 from expstore.schema.columns import BUILT_IN, HAS_NEXT
@@ -20,6 +19,7 @@ from expstore.schema.nesting import root_of
 from expstore.storage.entry import Shard
 from expstore.storage.log import Log
 from expstore.storage.state import State
+from expstore.support.notices import listed, warn
 
 
 class Feed:

@@ -10,9 +10,9 @@ from itertools import accumulate, pairwise
 import numpy as np
 import pyarrow as pa
 
-from expstore.arguments import fraction, whole_number
 from expstore.errors import ArgumentError
 from expstore.schema.columns import Array
+from expstore.support.arguments import fraction, whole_number
 
 # Given an episodes table, the positions of the rows to keep.
 Filter = Callable[[pa.Table], Array]

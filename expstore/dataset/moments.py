@@ -10,8 +10,8 @@ from expstore.dataset import scratch
 from expstore.dataset.selection import Selection
 from expstore.dataset.transitions import transitions
 from expstore.errors import SchemaError
-from expstore.notices import listed, warn
 from expstore.schema.columns import Array, Column, Columns, select
+from expstore.support.notices import listed, warn
 
 _PERCENTS = (1, 5, 25, 50, 75, 95, 99)
 _PIECE_NUMBERS = 2**18

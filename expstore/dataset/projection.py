@@ -8,10 +8,10 @@ from typing import Any
 
 from expstore.dataset.selection import Selection
 from expstore.errors import ArgumentError, SchemaError
-from expstore.notices import listed, warn
 from expstore.schema.block import Block
 from expstore.schema.casting import row_value
 from expstore.schema.columns import Array, Column, Columns, DType, select
+from expstore.support.notices import listed, warn
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyarrow as pa
 
-from expstore.caching import cached_property
 from expstore.errors import DamageError
 from expstore.schema.block import Block
 from expstore.schema.columns import EPISODE, Array, Column, Schema, T
 from expstore.storage.entry import Shard
 from expstore.storage.shard_reader import RowFilter, read_blocks
 from expstore.storage.state import State
+from expstore.support.caching import cached_property
 
 if TYPE_CHECKING:
     from expstore.dataset.derived import Derivation

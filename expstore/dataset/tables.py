@@ -16,7 +16,6 @@ from polars.io.plugins import register_io_source
 from expstore.dataset.selection import Selection
 from expstore.dataset.transitions import transitions
 from expstore.errors import ArgumentError, ExpstoreError, QueryError, UnsupportedError
-from expstore.notices import warn
 from expstore.schema.block import Block
 from expstore.schema.columns import Array, Column, dtype_name
 from expstore.schema.episodes import BUILT_IN, HIDDEN
@@ -24,6 +23,7 @@ from expstore.storage import metric_files
 from expstore.storage.arrow import to_arrow
 from expstore.storage.run_log import RunLog
 from expstore.storage.state import State
+from expstore.support.notices import warn
 
 _TABLES = "steps, episodes, evals and metrics"
 

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from expstore.errors import SchemaError
-from expstore.notices import warn
 from expstore.schema.block import Block
 from expstore.schema.columns import Array
+from expstore.support.notices import warn
 
 if TYPE_CHECKING:
     import pyarrow as pa

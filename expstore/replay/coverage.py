@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from expstore.notices import warn
 from expstore.replay.kernels import walks
 from expstore.replay.kernels.gather import PADDING
 from expstore.replay.plans import Steps
 from expstore.replay.rows import Rows
+from expstore.support.notices import warn
 
 # Looking at this many rows gives the share to within a few percent, however large the ring is.
 _MOST_PROBES = 1024

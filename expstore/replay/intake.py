@@ -8,10 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from expstore.arguments import whole_number
 from expstore.errors import ArgumentError, SchemaError
-from expstore.interrupts import uninterrupted
-from expstore.notices import warn
 from expstore.replay.layout import Layout
 from expstore.replay.rows import Rows, Tails
 from expstore.replay.step_form import StepForm
@@ -23,6 +20,9 @@ from expstore.schema.flags import warn_of_ignored_flag
 from expstore.schema.limits import MAX_NESTING
 from expstore.schema.nesting import lookup, root_of, split_key, with_root
 from expstore.schema.streams import Key, Streams, checked_stream
+from expstore.support.arguments import whole_number
+from expstore.support.interrupts import uninterrupted
+from expstore.support.notices import warn
 
 _CHUNK_BYTES = 16 * 2**20
 _KEPT_FORMS = 16

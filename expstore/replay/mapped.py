@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from expstore.disk import UNSUPPORTED
 from expstore.errors import StorageError
 from expstore.schema.columns import Array
+from expstore.support.disk import UNSUPPORTED
 
 MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 _ZEROS_AT_ONCE = 2**20

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from expstore.arguments import magnitude, whole_number
 from expstore.errors import ArgumentError, SchemaError
-from expstore.notices import listed, warn
 from expstore.replay.plans import Pad
 from expstore.replay.prioritized import IMPORTANCE_WEIGHT, Prioritized
 from expstore.replay.ring import RingBuffer
 from expstore.schema.columns import Columns
 from expstore.schema.nesting import Batch, Path, name_of
+from expstore.support.arguments import magnitude, whole_number
+from expstore.support.notices import listed, warn
 
 # So that 0.1 means a tenth.
 _LARGEST_DENOMINATOR = 10**12

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from expstore.arguments import fraction, magnitude
 from expstore.errors import ArgumentError
 from expstore.replay.kernels import tree
 from expstore.replay.kernels.tree import FAN_OUT, MAX_WEIGHT
@@ -18,6 +17,7 @@ from expstore.replay.sampler import Planner, nothing_to_draw
 from expstore.schema.casting import as_value
 from expstore.schema.columns import DTYPES, Array, Column, Columns
 from expstore.schema.nesting import Batch
+from expstore.support.arguments import fraction, magnitude
 
 IMPORTANCE_WEIGHT = Column(("importance_weight",), DTYPES["float32"])
 

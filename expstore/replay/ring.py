@@ -15,9 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 import expstore
-from expstore.arguments import whole_number
 from expstore.errors import UsageError
-from expstore.interrupts import uninterrupted
 from expstore.replay import transfers
 from expstore.replay.action_bounds import ENV_ACTIONS, warn_of_mixed_actions
 from expstore.replay.contents import Contents
@@ -32,6 +30,8 @@ from expstore.replay.source import Source
 from expstore.schema.columns import Columns
 from expstore.schema.nesting import Batch
 from expstore.schema.streams import checked_streams
+from expstore.support.arguments import whole_number
+from expstore.support.interrupts import uninterrupted
 
 if TYPE_CHECKING:
     from expstore.dataset.dataset import Dataset

@@ -20,12 +20,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
 
-from expstore.disk import sync_folder
 from expstore.errors import ArgumentError, DamageError, ExpstoreError, StorageError, UsageError
-from expstore.notices import warn
 from expstore.replay.contents import LAYOUT_VERSION, Contents
 from expstore.replay.mapped import Extent, OpenFile, check_free_space
-from expstore.replay.replacing import remove_leftovers, replacing
+from expstore.support.disk import sync_folder
+from expstore.support.notices import warn
+from expstore.support.replacing import remove_leftovers, replacing
 
 _CACHE, _POOL = b"expstore ring of a dataset\n", b"expstore ring, stand-alone\n"
 _SAVES = b"expstore record of the saves of a ring\n"

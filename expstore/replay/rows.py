@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from expstore.errors import TooLargeError
-from expstore.interrupts import uninterrupted
 from expstore.replay.heap import Heap
 from expstore.replay.kernels import frames, links
 from expstore.replay.kernels.links import LINK_BYTES, MAX_ROWS, OPEN, RING, TERMINAL
@@ -21,6 +20,7 @@ from expstore.schema.block import Block
 from expstore.schema.columns import FLAGS, Array, Column
 from expstore.schema.nesting import with_root
 from expstore.schema.successors import has_final, successors
+from expstore.support.interrupts import uninterrupted
 
 UNBOUNDED = 2**62
 # The last row of each episode that may go on.

@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from expstore.arguments import fraction, whole_number
 from expstore.errors import ArgumentError, UsageError
 from expstore.replay.kernels import walks
 from expstore.replay.plans import NSteps, Pad, Sequences, Steps, chosen_columns
 from expstore.replay.rows import Rows
 from expstore.schema.columns import Array, Column, Columns
+from expstore.support.arguments import fraction, whole_number
 
 _Plan = TypeVar("_Plan", bound=Steps)
 _KEPT_PLANS = 8

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from expstore.errors import UsageError
-from expstore.interrupts import uninterrupted
 from expstore.replay.source import Receipt, Sink
 from expstore.schema.nesting import Batch
+from expstore.support.interrupts import uninterrupted
 
 # The tag of an episode that lacks its first steps, so that its return is not the whole one.
 FRAGMENT = "is_fragment"

@@ -8,8 +8,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from expstore.errors import ArgumentError
-from expstore.interrupts import uninterrupted
-from expstore.notices import listed, warn
 from expstore.replay.action_bounds import ActionScaler
 from expstore.replay.contents import Contents
 from expstore.replay.plans import read
@@ -19,6 +17,8 @@ from expstore.replay.source import Delivery, Source
 from expstore.schema.block import Block
 from expstore.schema.columns import BUILT_IN
 from expstore.schema.nesting import Batch
+from expstore.support.interrupts import uninterrupted
+from expstore.support.notices import listed, warn
 
 if TYPE_CHECKING:
     from expstore.dataset.dataset import Dataset

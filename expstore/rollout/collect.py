@@ -9,11 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from expstore.arguments import naming_typos, whole_number
 from expstore.dataset.dataset import Dataset
 from expstore.dataset.filters import IdRange
 from expstore.errors import ArgumentError
-from expstore.progress import Progress, check_progress, reporting
 from expstore.rollout.envs import MakeEnv, tried
 from expstore.rollout.job import Job, Report
 from expstore.rollout.play import SEED_RANGE
@@ -23,6 +21,8 @@ from expstore.rollout.record import check_recordable
 from expstore.storage.cluster import check_reachable
 from expstore.storage.locations import Location
 from expstore.store import Store, as_store
+from expstore.support.arguments import naming_typos, whole_number
+from expstore.support.progress import Progress, check_progress, reporting
 from expstore.writer.definitions import IDS_PER_CLAIM, Definitions
 from expstore.writer.options import WRITER_OPTIONS, WriterOptions
 from expstore.writer.transaction import Transaction, Uploaded

@@ -23,7 +23,7 @@ from typing import Any
 import cloudpickle
 
 from expstore.errors import ArgumentError, ExpstoreError, StorageError, WorkerError, require
-from expstore.notices import did_you_mean
+from expstore.support.notices import did_you_mean
 
 # A job reports its work as counts, or as lists: reports that come close together are added up.
 Job = Callable[[Callable[[Any], bool]], object]

@@ -11,13 +11,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from expstore import lifetime
 from expstore.errors import DamageError, ExpstoreWarning, StaleUploadError, UsageError
-from expstore.interrupts import uninterrupted
 from expstore.run.changes import Changes
 from expstore.storage import metric_files
 from expstore.storage.documents import Document
 from expstore.storage.run_log import RunLog, RunState
+from expstore.support import lifetime
+from expstore.support.interrupts import uninterrupted
 
 _PAUSE = 1.0
 _LONGEST_QUEUE = 10_000

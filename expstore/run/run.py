@@ -14,9 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from expstore.arguments import duration
 from expstore.errors import AccessDeniedError, ArgumentError, NotFoundError, SchemaError
-from expstore.notices import did_you_mean
 from expstore.run.changes import Changes, Logged, highest
 from expstore.run.publisher import Publisher
 from expstore.run.values import (
@@ -31,6 +29,8 @@ from expstore.schema.columns import Array
 from expstore.storage import metric_files
 from expstore.storage.folder import Folder
 from expstore.storage.run_log import RunLog, RunState
+from expstore.support.arguments import duration
+from expstore.support.notices import did_you_mean
 
 _WAIT_PAUSE = 0.2
 

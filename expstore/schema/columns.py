@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from expstore.caching import cached_property
 from expstore.errors import ArgumentError, NotFoundError, SchemaError
-from expstore.notices import did_you_mean, warn
 from expstore.schema.limits import MAX_COLUMNS, MAX_NESTING, MAX_RANK, MAX_ROW_BYTES
 from expstore.schema.nesting import Path, is_under, name_of, root_of
+from expstore.support.caching import cached_property
+from expstore.support.notices import did_you_mean, warn
 
 Array = NDArray[Any]
 DType = np.dtype[Any]

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 
-from expstore.notices import warn
+from expstore.support.notices import warn
 
 # What Gym, D4RL, RLDS, Stable-Baselines3, CleanRL and RLlib call each of them.
 _LIKE_TERMINATED = (

@@ -7,11 +7,11 @@ import uuid
 from collections.abc import Iterator
 from contextlib import suppress
 
-from expstore.caching import cached_property
-from expstore.disk import UNSUPPORTED, sync_file, sync_folder
 from expstore.errors import DamageError, StorageError, StoreNotFoundError
 from expstore.storage.folder import Details, Folder
 from expstore.storage.turns import turn
+from expstore.support.caching import cached_property
+from expstore.support.disk import UNSUPPORTED, sync_file, sync_folder
 
 _NO_HARD_LINKS = UNSUPPORTED | {errno.EPERM}
 _NO_SPACE = {errno.ENOSPC, errno.EDQUOT}

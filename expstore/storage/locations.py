@@ -11,7 +11,6 @@ import fsspec
 from fsspec.implementations.memory import MemoryFileSystem
 
 from expstore.errors import ArgumentError, MissingExtraError, require
-from expstore.interrupts import uninterrupted
 from expstore.storage.buckets import BucketFolder
 from expstore.storage.folder import Folder, without_credentials
 from expstore.storage.hub import HubFolder
@@ -19,6 +18,7 @@ from expstore.storage.local import LocalFolder
 from expstore.storage.s3 import S3Folder
 from expstore.storage.web import WebFolder
 from expstore.storage.wrappers import CachedFolder, ZippedFolder
+from expstore.support.interrupts import uninterrupted
 
 Location = str | os.PathLike[str]
 

@@ -7,11 +7,11 @@ from expstore.errors import (
     StoreNotFoundError,
     UnsupportedError,
 )
-from expstore.notices import warn
 from expstore.storage.commit import Committer
 from expstore.storage.entry import new_entry
 from expstore.storage.log import LOG, Log, entry_path
 from expstore.storage.state import State
+from expstore.support.notices import warn
 
 
 def open_state(log: Log, mode: str, version: int | str | None) -> State:

@@ -8,7 +8,6 @@ from contextlib import suppress
 import pyarrow as pa
 
 from expstore.errors import DamageError, NotFoundError, UnsupportedError, VacuumedError
-from expstore.notices import warn
 from expstore.schema.columns import Schema
 from expstore.storage import episode_files, eval_files, spans
 from expstore.storage.documents import Document, MalformedError, as_damage
@@ -16,6 +15,7 @@ from expstore.storage.entry import FORMAT_VERSION, Change, Entry, Shard
 from expstore.storage.files import File
 from expstore.storage.log import LOG, Log, entry_path
 from expstore.storage.spans import Extent, Span
+from expstore.support.notices import warn
 
 # After this many entries, moving on looks for checkpoints again.
 _LONGEST_TAIL = 64

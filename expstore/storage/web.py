@@ -12,12 +12,12 @@ from http import HTTPStatus
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
-from expstore.caching import cached_property
 from expstore.errors import AccessDeniedError, StorageError, StoreNotFoundError, UnsupportedError
 from expstore.storage import failures
 from expstore.storage.folder import Folder, expected_size, without_credentials
 from expstore.storage.log import LOG, entry_path
 from expstore.storage.waiting import seconds_for_an_answer, seconds_to_move
+from expstore.support.caching import cached_property
 
 _MISSING = (HTTPStatus.NOT_FOUND, HTTPStatus.GONE)
 # These say something about the file that was asked for. Any other failure is raised as it is.

@@ -11,7 +11,6 @@ import numpy as np
 
 from expstore.dataset.selection import Selection
 from expstore.errors import DamageError, VacuumedError
-from expstore.progress import Advance
 from expstore.schema.block import Block
 from expstore.schema.columns import BUILT_IN, Array, Schema
 from expstore.schema.successors import without_implied_finals
@@ -24,6 +23,7 @@ from expstore.storage.shard_builder import ShardBuilder
 from expstore.storage.shard_reader import RowFilter, read_blocks
 from expstore.storage.staging import Staged
 from expstore.storage.state import State
+from expstore.support.progress import Advance
 
 _GROUP_BYTES = 64 * 2**20
 _SHARDS_PER_COMMIT = 10_000

@@ -11,8 +11,6 @@ import pyarrow as pa
 
 from expstore.dataset.selection import Selection
 from expstore.errors import DamageError
-from expstore.notices import warn
-from expstore.progress import Advance, Progress, reporting
 from expstore.schema.columns import Array
 from expstore.storage import episode_files, eval_files, spans
 from expstore.storage.checkouts import CheckoutError
@@ -25,6 +23,8 @@ from expstore.storage.run_log import RunLog, RunState
 from expstore.storage.shard_reader import read_blocks
 from expstore.storage.spans import Extent
 from expstore.storage.state import State
+from expstore.support.notices import warn
+from expstore.support.progress import Advance, Progress, reporting
 
 _NAMED = 20
 # A wider range of ids spans the gap between two writers' own.

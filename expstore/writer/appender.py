@@ -6,12 +6,12 @@ import threading
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from expstore import lifetime
 from expstore.errors import UsageError
-from expstore.interrupts import uninterrupted
-from expstore.notices import warn
 from expstore.schema.block import Block
 from expstore.storage.state import State
+from expstore.support import lifetime
+from expstore.support.interrupts import uninterrupted
+from expstore.support.notices import warn
 from expstore.writer.background import Background, Chunk, Publish
 from expstore.writer.definitions import Definitions
 from expstore.writer.options import WriterOptions

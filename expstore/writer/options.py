@@ -6,15 +6,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from expstore.arguments import check_options, seconds, whole_number
 from expstore.errors import ArgumentError
-from expstore.notices import did_you_mean
 from expstore.schema.casting import declared_dtypes
 from expstore.schema.columns import DType, Schema, warn_of_unknown_names
 from expstore.schema.episodes import Scalar, checked_tags
 from expstore.schema.limits import MAX_FILE_BYTES
 from expstore.schema.nesting import lookup, root_of, with_root
 from expstore.storage.entry import SHARD_FORMATS
+from expstore.support.arguments import check_options, seconds, whole_number
+from expstore.support.notices import did_you_mean
 
 MAX_ROWS = 1_000_000
 MAX_BYTES = 64 * 2**20

@@ -11,7 +11,7 @@ import pytest
 import expstore
 from expstore.dataset import scratch
 from expstore.errors import StorageError
-from expstore.replay import replacing
+from expstore.support import replacing
 from tests.support.batches import assert_holds, steps
 
 

@@ -2,7 +2,7 @@ import pytest
 
 import expstore
 from expstore.errors import ArgumentError
-from expstore.progress import reporting_share
+from expstore.support.progress import reporting_share
 from tests.support.batches import steps
 from tests.support.envs import Scenarios
 

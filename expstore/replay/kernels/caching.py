@@ -10,7 +10,7 @@ from typing import Any
 from numba.core import config
 from numba.core.caching import FunctionCache, NullCache
 
-from expstore.notices import warn
+from expstore.support.notices import warn
 
 
 class _Cache(FunctionCache):  # type: ignore[misc]

@@ -9,7 +9,7 @@ from numbers import Integral, Real
 from typing import ParamSpec, TypeVar
 
 from expstore.errors import ArgumentError
-from expstore.notices import did_you_mean
+from expstore.support.notices import did_you_mean
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")

@@ -10,7 +10,7 @@ import threading
 from typing import Protocol
 
 from expstore.errors import ExpstoreWarning
-from expstore.termination import TerminationWatch
+from expstore.support.termination import TerminationWatch
 
 
 class _Buffer(Protocol):

@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
-from expstore.disk import UNSUPPORTED, sync_file
+from expstore.support.disk import UNSUPPORTED, sync_file
 
 # Where no lock can tell, a partial file that was not written to for this long has no writer.
 _ABANDONED_SECONDS = 3600

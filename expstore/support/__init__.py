@@ -1,0 +1,1 @@
+"""Helpers that know nothing of steps or stores: arguments, signals, exit hooks, local files."""
