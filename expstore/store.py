@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, Literal
 from expstore.dataset.dataset import Dataset
 from expstore.errors import AccessDeniedError, ArgumentError, DamageError
 from expstore.run.run import Run
-from expstore.storage.folder import Folder
-from expstore.storage.locations import Location, folder_at
-from expstore.storage.log import Log
-from expstore.storage.opening import open_state
-from expstore.storage.state import State
+from expstore.storage.folders.folder import Folder
+from expstore.storage.folders.locations import Location, folder_at
+from expstore.storage.log.log import Log
+from expstore.storage.log.opening import open_state
+from expstore.storage.log.state import State
 from expstore.support.arguments import duration, naming_typos, seconds, whole_number
 from expstore.support.notices import warn
 from expstore.support.progress import Progress, reporting

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import expstore
-from expstore.storage import checkpoints
+from expstore.storage.log import checkpoints
 from tests.support.api import assert_only_grows, surface
 from tests.support.batches import ROOT, assert_holds, assert_same, steps, warns_once
 from tests.support.places import Place

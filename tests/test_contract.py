@@ -149,7 +149,7 @@ def test_processes_create_and_write_one_store_at_once(request, shared):
     place = request.getfixturevalue(f"{shared}_place")
     run_python(f"""
         import multiprocessing, expstore.store
-        from expstore.storage.locations import folder_at
+        from expstore.storage.folders.locations import folder_at
         from tests.support.batches import steps
 
         def write(number):

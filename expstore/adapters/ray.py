@@ -15,8 +15,8 @@ from expstore.convert.steps import Steps
 from expstore.errors import SchemaError, UsageError
 from expstore.schema.columns import FLAGS
 from expstore.schema.nesting import root_of
-from expstore.storage.cluster import check_reachable, ray
-from expstore.storage.locations import Location
+from expstore.storage.folders.cluster import check_reachable, ray
+from expstore.storage.folders.locations import Location
 from expstore.store import Store, as_store
 from expstore.writer.definitions import Definitions
 from expstore.writer.options import WriterOptions

@@ -19,7 +19,7 @@ from expstore.store import open
 from expstore.support.arguments import whole_number
 
 if TYPE_CHECKING:
-    from expstore.storage.locations import Location
+    from expstore.storage.folders.locations import Location
 
 data: Any = require("torch.utils.data", extra="torch")
 

@@ -21,8 +21,8 @@ from expstore.schema.columns import FLAGS, Array, Column, Schema
 from expstore.schema.envs import leaves_of
 from expstore.schema.flags import named_like_flags
 from expstore.schema.nesting import name_of
-from expstore.storage.documents import Document
-from expstore.storage.locations import Location
+from expstore.storage.folders.locations import Location
+from expstore.storage.records.documents import Document
 from expstore.store import as_dataset
 from expstore.support.arguments import naming_typos
 from expstore.support.notices import did_you_mean, warn

@@ -15,7 +15,7 @@ from expstore.rollout.envs import MakeEnv, tried
 from expstore.rollout.spaces import describe_env
 from expstore.schema.block import Block
 from expstore.schema.nesting import leaves, name_of, nester
-from expstore.storage.documents import Document
+from expstore.storage.records.documents import Document
 from expstore.support.notices import warn
 
 

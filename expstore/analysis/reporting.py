@@ -22,7 +22,7 @@ from expstore.dataset.transitions import transitions
 from expstore.errors import ExpstoreWarning, UnsupportedError, require
 from expstore.schema.block import Block
 from expstore.schema.columns import Array
-from expstore.storage.locations import Location
+from expstore.storage.folders.locations import Location
 from expstore.store import as_dataset
 from expstore.support.notices import listed
 

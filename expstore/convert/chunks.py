@@ -12,9 +12,9 @@ from expstore.convert import names, own_exports, text
 from expstore.convert.cells import shaped
 from expstore.convert.sources import PIECE_BYTES, File
 from expstore.schema.columns import Column
-from expstore.storage.arrow import from_arrow
-from expstore.storage.documents import decode
-from expstore.storage.entry import parse_column
+from expstore.storage.records.documents import decode
+from expstore.storage.records.entry import parse_column
+from expstore.storage.shards.arrow import from_arrow
 
 CHUNK_BYTES = 8 * 2**20
 CHUNK_ROWS = 2**15

@@ -9,9 +9,9 @@ from itertools import count
 import pyarrow.compute as pc
 
 from expstore.convert.destination import Destination
-from expstore.storage import eval_files
-from expstore.storage.documents import Document, checksum
-from expstore.storage.state import State
+from expstore.storage.log.state import State
+from expstore.storage.records.documents import Document, checksum
+from expstore.storage.tables import eval_files
 from expstore.writer.evaluations import Row
 
 _RESULT = ("index", "episode_return", "episode_length", "reset_seed", "started_at")

@@ -12,11 +12,11 @@ from typing import Literal
 import pyarrow as pa
 
 from expstore.convert.destination import Destination
-from expstore.storage import metric_files
-from expstore.storage.documents import Document
-from expstore.storage.files import File, Upload
-from expstore.storage.log import Log
-from expstore.storage.run_log import RunLog, RunState
+from expstore.storage.log.log import Log
+from expstore.storage.records.documents import Document
+from expstore.storage.records.files import File, Upload
+from expstore.storage.runs.run_log import RunLog, RunState
+from expstore.storage.tables import metric_files
 
 # A copy's member that gives the `number` and `applied` of the state that it was made from.
 _COPIED_STATE = "copied_state"

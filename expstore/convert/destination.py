@@ -20,8 +20,8 @@ from expstore.convert.options import Notes, Options
 from expstore.convert.sources import File
 from expstore.convert.steps import Steps
 from expstore.schema.columns import DType
-from expstore.storage.documents import Document
-from expstore.storage.metric_files import METRICS
+from expstore.storage.records.documents import Document
+from expstore.storage.tables.metric_files import METRICS
 from expstore.writer.eval_rows import checked_cell
 from expstore.writer.evaluations import Row, tables_of
 from expstore.writer.transaction import Transaction

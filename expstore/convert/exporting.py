@@ -22,9 +22,9 @@ from expstore.convert.targets import staged
 from expstore.dataset import tables
 from expstore.dataset.dataset import Dataset
 from expstore.errors import ArgumentError, TargetExistsError
-from expstore.storage.folder import Folder
-from expstore.storage.local import LocalFolder
-from expstore.storage.locations import Location, folder_at
+from expstore.storage.folders.folder import Folder
+from expstore.storage.folders.local import LocalFolder
+from expstore.storage.folders.locations import Location, folder_at
 from expstore.store import Store, as_dataset, open
 from expstore.support.arguments import naming_typos
 from expstore.support.progress import ReportShare, ShareProgress, reporting_share

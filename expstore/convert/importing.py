@@ -21,8 +21,8 @@ from expstore.errors import SourceError
 from expstore.schema.casting import declared_dtypes
 from expstore.schema.columns import DType
 from expstore.schema.episodes import checked_tags
-from expstore.storage.locations import Location, folder_at
-from expstore.storage.state import State
+from expstore.storage.folders.locations import Location, folder_at
+from expstore.storage.log.state import State
 from expstore.store import Store, open
 from expstore.support.arguments import naming_typos, whole_number
 from expstore.support.notices import warn

@@ -21,9 +21,9 @@ from expstore.dataset.digests import DIGEST, episode_digests
 from expstore.dataset.selection import Selection
 from expstore.schema.columns import Array, Column
 from expstore.schema.episodes import BUILT_IN, COPIED_EPISODE, COPIED_FROM, WIDENING
-from expstore.storage import spans
-from expstore.storage.parallel import fetch_ahead
-from expstore.storage.state import State
+from expstore.storage.folders.parallel import fetch_ahead
+from expstore.storage.log import spans
+from expstore.storage.log.state import State
 from expstore.writer.definitions import IDS_PER_CLAIM
 
 SOURCE_CLAIM = "_source_claim"

@@ -21,8 +21,8 @@ from expstore.errors import require
 from expstore.schema.envs import keyed_env, leaves_of
 from expstore.schema.episodes import BUILT_IN, as_scalar
 from expstore.schema.nesting import Path, name_of, nester
-from expstore.storage.documents import Document
-from expstore.storage.parquet import in_memory
+from expstore.storage.records.documents import Document
+from expstore.storage.shards.parquet import in_memory
 from expstore.support.strict_json import to_json
 
 METADATA, MAIN_DATA = "metadata.json", "main_data.hdf5"

@@ -22,8 +22,8 @@ from expstore.schema.episodes import BUILT_IN
 from expstore.schema.nesting import Path as ColumnPath
 from expstore.schema.nesting import is_under, name_of, with_root
 from expstore.schema.successors import same_bits
-from expstore.storage.documents import Document
-from expstore.storage.folder import Folder
+from expstore.storage.folders.folder import Folder
+from expstore.storage.records.documents import Document
 
 OWN_NAMES = f"data/({MAIN_DATA}|{METADATA})"
 # Minari opens only datasets that name one of its releases.

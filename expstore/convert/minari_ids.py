@@ -9,8 +9,8 @@ from pathlib import Path
 
 from expstore.convert.options import Notes
 from expstore.errors import ArgumentError
-from expstore.storage.folder import Folder
-from expstore.storage.local import LocalFolder
+from expstore.storage.folders.folder import Folder
+from expstore.storage.folders.local import LocalFolder
 
 _ID = re.compile(r"([-\w][-\w/]*[-\w]/)?[-\w]+-v[0-9]+")
 _FORM = "NAME-v0 or NAMESPACE/NAME-v0, in letters, digits, - and _"

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from expstore.schema.columns import Column
-from expstore.storage.documents import Document
+from expstore.storage.records.documents import Document
 
 _SPEC_KEYS = (
     *("id", "entry_point", "reward_threshold", "nondeterministic", "max_episode_steps"),

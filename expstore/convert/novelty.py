@@ -13,7 +13,7 @@ from expstore.convert.destination import Destination
 from expstore.convert.detection import Part
 from expstore.convert.sources import PIECE_BYTES, File, reading
 from expstore.errors import SourceError
-from expstore.storage.documents import Document, checksum
+from expstore.storage.records.documents import Document, checksum
 from expstore.support.progress import ReportShare
 
 

@@ -19,8 +19,8 @@ from expstore.errors import SchemaError
 from expstore.schema.block import Block
 from expstore.schema.columns import STRING, Array
 from expstore.schema.nesting import nester
-from expstore.storage.arrow import to_arrow
-from expstore.storage.parquet import described
+from expstore.storage.shards.arrow import to_arrow
+from expstore.storage.shards.parquet import described
 
 OWN_NAMES = r"part-[0-9]{5,}\.parquet"
 _FILE_BYTES = 128 * 2**20

@@ -17,10 +17,10 @@ from fsspec.spec import AbstractBufferedFile
 from fsspec.utils import glob_translate
 
 from expstore.errors import SourceError, StorageError
-from expstore.storage import failures
-from expstore.storage.buckets import BucketFolder
-from expstore.storage.folder import Folder, without_credentials
-from expstore.storage.waiting import answer_to
+from expstore.storage.folders import failures
+from expstore.storage.folders.buckets import BucketFolder
+from expstore.storage.folders.folder import Folder, without_credentials
+from expstore.storage.folders.waiting import answer_to
 
 # What fsspec says of a file or a folder: its `name`, `type` and `size`, and perhaps more.
 Entry = dict[str, Any]

@@ -27,9 +27,9 @@ import pyarrow as pa
 from expstore.convert import remote
 from expstore.convert.options import Notes
 from expstore.errors import ExpstoreError, SchemaError, SourceError, SourceNotFoundError
-from expstore.storage.folder import Folder, without_credentials
-from expstore.storage.local import LocalFolder
-from expstore.storage.locations import MemoryFolder
+from expstore.storage.folders.folder import Folder, without_credentials
+from expstore.storage.folders.local import LocalFolder
+from expstore.storage.folders.locations import MemoryFolder
 from expstore.support.caching import cached_property
 
 Stream = IO[bytes]

@@ -25,11 +25,11 @@ from expstore.errors import AccessDeniedError, ArgumentError, StoreNotFoundError
 from expstore.schema.block import Block
 from expstore.schema.columns import Array
 from expstore.schema.episodes import COPIED_EPISODE, COPIED_FROM, END_FACTS, START_FACTS
-from expstore.storage import metric_files
-from expstore.storage.folder import Folder
-from expstore.storage.locations import Location
-from expstore.storage.log import LOG, Log, entry_path
-from expstore.storage.state import State
+from expstore.storage.folders.folder import Folder
+from expstore.storage.folders.locations import Location
+from expstore.storage.log.log import LOG, Log, entry_path
+from expstore.storage.log.state import State
+from expstore.storage.tables import metric_files
 from expstore.store import Store, open
 
 _FROM_STEPS = [

@@ -17,7 +17,7 @@ from expstore.convert.sources import File, reading
 from expstore.schema.columns import FLAGS
 from expstore.schema.episodes import BUILT_IN, as_scalar
 from expstore.schema.nesting import root_of
-from expstore.storage.metric_files import METRICS
+from expstore.storage.tables.metric_files import METRICS
 from expstore.support.strict_json import to_json
 from expstore.writer.evaluations import Row
 

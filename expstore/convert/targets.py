@@ -13,8 +13,8 @@ from expstore.convert import remote
 from expstore.convert.options import Notes
 from expstore.convert.workspace import tidy_up, workspace_for
 from expstore.errors import ExpstoreError, StorageError, TargetExistsError
-from expstore.storage.folder import Folder
-from expstore.storage.local import LocalFolder
+from expstore.storage.folders.folder import Folder
+from expstore.storage.folders.local import LocalFolder
 
 # Finder and Explorer leave these in any folder that they have shown.
 _LITTER = re.compile(r"(.*/)?(\.DS_Store|\._[^/]+|Thumbs\.db|desktop\.ini)")

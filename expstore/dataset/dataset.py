@@ -19,10 +19,10 @@ from expstore.errors import NotFoundError
 from expstore.schema.casting import declared_dtypes
 from expstore.schema.columns import Columns, Schema
 from expstore.schema.nesting import Batch
-from expstore.storage.documents import Document
-from expstore.storage.folder import Folder
-from expstore.storage.log import Log
-from expstore.storage.state import State
+from expstore.storage.folders.folder import Folder
+from expstore.storage.log.log import Log
+from expstore.storage.log.state import State
+from expstore.storage.records.documents import Document
 from expstore.support.arguments import naming_typos, whole_number
 from expstore.support.notices import warn
 from expstore.support.progress import Progress, check_progress, reporting

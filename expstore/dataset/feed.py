@@ -16,9 +16,9 @@ from expstore.replay.source import JUMPS, Delivery
 from expstore.schema.block import Block
 from expstore.schema.columns import BUILT_IN, HAS_NEXT
 from expstore.schema.nesting import root_of
-from expstore.storage.entry import Shard
-from expstore.storage.log import Log
-from expstore.storage.state import State
+from expstore.storage.log.log import Log
+from expstore.storage.log.state import State
+from expstore.storage.records.entry import Shard
 from expstore.support.notices import listed, warn
 
 

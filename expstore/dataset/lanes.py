@@ -18,7 +18,7 @@ from expstore.dataset.transitions import stored_columns, transitions_of_part
 from expstore.schema.block import Block
 from expstore.schema.columns import EPISODE, T
 from expstore.schema.successors import without_implied_finals
-from expstore.storage.parallel import fetch_ahead
+from expstore.storage.folders.parallel import fetch_ahead
 
 _MOST_LANES = 16
 # Each lane holds a shard and one decoded block of it. Together they may take as much as the

@@ -13,7 +13,7 @@ import numpy as np
 from expstore.dataset.filters import IdRange
 from expstore.dataset.projection import Projection
 from expstore.dataset.transitions import transitions
-from expstore.storage.cluster import check_reachable, ray
+from expstore.storage.folders.cluster import check_reachable, ray
 
 if TYPE_CHECKING:
     from expstore.dataset.dataset import Dataset

@@ -14,9 +14,9 @@ import pyarrow as pa
 from expstore.errors import DamageError
 from expstore.schema.block import Block
 from expstore.schema.columns import EPISODE, Array, Column, Schema, T
-from expstore.storage.entry import Shard
-from expstore.storage.shard_reader import RowFilter, read_blocks
-from expstore.storage.state import State
+from expstore.storage.log.state import State
+from expstore.storage.records.entry import Shard
+from expstore.storage.shards.reader import RowFilter, read_blocks
 from expstore.support.caching import cached_property
 
 if TYPE_CHECKING:

@@ -19,10 +19,10 @@ from expstore.errors import ArgumentError, ExpstoreError, QueryError, Unsupporte
 from expstore.schema.block import Block
 from expstore.schema.columns import Array, Column, dtype_name
 from expstore.schema.episodes import BUILT_IN, HIDDEN
-from expstore.storage import metric_files
-from expstore.storage.arrow import to_arrow
-from expstore.storage.run_log import RunLog
-from expstore.storage.state import State
+from expstore.storage.log.state import State
+from expstore.storage.runs.run_log import RunLog
+from expstore.storage.shards.arrow import to_arrow
+from expstore.storage.tables import metric_files
 from expstore.support.notices import warn
 
 _TABLES = "steps, episodes, evals and metrics"

@@ -35,7 +35,7 @@ from expstore.support.interrupts import uninterrupted
 
 if TYPE_CHECKING:
     from expstore.dataset.dataset import Dataset
-    from expstore.storage.locations import Location
+    from expstore.storage.folders.locations import Location
     from expstore.store import Store
 
 # Above every id that a store gives out.

@@ -18,8 +18,8 @@ from expstore.rollout.play import SEED_RANGE
 from expstore.rollout.policy import Policy, check_policy
 from expstore.rollout.processes import check_engine, run_jobs
 from expstore.rollout.record import check_recordable
-from expstore.storage.cluster import check_reachable
-from expstore.storage.locations import Location
+from expstore.storage.folders.cluster import check_reachable
+from expstore.storage.folders.locations import Location
 from expstore.store import Store, as_store
 from expstore.support.arguments import naming_typos, whole_number
 from expstore.support.progress import Progress, check_progress, reporting

@@ -15,7 +15,7 @@ from expstore.rollout.envs import MakeEnv, tried
 from expstore.rollout.policy import Policy, check_policy
 from expstore.rollout.processes import check_engine, run_jobs
 from expstore.rollout.trial import ResetOptions, Trial
-from expstore.storage.locations import Location
+from expstore.storage.folders.locations import Location
 from expstore.store import Store, as_store
 from expstore.support.arguments import naming_typos, whole_number
 from expstore.support.progress import Advance, Progress, check_progress, reporting

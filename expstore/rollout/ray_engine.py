@@ -9,7 +9,7 @@ from typing import Any
 
 from expstore.errors import ExpstoreError, ExpstoreWarning, WorkerError
 from expstore.rollout.processes import Job, Reporter, pickled
-from expstore.storage.cluster import ray
+from expstore.storage.folders.cluster import ray
 
 _DEATHS = ("WorkerCrashed", "NodeDied", "LocalRayletDied", "OutOfMemory", "ObjectLost")
 _RETRIES = 3

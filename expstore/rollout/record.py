@@ -11,7 +11,7 @@ from expstore.errors import ArgumentError
 from expstore.rollout.recorder import Recorder
 from expstore.rollout.spaces import columns_of
 from expstore.rollout.vector_recorder import VectorRecorder, autoreset_mode
-from expstore.storage.locations import Location
+from expstore.storage.folders.locations import Location
 from expstore.store import Store, as_store
 from expstore.support.arguments import naming_typos
 from expstore.writer.appender import Appender

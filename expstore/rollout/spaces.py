@@ -14,7 +14,7 @@ from expstore.schema.casting import as_value
 from expstore.schema.columns import STRING, Column
 from expstore.schema.envs import keyed_env
 from expstore.schema.nesting import Path, name_of, split_key
-from expstore.storage.documents import Document
+from expstore.storage.records.documents import Document
 
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiBinary, spaces.MultiDiscrete)
 

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 import pyarrow as pa
 
 from expstore.schema.columns import Array
-from expstore.storage import metric_files
-from expstore.storage.documents import Document
-from expstore.storage.files import Upload
-from expstore.storage.run_log import RunLog, RunState
+from expstore.storage.records.documents import Document
+from expstore.storage.records.files import Upload
+from expstore.storage.runs.run_log import RunLog, RunState
+from expstore.storage.tables import metric_files
 
 # Group, name, step, microseconds since 1970, and a scalar or else an array.
 Logged = tuple[str, str, int | None, int, float | None, Array | None]

@@ -13,9 +13,9 @@ from typing import Any
 
 from expstore.errors import DamageError, ExpstoreWarning, StaleUploadError, UsageError
 from expstore.run.changes import Changes
-from expstore.storage import metric_files
-from expstore.storage.documents import Document
-from expstore.storage.run_log import RunLog, RunState
+from expstore.storage.records.documents import Document
+from expstore.storage.runs.run_log import RunLog, RunState
+from expstore.storage.tables import metric_files
 from expstore.support import lifetime
 from expstore.support.interrupts import uninterrupted
 

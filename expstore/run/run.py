@@ -26,9 +26,9 @@ from expstore.run.values import (
     number_or_array,
 )
 from expstore.schema.columns import Array
-from expstore.storage import metric_files
-from expstore.storage.folder import Folder
-from expstore.storage.run_log import RunLog, RunState
+from expstore.storage.folders.folder import Folder
+from expstore.storage.runs.run_log import RunLog, RunState
+from expstore.storage.tables import metric_files
 from expstore.support.arguments import duration
 from expstore.support.notices import did_you_mean
 

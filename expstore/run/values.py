@@ -11,7 +11,7 @@ import numpy as np
 from expstore.errors import ArgumentError, SchemaError, UnsupportedError, require
 from expstore.schema.columns import Array, DType
 from expstore.schema.limits import MAX_FILE_BYTES, MAX_NESTING, MAX_ROW_BYTES
-from expstore.storage.documents import MalformedError, as_damage
+from expstore.storage.records.documents import MalformedError, as_damage
 
 _LONGEST_NAME = 256
 # By their codes in a safetensors file: NumPy's own dtypes, and those that `ml_dtypes` adds.

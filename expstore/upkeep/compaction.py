@@ -14,15 +14,16 @@ from expstore.errors import DamageError, VacuumedError
 from expstore.schema.block import Block
 from expstore.schema.columns import BUILT_IN, Array, Schema
 from expstore.schema.successors import without_implied_finals
-from expstore.storage import checkpoints, episode_files, spans
-from expstore.storage.commit import Committer
-from expstore.storage.documents import Document
-from expstore.storage.entry import Shard
-from expstore.storage.files import Upload
-from expstore.storage.shard_builder import ShardBuilder
-from expstore.storage.shard_reader import RowFilter, read_blocks
-from expstore.storage.staging import Staged
-from expstore.storage.state import State
+from expstore.storage.log import checkpoints, spans
+from expstore.storage.log.commit import Committer
+from expstore.storage.log.staging import Staged
+from expstore.storage.log.state import State
+from expstore.storage.records.documents import Document
+from expstore.storage.records.entry import Shard
+from expstore.storage.records.files import Upload
+from expstore.storage.shards.builder import ShardBuilder
+from expstore.storage.shards.reader import RowFilter, read_blocks
+from expstore.storage.tables import episode_files
 from expstore.support.progress import Advance
 
 _GROUP_BYTES = 64 * 2**20

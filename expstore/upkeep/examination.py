@@ -12,17 +12,18 @@ import pyarrow as pa
 from expstore.dataset.selection import Selection
 from expstore.errors import DamageError
 from expstore.schema.columns import Array
-from expstore.storage import episode_files, eval_files, spans
-from expstore.storage.checkouts import CheckoutError
-from expstore.storage.entry import Shard
-from expstore.storage.files import AbsentError, File
-from expstore.storage.folder import Folder
-from expstore.storage.log import entry_path
-from expstore.storage.parallel import fetch_ahead
-from expstore.storage.run_log import RunLog, RunState
-from expstore.storage.shard_reader import read_blocks
-from expstore.storage.spans import Extent
-from expstore.storage.state import State
+from expstore.storage.folders.folder import Folder
+from expstore.storage.folders.parallel import fetch_ahead
+from expstore.storage.log import spans
+from expstore.storage.log.log import entry_path
+from expstore.storage.log.spans import Extent
+from expstore.storage.log.state import State
+from expstore.storage.records.checkouts import CheckoutError
+from expstore.storage.records.entry import Shard
+from expstore.storage.records.files import AbsentError, File
+from expstore.storage.runs.run_log import RunLog, RunState
+from expstore.storage.shards.reader import read_blocks
+from expstore.storage.tables import episode_files, eval_files
 from expstore.support.notices import warn
 from expstore.support.progress import Advance, Progress, reporting
 

@@ -10,12 +10,12 @@ import numpy as np
 from expstore.dataset.filters import Filter
 from expstore.errors import ArgumentError, StorageError
 from expstore.schema.columns import Array
-from expstore.storage import episode_files
-from expstore.storage.commit import Committer
-from expstore.storage.documents import Document
-from expstore.storage.entry import Entry, new_entry
-from expstore.storage.staging import Staged
-from expstore.storage.state import State
+from expstore.storage.log.commit import Committer
+from expstore.storage.log.staging import Staged
+from expstore.storage.log.state import State
+from expstore.storage.records.documents import Document
+from expstore.storage.records.entry import Entry, new_entry
+from expstore.storage.tables import episode_files
 
 
 def describe(state: State, limit: int | None) -> Iterator[dict[str, Any]]:

@@ -12,14 +12,15 @@ import pyarrow as pa
 from expstore.dataset.selection import Selection
 from expstore.errors import DamageError, StorageError
 from expstore.schema.columns import BUILT_IN
-from expstore.storage import checkpoints, episode_files
-from expstore.storage.commit import Committer
-from expstore.storage.documents import Document
-from expstore.storage.eval_files import EVALS
-from expstore.storage.files import File
-from expstore.storage.run_log import RunState
-from expstore.storage.staging import Staged
-from expstore.storage.state import State
+from expstore.storage.log import checkpoints
+from expstore.storage.log.commit import Committer
+from expstore.storage.log.staging import Staged
+from expstore.storage.log.state import State
+from expstore.storage.records.documents import Document
+from expstore.storage.records.files import File
+from expstore.storage.runs.run_log import RunState
+from expstore.storage.tables import episode_files
+from expstore.storage.tables.eval_files import EVALS
 from expstore.upkeep import proof
 from expstore.upkeep.examination import Examination
 from expstore.writer.ledger import Ledger

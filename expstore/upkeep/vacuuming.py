@@ -10,16 +10,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from expstore.errors import DamageError, StorageError
-from expstore.storage import spans
-from expstore.storage.checkouts import CheckoutError
-from expstore.storage.commit import Committer
-from expstore.storage.documents import Document
-from expstore.storage.entry import FILE_LISTS, Entry, new_entry
-from expstore.storage.files import ORPHAN_SECONDS, File
-from expstore.storage.folder import Details
-from expstore.storage.log import LOG, Log
-from expstore.storage.parallel import fetch_ahead
-from expstore.storage.state import State
+from expstore.storage.folders.folder import Details
+from expstore.storage.folders.parallel import fetch_ahead
+from expstore.storage.log import spans
+from expstore.storage.log.commit import Committer
+from expstore.storage.log.log import LOG, Log
+from expstore.storage.log.state import State
+from expstore.storage.records.checkouts import CheckoutError
+from expstore.storage.records.documents import Document
+from expstore.storage.records.entry import FILE_LISTS, Entry, new_entry
+from expstore.storage.records.files import ORPHAN_SECONDS, File
 
 _UPLOAD, _TEMPORARY = r"[0-9a-f]{32}\.(parquet|jsonl|json)", r"\.[0-9a-f]{32}\.tmp"
 # Only names like those that expstore gives are ever removed.

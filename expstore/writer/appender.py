@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from expstore.errors import UsageError
 from expstore.schema.block import Block
-from expstore.storage.state import State
+from expstore.storage.log.state import State
 from expstore.support import lifetime
 from expstore.support.interrupts import uninterrupted
 from expstore.support.notices import warn

@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from expstore.schema.columns import Array, Column, Schema
-from expstore.storage.commit import Committer
-from expstore.storage.documents import Document
-from expstore.storage.entry import column_document, new_entry
-from expstore.storage.state import State
+from expstore.storage.log.commit import Committer
+from expstore.storage.log.state import State
+from expstore.storage.records.documents import Document
+from expstore.storage.records.entry import column_document, new_entry
 
 # Whoever commits a "define" entry as version V owns this many ids, from (V - 1) times as many.
 IDS_PER_CLAIM = 10**9

@@ -10,13 +10,13 @@ import pyarrow as pa
 
 from expstore.errors import ArgumentError, EvalExistsError, SchemaError, UsageError
 from expstore.schema.episodes import BUILT_IN, WIDENING, Scalar, checked_tags
-from expstore.storage import episode_files, eval_files
-from expstore.storage.commit import Committer
-from expstore.storage.documents import Document
-from expstore.storage.entry import new_entry
-from expstore.storage.eval_files import EVALS, KEYS
-from expstore.storage.staging import Staged
-from expstore.storage.state import State
+from expstore.storage.log.commit import Committer
+from expstore.storage.log.staging import Staged
+from expstore.storage.log.state import State
+from expstore.storage.records.documents import Document
+from expstore.storage.records.entry import new_entry
+from expstore.storage.tables import episode_files, eval_files
+from expstore.storage.tables.eval_files import EVALS, KEYS
 from expstore.writer.definitions import Definitions
 
 Row = dict[str, Any]

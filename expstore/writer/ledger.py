@@ -20,7 +20,7 @@ from expstore.schema.episodes import (
     STARTED_AT,
     WIDENING,
 )
-from expstore.storage.arrow import spread
+from expstore.storage.shards.arrow import spread
 
 _CARRIED = ("episode", "partial_return", STARTED_AT, START_FACTS)
 _OUTCOMES = ("unfinished", "truncated", "terminated")

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from expstore.errors import StaleUploadError
-from expstore.storage import episode_files
-from expstore.storage.commit import Committer
-from expstore.storage.log import Log
-from expstore.storage.staging import Staged
+from expstore.storage.log.commit import Committer
+from expstore.storage.log.log import Log
+from expstore.storage.log.staging import Staged
+from expstore.storage.tables import episode_files
 from expstore.writer.rotation import Sealed
 
 _SHARDS_PER_COMMIT = 256

@@ -11,8 +11,8 @@ from expstore.schema.block import Block
 from expstore.schema.columns import Schema
 from expstore.schema.episodes import END_FACTS, START_FACTS
 from expstore.schema.successors import successors, with_next_obs, without_implied_finals
-from expstore.storage.files import Upload
-from expstore.storage.shard_builder import ShardBuilder
+from expstore.storage.records.files import Upload
+from expstore.storage.shards.builder import ShardBuilder
 from expstore.writer.ledger import Ledger
 from expstore.writer.options import WriterOptions
 

@@ -15,14 +15,14 @@ import pyarrow as pa
 from expstore.errors import DamageError, EvalExistsError, StaleUploadError
 from expstore.schema.block import Block
 from expstore.schema.columns import BUILT_IN, Array, Column, Schema
-from expstore.storage import episode_files, metric_files
-from expstore.storage.commit import Committer
-from expstore.storage.documents import Document
-from expstore.storage.entry import FILE_LISTS, column_document, new_entry
-from expstore.storage.eval_files import EVALS, KEYS
-from expstore.storage.files import UPLOAD_SECONDS, File, Upload
-from expstore.storage.log import Log
-from expstore.storage.state import State
+from expstore.storage.log.commit import Committer
+from expstore.storage.log.log import Log
+from expstore.storage.log.state import State
+from expstore.storage.records.documents import Document
+from expstore.storage.records.entry import FILE_LISTS, column_document, new_entry
+from expstore.storage.records.files import UPLOAD_SECONDS, File, Upload
+from expstore.storage.tables import episode_files, metric_files
+from expstore.storage.tables.eval_files import EVALS, KEYS
 from expstore.writer.definitions import Definitions
 from expstore.writer.evaluations import Row, checked_eval_name, tables_of
 from expstore.writer.options import WriterOptions

@@ -18,7 +18,7 @@ import pytest
 import expstore
 from expstore.convert import pickles
 from expstore.errors import ArgumentError, SourceError, SourceNotFoundError, StaleUploadError
-from expstore.storage import checkpoints
+from expstore.storage.log import checkpoints
 from expstore.upkeep import vacuuming
 from expstore.writer import transaction
 from tests.support.batches import assert_same, run_python

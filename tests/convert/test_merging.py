@@ -8,7 +8,7 @@ import pytest
 
 import expstore
 from expstore.errors import ArgumentError
-from expstore.storage import checkpoints
+from expstore.storage.log import checkpoints
 from tests.support.batches import ROOT, steps
 from tests.support.sources import says
 

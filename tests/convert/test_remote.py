@@ -7,7 +7,7 @@ import pytest
 import expstore
 from expstore.convert import remote
 from expstore.errors import StorageError, TargetExistsError, UnreachableError
-from expstore.storage import retry, waiting
+from expstore.storage.folders import retry, waiting
 from tests.support.batches import assert_holds, steps
 from tests.support.faults import Clock
 from tests.support.s3 import refusal

@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 
 import expstore
-from expstore.storage.files import File
+from expstore.storage.records.files import File
 from tests.support.batches import assert_same, eventually, run_python, steps
 from tests.support.replay import slow, stacked, traffic
 

@@ -8,7 +8,7 @@ import pytest
 import expstore
 from expstore.dataset import scratch
 from expstore.errors import ArgumentError, QueryError, SchemaError
-from expstore.storage.files import File
+from expstore.storage.records.files import File
 from tests.support.batches import assert_same, steps, warns_once
 from tests.support.sources import imported
 

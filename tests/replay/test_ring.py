@@ -6,7 +6,7 @@ import polars as pl
 import pytest
 
 import expstore
-from expstore.storage.files import File
+from expstore.storage.records.files import File
 from tests.support.batches import assert_holds, assert_same, run_python, steps, warns_once
 from tests.support.replay import slow
 

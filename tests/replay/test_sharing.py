@@ -10,7 +10,7 @@ import pytest
 
 import expstore
 from expstore.errors import DamageError
-from expstore.storage.files import File
+from expstore.storage.records.files import File
 from tests.support.batches import assert_holds, assert_same, steps
 from tests.support.replay import pictured
 

@@ -11,7 +11,7 @@ from polars.testing import assert_frame_equal
 
 import expstore
 from expstore.errors import DamageError, EvalExistsError, WorkerError
-from expstore.storage import checkpoints
+from expstore.storage.log import checkpoints
 from tests.support.batches import run_python
 from tests.support.envs import Scenarios
 

@@ -12,8 +12,8 @@ import pytest
 import expstore
 from expstore.errors import DamageError, StorageError, UnreachableError
 from expstore.run import publisher
-from expstore.storage import run_log
-from expstore.storage.folder import Folder
+from expstore.storage.folders.folder import Folder
+from expstore.storage.runs import run_log
 from tests.support.batches import assert_same, eventually, run_python
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from expstore.storage.files import File
+from expstore.storage.records.files import File
 from tests.support.batches import assert_same, run_python
 
 

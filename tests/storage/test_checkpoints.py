@@ -3,7 +3,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import expstore
-from expstore.storage import checkpoints
+from expstore.storage.log import checkpoints
 from tests.support.batches import assert_holds, assert_same, steps
 
 # The newest, the last of a checkpoint of the third level, one inside it, and the first with rows.

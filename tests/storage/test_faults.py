@@ -14,7 +14,8 @@ import pytest
 
 import expstore
 from expstore.errors import StorageError, UnreachableError
-from expstore.storage import checkpoints, commit, retry
+from expstore.storage.folders import retry
+from expstore.storage.log import checkpoints, commit
 from expstore.upkeep import history, vacuuming
 from tests.support.batches import assert_holds, assert_same, steps
 from tests.support.faults import Clock, Fault, FaultyFileSystem, memory_files, restore_memory
@@ -331,7 +332,7 @@ def test_uploads_that_were_vacuumed_while_they_waited_are_sent_again(local_place
 
     today = time.time
     monkeypatch.setattr(time, "time", lambda: today() + 86_400)
-    monkeypatch.setattr("expstore.storage.entry.datetime", Tomorrow)
+    monkeypatch.setattr("expstore.storage.records.entry.datetime", Tomorrow)
     assert len(local_place.open("a").vacuum(0).files) == 2
     writer.close()
     assert_whole(local_place, 3, 3)

@@ -7,7 +7,7 @@ import traceback
 import pytest
 
 import expstore
-from expstore.storage.folder import without_credentials
+from expstore.storage.folders.folder import without_credentials
 from tests.support.batches import assert_holds, run_python, steps
 from tests.support.s3 import BUCKET, refusal
 

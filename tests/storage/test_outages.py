@@ -13,8 +13,9 @@ from fsspec.implementations.local import LocalFileSystem
 
 import expstore
 from expstore.errors import AccessDeniedError, StorageError, UnreachableError
-from expstore.storage import commit, retry, waiting
-from expstore.storage.parallel import fetch_ahead
+from expstore.storage.folders import retry, waiting
+from expstore.storage.folders.parallel import fetch_ahead
+from expstore.storage.log import commit
 from tests.support.batches import assert_holds, steps
 from tests.support.faults import Clock
 from tests.support.places import Place

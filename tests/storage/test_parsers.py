@@ -13,10 +13,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from expstore.errors import DamageError, UnsupportedError
-from expstore.storage import jsonl
-from expstore.storage.decoding import decoding
-from expstore.storage.entry import Entry
-from expstore.storage.run_log import RunState
+from expstore.storage.records.entry import Entry
+from expstore.storage.runs.run_log import RunState
+from expstore.storage.shards import jsonl
+from expstore.storage.shards.decoding import decoding
 from tests.support.forgery import APPEND, edit, forge, make, parquet
 
 STRANGE = [None, True, -1, 10**30, 10**400, 1e300, "", "x", "NaN:zz", "\ud800", [], [0], {}]

@@ -18,7 +18,8 @@ from expstore.errors import (
     UnreachableError,
     UnsupportedError,
 )
-from expstore.storage import checkpoints, shard_reader
+from expstore.storage.log import checkpoints
+from expstore.storage.shards import reader as shard_reader
 from tests.support.batches import assert_holds, steps
 from tests.support.places import Place
 from tests.support.web import HubHandler, WebServer

@@ -7,7 +7,7 @@ import pytest
 
 import expstore
 from expstore.errors import DamageError, StorageError, StoreNotFoundError
-from expstore.storage import checkpoints
+from expstore.storage.log import checkpoints
 from tests.support.batches import assert_holds, steps
 
 

@@ -12,7 +12,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 import expstore
 from expstore.errors import ArgumentError, CommitUnknownError, UnreachableError, UnsupportedError
-from expstore.storage import turns, waiting
+from expstore.storage.folders import turns, waiting
 from tests.support.batches import assert_holds, steps
 from tests.support.places import Place
 

@@ -21,9 +21,10 @@ from hypothesis import strategies as st
 
 import expstore
 from expstore.errors import DamageError
-from expstore.storage import entry as entries
-from expstore.storage import episode_files, jsonl
-from expstore.storage import parquet as parquet_files
+from expstore.storage.records import entry as entries
+from expstore.storage.shards import jsonl
+from expstore.storage.shards import parquet as parquet_files
+from expstore.storage.tables import episode_files
 from tests.support.batches import run_python
 from tests.support.faults import memory_files, restore_memory
 from tests.support.forgery import APPEND, DEFINE, edit, forge, make, parquet

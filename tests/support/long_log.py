@@ -8,10 +8,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import expstore
-from expstore.storage import checkpoints, episode_files
-from expstore.storage.documents import encode
-from expstore.storage.locations import folder_at
-from expstore.storage.log import Log, entry_path
+from expstore.storage.folders.locations import folder_at
+from expstore.storage.log import checkpoints
+from expstore.storage.log.log import Log, entry_path
+from expstore.storage.records.documents import encode
+from expstore.storage.tables import episode_files
 
 # Versions 0 and 1 create the store and define its column.
 _FIRST_APPEND = 2

@@ -10,7 +10,7 @@ import pytest
 
 import expstore
 from expstore.errors import DamageError, ExpstoreWarning, StorageError
-from expstore.storage import checkpoints
+from expstore.storage.log import checkpoints
 from expstore.upkeep import proof, vacuuming
 from tests.support.batches import ROOT, assert_holds, steps, warns_once
 from tests.support.commands import run

@@ -8,7 +8,7 @@ import pytest
 
 import expstore
 from expstore.errors import DamageError
-from expstore.storage import checkpoints
+from expstore.storage.log import checkpoints
 from expstore.upkeep import vacuuming
 from tests.support.batches import assert_holds, assert_same, steps
 

@@ -15,7 +15,7 @@ from hypothesis.stateful import (
 )
 
 from expstore.errors import VacuumedError
-from expstore.storage import checkpoints
+from expstore.storage.log import checkpoints
 from tests.support.batches import assert_same, steps
 from tests.support.places import Place
 

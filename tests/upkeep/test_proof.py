@@ -16,8 +16,12 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import expstore
 from expstore.errors import DamageError, StorageError, TooLargeError
-from expstore.storage import checkpoints, episode_files, files, jsonl, parquet, run_log, state
-from expstore.storage.folder import Folder
+from expstore.storage.folders.folder import Folder
+from expstore.storage.log import checkpoints, state
+from expstore.storage.records import files
+from expstore.storage.runs import run_log
+from expstore.storage.shards import jsonl, parquet
+from expstore.storage.tables import episode_files
 from expstore.upkeep import vacuuming
 from tests.support.batches import assert_holds, run_python, steps
 from tests.support.faults import Fault, memory_files, restore_memory

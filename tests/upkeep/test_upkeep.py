@@ -10,8 +10,8 @@ import pytest
 
 import expstore
 from expstore.errors import VacuumedError
-from expstore.storage import checkpoints
-from expstore.storage.files import File
+from expstore.storage.log import checkpoints
+from expstore.storage.records.files import File
 from expstore.upkeep import compaction
 from tests.support.batches import assert_holds, assert_same, run_python, steps
 

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 import expstore
-from expstore.storage.local import LocalFolder
+from expstore.storage.folders.local import LocalFolder
 from tests.support.batches import assert_holds, assert_same, eventually, run_python, steps
 from tests.support.places import Place
 

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from expstore.storage.local import LocalFolder
+from expstore.storage.folders.local import LocalFolder
 from tests.support.batches import assert_holds, eventually, steps, warns_once
 
 

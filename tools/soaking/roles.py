@@ -13,7 +13,7 @@ import numpy as np
 
 import expstore
 from expstore.errors import VacuumedError
-from expstore.storage.folder import Folder
+from expstore.storage.folders.folder import Folder
 
 EPISODE_LENGTH = 7
 PER_WRITER = 10**9

@@ -16,7 +16,13 @@ from soaking.roles import PER_WRITER, Target
 
 # Children are forked from a server that has the libraries loaded, so that they start at once.
 # pyarrow imports pandas, if it is there, during a first flush, which would look like starvation.
-_LIBRARIES = ["expstore.store", "expstore.storage.jsonl", "expstore.replay.ring", "pandas", "s3fs"]
+_LIBRARIES = [
+    "expstore.store",
+    "expstore.storage.shards.jsonl",
+    "expstore.replay.ring",
+    "pandas",
+    "s3fs",
+]
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["soaking.roles", *_LIBRARIES])
 

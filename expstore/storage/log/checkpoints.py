@@ -1,0 +1,103 @@
+"""Writing checkpoints, which keep opening a long log cheap.
+
+Every 32 entries are folded into one checkpoint, every 32 of those into a larger one, and so on.
+Whoever commits the last entry of a stretch folds it. A reader then needs a few dozen files, and
+no commit ever rewrites the whole store.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
+
+import pyarrow as pa
+
+from expstore.errors import ExpstoreError, ExpstoreWarning, SchemaError
+from expstore.storage.folders.folder import Folder
+from expstore.storage.folders.parallel import fetch_ahead
+from expstore.storage.log import spans
+from expstore.storage.log.log import Log
+from expstore.storage.log.spans import CHECKPOINTS
+from expstore.storage.records.documents import Document, encode
+from expstore.storage.records.entry import FORMAT_VERSION, new_entry
+from expstore.storage.records.files import File, Upload
+from expstore.storage.tables import episode_files, eval_files
+
+LENGTHS = (32, 32**2, 32**3)
+# An episodes file of this size is listed as it is, and not copied into a merged one.
+_LARGE_ROWS = 100_000
+
+
+def write_due(log: Log, version: int) -> None:
+    """Write the checkpoints that end at this version. The log is whole without them."""
+    try:
+        for length in LENGTHS:
+            if (version + 1) % length == 0:
+                write(log, version + 1 - length, version)
+    except ExpstoreError as error:
+        warnings.warn(
+            f"commit {version} is safe, but its checkpoint was not written: {error}",
+            ExpstoreWarning,
+            stacklevel=1,
+        )
+
+
+def write_missing(log: Log, version: int, dropped: Collection[str]) -> None:
+    """Make up for committers that were killed, or failed, before they had folded their stretch."""
+    for length in LENGTHS:
+        found = spans.list_checkpoints(log)
+        extents = spans.cover(0, version, found)
+        starts = {extent.first for extent in extents if extent.last - extent.first + 1 < length}
+        for first in sorted(starts):
+            if first % length == 0 and first + length <= version + 1:
+                write(log, first, first + length - 1, dropped)
+
+
+def write(log: Log, first: int, last: int, dropped: Collection[str] = ()) -> None:
+    smaller = spans.list_checkpoints(log, first) if last - first >= LENGTHS[0] else []
+    parts = spans.load(log, spans.cover(first, last, smaller))
+    entries = [part.entry for part in parts]
+    if max(entry.min_writer for entry in entries) > FORMAT_VERSION:
+        return  # A fold would drop whatever this version does not understand.
+
+    changes = spans.gather(log, parts, spans.Span.changes)
+    try:
+        manifest = encode({"changes": [change.document for change in changes]})
+    except SchemaError:
+        return  # Too large for one document, so the smaller checkpoints go on serving.
+    own_dropped = [path for entry in entries for path in entry.dropped]
+    merged = partial(_merged, log.folder, {*dropped, *own_dropped})
+    checkpoint = new_entry(
+        "checkpoint",
+        columns=[column for entry in entries for column in entry.document.get("columns", [])],
+        envs={key: env for entry in entries for key, env in entry.envs.items()},
+        snapshots={name: v for entry in entries for name, v in entry.snapshots.items()},
+        horizon=max(entry.horizon for entry in entries),
+        dropped=own_dropped,
+        episodes=list(merged([f for entry in entries for f in entry.episodes], episode_files.read)),
+        evals=list(merged([f for entry in entries for f in entry.evals], eval_files.read)),
+        evaluations={name: e for entry in entries for name, e in entry.evaluations.items()},
+        metrics=[file.document for entry in entries for file in entry.metrics],
+        imports={key: source for entry in entries for key, source in entry.imports.items()},
+        manifest=Upload.of(manifest, CHECKPOINTS, "json", len(changes)).store(log.folder),
+    )
+    data = encode(checkpoint)
+    log.folder.create(f"{CHECKPOINTS}/{spans.checkpoint_name(first, last, data)}", data)
+
+
+def _merged(
+    folder: Folder,
+    dropped: Collection[str],
+    files: Sequence[File],
+    read: Callable[[Folder, File], pa.Table],
+) -> Iterator[Document]:
+    small = []
+    for file in files:
+        # A dropped file stays listed, so that versions before its repair raise and lose no rows.
+        if file.rows >= _LARGE_ROWS or file.path in dropped:
+            yield file.document
+        else:
+            small.append(file)
+    tables = fetch_ahead(partial(read, folder), small, overlap=folder.is_remote)
+    yield from (upload.store(folder) for upload in episode_files.encode(tables, CHECKPOINTS))

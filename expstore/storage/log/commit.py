@@ -1,0 +1,158 @@
+"""Adding an entry to the log, against other writers and unreliable storage."""
+
+from __future__ import annotations
+
+import itertools
+import random
+import time
+from collections.abc import Callable
+from datetime import datetime
+from functools import partial
+
+from expstore.errors import CommitUnknownError, StaleUploadError, StorageError, UnreachableError
+from expstore.storage.folders.retry import retrying
+from expstore.storage.log import checkpoints
+from expstore.storage.log.log import Log, entry_path
+from expstore.storage.log.state import State
+from expstore.storage.records.documents import Document, encode
+from expstore.storage.records.entry import FILE_LISTS
+from expstore.storage.records.files import UPLOAD_SECONDS
+
+# Not the module's shared generator, which belongs to the user's experiment.
+_jitter = random.SystemRandom()
+
+
+class Committer:
+    """Commits for one thread. Writers compete for slot N+1 with create-if-absent."""
+
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        # The entry and slot of a create whose outcome we have not yet read.
+        self._unresolved: tuple[str, int] | None = None
+        # The entry and slot of the last commit, in case an error came after it had landed.
+        self._landed = "", -1
+        self._round_trip = 0.0
+        self._resume_at = 0.0
+
+    def append(self, entry: Document) -> int:
+        """Commit an entry that is valid whatever comes before it, and return its version.
+
+        After an error, call again with the same entry: it lands exactly once. After a
+        `StaleUploadError` it never will, and its files must be uploaded again under new names.
+        """
+        if self._landed[0] == entry["id"]:
+            return self._landed[1]
+        deadline = self._begin()
+        slot = self._log.newest + 1
+        if self._unresolved is not None and self._unresolved[0] == entry["id"]:
+            slot = self._unresolved[1]
+        losses = 0
+        while not self.try_slot(slot, entry):
+            losses += 1
+            self._back_off(losses, deadline)
+            slot = self._log.head(self._log.newest) + 1
+        self._finish(slot, entry, losses)
+        return slot
+
+    def transact(self, state: State, prepare: Callable[[State], Document | None]) -> State:
+        """Commit what `prepare` makes of the newest state, asking again after each lost race.
+
+        Returns the state that ends with the commit, or the newest one if `prepare` gave None.
+        """
+        deadline = self._begin()
+        losses = 0
+        state = state.latest()
+        for look in itertools.count(1):
+            state.check_writable()
+            entry = prepare(state)
+            if entry is None:
+                break
+            # The create follows a look that found nothing new, with no reading in between.
+            # Otherwise appends, which read nothing, would always get there first. One entry at a
+            # time is the quickest way to such a look, unless we have fallen far behind.
+            seen = state
+            state = state.following() if look % 8 else state.latest()
+            if state is not seen:
+                self._check_deadline(deadline)
+            elif self.try_slot(state.version + 1, entry):
+                self._finish(state.version + 1, entry, losses)
+                return state.followed_by(encode(entry))
+            else:
+                losses += 1
+                self._back_off(losses, deadline)
+        return state
+
+    def try_slot(self, slot: int, entry: Document) -> bool:
+        """Say whether the slot is ours. We stay on it until we know whose it is."""
+        data = encode(entry)
+        if self._unresolved != (entry["id"], slot):
+            _check_fresh(entry, self._log)
+        self._unresolved = entry["id"], slot
+        try:
+            is_ours = retrying(partial(self._create, slot, data, entry["id"]), self._log.timeout)
+        except UnreachableError as error:
+            raise CommitUnknownError(
+                f"the outcome of commit {slot} is unknown after {self._log.timeout:g} s "
+                f"({error}); try again when storage is back"
+            ) from error
+        if is_ours:
+            self._landed = entry["id"], slot
+        self._unresolved = None
+        self._log.saw(slot)
+        return is_ours
+
+    def _create(self, slot: int, data: bytes, id: str) -> bool:
+        started = time.monotonic()
+        if self._log.folder.create(entry_path(slot), data):
+            return True
+        self._round_trip = min(time.monotonic() - started, 0.25)
+        # An earlier try of ours may have landed with its answer lost, or landed late.
+        owner = self._log.find(slot)
+        if owner is None:
+            raise UnreachableError(f"{entry_path(slot)} is taken but cannot be read yet")
+        return owner.id == id
+
+    def _begin(self) -> float:
+        time.sleep(max(0.0, self._resume_at - time.monotonic()))
+        self._log.check_not_replaced()
+        self._log.remove_stray_checkpoints()
+        return time.monotonic() + self._log.timeout
+
+    def _check_deadline(self, deadline: float) -> None:
+        if time.monotonic() >= deadline:
+            raise StorageError(
+                f"other writers took every turn to commit to {self._log.folder.uri} for "
+                f"{self._log.timeout:g} s; try again, and commit less often"
+            )
+
+    def _back_off(self, losses: int, deadline: float) -> None:
+        self._check_deadline(deadline)
+        # The pause shrinks with each loss, so whoever has waited longest goes first.
+        time.sleep(_jitter.uniform(0, 8 * self._round_trip / losses))
+
+    def _finish(self, version: int, entry: Document, losses: int) -> None:
+        self._log.committed(version, entry["id"])
+        # A winner already knows the head, and would win forever unless it stood back for a while.
+        # `_round_trip` is set by a loss and fades with each uncontested commit.
+        if not losses:
+            self._round_trip *= 0.8
+        self._resume_at = time.monotonic() + _jitter.uniform(4, 12) * self._round_trip
+        checkpoints.write_due(self._log, version)
+
+
+def _check_fresh(entry: Document, log: Log) -> None:
+    """An entry is made before its files are uploaded, so its time bounds their age.
+
+    A vacuum commits before it removes anything. If it does so after this check, it takes the
+    slot that we have chosen or finds our entry there, so even a long suspension is safe.
+    """
+    if not any(map(entry.get, FILE_LISTS)):
+        return
+    made_at = datetime.fromisoformat(entry["time"]).timestamp()
+    if made_at <= log.found_replaced_at:
+        raise StaleUploadError("the store was replaced while files were uploaded; try again")
+    age = time.time() - made_at
+    if age > UPLOAD_SECONDS:
+        raise StaleUploadError(
+            f"files waited {age:.0f} s for their commit, which is too long; try again"
+        )

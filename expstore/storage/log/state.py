@@ -1,0 +1,195 @@
+"""A store at one version."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import pyarrow as pa
+
+from expstore.errors import DamageError, NotFoundError, UnsupportedError, VacuumedError
+from expstore.schema.columns import Schema
+from expstore.storage.log import spans
+from expstore.storage.log.log import LOG, Log, entry_path
+from expstore.storage.log.spans import Extent, Span
+from expstore.storage.records.documents import Document, MalformedError, as_damage
+from expstore.storage.records.entry import FORMAT_VERSION, Change, Entry, Shard
+from expstore.storage.records.files import File
+from expstore.storage.tables import episode_files, eval_files
+from expstore.support.notices import warn
+
+# After this many entries, moving on looks for checkpoints again.
+_LONGEST_TAIL = 64
+
+
+class State:
+    """Immutable. The shard list and the episodes table are read on first use."""
+
+    def __init__(self, log: Log, parts: Sequence[Span], planned_at: int) -> None:
+        self.log, self.spans, self._planned_at = log, parts, planned_at
+        self.version = parts[-1].extent.last
+        self.envs = {key: env for span in parts for key, env in span.entry.envs.items()}
+        entries = [span.entry for span in parts]
+        named = {name: version for entry in entries for name, version in entry.snapshots.items()}
+        self.snapshots = {name: version for name, version in named.items() if version is not None}
+        self.evaluations = {name: e for entry in entries for name, e in entry.evaluations.items()}
+        # Versions before this one were vacuumed, unless a snapshot kept them.
+        self.horizon = max(entry.horizon for entry in entries)
+        self.dropped = frozenset(path for entry in entries for path in entry.dropped)
+        with as_damage(log.folder.locate(LOG)):
+            self.schema = Schema().extended(c for span in parts for c in span.entry.columns)
+        self._shards: list[Shard] | None = None
+        self._episodes: pa.Table | None = None
+        log.saw(self.version)
+        if not parts[-1].extent.checkpoint:
+            log.built_on(self.version, parts[-1].entry.id)
+
+    @staticmethod
+    def load(log: Log, version: int | None = None) -> State:
+        """The state at a version, or at the newest one."""
+        checkpoints = spans.list_checkpoints(log)
+        head = _find_head(log, checkpoints)
+        if version is None:
+            version = head
+        elif version > head:
+            raise NotFoundError(f"{log.folder.uri} has no version {version}; its newest is {head}")
+        return State(log, spans.load(log, spans.cover(0, version, checkpoints)), version)
+
+    @staticmethod
+    def load_up_to_damage(log: Log) -> State | None:
+        """The state just before the first entry that is missing or damaged, if there is one."""
+        checkpoints = spans.list_checkpoints(log)
+        sound: list[Span] = []
+        with suppress(DamageError):
+            for extent in spans.cover(0, _find_head(log, checkpoints), checkpoints):
+                sound += spans.load(log, [extent])
+        return State(log, sound, sound[-1].extent.last) if sound else None
+
+    def following(self) -> State:
+        """The next state, or this one if there is none yet."""
+        entry = self.log.find(self.version + 1)
+        return self if entry is None else self._with(entry)
+
+    def latest(self) -> State:
+        """The newest state. With nothing new this is one request."""
+        entry = self.log.find(self.version + 1)
+        if entry is None:
+            return self
+        self.log.check_not_replaced()
+        return self._with(entry).at(self.log.head(self.version + 1))
+
+    def at(self, version: int) -> State:
+        """The state at a version that is known to exist, if it is later than this one."""
+        if version <= self.version:
+            return self
+        if version - self._planned_at > _LONGEST_TAIL:
+            extents = spans.cover(0, version, spans.list_checkpoints(self.log))
+            return State(self.log, spans.load(self.log, extents, self.spans), version)
+        tail = spans.load(self.log, spans.cover(self.version + 1, version))
+        return State(self.log, [*self.spans, *tail], self._planned_at)
+
+    def followed_by(self, entry: bytes) -> State:
+        return self._with(Entry.parse(entry, self.version + 1, entry_path(self.version + 1)))
+
+    def _with(self, entry: Entry) -> State:
+        span = Span(self.log, Extent(self.version + 1, self.version + 1), entry)
+        return State(self.log, [*self.spans, span], self._planned_at)
+
+    def ends_with(self, entry: Document) -> bool:
+        return bool(self.spans[-1].entry.id == entry["id"])
+
+    def check_writable(self) -> None:
+        needed = max(span.entry.min_writer for span in self.spans)
+        if needed > FORMAT_VERSION:
+            raise UnsupportedError(
+                f"{self.log.folder.uri} needs a writer of format {needed}, and this expstore "
+                f"writes format {FORMAT_VERSION}; upgrade expstore, or open it with mode 'r'"
+            )
+
+    def version_named(self, name: str) -> int:
+        if not isinstance(name, str) or name not in self.snapshots:
+            raise NotFoundError(f"there is no snapshot {name!r}; there are {list(self.snapshots)}")
+        return self.snapshots[name]
+
+    def check_not_vacuumed(self, version: int) -> None:
+        if version < self.horizon and version not in self.snapshots.values():
+            raise VacuumedError(
+                f"version {version} of {self.log.folder.uri} was vacuumed; "
+                f"read version {self.horizon} or later, or a snapshot"
+            )
+
+    def changes(self, after: int = -1) -> list[Change]:
+        recent = [span for span in self.spans if span.extent.last > after]
+        return [c for c in spans.gather(self.log, recent, Span.changes) if c.version > after]
+
+    @property
+    def shards(self) -> list[Shard]:
+        """In the order in which their rows were first committed."""
+        if self._shards is None:
+            changes = self.changes()
+            with as_damage(self.log.folder.locate(LOG)):
+                self._shards = _replay(changes)
+        return self._shards
+
+    @property
+    def episodes(self) -> pa.Table:
+        """One row per episode, ordered by id, hidden columns included."""
+        if self._episodes is None:
+            self._episodes = episode_files.resolve(
+                spans.gather(self.log, self.spans, lambda span: span.episodes(self.dropped))
+            )
+        return self._episodes
+
+    @property
+    def imports(self) -> dict[str, Document]:
+        return {key: source for span in self.spans for key, source in span.entry.imports.items()}
+
+    @property
+    def imported_metrics(self) -> list[File]:
+        files = (file for span in self.spans for file in span.entry.metrics)
+        return [file for file in files if file.path not in self.dropped]
+
+    def eval_tables(self) -> list[pa.Table]:
+        """The rows of all attempts, shown or not."""
+        return spans.gather(self.log, self.spans, lambda span: span.evals(self.dropped))
+
+    @property
+    def evals(self) -> pa.Table:
+        shown = [evaluation["shown"]["id"] for evaluation in self.evaluations.values()]
+        return eval_files.resolve(self.eval_tables(), shown)
+
+
+def _find_head(log: Log, checkpoints: Sequence[Extent]) -> int:
+    folded = max((extent.last for extent in checkpoints), default=0)
+    head = log.highest(folded)
+    # A checkpoint is no proof of its entries: the log is the truth.
+    if head > folded or not folded or log.find(head):
+        return head
+    head = log.highest(0)
+    strays = [extent.path for extent in checkpoints if extent.last > head]
+    if strays != log.stray_checkpoints:
+        log.stray_checkpoints = strays
+        warn(
+            f"the log of {log.folder.uri} ends at version {head}, which is what you see, but a "
+            f"checkpoint shows that it once reached {folded}; if this is a copy that was made "
+            "while the store was written, copy it again, or accept it with 'expstore repair'"
+        )
+    return head
+
+
+def _replay(changes: Sequence[Change]) -> list[Shard]:
+    # A shard's place extends that of the first shard it replaces, and so sorts where that did.
+    live: dict[str, tuple[tuple[int, ...], Shard]] = {}
+    for change in changes:
+        if missing := [path for path in change.removed if path not in live]:
+            raise MalformedError(
+                f"version {change.version} removes {missing[0]}, which is not there"
+            )
+        place = min((live.pop(path)[0] for path in change.removed), default=(change.version,))
+        for number, shard in enumerate(change.steps):
+            if shard.file.path in live:
+                raise MalformedError(
+                    f"version {change.version} adds {shard.file.path} a second time"
+                )
+            live[shard.file.path] = (*place, number) if len(change.steps) > 1 else place, shard
+    return [shard for _, shard in sorted(live.values(), key=lambda item: item[0])]

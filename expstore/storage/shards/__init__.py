@@ -1,0 +1,1 @@
+"""Shards, the files that hold steps, in Parquet and in JSONL."""

@@ -1,0 +1,1 @@
+"""The Parquet files of the small tables: episodes, evals and metrics."""

@@ -1,0 +1,129 @@
+"""Parquet files of episode rows, and the one table that they add up to.
+
+A commit holds a row for each episode that it continues, so the longest row is the current one.
+Files keep tags in the types they were given; only the final table widens them. That makes the
+result independent of how rows were grouped into files.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from expstore.schema.columns import Array
+from expstore.schema.episodes import BUILT_IN, WIDENING
+from expstore.storage.folders.folder import Folder
+from expstore.storage.records.documents import MalformedError
+from expstore.storage.records.files import File, Upload
+from expstore.storage.shards.decoding import decoding
+from expstore.storage.shards.parquet import check_names, encode_table, open_whole
+
+_WIDTH = {kind: width for width, kind in enumerate(WIDENING.values())}
+_BUILT_IN_TYPES = dict(zip(BUILT_IN.names, BUILT_IN.types, strict=True))
+_DELETED_LENGTH = 2**63 - 1
+_MERGED_BYTES = 16 * 2**20
+# Merging pads each table with the others' columns, which is costly if there are very many.
+_MERGED_COLUMNS = 256
+_NEVER_NULL = ("episode", "episode_length", "outcome", "_has_steps")
+
+
+def encode(tables: Iterable[pa.Table], directory: str = "episodes") -> Iterator[Upload]:
+    """As few files as the tags' types allow, in bounded memory."""
+    groups: list[tuple[dict[str, pa.DataType], list[pa.Table]]] = []
+    held = 0
+    for table in tables:
+        types = _types(table)
+        for known, group in groups:
+            is_narrow = len(known | types) <= _MERGED_COLUMNS
+            if is_narrow and all(known.get(name, kind) == kind for name, kind in types.items()):
+                known.update(types)
+                group.append(table)
+                break
+        else:
+            groups.append((types, [table]))
+        held += table.nbytes
+        if held >= _MERGED_BYTES:
+            yield from (_upload(group, directory) for _, group in groups)
+            groups, held = [], 0
+    yield from (_upload(group, directory) for _, group in groups)
+
+
+def _upload(tables: Sequence[pa.Table], directory: str) -> Upload:
+    merged = _current(tables)
+    return Upload.of(encode_table(merged), directory, "parquet", len(merged))
+
+
+def tombstones(ids: Array) -> pa.Table:
+    """Rows that delete these episodes. They outlast any steps that a live writer still adds."""
+    given = {"episode_length": _DELETED_LENGTH, "outcome": "deleted", "_has_steps": False}
+    columns = {f.name: pa.repeat(pa.scalar(given.get(f.name), f.type), len(ids)) for f in BUILT_IN}
+    return pa.table(columns | {"episode": pa.array(ids)})
+
+
+def deleted(tables: Sequence[pa.Table]) -> Array:
+    found = [
+        t["episode"].to_numpy()[t["episode_length"].to_numpy() == _DELETED_LENGTH] for t in tables
+    ]
+    return np.concatenate([np.empty(0, np.int64), *found])
+
+
+def read(folder: Folder, file: File, never_null: Sequence[str] = _NEVER_NULL) -> pa.Table:
+    data = file.read(folder)
+    with decoding(folder.locate(file.path)):
+        table = open_whole(data, file.rows).read(use_threads=False)
+        table.validate(full=True)
+        types = _types(table)
+        check_names(table.column_names, [*_BUILT_IN_TYPES, *never_null, *types])
+        for name in never_null:
+            if table[name].null_count:
+                raise MalformedError(f"column {name!r} has nulls that it may not")
+        for name, kind in types.items():
+            allowed = [_BUILT_IN_TYPES[name]] if name in _BUILT_IN_TYPES else _WIDTH
+            if kind not in allowed and not _is_unknown(name):
+                raise MalformedError(f"column {name!r} has a wrong type")
+        if table["episode_length"].to_numpy().min(initial=1) < 1:
+            raise MalformedError("an episode has no steps")
+    return table
+
+
+def resolve(tables: Sequence[pa.Table]) -> pa.Table:
+    """The episodes table: built-in columns, then tags, then infos."""
+    widest: dict[str, pa.DataType] = {}
+    for table in tables:
+        for name, kind in _types(table).items():
+            if name not in _BUILT_IN_TYPES and not _is_unknown(name):
+                widest[name] = max(kind, widest.get(name, kind), key=_WIDTH.__getitem__)
+
+    def widened(table: pa.Table) -> pa.Table:
+        table = table.drop_columns(list(filter(_is_unknown, table.column_names)))
+        for position, (name, kind) in enumerate(_types(table).items()):
+            if widest.get(name, kind) != kind:
+                table = table.set_column(position, name, table[name].cast(widest[name], safe=False))
+        return table
+
+    order = BUILT_IN.names + sorted(widest, key=lambda name: (name.startswith("info/"), name))
+    table = _current([BUILT_IN.empty_table(), *map(widened, tables)]).select(order)
+    is_deleted = table["episode_length"].to_numpy() == _DELETED_LENGTH
+    return table.filter(~is_deleted) if is_deleted.any() else table
+
+
+def _current(tables: Sequence[pa.Table]) -> pa.Table:
+    """The longest row of each episode, ordered by id."""
+    table = pa.concat_tables(tables, promote_options="default")
+    episode = table["episode"].to_numpy()
+    if (episode[1:] > episode[:-1]).all():
+        return table
+    order = np.lexsort((table["episode_length"].to_numpy(), episode))
+    return table.take(order[np.append(np.diff(episode[order]) != 0, True)])
+
+
+def _types(table: pa.Table) -> dict[str, pa.DataType]:
+    schema = table.schema
+    return dict(zip(schema.names, schema.types, strict=True))
+
+
+def _is_unknown(name: str) -> bool:
+    """Later formats may add columns whose names start with an underscore."""
+    return name.startswith("_") and name not in _BUILT_IN_TYPES
