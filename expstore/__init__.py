@@ -1,10 +1,12 @@
 """A columnar on-disk store for reinforcement-learning experience."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from expstore import errors
 from expstore.errors import ExpstoreError, ExpstoreWarning
+from expstore.former_names import FormerNames
 
 if TYPE_CHECKING:
     from expstore.analysis.auditing import audit
@@ -18,7 +20,7 @@ if TYPE_CHECKING:
     from expstore.convert.exporting import export_data
     from expstore.convert.importing import import_data
     from expstore.dataset.dataset import Dataset
-    from expstore.dataset.derived import return_to_go
+    from expstore.dataset.queries.derived import return_to_go
     from expstore.replay.mixture import Mixture
     from expstore.replay.prioritized import Prioritized
     from expstore.replay.ring import RingBuffer
@@ -32,6 +34,8 @@ if TYPE_CHECKING:
     from expstore.writer.writer import Writer
 
 __version__ = "0.1.0"
+
+sys.meta_path.append(FormerNames())
 __all__ = [
     "Act",
     "Dataset",
@@ -80,7 +84,7 @@ _HOMES = {
     "probability_of_improvement": "analysis.statistics",
     "record": "rollout.record",
     "report": "analysis.reporting",
-    "return_to_go": "dataset.derived",
+    "return_to_go": "dataset.queries.derived",
     "summarize": "analysis.summary",
     "to_json": "support.strict_json",
 }

@@ -96,13 +96,13 @@ class Store(Dataset):
 
         The columns are `run`, `group`, `name`, `step`, `time`, and `value` or else `values`.
         """
-        from expstore.dataset import tables
+        from expstore.dataset.queries import tables
 
         return tables.metrics_frame(self._state)
 
     def evals(self) -> pl.LazyFrame:
         """A row per evaluated episode: `name`, `index`, and the columns of `episodes()`."""
-        from expstore.dataset import tables
+        from expstore.dataset.queries import tables
 
         return tables.evals_frame(self._state)
 
@@ -154,7 +154,7 @@ class Store(Dataset):
         Steps that a live writer adds to them later are deleted too. Earlier versions still have
         them, and their steps leave the disk with `compact` and then `vacuum`.
         """
-        from expstore.dataset import tables
+        from expstore.dataset.queries import tables
 
         return history.delete(self._newest_writable_state(), tables.Where(expr))
 

@@ -10,7 +10,7 @@ import pkgutil
 import pytest
 
 import expstore
-from expstore.replay import contents
+from expstore.replay.persistence import contents
 from tests.support import released
 from tests.support.released import RELEASE, answers
 from tests.support.replay import slow

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from expstore.errors import require
-from expstore.replay.action_bounds import ActionBounds
+from expstore.replay.persistence.action_bounds import ActionBounds
 from expstore.replay.ring import RingBuffer
 from expstore.schema.columns import Array
 from expstore.schema.nesting import leaves, name_of

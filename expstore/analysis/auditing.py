@@ -13,8 +13,8 @@ from expstore.analysis.findings import CHECKS, Findings
 from expstore.analysis.sample import sample_of
 from expstore.analysis.teleports import Dynamics, find_jumps
 from expstore.dataset.dataset import Dataset
-from expstore.dataset.digests import DIGEST, episode_digests, put_digests
-from expstore.dataset.transitions import whole_episodes
+from expstore.dataset.reading.digests import DIGEST, episode_digests, put_digests
+from expstore.dataset.reading.transitions import whole_episodes
 from expstore.errors import ArgumentError, require
 from expstore.schema.block import Block
 from expstore.schema.columns import FLAGS, Array, Column, Schema

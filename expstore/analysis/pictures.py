@@ -10,8 +10,8 @@ import numpy as np
 from expstore.analysis import charts
 from expstore.dataset.dataset import Dataset
 from expstore.dataset.filters import IdRange, Keep
-from expstore.dataset.selection import Selection
-from expstore.dataset.transitions import transitions
+from expstore.dataset.reading.selection import Selection
+from expstore.dataset.reading.transitions import transitions
 from expstore.errors import NotFoundError, require
 from expstore.schema.columns import Array, Column, T
 from expstore.schema.nesting import leaves, name_of

@@ -16,9 +16,9 @@ from expstore.analysis.auditing import audit
 from expstore.analysis.findings import Findings
 from expstore.analysis.sample import sample_of
 from expstore.analysis.statistics import aggregate
-from expstore.dataset import tables
 from expstore.dataset.dataset import Dataset
-from expstore.dataset.transitions import transitions
+from expstore.dataset.queries import tables
+from expstore.dataset.reading.transitions import transitions
 from expstore.errors import ExpstoreWarning, UnsupportedError, require
 from expstore.schema.block import Block
 from expstore.schema.columns import Array

@@ -74,7 +74,7 @@ def existing_store(
 def selected(store: Store, where: str | None) -> Dataset:
     if where is None:
         return store
-    from expstore.dataset.tables import sql_condition
+    from expstore.dataset.queries.tables import sql_condition
 
     return store.where(sql_condition(where))
 

@@ -79,7 +79,7 @@ def delete(
     """Delete the episodes that match. Earlier versions keep them until vacuum."""
     import polars as pl
 
-    from expstore.dataset.tables import sql_condition
+    from expstore.dataset.queries.tables import sql_condition
 
     opened = existing_store(store, storage_option, writable=not dry_run)
     condition = sql_condition(where)

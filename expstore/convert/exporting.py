@@ -19,8 +19,8 @@ from expstore.convert.importing import Imported, copy_dataset, run_import
 from expstore.convert.options import TABLES, Notes, Options, check_choice
 from expstore.convert.outgoing import Outgoing
 from expstore.convert.targets import staged
-from expstore.dataset import tables
 from expstore.dataset.dataset import Dataset
+from expstore.dataset.queries import tables
 from expstore.errors import ArgumentError, TargetExistsError
 from expstore.storage.folders.folder import Folder
 from expstore.storage.folders.local import LocalFolder

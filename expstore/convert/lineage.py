@@ -17,8 +17,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from expstore.dataset.digests import DIGEST, episode_digests
-from expstore.dataset.selection import Selection
+from expstore.dataset.reading.digests import DIGEST, episode_digests
+from expstore.dataset.reading.selection import Selection
 from expstore.schema.columns import Array, Column
 from expstore.schema.episodes import BUILT_IN, COPIED_EPISODE, COPIED_FROM, WIDENING
 from expstore.storage.folders.parallel import fetch_ahead

@@ -8,7 +8,7 @@ import numpy as np
 
 from expstore.convert.options import Notes
 from expstore.dataset.dataset import Dataset
-from expstore.dataset.transitions import whole_episodes
+from expstore.dataset.reading.transitions import whole_episodes
 from expstore.errors import SchemaError
 from expstore.schema.block import Block
 from expstore.schema.columns import HAS_NEXT, Array, Column

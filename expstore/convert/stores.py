@@ -20,7 +20,7 @@ from expstore.convert.lineage import SOURCE_CLAIM
 from expstore.convert.sources import File
 from expstore.dataset.dataset import Dataset
 from expstore.dataset.filters import Keep
-from expstore.dataset.selection import Selection
+from expstore.dataset.reading.selection import Selection
 from expstore.errors import AccessDeniedError, ArgumentError, StoreNotFoundError
 from expstore.schema.block import Block
 from expstore.schema.columns import Array

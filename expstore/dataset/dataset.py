@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from expstore.dataset.arrays import read_batch
-from expstore.dataset.feed import Feed
 from expstore.dataset.filters import Filter, IdRange, Keep, finished, shares
-from expstore.dataset.projection import Projection
-from expstore.dataset.selection import Selection
+from expstore.dataset.reading.arrays import read_batch
+from expstore.dataset.reading.projection import Projection
+from expstore.dataset.reading.selection import Selection
+from expstore.dataset.rings.feed import Feed
 from expstore.errors import NotFoundError
 from expstore.schema.casting import declared_dtypes
 from expstore.schema.columns import Columns, Schema
@@ -30,7 +30,7 @@ from expstore.support.progress import Progress, check_progress, reporting
 if TYPE_CHECKING:
     import polars as pl
 
-    from expstore.dataset.batches import Batches
+    from expstore.dataset.rings.batches import Batches
     from expstore.replay.ring import RingBuffer
 
 # The expressions of each call of `with_columns`.
@@ -77,7 +77,7 @@ class Dataset:
 
         On a web server without listings it warns that it cannot find the runs.
         """
-        from expstore.dataset import tables
+        from expstore.dataset.queries import tables
 
         return tables.summary(*self._resolved())
 
@@ -91,13 +91,13 @@ class Dataset:
         A query decodes only the columns that it uses. Each episode's rows are in `t` order; sort
         for any other order. `next_obs` is null in an unterminated row with no successor.
         """
-        from expstore.dataset import tables
+        from expstore.dataset.queries import tables
 
         return tables.steps_frame(self._selection(), next_obs)
 
     def episodes(self) -> pl.LazyFrame:
         """A row per episode, ordered by id. It opens no step shard."""
-        from expstore.dataset import tables
+        from expstore.dataset.queries import tables
 
         return tables.episodes_frame(self._resolved()[0])
 
@@ -106,7 +106,7 @@ class Dataset:
 
         One that draws at random is drawn once. Raises `QueryError` if it cannot be evaluated.
         """
-        from expstore.dataset import expressions, tables
+        from expstore.dataset.queries import expressions, tables
 
         keep, (episodes, _) = tables.Where(expr), self._resolved()
         rows = keep(episodes)
@@ -128,7 +128,7 @@ class Dataset:
         compare episodes, as `.mean().over("group")` is. Raises `QueryError` for an expression that
         cannot be evaluated, and `SchemaError` for one that would replace `obs` or a flag.
         """
-        from expstore.dataset import derived
+        from expstore.dataset.queries import derived
 
         layer = derived.layer_of(exprs, named)
         result = self._narrowed(finished, layer)
@@ -156,7 +156,7 @@ class Dataset:
         Text is left out, with a warning. So are images unless `columns` names them, and they have
         no quantiles.
         """
-        from expstore.dataset.moments import statistics
+        from expstore.dataset.reading.statistics import statistics
 
         self._warn_if_no_steps_were_kept()
         return statistics(self._selection(), columns)
@@ -167,7 +167,7 @@ class Dataset:
         It covers each step's values and each episode's outcome, seed and tags. It does not depend
         on ids, times, order or files, so compacting and copying keep it, as do later releases.
         """
-        from expstore.dataset.digests import fingerprint
+        from expstore.dataset.reading.digests import fingerprint
 
         return fingerprint(*self._resolved())
 
@@ -183,7 +183,7 @@ class Dataset:
 
     def sql(self, query: str) -> pl.DataFrame:
         """Run Polars' SQL on `steps`, `episodes`, `evals` and `metrics`. Raises `QueryError`."""
-        from expstore.dataset import tables
+        from expstore.dataset.queries import tables
 
         return tables.run_sql(query, *self._resolved())
 
@@ -274,7 +274,7 @@ class Dataset:
         may be short. The next steps are read in the background. Each `rank` of `world_size` gets
         its own equal share. `columns`, `dtypes` and `fill` are as in `ring`.
         """
-        from expstore.dataset.batches import Batches
+        from expstore.dataset.rings.batches import Batches
 
         selection = self._selection()
         return Batches(
@@ -352,7 +352,7 @@ def _resolve(
         episodes = episodes.take(keep(episodes))
     # An empty store has no columns yet, and a learner may start before its actors.
     if layers and len(state.episodes):
-        from expstore.dataset.derived import Derivation
+        from expstore.dataset.queries.derived import Derivation
 
         derivation = Derivation(layers, state.schema, episodes)
     return episodes, Selection.of(state, episodes, derivation)

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from expstore.dataset.filters import IdRange
-from expstore.dataset.projection import Projection
-from expstore.dataset.transitions import transitions
+from expstore.dataset.reading.projection import Projection
+from expstore.dataset.reading.transitions import transitions
 from expstore.storage.folders.cluster import check_reachable, ray
 
 if TYPE_CHECKING:

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from expstore.errors import ArgumentError, SchemaError
-from expstore.replay.plans import Pad
 from expstore.replay.prioritized import IMPORTANCE_WEIGHT, Prioritized
 from expstore.replay.ring import RingBuffer
+from expstore.replay.sampling.plans import Pad
 from expstore.schema.columns import Columns
 from expstore.schema.nesting import Batch, Path, name_of
 from expstore.support.arguments import magnitude, whole_number

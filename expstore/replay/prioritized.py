@@ -11,9 +11,9 @@ from numpy.typing import ArrayLike
 from expstore.errors import ArgumentError
 from expstore.replay.kernels import tree
 from expstore.replay.kernels.tree import FAN_OUT, MAX_WEIGHT
-from expstore.replay.plans import Pad, Steps, as_indices, check_filled
 from expstore.replay.ring import RingBuffer
-from expstore.replay.sampler import Planner, nothing_to_draw
+from expstore.replay.sampling.plans import Pad, Steps, as_indices, check_filled
+from expstore.replay.sampling.sampler import Planner, nothing_to_draw
 from expstore.schema.casting import as_value
 from expstore.schema.columns import DTYPES, Array, Column, Columns
 from expstore.schema.nesting import Batch

@@ -16,17 +16,17 @@ from numpy.typing import ArrayLike, DTypeLike
 
 import expstore
 from expstore.errors import UsageError
-from expstore.replay import transfers
-from expstore.replay.action_bounds import ENV_ACTIONS, warn_of_mixed_actions
-from expstore.replay.contents import Contents
-from expstore.replay.coverage import Coverage
-from expstore.replay.plans import Pad, Steps, checked_indices, read
-from expstore.replay.ring_file import RingFile
-from expstore.replay.rows import UNBOUNDED
-from expstore.replay.sampler import Planner, Uniform
-from expstore.replay.saving import Saver
-from expstore.replay.sharing import watch_forks
-from expstore.replay.source import Source
+from expstore.replay.memory.rows import UNBOUNDED
+from expstore.replay.persistence import transfers
+from expstore.replay.persistence.action_bounds import ENV_ACTIONS, warn_of_mixed_actions
+from expstore.replay.persistence.contents import Contents
+from expstore.replay.persistence.ring_file import RingFile
+from expstore.replay.persistence.saving import Saver
+from expstore.replay.persistence.sharing import watch_forks
+from expstore.replay.persistence.source import Source
+from expstore.replay.sampling.coverage import Coverage
+from expstore.replay.sampling.plans import Pad, Steps, checked_indices, read
+from expstore.replay.sampling.sampler import Planner, Uniform
 from expstore.schema.columns import Columns
 from expstore.schema.nesting import Batch
 from expstore.schema.streams import checked_streams

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from expstore.replay.contents import Contents
-from expstore.replay.outputs import Flat, Outputs
-from expstore.replay.plans import chosen_columns
-from expstore.replay.rows import Tails
-from expstore.replay.source import Delivery
-from expstore.replay.transfers import receive
+from expstore.replay.memory.rows import Tails
+from expstore.replay.persistence.contents import Contents
+from expstore.replay.persistence.source import Delivery
+from expstore.replay.persistence.transfers import receive
+from expstore.replay.sampling.outputs import Flat, Outputs
+from expstore.replay.sampling.plans import chosen_columns
 
 
 class Shuffled:

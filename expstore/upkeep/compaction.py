@@ -9,7 +9,7 @@ from itertools import groupby
 
 import numpy as np
 
-from expstore.dataset.selection import Selection
+from expstore.dataset.reading.selection import Selection
 from expstore.errors import DamageError, VacuumedError
 from expstore.schema.block import Block
 from expstore.schema.columns import BUILT_IN, Array, Schema

@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 
-from expstore.dataset.selection import Selection
+from expstore.dataset.reading.selection import Selection
 from expstore.errors import DamageError
 from expstore.schema.columns import Array
 from expstore.storage.folders.folder import Folder

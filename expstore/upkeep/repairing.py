@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from expstore.dataset.selection import Selection
+from expstore.dataset.reading.selection import Selection
 from expstore.errors import DamageError, StorageError
 from expstore.schema.columns import BUILT_IN
 from expstore.storage.log import checkpoints

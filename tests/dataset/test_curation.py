@@ -6,7 +6,7 @@ import polars.selectors as cs
 import pytest
 
 import expstore
-from expstore.dataset import scratch
+from expstore.dataset.reading import scratch
 from expstore.errors import ArgumentError, QueryError, SchemaError
 from expstore.storage.records.files import File
 from tests.support.batches import assert_same, steps, warns_once

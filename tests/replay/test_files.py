@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import expstore
-from expstore.dataset import scratch
+from expstore.dataset.reading import scratch
 from expstore.errors import StorageError
 from expstore.support import replacing
 from tests.support.batches import assert_holds, steps

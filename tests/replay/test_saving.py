@@ -15,7 +15,7 @@ import pytest
 
 import expstore
 from expstore.errors import DamageError, StorageError
-from expstore.replay import ring_file, transfers
+from expstore.replay.persistence import ring_file, transfers
 from expstore.writer.writer import Writer
 from tests.support import released
 from tests.support.batches import steps, warns_once

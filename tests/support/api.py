@@ -9,7 +9,7 @@ import expstore
 from expstore.cli.app import app
 from expstore.convert.exporting import Exported
 from expstore.convert.importing import Imported
-from expstore.dataset.batches import Batches
+from expstore.dataset.rings.batches import Batches
 from expstore.rollout.recorder import Recorder
 from expstore.rollout.vector_recorder import VectorRecorder
 from expstore.schema.columns import Column, Schema

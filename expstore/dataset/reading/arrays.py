@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from expstore.dataset.projection import Projection
-from expstore.dataset.selection import Selection
-from expstore.dataset.transitions import transitions
+from expstore.dataset.reading.projection import Projection
+from expstore.dataset.reading.selection import Selection
+from expstore.dataset.reading.transitions import transitions
 from expstore.errors import DamageError, TooLargeError
 from expstore.schema.columns import EPISODE, T
 from expstore.schema.nesting import Batch, nester

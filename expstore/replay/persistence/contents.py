@@ -8,11 +8,11 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from expstore.errors import UnsupportedError, UsageError
-from expstore.replay.action_bounds import ActionBounds
-from expstore.replay.intake import Intake
-from expstore.replay.mapped import Extent
-from expstore.replay.rows import Rows, Tails
-from expstore.replay.saving import Unsaved
+from expstore.replay.ingest.intake import Intake
+from expstore.replay.memory.mapped import Extent
+from expstore.replay.memory.rows import Rows, Tails
+from expstore.replay.persistence.action_bounds import ActionBounds
+from expstore.replay.persistence.saving import Unsaved
 from expstore.schema.columns import Array
 
 # The version of the tables' bytes and of their descriptions. Users keep ring files and pickles, so

@@ -21,8 +21,8 @@ from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
 
 from expstore.errors import ArgumentError, DamageError, ExpstoreError, StorageError, UsageError
-from expstore.replay.contents import LAYOUT_VERSION, Contents
-from expstore.replay.mapped import Extent, OpenFile, check_free_space
+from expstore.replay.memory.mapped import Extent, OpenFile, check_free_space
+from expstore.replay.persistence.contents import LAYOUT_VERSION, Contents
 from expstore.support.disk import sync_folder
 from expstore.support.notices import warn
 from expstore.support.replacing import remove_leftovers, replacing

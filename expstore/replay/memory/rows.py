@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from expstore.errors import TooLargeError
-from expstore.replay.heap import Heap
 from expstore.replay.kernels import frames, links
 from expstore.replay.kernels.links import LINK_BYTES, MAX_ROWS, OPEN, RING, TERMINAL
-from expstore.replay.layout import Layout
-from expstore.replay.mapped import Extent, MappedRows
-from expstore.replay.source import JUMPS
-from expstore.replay.vocabulary import Vocabulary
+from expstore.replay.memory.heap import Heap
+from expstore.replay.memory.layout import Layout
+from expstore.replay.memory.mapped import Extent, MappedRows
+from expstore.replay.memory.vocabulary import Vocabulary
+from expstore.replay.persistence.source import JUMPS
 from expstore.schema.block import Block
 from expstore.schema.columns import FLAGS, Array, Column
 from expstore.schema.nesting import with_root

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from expstore.dataset.selection import Selection
+from expstore.dataset.reading.selection import Selection
 from expstore.errors import ArgumentError, SchemaError
 from expstore.schema.block import Block
 from expstore.schema.casting import row_value

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from expstore.dataset import scratch
-from expstore.dataset.selection import Selection
-from expstore.dataset.transitions import transitions
+from expstore.dataset.reading import scratch
+from expstore.dataset.reading.selection import Selection
+from expstore.dataset.reading.transitions import transitions
 from expstore.errors import SchemaError
 from expstore.schema.columns import Array, Column, Columns, select
 from expstore.support.notices import listed, warn

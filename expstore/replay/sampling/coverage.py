@@ -6,8 +6,8 @@ import numpy as np
 
 from expstore.replay.kernels import walks
 from expstore.replay.kernels.gather import PADDING
-from expstore.replay.plans import Steps
-from expstore.replay.rows import Rows
+from expstore.replay.memory.rows import Rows
+from expstore.replay.sampling.plans import Steps
 from expstore.support.notices import warn
 
 # Looking at this many rows gives the share to within a few percent, however large the ring is.

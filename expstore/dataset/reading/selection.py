@@ -20,7 +20,7 @@ from expstore.storage.shards.reader import RowFilter, read_blocks
 from expstore.support.caching import cached_property
 
 if TYPE_CHECKING:
-    from expstore.dataset.derived import Derivation
+    from expstore.dataset.queries.derived import Derivation
 
 
 @dataclass(frozen=True)

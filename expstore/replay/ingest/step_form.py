@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from expstore.replay.kernels.links import OPEN, TERMINAL
-from expstore.replay.layout import batch_dtype
-from expstore.replay.rows import Parcel, Rows
+from expstore.replay.memory.layout import batch_dtype
+from expstore.replay.memory.rows import Parcel, Rows
 from expstore.schema.casting import convert, is_lossless
 from expstore.schema.columns import DTYPES, FLAGS, STRING, Array, Column, DType, Schema
 from expstore.schema.nesting import Path, lookup, name_of, split_key, with_root

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from expstore.errors import ArgumentError, SchemaError
-from expstore.replay.layout import Layout
-from expstore.replay.rows import Rows, Tails
-from expstore.replay.step_form import StepForm
+from expstore.replay.ingest.step_form import StepForm
+from expstore.replay.memory.layout import Layout
+from expstore.replay.memory.rows import Rows, Tails
 from expstore.schema.batch import Incoming
 from expstore.schema.block import Block
 from expstore.schema.casting import convert, declared_dtypes, row_value

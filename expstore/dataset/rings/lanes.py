@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from expstore.dataset.projection import Projection
-from expstore.dataset.selection import Selection
-from expstore.dataset.transitions import stored_columns, transitions_of_part
+from expstore.dataset.reading.projection import Projection
+from expstore.dataset.reading.selection import Selection
+from expstore.dataset.reading.transitions import stored_columns, transitions_of_part
 from expstore.schema.block import Block
 from expstore.schema.columns import EPISODE, T
 from expstore.schema.successors import without_implied_finals

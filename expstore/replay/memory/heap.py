@@ -8,8 +8,8 @@ import numpy as np
 
 from expstore.replay.kernels.diffs import HEADER_BYTES, STRETCH
 from expstore.replay.kernels.frames import FRAMES_PER_PAGE, HEAP
-from expstore.replay.layout import Layout
-from expstore.replay.mapped import MappedRows
+from expstore.replay.memory.layout import Layout
+from expstore.replay.memory.mapped import MappedRows
 from expstore.schema.columns import Array
 
 _UNUSED = -1

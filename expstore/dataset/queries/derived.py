@@ -9,11 +9,11 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from expstore.dataset import scratch
-from expstore.dataset.expressions import columns_named, part_across_episodes
-from expstore.dataset.selection import Selection
-from expstore.dataset.tables import episodes_frame, query_errors, to_frame
-from expstore.dataset.transitions import whole_episodes
+from expstore.dataset.queries.expressions import columns_named, part_across_episodes
+from expstore.dataset.queries.tables import episodes_frame, query_errors, to_frame
+from expstore.dataset.reading import scratch
+from expstore.dataset.reading.selection import Selection
+from expstore.dataset.reading.transitions import whole_episodes
 from expstore.errors import ArgumentError, SchemaError
 from expstore.schema.block import Block
 from expstore.schema.columns import DERIVED, DTYPES, FLAGS, STRING, Array, Column, Schema

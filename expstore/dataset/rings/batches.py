@@ -11,12 +11,12 @@ from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 
-from expstore.dataset.lanes import Reader, Stretch
-from expstore.dataset.projection import Projection
-from expstore.dataset.selection import Selection
+from expstore.dataset.reading.projection import Projection
+from expstore.dataset.reading.selection import Selection
+from expstore.dataset.rings.lanes import Reader, Stretch
 from expstore.errors import ArgumentError, UsageError
+from expstore.replay.persistence.source import Delivery
 from expstore.replay.shuffled import Shuffled
-from expstore.replay.source import Delivery
 from expstore.schema.block import Block
 from expstore.schema.columns import EPISODE, RING_INDEX, T
 from expstore.schema.nesting import Batch, nester

@@ -13,8 +13,8 @@ import polars as pl
 import pyarrow as pa
 from polars.io.plugins import register_io_source
 
-from expstore.dataset.selection import Selection
-from expstore.dataset.transitions import transitions
+from expstore.dataset.reading.selection import Selection
+from expstore.dataset.reading.transitions import transitions
 from expstore.errors import ArgumentError, ExpstoreError, QueryError, UnsupportedError
 from expstore.schema.block import Block
 from expstore.schema.columns import Array, Column, dtype_name

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from expstore.dataset.jumps import Finals, find_jumps
-from expstore.dataset.projection import Projection
-from expstore.dataset.selection import Selection, overlapping
-from expstore.dataset.transitions import stored_columns
-from expstore.replay.source import JUMPS, Delivery
+from expstore.dataset.reading.projection import Projection
+from expstore.dataset.reading.selection import Selection, overlapping
+from expstore.dataset.reading.transitions import stored_columns
+from expstore.dataset.rings.jumps import Finals, find_jumps
+from expstore.replay.persistence.source import JUMPS, Delivery
 from expstore.schema.block import Block
 from expstore.schema.columns import BUILT_IN, HAS_NEXT
 from expstore.schema.nesting import root_of

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from expstore.errors import ArgumentError
-from expstore.replay.action_bounds import ActionScaler
-from expstore.replay.contents import Contents
-from expstore.replay.plans import read
-from expstore.replay.rows import Tails
-from expstore.replay.saving import Saver
-from expstore.replay.source import Delivery, Source
+from expstore.replay.memory.rows import Tails
+from expstore.replay.persistence.action_bounds import ActionScaler
+from expstore.replay.persistence.contents import Contents
+from expstore.replay.persistence.saving import Saver
+from expstore.replay.persistence.source import Delivery, Source
+from expstore.replay.sampling.plans import read
 from expstore.schema.block import Block
 from expstore.schema.columns import BUILT_IN
 from expstore.schema.nesting import Batch

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from expstore.dataset.selection import Selection
-from expstore.dataset.transitions import whole_episodes
+from expstore.dataset.reading.selection import Selection
+from expstore.dataset.reading.transitions import whole_episodes
 from expstore.schema.block import Block
 from expstore.schema.columns import Array, Column
 from expstore.schema.episodes import COPIED_EPISODE, COPIED_FROM

@@ -8,7 +8,7 @@ import weakref
 from multiprocessing.reduction import DupFd, ForkingPickler
 from typing import Any, Protocol
 
-from expstore.replay.mapped import OpenFile
+from expstore.replay.memory.mapped import OpenFile
 
 
 class Forkable(Protocol):

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from expstore.errors import UsageError
-from expstore.replay.source import Receipt, Sink
+from expstore.replay.persistence.source import Receipt, Sink
 from expstore.schema.nesting import Batch
 from expstore.support.interrupts import uninterrupted
 

@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 
 from expstore.errors import ArgumentError, NotHeldError, SchemaError
 from expstore.replay.kernels import walks
-from expstore.replay.outputs import IS_PADDING, Flat, Outputs, check_fits
-from expstore.replay.rows import Rows
+from expstore.replay.memory.rows import Rows
+from expstore.replay.sampling.outputs import IS_PADDING, Flat, Outputs, check_fits
 from expstore.schema.casting import as_value
 from expstore.schema.columns import DTYPES, EPISODE, RING_INDEX, Array, Column, Columns, T, select
 from expstore.schema.nesting import Batch

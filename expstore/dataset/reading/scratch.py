@@ -6,7 +6,7 @@ import tempfile
 import numpy as np
 
 from expstore.errors import StorageError
-from expstore.replay.mapped import allocate
+from expstore.replay.memory.mapped import allocate
 from expstore.schema.columns import Array, DType
 
 _IN_MEMORY_BYTES = 32 * 2**20

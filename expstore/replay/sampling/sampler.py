@@ -9,8 +9,8 @@ import numpy as np
 
 from expstore.errors import ArgumentError, UsageError
 from expstore.replay.kernels import walks
-from expstore.replay.plans import NSteps, Pad, Sequences, Steps, chosen_columns
-from expstore.replay.rows import Rows
+from expstore.replay.memory.rows import Rows
+from expstore.replay.sampling.plans import NSteps, Pad, Sequences, Steps, chosen_columns
 from expstore.schema.columns import Array, Column, Columns
 from expstore.support.arguments import fraction, whole_number
 

@@ -1,0 +1,1 @@
+"""Reading the selected steps from shards, as blocks and as NumPy arrays."""

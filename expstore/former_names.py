@@ -1,0 +1,35 @@
+"""The names that modules had in earlier releases.
+
+A pickle names the module of each class and function in it. Users keep pickles of rings, datasets
+and stores, so such a module must stay importable under its old name after it has moved.
+"""
+
+import importlib
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+PRESENT_NAMES = {
+    "expstore.dataset.feed": "expstore.dataset.rings.feed",
+    "expstore.dataset.projection": "expstore.dataset.reading.projection",
+    "expstore.dataset.tables": "expstore.dataset.queries.tables",
+    "expstore.replay.sampler": "expstore.replay.sampling.sampler",
+    "expstore.storage.folder": "expstore.storage.folders.folder",
+    "expstore.storage.local": "expstore.storage.folders.local",
+    "expstore.storage.locations": "expstore.storage.folders.locations",
+    "expstore.storage.s3": "expstore.storage.folders.s3",
+    "expstore.strict_json": "expstore.support.strict_json",
+}
+
+
+class FormerNames:
+    """An import hook that answers an old name with the module itself, loaded only when asked."""
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name in PRESENT_NAMES else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        """Returning None leaves it to Python to make an empty module."""
+
+    def exec_module(self, empty: ModuleType) -> None:
+        sys.modules[empty.__name__] = importlib.import_module(PRESENT_NAMES[empty.__name__])

@@ -1,0 +1,1 @@
+"""Where a ring's rows lie: the layout of a row, and the memory-mapped tables."""

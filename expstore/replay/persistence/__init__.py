@@ -1,0 +1,1 @@
+"""How a ring's contents leave and enter it: files, other processes and stores."""
