@@ -9,14 +9,14 @@ from expstore.errors import ExpstoreError, ExpstoreWarning
 from expstore.former_names import FormerNames
 
 if TYPE_CHECKING:
-    from expstore.analysis.auditing import audit
-    from expstore.analysis.reporting import report
-    from expstore.analysis.statistics import (
+    from expstore.analysis.audit.auditing import audit
+    from expstore.analysis.report.reporting import report
+    from expstore.analysis.stats.statistics import (
         aggregate,
         performance_profile,
         probability_of_improvement,
     )
-    from expstore.analysis.summary import summarize
+    from expstore.analysis.stats.summary import summarize
     from expstore.convert.exporting import export_data
     from expstore.convert.importing import import_data
     from expstore.dataset.dataset import Dataset
@@ -73,19 +73,19 @@ _HOMES = {
     "Run": "run.run",
     "Store": "store",
     "Writer": "writer.writer",
-    "aggregate": "analysis.statistics",
-    "audit": "analysis.auditing",
+    "aggregate": "analysis.stats.statistics",
+    "audit": "analysis.audit.auditing",
     "collect": "rollout.collect",
     "evaluate": "rollout.evaluate",
     "export_data": "convert.exporting",
     "import_data": "convert.importing",
     "open": "store",
-    "performance_profile": "analysis.statistics",
-    "probability_of_improvement": "analysis.statistics",
+    "performance_profile": "analysis.stats.statistics",
+    "probability_of_improvement": "analysis.stats.statistics",
     "record": "rollout.record",
-    "report": "analysis.reporting",
+    "report": "analysis.report.reporting",
     "return_to_go": "dataset.queries.derived",
-    "summarize": "analysis.summary",
+    "summarize": "analysis.stats.summary",
     "to_json": "support.strict_json",
 }
 

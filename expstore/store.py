@@ -21,10 +21,10 @@ from expstore.upkeep import history, proof, repairing
 from expstore.upkeep.compaction import Compacted, Compaction
 from expstore.upkeep.examination import examine, verify
 from expstore.upkeep.vacuuming import Vacuum, Vacuumed
-from expstore.writer.appender import Appender
-from expstore.writer.eval_rows import checked_rows
-from expstore.writer.evaluations import Attempt
+from expstore.writer.evals.attempts import Attempt
+from expstore.writer.evals.given_rows import checked_rows
 from expstore.writer.options import MAX_BYTES, MAX_ROWS, MAX_SECONDS, WriterOptions
+from expstore.writer.pipeline.appender import Appender
 from expstore.writer.writer import Writer
 
 if TYPE_CHECKING:

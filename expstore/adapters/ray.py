@@ -18,8 +18,8 @@ from expstore.schema.nesting import root_of
 from expstore.storage.folders.cluster import check_reachable, ray
 from expstore.storage.folders.locations import Location
 from expstore.store import Store, as_store
-from expstore.writer.definitions import Definitions
 from expstore.writer.options import WriterOptions
+from expstore.writer.pipeline.definitions import Definitions
 from expstore.writer.transaction import Transaction, Uploaded
 
 _IDS_PER_TASK = 10**6

@@ -20,8 +20,8 @@ from expstore.errors import ArgumentError, ExpstoreWarning, UsageError
 from expstore.schema.block import Block
 from expstore.schema.columns import Array, Column, Schema
 from expstore.store import open
-from expstore.writer.appender import Appender
 from expstore.writer.options import WriterOptions
+from expstore.writer.pipeline.appender import Appender
 
 _COLUMNS = {"new_obs": "next_obs", "actions": "action", "rewards": "reward", "infos": "info"}
 

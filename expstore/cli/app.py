@@ -10,7 +10,8 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from expstore import __version__
-from expstore.cli import convert, looking, upkeep
+from expstore.cli import convert, upkeep
+from expstore.cli import inspection as looking
 from expstore.cli.collect import collect
 from expstore.cli.compare import compare
 from expstore.cli.demo import demo

@@ -39,7 +39,7 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Compare evaluations: mean, median, IQM and optimality gap, with 95% intervals."""
-    from expstore.analysis.reference_file import read_reference
+    from expstore.analysis.stats.reference_file import read_reference
 
     opened = existing_store(store, storage_option, version=version)
     rows = opened.sql(f"SELECT * FROM evals WHERE {where}") if where else opened.evals().collect()

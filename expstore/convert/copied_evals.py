@@ -12,7 +12,7 @@ from expstore.convert.destination import Destination
 from expstore.storage.log.state import State
 from expstore.storage.records.documents import Document, checksum
 from expstore.storage.tables import eval_files
-from expstore.writer.evaluations import Row
+from expstore.writer.evals.attempts import Row
 
 _RESULT = ("index", "episode_return", "episode_length", "reset_seed", "started_at")
 

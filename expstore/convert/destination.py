@@ -22,8 +22,8 @@ from expstore.convert.steps import Steps
 from expstore.schema.columns import DType
 from expstore.storage.records.documents import Document
 from expstore.storage.tables.metric_files import METRICS
-from expstore.writer.eval_rows import checked_cell
-from expstore.writer.evaluations import Row, tables_of
+from expstore.writer.evals.attempts import Row, tables_of
+from expstore.writer.evals.given_rows import checked_cell
 from expstore.writer.transaction import Transaction
 
 _BATCH_ROWS = 20_000

@@ -13,7 +13,7 @@ from expstore.errors import ArgumentError, SourceError
 from expstore.schema.columns import DType
 from expstore.schema.episodes import Scalar
 from expstore.support.arguments import whole_number
-from expstore.writer.evaluations import checked_eval_name
+from expstore.writer.evals.attempts import checked_eval_name
 
 TABLES = ("steps", "episodes", "evals", "metrics")
 MAX_UNPACKED = 2**30

@@ -13,7 +13,7 @@ from expstore.convert import d4rl, tables, text
 from expstore.convert.delimited import Delimited
 from expstore.convert.destination import Destination
 from expstore.convert.sources import File, reading
-from expstore.writer.evaluations import Row
+from expstore.writer.evals.attempts import Row
 
 _STEPS = ("timesteps_total", "num_env_steps_sampled_lifetime", "training_iteration")
 _COLUMNS = {

@@ -19,7 +19,7 @@ from expstore.schema.episodes import BUILT_IN, as_scalar
 from expstore.schema.nesting import root_of
 from expstore.storage.tables.metric_files import METRICS
 from expstore.support.strict_json import to_json
-from expstore.writer.evaluations import Row
+from expstore.writer.evals.attempts import Row
 
 _SUMMARIES = ("total", "sum", "mean", "median", "average")
 _STEP_FLAGS = ("done", "has_next")

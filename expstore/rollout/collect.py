@@ -12,19 +12,19 @@ import numpy as np
 from expstore.dataset.dataset import Dataset
 from expstore.dataset.filters import IdRange
 from expstore.errors import ArgumentError
+from expstore.rollout.engines.processes import check_engine, run_jobs
 from expstore.rollout.envs import MakeEnv, tried
-from expstore.rollout.job import Job, Report
-from expstore.rollout.play import SEED_RANGE
+from expstore.rollout.jobs.collection import Job, Report
+from expstore.rollout.jobs.play import SEED_RANGE
 from expstore.rollout.policy import Policy, check_policy
-from expstore.rollout.processes import check_engine, run_jobs
 from expstore.rollout.record import check_recordable
 from expstore.storage.folders.cluster import check_reachable
 from expstore.storage.folders.locations import Location
 from expstore.store import Store, as_store
 from expstore.support.arguments import naming_typos, whole_number
 from expstore.support.progress import Progress, check_progress, reporting
-from expstore.writer.definitions import IDS_PER_CLAIM, Definitions
 from expstore.writer.options import WRITER_OPTIONS, WriterOptions
+from expstore.writer.pipeline.definitions import IDS_PER_CLAIM, Definitions
 from expstore.writer.transaction import Transaction, Uploaded
 
 
@@ -121,7 +121,7 @@ def collect(
 
 def _run_on_ray(jobs: list[Job], report: Report, transaction: Transaction) -> None:
     """The jobs that came to their end are committed together, whatever becomes of the others."""
-    from expstore.rollout.ray_engine import run_tasks
+    from expstore.rollout.engines.ray_tasks import run_tasks
 
     results: list[Uploaded] = []
     with transaction:

@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from expstore.errors import ArgumentError
+from expstore.rollout.engines.processes import check_engine, run_jobs
 from expstore.rollout.envs import MakeEnv, tried
+from expstore.rollout.jobs.evaluation import ResetOptions, Trial
 from expstore.rollout.policy import Policy, check_policy
-from expstore.rollout.processes import check_engine, run_jobs
-from expstore.rollout.trial import ResetOptions, Trial
 from expstore.storage.folders.locations import Location
 from expstore.store import Store, as_store
 from expstore.support.arguments import naming_typos, whole_number
 from expstore.support.progress import Advance, Progress, check_progress, reporting
-from expstore.writer.evaluations import Attempt, Row, checked_eval_tags
+from expstore.writer.evals.attempts import Attempt, Row, checked_eval_tags
 
 if TYPE_CHECKING:
     import polars as pl
@@ -103,7 +103,7 @@ def _run(trials: list[Trial], engine: str, workers: int, results: _Results) -> N
     """Whatever stops the trials, the results that have arrived are committed."""
     try:
         if engine == "ray":
-            from expstore.rollout.ray_engine import run_tasks
+            from expstore.rollout.engines.ray_tasks import run_tasks
 
             # Reports wait in an actor, and are lost if its node is.
             while trials := [rest for rest in map(results.remainder, trials) if rest.indices]:

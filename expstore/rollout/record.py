@@ -8,14 +8,14 @@ import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
 from expstore.errors import ArgumentError
-from expstore.rollout.recorder import Recorder
-from expstore.rollout.spaces import columns_of
-from expstore.rollout.vector_recorder import VectorRecorder, autoreset_mode
+from expstore.rollout.recorders.recorder import Recorder
+from expstore.rollout.recorders.spaces import columns_of
+from expstore.rollout.recorders.vector_recorder import VectorRecorder, autoreset_mode
 from expstore.storage.folders.locations import Location
 from expstore.store import Store, as_store
 from expstore.support.arguments import naming_typos
-from expstore.writer.appender import Appender
 from expstore.writer.options import WRITER_OPTIONS, WriterOptions
+from expstore.writer.pipeline.appender import Appender
 
 AnyEnv = gym.Env[Any, Any] | VectorEnv[Any, Any, Any]
 

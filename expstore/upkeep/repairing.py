@@ -23,7 +23,7 @@ from expstore.storage.tables import episode_files
 from expstore.storage.tables.eval_files import EVALS
 from expstore.upkeep import proof
 from expstore.upkeep.examination import Examination
-from expstore.writer.ledger import Ledger
+from expstore.writer.pipeline.ledger import Ledger
 
 _FROM_STEPS = [
     "episode",

@@ -23,10 +23,10 @@ from expstore.storage.records.entry import FILE_LISTS, column_document, new_entr
 from expstore.storage.records.files import UPLOAD_SECONDS, File, Upload
 from expstore.storage.tables import episode_files, metric_files
 from expstore.storage.tables.eval_files import EVALS, KEYS
-from expstore.writer.definitions import Definitions
-from expstore.writer.evaluations import Row, checked_eval_name, tables_of
+from expstore.writer.evals.attempts import Row, checked_eval_name, tables_of
 from expstore.writer.options import WriterOptions
-from expstore.writer.rotation import Rotation, Sealed
+from expstore.writer.pipeline.definitions import Definitions
+from expstore.writer.pipeline.rotation import Rotation, Sealed
 
 _CHUNK_BYTES = 16 * 2**20
 _BYTES_PER_ARRAY = 200

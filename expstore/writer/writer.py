@@ -15,7 +15,7 @@ from expstore.schema.columns import Array
 from expstore.schema.episodes import START_FACTS, Scalar, checked_tags
 from expstore.schema.flags import warn_of_ignored_flag
 from expstore.schema.streams import Streams, checked_streams
-from expstore.writer.appender import Appender
+from expstore.writer.pipeline.appender import Appender
 
 
 class Writer:

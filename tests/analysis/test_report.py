@@ -11,7 +11,8 @@ import pytest
 from PIL import Image
 
 import expstore
-from expstore.analysis import charts, pictures, sample
+from expstore.analysis import sample
+from expstore.analysis.report import charts, pictures
 from tests.support.batches import steps, warns_once
 from tests.support.commands import run
 from tests.support.web import WebServer

@@ -10,8 +10,8 @@ from expstore.cli.app import app
 from expstore.convert.exporting import Exported
 from expstore.convert.importing import Imported
 from expstore.dataset.rings.batches import Batches
-from expstore.rollout.recorder import Recorder
-from expstore.rollout.vector_recorder import VectorRecorder
+from expstore.rollout.recorders.recorder import Recorder
+from expstore.rollout.recorders.vector_recorder import VectorRecorder
 from expstore.schema.columns import Column, Schema
 from expstore.upkeep.compaction import Compacted
 from expstore.upkeep.repairing import Repair

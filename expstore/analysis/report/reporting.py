@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from expstore.analysis import charts, pictures
-from expstore.analysis.auditing import audit
-from expstore.analysis.findings import Findings
+from expstore.analysis.audit.auditing import audit
+from expstore.analysis.audit.findings import Findings
+from expstore.analysis.report import charts, pictures
 from expstore.analysis.sample import sample_of
-from expstore.analysis.statistics import aggregate
+from expstore.analysis.stats.statistics import aggregate
 from expstore.dataset.dataset import Dataset
 from expstore.dataset.queries import tables
 from expstore.dataset.reading.transitions import transitions

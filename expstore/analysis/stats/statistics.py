@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import ArrayLike
 
-from expstore.analysis.scores import Frame, Reference, Scores, grouped_scores
+from expstore.analysis.stats.scores import Frame, Reference, Scores, grouped_scores
 from expstore.errors import ArgumentError
 from expstore.schema.columns import Array
 from expstore.support.arguments import fraction, naming_typos, whole_number

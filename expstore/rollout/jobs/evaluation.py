@@ -12,10 +12,10 @@ import gymnasium as gym
 import numpy as np
 
 from expstore.errors import WorkerError
-from expstore.rollout.infos import scalars_of
-from expstore.rollout.play import SEED_RANGE, play
+from expstore.rollout.jobs.play import SEED_RANGE, play
 from expstore.rollout.policy import Policy
-from expstore.writer.evaluations import Row
+from expstore.rollout.recorders.infos import scalars_of
+from expstore.writer.evals.attempts import Row
 
 ResetOptions = Callable[[int], dict[str, Any] | None]
 

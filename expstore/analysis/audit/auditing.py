@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 import polars as pl
 
-from expstore.analysis.findings import CHECKS, Findings
+from expstore.analysis.audit.findings import CHECKS, Findings
+from expstore.analysis.audit.teleports import Dynamics, find_jumps
 from expstore.analysis.sample import sample_of
-from expstore.analysis.teleports import Dynamics, find_jumps
 from expstore.dataset.dataset import Dataset
 from expstore.dataset.reading.digests import DIGEST, episode_digests, put_digests
 from expstore.dataset.reading.transitions import whole_episodes
@@ -68,7 +68,7 @@ def audit(
     other = None if against is None else as_dataset(against)._frozen()
     if replay:
         require("gymnasium", extra="gym")
-        from expstore.analysis.replaying import Replay
+        from expstore.analysis.audit.replaying import Replay
     replayer = Replay(dataset, env, findings) if replay else None
     episodes, selection = dataset._resolved()
     episodes = episodes.filter(episodes["_has_steps"])

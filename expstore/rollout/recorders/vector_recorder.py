@@ -9,14 +9,14 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from expstore.errors import ArgumentError, UnsupportedError
-from expstore.rollout.infos import info_of_lane, scalars_of
-from expstore.rollout.packing import Packed
-from expstore.rollout.recording import Facts, Recording, now
-from expstore.rollout.step_columns import Extras
+from expstore.rollout.recorders.infos import info_of_lane, scalars_of
+from expstore.rollout.recorders.packing import Packed
+from expstore.rollout.recorders.recording import Facts, Recording, now
+from expstore.rollout.recorders.step_columns import Extras
 from expstore.schema.block import Block
 from expstore.schema.columns import Array
 from expstore.schema.episodes import END_FACTS, ENDED_AT, START_FACTS, STARTED_AT
-from expstore.writer.appender import Appender
+from expstore.writer.pipeline.appender import Appender
 
 
 class _Start(NamedTuple):

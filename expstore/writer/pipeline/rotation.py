@@ -13,8 +13,8 @@ from expstore.schema.episodes import END_FACTS, START_FACTS
 from expstore.schema.successors import successors, with_next_obs, without_implied_finals
 from expstore.storage.records.files import Upload
 from expstore.storage.shards.builder import ShardBuilder
-from expstore.writer.ledger import Ledger
 from expstore.writer.options import WriterOptions
+from expstore.writer.pipeline.ledger import Ledger
 
 _MAX_LEDGER_BYTES = 32 * 2**20
 # A shard this close to `max_bytes` is full; topping it up would only add tiny row groups.

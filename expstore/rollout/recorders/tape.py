@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from expstore.rollout.step_columns import StepColumns
+from expstore.rollout.recorders.step_columns import StepColumns
 from expstore.schema.block import Block
 from expstore.schema.columns import Array
 from expstore.schema.streams import Key, NewIds, Streams
 from expstore.schema.successors import without_implied_finals
 from expstore.support.interrupts import uninterrupted
-from expstore.writer.appender import Appender
+from expstore.writer.pipeline.appender import Appender
 
 # Adds to a block what the recorder's notes say, and returns it with each row's stream.
 Finish = Callable[[Block, list[Any]], tuple[Block, Key | Array]]

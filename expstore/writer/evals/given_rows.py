@@ -9,7 +9,7 @@ from typing import Any
 
 from expstore.errors import ArgumentError, SchemaError
 from expstore.schema.episodes import as_scalar, checked_tags
-from expstore.writer.evaluations import Row, checked_eval_tags
+from expstore.writer.evals.attempts import Row, checked_eval_tags
 
 _OUTCOMES = ("terminated", "truncated", "unfinished", "done")
 _RANGES = {"index": range(2**63), "episode_length": range(1, 2**62), "reset_seed": range(2**64)}

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from expstore.errors import UsageError
 from expstore.schema.block import Block
 from expstore.schema.columns import Schema
-from expstore.writer.rotation import Rotation, Sealed
+from expstore.writer.pipeline.rotation import Rotation, Sealed
 
 # Empties the list. After an error, the next call goes on from there.
 Publish = Callable[[list[Sealed]], None]

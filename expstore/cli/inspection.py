@@ -104,7 +104,7 @@ def show(
     storage_option: StorageOptions = None,
 ) -> None:
     """Play an episode as a GIF, or plot it if it has no pixels."""
-    from expstore.analysis import charts, pictures
+    from expstore.analysis.report import charts, pictures
 
     dataset = selected(existing_store(store, storage_option, version=version), where)
     id = pictures.best_episode(dataset) if episode is None else episode

@@ -17,7 +17,7 @@ from expstore.storage.records.documents import Document
 from expstore.storage.records.entry import new_entry
 from expstore.storage.tables import episode_files, eval_files
 from expstore.storage.tables.eval_files import EVALS, KEYS
-from expstore.writer.definitions import Definitions
+from expstore.writer.pipeline.definitions import Definitions
 
 Row = dict[str, Any]
 

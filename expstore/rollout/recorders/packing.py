@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from expstore.rollout.spaces import columns_of, parts_of
+from expstore.rollout.recorders.spaces import columns_of, parts_of
 from expstore.schema.casting import as_value, check, column_for, convert
 from expstore.schema.columns import DTYPES, Array, Column, DType, Schema
 from expstore.schema.nesting import Path, lookup, name_of

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from expstore.errors import ExpstoreError, ExpstoreWarning, WorkerError
-from expstore.rollout.processes import Job, Reporter, pickled
+from expstore.rollout.engines.processes import Job, Reporter, pickled
 from expstore.storage.folders.cluster import ray
 
 _DEATHS = ("WorkerCrashed", "NodeDied", "LocalRayletDied", "OutOfMemory", "ObjectLost")

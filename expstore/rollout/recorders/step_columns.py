@@ -12,8 +12,8 @@ from gymnasium import Space
 from gymnasium.envs.registration import EnvSpec
 
 from expstore.errors import ExpstoreWarning, SchemaError
-from expstore.rollout.infos import info_leaves
-from expstore.rollout.packing import (
+from expstore.rollout.recorders.infos import info_leaves
+from expstore.rollout.recorders.packing import (
     Packed,
     Packer,
     SpacePacker,
@@ -21,12 +21,12 @@ from expstore.rollout.packing import (
     integers_for_floats,
     observation_columns,
 )
-from expstore.rollout.spaces import columns_of, describe_env
+from expstore.rollout.recorders.spaces import columns_of, describe_env
 from expstore.schema.block import Block
 from expstore.schema.casting import as_value, column_for
 from expstore.schema.columns import DERIVED, DTYPES, FLAGS, Column, Schema
 from expstore.schema.nesting import Path, leaves, lookup, name_of, split_key
-from expstore.writer.appender import Appender
+from expstore.writer.pipeline.appender import Appender
 
 # A row's annotations and infos, by column.
 Extras = dict[str, Packed]

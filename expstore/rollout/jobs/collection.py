@@ -12,13 +12,13 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from expstore.rollout.play import SEED_RANGE, play
+from expstore.rollout.jobs.play import SEED_RANGE, play
 from expstore.rollout.policy import Policy
-from expstore.rollout.recorder import Recorder
+from expstore.rollout.recorders.recorder import Recorder
 from expstore.schema.columns import Array
 from expstore.store import Store
-from expstore.writer.appender import Appender
 from expstore.writer.options import WriterOptions
+from expstore.writer.pipeline.appender import Appender
 from expstore.writer.transaction import Uploaded, upload_sealed
 
 # Told of each unit of work done; says whether to go on.

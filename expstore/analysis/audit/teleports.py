@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 import polars as pl
 
-from expstore.analysis.findings import Findings
+from expstore.analysis.audit.findings import Findings
 from expstore.schema.block import Block
 from expstore.schema.columns import Array, Column, Schema
 from expstore.schema.nesting import with_root

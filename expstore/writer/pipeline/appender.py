@@ -12,11 +12,11 @@ from expstore.storage.log.state import State
 from expstore.support import lifetime
 from expstore.support.interrupts import uninterrupted
 from expstore.support.notices import warn
-from expstore.writer.background import Background, Chunk, Publish
-from expstore.writer.definitions import Definitions
 from expstore.writer.options import WriterOptions
-from expstore.writer.publisher import Publisher
-from expstore.writer.rotation import Rotation
+from expstore.writer.pipeline.background import Background, Chunk, Publish
+from expstore.writer.pipeline.definitions import Definitions
+from expstore.writer.pipeline.publisher import Publisher
+from expstore.writer.pipeline.rotation import Rotation
 
 # At most two chunks are held, and the one being encoded is copied twice: 256 MiB in all.
 _CHUNK_BYTES = 64 * 2**20

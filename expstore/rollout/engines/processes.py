@@ -31,7 +31,7 @@ Job = Callable[[Callable[[Any], bool]], object]
 _REPORT_SECONDS = 0.1
 _START = (
     "import sys, signal; signal.signal(signal.SIGINT, signal.SIG_IGN); sys.path[:] = sys.argv[2:]; "
-    "from expstore.rollout.processes import serve; serve(int(sys.argv[1]))"
+    "from expstore.rollout.engines.processes import serve; serve(int(sys.argv[1]))"
 )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from expstore.analysis import charts
+from expstore.analysis.report import charts
 from expstore.dataset.dataset import Dataset
 from expstore.dataset.filters import IdRange, Keep
 from expstore.dataset.reading.selection import Selection

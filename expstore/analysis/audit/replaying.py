@@ -8,11 +8,11 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from expstore.analysis.findings import Findings
+from expstore.analysis.audit.findings import Findings
 from expstore.dataset.dataset import Dataset
 from expstore.errors import ArgumentError
 from expstore.rollout.envs import MakeEnv, tried
-from expstore.rollout.spaces import describe_env
+from expstore.rollout.recorders.spaces import describe_env
 from expstore.schema.block import Block
 from expstore.schema.nesting import leaves, name_of, nester
 from expstore.storage.records.documents import Document

@@ -7,7 +7,7 @@ from expstore.storage.log.commit import Committer
 from expstore.storage.log.log import Log
 from expstore.storage.log.staging import Staged
 from expstore.storage.tables import episode_files
-from expstore.writer.rotation import Sealed
+from expstore.writer.pipeline.rotation import Sealed
 
 _SHARDS_PER_COMMIT = 256
 

@@ -12,13 +12,13 @@ from gymnasium import Space
 from gymnasium.envs.registration import EnvSpec
 
 from expstore.errors import ExpstoreWarning, UsageError
-from expstore.rollout.step_columns import Extras, StepColumns
-from expstore.rollout.tape import Tape
+from expstore.rollout.recorders.step_columns import Extras, StepColumns
+from expstore.rollout.recorders.tape import Tape
 from expstore.schema.block import Block
 from expstore.schema.columns import Array
 from expstore.schema.episodes import checked_tags
 from expstore.schema.streams import Key, NewIds
-from expstore.writer.appender import Appender
+from expstore.writer.pipeline.appender import Appender
 
 Facts = dict[str, Any]
 

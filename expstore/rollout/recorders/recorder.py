@@ -9,14 +9,14 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from expstore.rollout.infos import scalars_of
-from expstore.rollout.packing import Packed
-from expstore.rollout.recording import Facts, Recording, now
-from expstore.rollout.step_columns import Extras
+from expstore.rollout.recorders.infos import scalars_of
+from expstore.rollout.recorders.packing import Packed
+from expstore.rollout.recorders.recording import Facts, Recording, now
+from expstore.rollout.recorders.step_columns import Extras
 from expstore.schema.block import Block
 from expstore.schema.episodes import END_FACTS, ENDED_AT, START_FACTS, STARTED_AT
 from expstore.schema.streams import NewIds
-from expstore.writer.appender import Appender
+from expstore.writer.pipeline.appender import Appender
 
 # Most steps have no note. The others' is (start, end, extras), any of which may be None.
 _Start = tuple[int, Facts]  # The time and the facts.

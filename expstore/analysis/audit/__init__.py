@@ -1,0 +1,1 @@
+"""Looking for the mistakes that spoil a dataset."""

@@ -1,0 +1,1 @@
+"""Scores over tasks and runs, and their intervals."""

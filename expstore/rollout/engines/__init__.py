@@ -1,0 +1,1 @@
+"""Running jobs in local processes or as Ray tasks."""

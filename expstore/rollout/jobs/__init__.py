@@ -1,0 +1,1 @@
+"""One worker's share of a collection or an evaluation."""

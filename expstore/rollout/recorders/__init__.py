@@ -1,0 +1,1 @@
+"""The wrappers that record a Gymnasium Env or VectorEnv."""
