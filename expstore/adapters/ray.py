@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from expstore.convert.cells import child_path, shaped
+from expstore.convert.containers.cells import child_path, shaped
+from expstore.convert.ingest.steps import Steps
 from expstore.convert.names import AGENT
 from expstore.convert.options import Notes, Options
-from expstore.convert.steps import Steps
 from expstore.errors import SchemaError, UsageError
 from expstore.schema.columns import FLAGS
 from expstore.schema.nesting import root_of

@@ -12,10 +12,10 @@ from functools import update_wrapper
 from types import FunctionType
 from typing import Any
 
+from expstore.convert.formats.rllib.reading import DEFAULT_POLICY, count_rows
+from expstore.convert.ingest.steps import Steps
 from expstore.convert.names import POLICY
 from expstore.convert.options import Notes, Options
-from expstore.convert.rllib import DEFAULT_POLICY, count_rows
-from expstore.convert.steps import Steps
 from expstore.errors import ArgumentError, ExpstoreWarning, UsageError
 from expstore.schema.block import Block
 from expstore.schema.columns import Array, Column, Schema

@@ -105,7 +105,7 @@ def check_is_free(output: Path, overwrite: bool) -> None:
 @contextmanager
 def written(output: Path) -> Iterator[Path]:
     """A temporary file that becomes `output`, so that a failure leaves no half of a result."""
-    from expstore.convert.workspace import tidy_up, workspace_for
+    from expstore.convert.export.workspace import tidy_up, workspace_for
 
     for message in tidy_up(output.parent):
         complain("note", message)

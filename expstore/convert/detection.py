@@ -7,25 +7,18 @@ from collections.abc import Callable, Iterable
 from contextlib import closing
 from typing import Any, NamedTuple
 
-from expstore.convert import (
-    chunks,
-    d4rl,
-    hdf5,
-    minari,
-    monitors,
-    names,
-    own_exports,
-    results,
-    rllib,
-    softlearning,
-    stores,
-    tables,
-    text,
-)
-from expstore.convert.delimited import Delimited
-from expstore.convert.destination import Destination
+from expstore.convert import names, own_exports
+from expstore.convert.containers import chunks, hdf5, text
+from expstore.convert.containers.delimited import Delimited
+from expstore.convert.formats import monitors, results, softlearning
+from expstore.convert.formats import table as tables
+from expstore.convert.formats.d4rl import reading as d4rl
+from expstore.convert.formats.minari import reading as minari
+from expstore.convert.formats.rllib import reading as rllib
+from expstore.convert.formats.store import copying as stores
+from expstore.convert.ingest.destination import Destination
 from expstore.convert.options import Notes, Options
-from expstore.convert.sources import ZIP, File, natural_order, reading
+from expstore.convert.sources.files import ZIP, File, natural_order, reading
 from expstore.errors import SourceError
 
 FORMATS = (

@@ -12,13 +12,15 @@ from typing import Any
 
 import polars as pl
 
-from expstore.convert import d4rl_export, minari_export, parquet_export
-from expstore.convert.csv_export import write_csv
-from expstore.convert.destination import Destination
+from expstore.convert.containers.csv_output import write_csv
+from expstore.convert.export.outgoing import Outgoing
+from expstore.convert.export.targets import staged
+from expstore.convert.formats import parquet_export
+from expstore.convert.formats.d4rl import writing as d4rl_export
+from expstore.convert.formats.minari import writing as minari_export
 from expstore.convert.importing import Imported, copy_dataset, run_import
+from expstore.convert.ingest.destination import Destination
 from expstore.convert.options import TABLES, Notes, Options, check_choice
-from expstore.convert.outgoing import Outgoing
-from expstore.convert.targets import staged
 from expstore.dataset.dataset import Dataset
 from expstore.dataset.queries import tables
 from expstore.errors import ArgumentError, TargetExistsError

@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from expstore.convert import detection, stores
-from expstore.convert.destination import Destination
+from expstore.convert import detection
 from expstore.convert.detection import Part
-from expstore.convert.novelty import Reading
+from expstore.convert.formats.store import copying as stores
+from expstore.convert.incremental import Reading
+from expstore.convert.ingest.destination import Destination
+from expstore.convert.ingest.steps import TooNarrow
 from expstore.convert.options import MAX_UNPACKED, Notes, Options, check_choice, check_encoding
-from expstore.convert.sources import Limit, list_files
-from expstore.convert.steps import TooNarrow
+from expstore.convert.sources.files import Limit, list_files
 from expstore.dataset.dataset import Dataset
 from expstore.errors import SourceError
 from expstore.schema.casting import declared_dtypes

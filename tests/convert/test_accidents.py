@@ -16,7 +16,7 @@ import polars as pl
 import pytest
 
 import expstore
-from expstore.convert import hdf5_output
+from expstore.convert.containers import hdf5_output
 from expstore.errors import StorageError, TargetExistsError
 from tests.support.batches import ROOT, python_command, steps
 from tests.support.commands import run

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 import expstore
-from expstore.convert import remote
+from expstore.convert.sources import remote
 from expstore.errors import StorageError, TargetExistsError, UnreachableError
 from expstore.storage.folders import retry, waiting
 from tests.support.batches import assert_holds, steps

@@ -11,7 +11,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import expstore
-from expstore.convert import delimited
+from expstore.convert.containers import delimited
 from expstore.errors import SourceError
 from tests.support.sources import episode_rows, imported, says, write_lines
 

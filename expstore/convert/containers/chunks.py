@@ -1,0 +1,145 @@
+"""Reading tables a bounded piece at a time, as columns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from expstore.convert import names, own_exports
+from expstore.convert.containers import text
+from expstore.convert.containers.cells import shaped
+from expstore.convert.sources.files import PIECE_BYTES, File
+from expstore.schema.columns import Column
+from expstore.storage.records.documents import decode
+from expstore.storage.records.entry import parse_column
+from expstore.storage.shards.arrow import from_arrow
+
+CHUNK_BYTES = 8 * 2**20
+CHUNK_ROWS = 2**15
+_CORE = ("obs", "action", "reward", "terminated", "truncated", "done")
+
+
+class Chunk(NamedTuple):
+    columns: dict[str, Any]
+    # What rows are counted in, as in "file.csv, line", and each row's number.
+    place: str
+    numbers: Sequence[int]
+    # Rows that could not be read came just before.
+    follows_gap: bool = False
+    # No episode goes on after it.
+    is_whole: bool = False
+    # Given if we exported these steps ourselves.
+    own_paths: own_exports.Paths | None = None
+
+    def where(self, row: int) -> str:
+        return f"{self.place} {self.numbers[row]}"
+
+
+def json_groups(file: File, skip: text.Skip) -> Iterator[tuple[list[int], list[Any], bool]]:
+    """The lines and values of neighbouring records, and whether a gap comes first."""
+    gaps: list[tuple[str, str]] = []
+    numbers: list[int] = []
+    records: list[Any] = []
+    held, follows_gap = 0, False
+    for number, size, record in text.records(file, lambda *gap: gaps.append(gap)):
+        if records and (gaps or held >= CHUNK_BYTES // 4):
+            yield numbers, records, follows_gap
+            numbers, records, held, follows_gap = [], [], 0, False
+        follows_gap |= bool(gaps)
+        while gaps:
+            skip(*gaps.pop(0))
+        numbers.append(number)
+        records.append(record)
+        held += size
+    yield numbers, records, follows_gap
+    for gap in gaps:
+        skip(*gap)
+        yield [], [], True
+
+
+def json_chunks(file: File, skip: text.Skip) -> Iterator[Chunk]:
+    place = f"{file.location}, line"
+    for numbers, records, follows_gap in json_groups(file, skip):
+        if records and _as_columns(records[0]):
+            for number, record in zip(numbers, records, strict=True):
+                if not (columns := _as_columns(record)):
+                    raise ValueError(f"line {number} is one row, and those before are columns")
+                rows = max(map(len, columns.values()))
+                yield Chunk(columns, place, [number] * rows, follows_gap, is_whole=True)
+        else:
+            keys = dict.fromkeys(name for record in records for name in record)
+            columns = {name: [record.get(name) for record in records] for name in keys}
+            yield Chunk(columns, place, numbers, follows_gap)
+
+
+def _as_columns(record: dict[str, Any]) -> dict[str, Any] | None:
+    """If it is a whole table or episode: lists, or dicts by row number as pandas writes them."""
+    cells = list(record.values())
+    if cells and all(isinstance(c, dict) and c and all(map(str.isdecimal, c)) for c in cells):
+        return {name: list(column.values()) for name, column in record.items()}
+    ours = {name: record[theirs] for theirs, name in names.canonical(record, "steps").items()}
+    core = [ours[name] for name in _CORE if name in ours]
+    scalars = [ours[name] for name in _CORE[2:] if name in ours]
+    if not core:
+        core = scalars = cells
+    if not scalars or not all(isinstance(column, list) for column in core):
+        return None
+    rows = len(scalars[0])
+    if any(len(column) != rows for column in scalars) or len(core[0]) - rows not in (0, 1):
+        return None
+    columns = {name: c if isinstance(c, list) else [c] * rows for name, c in record.items()}
+    if "obs" in ours and len(ours["obs"]) > rows and "next_obs" not in ours:
+        name = next(name for name, column in record.items() if column is ours["obs"])
+        columns |= {name: ours["obs"][:-1], "next_obs": ours["obs"][1:]}
+    return columns
+
+
+def parquet_columns(file: File) -> tuple[list[str], list[Column]]:
+    """The names of a file's columns, and what its footer says of them if we wrote it."""
+    with file.seekable() as stream:
+        parquet = pq.ParquetFile(stream)
+        return list(parquet.schema_arrow.names), _described(parquet)
+
+
+def _described(parquet: pq.ParquetFile) -> list[Column]:
+    description = (parquet.metadata.metadata or {}).get(b"expstore")
+    return list(map(parse_column, decode(description)["columns"])) if description else []
+
+
+def parquet_chunks(file: File) -> Iterator[Chunk]:
+    with file.seekable() as stream:
+        parquet = pq.ParquetFile(
+            stream, buffer_size=PIECE_BYTES, pre_buffer=False, page_checksum_verification=True
+        )
+        footer, first = parquet.metadata, 0
+        described = _described(parquet)
+        images = {column.name: column for column in described if column.is_binary}
+        own_paths = own_exports.parquet_paths(parquet.schema_arrow.names, described)
+        for number in range(footer.num_row_groups):
+            group = footer.row_group(number)
+            chunks = map(group.column, range(group.num_columns))
+            size = sum(max(chunk.total_uncompressed_size, chunk.num_values * 4) for chunk in chunks)
+            file.limit.check(size, file.size)
+            rows = min(max(1, group.num_rows * CHUNK_BYTES // max(size, 1)), CHUNK_ROWS)
+            for batch in parquet.iter_batches(rows, [number], use_threads=False):
+                columns = {field.name: shaped(batch[field.name], field) for field in batch.schema}
+                for name in images.keys() & columns.keys():
+                    # Polars and pandas have other types for the same bytes.
+                    cells = batch[name].cast(pa.binary())
+                    columns[name] = _with_nulls(*from_arrow(cells, images[name]))
+                numbers = range(first + 1, first + 1 + len(batch))
+                yield Chunk(columns, f"{file.location}, row", numbers, own_paths=own_paths)
+                first += len(batch)
+                file.reached(file.size * first // footer.num_rows)
+
+
+def _with_nulls(values: Any, present: Any) -> Any:
+    rows = iter(values)
+    return values if present is None else [next(rows) if is_there else None for is_there in present]
+
+
+def as_list(cells: Any) -> list[Any]:
+    return list(cells.to_pylist() if isinstance(cells, pa.Array) else cells)

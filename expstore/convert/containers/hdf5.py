@@ -1,0 +1,63 @@
+"""HDF5 files, without following anything that leads out of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from expstore.convert.options import Notes
+from expstore.convert.sources.files import File
+from expstore.errors import require
+from expstore.schema.limits import MAX_NESTING
+
+MAGIC = b"\x89HDF\r\n\x1a\n"
+
+
+def h5py() -> Any:
+    return require("h5py", extra="convert")
+
+
+@contextmanager
+def opened(file: File) -> Iterator[Any]:
+    with file.seekable() as stream, h5py().File(stream, "r") as root:
+        yield root
+
+
+def member(group: Any, name: str, file: File, notes: Notes) -> Any:
+    """A group or a dataset that lies in this file, or else None."""
+    library = h5py()
+    # A soft link's path may pass through a link to another file.
+    if isinstance(group.get(name, getlink=True), library.HardLink):
+        found = group[name]
+        if isinstance(found, library.Group):
+            return found
+        if isinstance(found, library.Dataset) and not (found.is_virtual or found.external):
+            # Chunks that were never written take no room, and read as a fill value.
+            file.limit.check(found.nbytes, found.id.get_storage_size())
+            return found
+    notes.skip(f"{file.location}, {group.name.rstrip('/')}/{name}", "it is a link, not data")
+    return None
+
+
+def datasets(group: Any, file: File, notes: Notes) -> dict[str, Any]:
+    """Every dataset under a group, by its path from there."""
+    found, seen, waiting = {}, {group.id}, [("", group)]
+    for prefix, parent in waiting:
+        for name in parent:
+            child = member(parent, name, file, notes)
+            if isinstance(child, h5py().Dataset):
+                found[prefix + name] = child
+            elif child is not None:
+                if child.id in seen or prefix.count("/") >= MAX_NESTING:
+                    raise ValueError(
+                        f"its group {prefix + name!r} is nested in a loop, or too deep"
+                    )
+                seen.add(child.id)
+                waiting.append((f"{prefix}{name}/", child))
+    return found
+
+
+def storable(values: Any) -> Any:
+    """h5py takes text as Python's own strings."""
+    return values.astype(object) if values.dtype.kind == "T" else values

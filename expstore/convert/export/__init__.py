@@ -1,0 +1,1 @@
+"""What every export shares: the steps to write, and a target that appears whole or not at all."""

@@ -1,0 +1,129 @@
+"""Where an export goes. It is written aside, and takes the target's place only once it is whole."""
+
+from __future__ import annotations
+
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from expstore.convert.export.workspace import tidy_up, workspace_for
+from expstore.convert.options import Notes
+from expstore.convert.sources import remote
+from expstore.errors import ExpstoreError, StorageError, TargetExistsError
+from expstore.storage.folders.folder import Folder
+from expstore.storage.folders.local import LocalFolder
+
+# Finder and Explorer leave these in any folder that they have shown.
+_LITTER = re.compile(r"(.*/)?(\.DS_Store|\._[^/]+|Thumbs\.db|desktop\.ini)")
+
+
+@contextmanager
+def staged(
+    target: Folder, own_names: str | None, notes: Notes, *, overwrite: bool
+) -> Iterator[Path]:
+    """A local path to write to: a file, or a folder for files whose paths match `own_names`."""
+    is_local = isinstance(target, LocalFolder)
+    place = Path(os.path.realpath(target.root)) if is_local else Path(tempfile.gettempdir(), "-")
+    errors = target.translated("write", "") if is_local else _errors_of_temporary(target)
+    for message in tidy_up(place.parent):
+        notes.add(message)
+    _replaceable(target, own_names, overwrite)
+    try:
+        with _parents_made(place), workspace_for(place) as workspace:
+            if own_names is not None:
+                workspace.new.mkdir()
+            yield workspace.new
+            old = _replaceable(target, own_names, overwrite)
+            if is_local:
+                workspace.publish()
+            else:
+                _upload(workspace.new, target, old)
+    except OSError:
+        with errors:
+            raise
+
+
+@contextmanager
+def _errors_of_temporary(target: Folder) -> Iterator[None]:
+    try:
+        yield
+    except ExpstoreError:
+        raise
+    except OSError as error:
+        raise StorageError(
+            f"cannot write to {tempfile.gettempdir()}, where {target.uri} is put together: "
+            f"{error.strerror or error}; set TMPDIR to another folder"
+        ) from error
+
+
+@contextmanager
+def _parents_made(path: Path) -> Iterator[None]:
+    """Make the folders above a path, and remove those that are still empty afterwards."""
+    missing = [parent for parent in path.parents if not parent.exists()]
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    finally:
+        for parent in missing:
+            with suppress(OSError):  # It holds the export, or somebody else's files.
+                parent.rmdir()
+
+
+def _replaceable(target: Folder, own_names: str | None, overwrite: bool) -> list[str]:
+    """The files that are there now. Only those that an export writes are ever replaced."""
+    is_folder = _is_folder(target)
+    if is_folder and own_names is None:
+        raise TargetExistsError(f"{target.uri} is a folder; give the name of a file to write")
+    with target.translated("list", ""):
+        found = _files_at(target)
+    names = {path: path.removeprefix(target.root + "/") for path in found}
+    if own_names is not None and is_folder:
+        found = [path for path in found if not _LITTER.fullmatch(names[path])]
+    if found and not overwrite:
+        raise TargetExistsError(
+            f"{target.uri} exists; choose another target, or pass overwrite (--overwrite)"
+        )
+    for path in found if own_names is not None else ():
+        if not re.fullmatch(own_names or "", names[path]):
+            raise TargetExistsError(
+                f"{target.uri} is not an earlier export in this format, as there is {path}; "
+                "choose another target"
+            )
+    return found
+
+
+def _is_folder(target: Folder) -> bool:
+    if isinstance(target, LocalFolder):
+        return os.path.isdir(target.root)
+    entry = remote.entry_at(target, target.root)
+    return entry is not None and entry["type"] == "directory"
+
+
+def _files_at(target: Folder) -> list[str]:
+    if not isinstance(target, LocalFolder):
+        return list(remote.sizes_at(target, target.root))
+    if not os.path.isdir(target.root):
+        return [target.root] if os.path.exists(target.root) else []
+    return list(_local_files(target.root))
+
+
+def _local_files(folder: str) -> Iterator[str]:
+    """Unlike fsspec's `find`, this raises if a folder cannot be listed."""
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.is_dir(follow_symlinks=False):
+                yield from _local_files(entry.path)
+            else:
+                yield entry.path
+
+
+def _upload(path: Path, target: Folder, old: list[str]) -> None:
+    files = [path] if path.is_file() else sorted(filter(Path.is_file, path.rglob("*")))
+    names = {target.root + str(file).removeprefix(str(path)): file for file in files}
+    for name, file in names.items():
+        remote.upload(target, file, name)
+    for name in set(old) - names.keys():
+        target.remove(name.removeprefix(f"{target.root}/"))

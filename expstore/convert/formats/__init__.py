@@ -1,0 +1,1 @@
+"""The outside formats, a module or a package each."""

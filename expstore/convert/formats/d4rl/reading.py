@@ -1,0 +1,146 @@
+"""Flat arrays of steps, as D4RL and d3rlpy lay them out, in HDF5 or npz."""
+
+from __future__ import annotations
+
+import math
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+
+from expstore.convert.containers import hdf5
+from expstore.convert.containers.chunks import CHUNK_BYTES, CHUNK_ROWS
+from expstore.convert.ingest.destination import Destination
+from expstore.convert.names import ENDS
+from expstore.convert.own_exports import UNFINISHED, Paths, d4rl_paths
+from expstore.convert.sources.files import File, Stream
+from expstore.schema.nesting import name_of, root_of
+
+
+def read_hdf5(file: File, to: Destination) -> None:
+    with hdf5.opened(file) as root:
+        read_arrays(hdf5.datasets(root, file, to.notes), file, to)
+
+
+def read_npz(file: File, to: Destination) -> None:
+    with npz_arrays(file) as arrays:
+        read_arrays(arrays, file, to)
+
+
+def read_arrays(arrays: Mapping[str, Any], file: File, to: Destination) -> None:
+    """Each has a `shape` and a `dtype`, and gives slices of rows in order."""
+    if own_paths := d4rl_paths(arrays):
+        _read_own(arrays, own_paths, file, to)
+        return
+    steps = to.steps.named({name: a for name, a in arrays.items() if a.shape})
+    core = {n: a for n, a in steps.items() if root_of(n) in ("obs", "action", "reward")}
+    if not core:
+        raise ValueError(
+            f"its arrays {list(arrays)} include no observations, actions or rewards; "
+            "name them with --map THEIRS=OURS"
+        )
+    if len(lengths := {array.shape[0] for array in core.values()}) > 1:
+        raise ValueError(f"its arrays differ in length: { {n: a.shape for n, a in core.items()} }")
+    rows = lengths.pop()
+    steps = {
+        name: array
+        for name, array in steps.items()
+        if not name.startswith("metadata/") and _has_rows(name, array, rows)
+    }
+    used = set(map(id, steps.values()))
+    if others := sorted({root_of(name) for name, a in arrays.items() if id(a) not in used}):
+        to.notes.add(f"these arrays were left out, as they are not steps: {', '.join(others)}")
+    if "episode_starts" in steps and not steps.keys() & {"terminated", "truncated", "done"}:
+        steps["done"] = np.append(steps.pop("episode_starts")[:].ravel()[1:], False)
+    has_limits = steps.keys() & {"truncated", "done", "episode_terminals"}
+    if rows and not (has_limits or to.options.time_limit):
+        to.notes.add("there are no timeouts: if the env has a step limit, pass --time-limit")
+
+    for columns in _pieces(steps, rows, file):
+        to.steps.add(_with_our_flags(columns, to), to.tags)
+
+
+def _read_own(arrays: Mapping[str, Any], paths: Paths, file: File, to: Destination) -> None:
+    """A file that we exported, to which someone may have added arrays."""
+    rows = arrays["episode"].shape[0]
+    steps = {
+        name: array
+        for name, array in arrays.items()
+        if array.shape and _has_rows(name_of(paths[name]), array, rows)
+    }
+    if others := sorted(set(map(root_of, arrays.keys() - steps.keys()))):
+        to.notes.add(f"these arrays were left out, as they are not steps: {', '.join(others)}")
+    for columns in _pieces(steps, rows, file):
+        is_cut = columns.pop(UNFINISHED)
+        columns["timeouts"] = np.where(is_cut, False, columns["timeouts"])
+        own, renamed = to.steps.split_own(columns, paths)
+        to.steps.add_own(own | {(ENDS,): is_cut}, renamed, to.tags)
+
+
+def _pieces(steps: Mapping[str, Any], rows: int, file: File) -> Iterator[dict[str, Any]]:
+    row_bytes = sum(math.prod(a.shape[1:]) * a.dtype.itemsize for a in steps.values())
+    file.limit.check(row_bytes)
+    stride = min(max(1, CHUNK_BYTES // max(row_bytes, 1)), CHUNK_ROWS)
+    for start in range(0, rows, stride):
+        yield {name: array[start : start + stride] for name, array in steps.items()}
+        file.reached(file.size * start // rows)
+
+
+def _has_rows(name: str, array: Any, rows: int) -> bool:
+    is_needed = root_of(name) in ("next_obs", "terminated", "truncated", "done")
+    if is_needed and array.shape[0] != rows:
+        raise ValueError(f"it has {rows:,} steps, but {array.shape[0]:,} rows of {name!r}")
+    return bool(array.shape[0] == rows)
+
+
+def _with_our_flags(columns: dict[str, Any], to: Destination) -> dict[str, Any]:
+    if "episode_terminals" in columns:
+        # In d3rlpy these alone end an episode, and `terminals` may be set on the row before too.
+        columns["done"] = ends = columns.pop("episode_terminals")
+        if "terminated" in columns:
+            given = columns["source_terminal"] = columns["terminated"]
+            columns["terminated"] = given * ends
+            to.notes.add(
+                "# terminal flag(s) not at an episode's end went to 'source_terminal'",
+                np.count_nonzero(given) - np.count_nonzero(given * ends),
+            )
+    if UNFINISHED in columns and "truncated" in columns:
+        columns[ENDS] = columns.pop(UNFINISHED)
+        columns["truncated"] = np.where(columns[ENDS], False, columns["truncated"])
+    return columns
+
+
+@contextmanager
+def npz_arrays(file: File) -> Iterator[dict[str, _Npy]]:
+    with file.seekable() as stream, zipfile.ZipFile(stream) as archive, ExitStack() as stack:
+        yield {
+            name.removesuffix(".npy"): _Npy(name, stack.enter_context(archive.open(name)), file)
+            for name in archive.namelist()
+        }
+
+
+class _Npy:
+    """An array that is read from start to end, where `np.load` would take it all at once."""
+
+    def __init__(self, name: str, stream: Stream, file: File) -> None:
+        formats = np.lib.format
+        is_old = formats.read_magic(stream) == (1, 0)
+        header = formats.read_array_header_1_0 if is_old else formats.read_array_header_2_0
+        self.shape, is_fortran, self.dtype = header(stream)
+        self._name, self._stream, self._file = name, stream, file
+        self._whole = self._next(self.shape[::-1]).T if is_fortran else None
+
+    def __getitem__(self, rows: slice) -> Any:
+        if self._whole is not None:
+            return self._whole[rows]
+        return self._next((len(range(self.shape[0])[rows]), *self.shape[1:]))
+
+    def _next(self, shape: tuple[int, ...]) -> Any:
+        if self.dtype.hasobject:
+            raise ValueError(f"{self._name} holds pickled objects, which are not loaded")
+        self._file.limit.check(size := math.prod(shape) * self.dtype.itemsize)
+        if len(data := self._stream.read(size)) < size:
+            raise ValueError(f"{self._name} is cut short")
+        return np.frombuffer(data, self.dtype).reshape(shape)

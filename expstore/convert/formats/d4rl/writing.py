@@ -1,0 +1,117 @@
+"""Writing flat arrays of steps in D4RL's layout, as HDF5 or npz."""
+
+from __future__ import annotations
+
+import math
+import zipfile
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from expstore.convert.containers import hdf5, hdf5_output
+from expstore.convert.export.outgoing import Outgoing
+from expstore.convert.own_exports import D4RL_NAMES, UNFINISHED
+from expstore.errors import SchemaError
+from expstore.schema.columns import DTYPES, Array, Column, DType
+from expstore.schema.nesting import root_of, with_root
+
+# Makes the array of all rows for a name.
+Allocate = Callable[[str, Column], Any]
+
+
+def write_hdf5(steps: Outgoing, path: Path) -> None:
+    # A dataset writes when it is freed, so these must last until the file has closed them.
+    datasets: list[Any] = []
+    with hdf5_output.created(path) as output:
+
+        def allocate(name: str, column: Column) -> Any:
+            dtype = hdf5.h5py().string_dtype() if column.is_string else column.dtype
+            rows = min(max(1, 2**18 // column.row_bytes), steps.rows)
+            packing = {"chunks": (rows, *column.shape), "compression": "gzip"} if rows else {}
+            with output.writing():
+                shape = (steps.rows, *column.shape)
+                datasets.append(output.root.create_dataset(name, shape, dtype, **packing))
+            return datasets[-1]
+
+        _fill(steps, allocate, output.writing)
+
+
+def write_npz(steps: Outgoing, path: Path) -> None:
+    """A zip takes one array after another, so each is first put together in a file of its own."""
+    files: dict[str, Path] = {}
+
+    def allocate(name: str, column: Column) -> Any:
+        dtype = _text_dtype(steps, column) if column.is_string else column.dtype
+        files[name] = path.with_name(f"{len(files)}.npy")
+        return _NpyFile(files[name], np.dtype(dtype), (steps.rows, *column.shape))
+
+    _fill(steps, allocate, nullcontext)
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        for name, file in files.items():
+            archive.write(file, f"{name}.npy")
+            file.unlink()
+
+
+class _NpyFile:
+    """Takes slices of rows in any order. A memory map would die of a bus error on a full disk."""
+
+    def __init__(self, path: Path, dtype: DType, shape: tuple[int, ...]) -> None:
+        self._path = path
+        self._dtype = dtype
+        self._row_bytes = dtype.itemsize * math.prod(shape[1:])
+        header = {"descr": dtype.str, "fortran_order": False, "shape": tuple(map(int, shape))}
+        with path.open("wb") as file:
+            np.lib.format.write_array_header_1_0(file, header)
+            self._header_bytes = file.tell()
+
+    def __setitem__(self, rows: slice, values: Array) -> None:
+        with self._path.open("r+b") as file:
+            file.seek(self._header_bytes + int(rows.start) * self._row_bytes)
+            file.write(np.ascontiguousarray(values, self._dtype).data)
+
+
+def _text_dtype(steps: Outgoing, column: Column) -> str:
+    source = steps.selection.schema[column.source]
+    finals = [source.under("final_obs")] if source.path[0] == "obs" else []
+    held = [source, *finals]
+    blocks = steps.selection.blocks(held, verify=True)
+    lengths = (
+        np.strings.str_len(b[c.name]).max() for b in blocks for c in held if c.name in b.values
+    )
+    return f"U{max(1, max(lengths, default=1))}"
+
+
+def _fill(
+    steps: Outgoing, allocate: Allocate, writing: Callable[[], AbstractContextManager[None]]
+) -> None:
+    columns = steps.without_nulls()
+    names = {
+        c.name: with_root(c.name, D4RL_NAMES.get(root_of(c.name), root_of(c.name))) for c in columns
+    }
+    if len({*names.values(), UNFINISHED}) <= len(names):
+        raise SchemaError(f"a column has one of this format's own names: {[*D4RL_NAMES.values()]}")
+    for root in sorted({root_of(column.name) for column in columns} & {*D4RL_NAMES.values()}):
+        steps.notes.add(f"{root!r} is one of this format's own names, and will be read as such")
+    arrays = {column.name: allocate(names[column.name], column) for column in columns}
+    arrays[UNFINISHED] = allocate(UNFINISHED, Column((UNFINISHED,), DTYPES["bool"]))
+    steps.note_lost_tags()
+    for block in steps.blocks(columns):
+        at = steps.positions(block)
+        is_cut = (block["t"] + 1 == steps.selection.stop[at]) & ~block.done
+        # Readers of this layout know no other way to tell where an episode stops.
+        block.values |= {"truncated": block["truncated"] | is_cut, UNFINISHED: is_cut}
+        steps.notes.add(
+            f"# unfinished episode(s) [ends|end] in a timeout, marked in {UNFINISHED!r}",
+            np.count_nonzero(is_cut),
+        )
+        steps.note_repeated_obs(block)
+        rows = steps.selection.places(block)
+        with writing():
+            for part in np.split(np.arange(block.rows), np.flatnonzero(np.diff(rows) != 1) + 1):
+                source = slice(part[0], part[-1] + 1)
+                target = slice(rows[part[0]], rows[part[-1]] + 1)
+                for name, array in arrays.items():
+                    array[target] = hdf5.storable(block[name][source])

@@ -1,0 +1,211 @@
+"""Reading Minari datasets, stored as HDF5, Arrow or Parquet."""
+
+from __future__ import annotations
+
+import io
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from expstore.convert.containers import hdf5, text
+from expstore.convert.containers.cells import leaves, shaped
+from expstore.convert.formats.minari.spaces import from_minari
+from expstore.convert.ingest.destination import Destination
+from expstore.convert.sources.files import File, natural_order, reading
+from expstore.errors import require
+from expstore.schema.envs import keyed_env, leaves_of
+from expstore.schema.episodes import BUILT_IN, as_scalar
+from expstore.schema.nesting import Path, name_of, nester
+from expstore.storage.records.documents import Document
+from expstore.storage.shards.parquet import in_memory
+from expstore.support.strict_json import to_json
+
+METADATA, MAIN_DATA = "metadata.json", "main_data.hdf5"
+RESET_INFO = "reset_info"
+EPISODE_NAME = re.compile("episode_[0-9]+")
+_DERIVED = re.compile(r"id|seed|total_steps|rewards_(sum|mean|std|max|min)")
+_JPEG = b"\xff\xd8\xff"
+# An episode's arrays by where they sit, and its attributes.
+Episode = tuple[dict[Path, Any], Mapping[str, Any]]
+
+
+def is_metadata(document: Any) -> bool:
+    return isinstance(document, dict) and {"total_episodes", "total_steps"} <= document.keys()
+
+
+def files_of(metadata: File) -> list[File]:
+    """The files of the dataset that this one describes."""
+    prefix = metadata.name.removesuffix(METADATA)
+    own = re.compile(rf"{MAIN_DATA}|[0-9]+/[^/]+")
+    names = [n for n in metadata.others if n.startswith(prefix) and own.fullmatch(n[len(prefix) :])]
+    return [metadata.others[name] for name in sorted(names, key=natural_order)]
+
+
+def read(file: File, to: Destination) -> None:
+    """`file` is a dataset's metadata, or its HDF5 file where that comes alone."""
+    described = file.beside(METADATA) if file.base in (METADATA, MAIN_DATA) else None
+    metadata = text.document(described) if described else {}
+    files = files_of(file) if file.base == METADATA else [file]
+    if len(files) == 1 and files[0].head.startswith(hdf5.MAGIC):
+        with reading(files[0].location), hdf5.opened(files[0]) as root:
+            # Before version 0.4.3 the metadata was in the file's attributes.
+            metadata = {**root.attrs, **metadata}
+            _add_episodes(_from_hdf5(root, files[0], to), metadata, file, to)
+    else:
+        _add_episodes(_from_arrow(files), metadata, file, to)
+
+
+def _add_episodes(
+    episodes: Iterator[Episode], metadata: Mapping[str, Any], file: File, to: Destination
+) -> None:
+    described = {
+        key: json.loads(metadata[key]) if metadata.get(key) else None
+        for key in ("env_spec", "observation_space", "action_space")
+    }
+    spec, observed, acted = described.values()
+    facts, spaces = {"env_id": spec and spec.get("id")}, dict[str, tuple[Path, Document]]()
+    if observed and acted:
+        key, env = keyed_env(spec, from_minari(observed), from_minari(acted))
+        facts["_env"], to.transaction.envs[key] = key, env
+        roots = {"observations": "observation_space", "actions": "action_space"}
+        found = (leaf for root, key in roots.items() for leaf in leaves_of(env[key], (root,)))
+        spaces = {name_of(path): (path, space) for path, space in found}
+    count, promised = 0, int(metadata.get("total_episodes", 0))
+    size = sum(each.size for each in files_of(file) or [file])
+    for count, (arrays, attributes) in enumerate(episodes, start=1):
+        file.reached(size * count // max(count, promised))
+        with reading(f"{file.location}, episode {attributes['id']}"):
+            columns = _columns(_decoded(arrays, spaces, file, to), to)
+            if columns:
+                to.steps.add(to.steps.named(columns), {**facts, **_facts(attributes), **to.tags})
+                to.steps.trajectories.end()
+            else:
+                to.notes.skip(f"{file.location}, episode {attributes['id']}", "it has no steps")
+    if count < promised:
+        if not count:
+            raise ValueError("its episodes are not in the source; import the folder that it is in")
+        to.notes.skip(file.location, f"{promised - count:,} of its episodes are not there")
+
+
+def _from_hdf5(root: Any, file: File, to: Destination) -> Iterator[Episode]:
+    for name in sorted(filter(EPISODE_NAME.fullmatch, root), key=natural_order):
+        if (group := hdf5.member(root, name, file, to.notes)) is not None:
+            found = hdf5.datasets(group, file, to.notes)
+            file.limit.check(sum(dataset.nbytes for dataset in found.values()))
+            arrays = {tuple(map(_key, path.split("/"))): data[()] for path, data in found.items()}
+            yield arrays, {"id": int(name.removeprefix("episode_")), **group.attrs}
+
+
+def _key(name: str) -> str | int:
+    return int(name[7:]) if re.fullmatch("_index_[0-9]+", name) else name
+
+
+def _from_arrow(files: list[File]) -> Iterator[Episode]:
+    for file in files:
+        if file.base == METADATA:
+            continue
+        with reading(file.location):
+            source = in_memory(file.read())
+            is_parquet = file.head.startswith(b"PAR1")
+            table = pq.read_table(source) if is_parquet else pa.ipc.open_file(source).read_all()
+            table.validate(full=True)
+            arrays: dict[Path, Any] = {}
+            for field in table.schema:
+                # These are padded to the length of the observations.
+                is_padded = field.name in ("actions", "rewards", "terminations", "truncations")
+                cells = table[field.name].combine_chunks()[: len(table) - is_padded]
+                arrays |= dict(_arrays((field.name,), shaped(cells, field)))
+            beside = file.beside(METADATA)
+            attributes = text.document(beside) if beside else {}
+        yield arrays, {"id": int(file.folder.rpartition("/")[2]), **attributes}
+
+
+def _arrays(path: Path, cells: pa.Array) -> Iterator[tuple[Path, Any]]:
+    if pa.types.is_struct(cells.type):
+        for field, child in zip(cells.type, cells.flatten(), strict=True):
+            yield from _arrays((*path, field.name), shaped(child, field))
+    elif pa.types.is_binary(cells.type) or cells.null_count:
+        yield path, np.fromiter(cells.to_pylist(), object)
+    else:
+        yield from ((leaf.path, leaf.values) for leaf in leaves(path, cells))
+
+
+def _decoded(
+    arrays: Mapping[Path, Any], spaces: Mapping[str, Any], file: File, to: Destination
+) -> dict[Path, Any]:
+    decoded = {}
+    for found, values in arrays.items():
+        path, space = spaces.get(name_of(found), (found, None))
+        shape = tuple(space["shape"]) if space and "shape" in space else None
+        if path[0] in ("observations", "actions") and _is_jpeg(values, shape):
+            to.notes.add("Minari stored the images as JPEG, so they differ from the env's")
+            values = _images(values, file)
+        elif shape is not None and np.size(values):
+            values = np.reshape(values, (len(values), *shape))
+        decoded[path] = values
+    return decoded
+
+
+def _is_jpeg(values: Any, shape: tuple[int, ...] | None) -> bool:
+    first = values[0] if np.ndim(values) and len(values) else None
+    if isinstance(first, np.ndarray) and first.dtype == np.uint8 and first.ndim == 1:
+        # Arrow holds raw images flat as well.
+        first = first.tobytes() if shape is None or first.size != np.prod(shape) else None
+    return isinstance(first, bytes) and first.startswith(_JPEG)
+
+
+def _images(frames: Any, file: File) -> Any:
+    library, images = require("PIL.Image", extra="convert"), []
+    for frame in frames:
+        with library.open(io.BytesIO(bytes(frame)), formats=["JPEG"]) as image:
+            file.limit.check(image.width * image.height * len(image.getbands()) * len(frames))
+            images.append(np.asarray(image))
+    return np.stack(images)
+
+
+def _columns(arrays: Mapping[Path, Any], to: Destination) -> dict[str, Any]:
+    steps, flat = len(arrays.get(("rewards",), ())), dict[Path, Any]()
+    if missing := {"observations", "actions"} - {path[0] for path in arrays} if steps else None:
+        raise ValueError(f"it has no {missing.pop()}")
+    for (root, *rest), values in arrays.items() if steps else ():
+        rows = len(values) if np.ndim(values) else None
+        if root == "observations" and rows == steps + 1:
+            flat["obs", *rest], flat["next_obs", *rest] = values[:-1], values[1:]
+        elif root == "infos" and rows == steps + 1:
+            flat["info", *rest] = values[1:]
+            flat[RESET_INFO, *rest] = [values[0]] + [None] * (steps - 1)
+        elif rows == steps or root in ("observations", "actions", "terminations", "truncations"):
+            flat[root, *rest] = values
+        elif rows == steps + 1:
+            flat[root, *rest], flat[f"next_{root}", *rest] = values[:-1], values[1:]
+        else:
+            to.notes.add(f"{name_of((root, *rest))!r} is not a value a step, and was left out")
+    columns = nester(flat)({name_of(path): values for path, values in flat.items()})
+    for flag in ("terminations", "truncations"):
+        if flag in columns and np.any(columns[flag][:-1]):
+            # Minari's own boundaries decide, as they do when it reads the dataset.
+            to.notes.add(f"# episode(s) went on after a flag in {flag}; see 'source_{flag}'")
+            columns[f"source_{flag}"] = columns[flag]
+            columns[flag] = np.where(np.arange(steps) == steps - 1, columns[flag], False)
+    return columns
+
+
+def _facts(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    seed = attributes.get("seed")
+    facts = {"source_episode": as_scalar(attributes["id"])}
+    if isinstance(seed, int | np.integer) and 0 <= int(seed) < 2**64:
+        facts["reset_seed"] = int(seed)
+    for name, value in attributes.items():
+        if _DERIVED.fullmatch(name) or value is None:
+            continue
+        is_reserved = name in BUILT_IN.names or name.startswith(("_", "info/")) or not name
+        scalar = as_scalar(value)
+        facts[f"source_{name}" if is_reserved else name] = (
+            to_json(value) if scalar is None else scalar
+        )
+    return facts

@@ -1,0 +1,174 @@
+"""Writing a Minari dataset, in its HDF5 storage and with images as they are."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from itertools import permutations
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from expstore.convert.containers import hdf5, hdf5_output
+from expstore.convert.export.outgoing import Outgoing
+from expstore.convert.formats.minari import ids as minari_ids
+from expstore.convert.formats.minari.reading import MAIN_DATA, METADATA, RESET_INFO
+from expstore.convert.formats.minari.spaces import (
+    nested_as_columns,
+    space_for,
+    spec_text,
+    to_minari,
+)
+from expstore.convert.options import Notes
+from expstore.errors import SchemaError
+from expstore.schema.block import Block
+from expstore.schema.columns import Array, Column
+from expstore.schema.episodes import BUILT_IN
+from expstore.schema.nesting import Path as ColumnPath
+from expstore.schema.nesting import is_under, name_of, with_root
+from expstore.schema.successors import same_bits
+from expstore.storage.folders.folder import Folder
+from expstore.storage.records.documents import Document
+
+OWN_NAMES = f"data/({MAIN_DATA}|{METADATA})"
+# Minari opens only datasets that name one of its releases.
+_VERSION = "0.5.3"
+# Earlier ones take every image for a JPEG.
+_VERSION_WITH_IMAGES = "0.5.4"
+_SMALLEST_IMAGE = 32
+_SUMMARIES = ("sum", "mean", "std", "max", "min")
+_NAMES = {
+    "action": "actions",
+    "reward": "rewards",
+    "terminated": "terminations",
+    "truncated": "truncations",
+}
+
+
+def write(steps: Outgoing, path: Path, target: Folder) -> None:
+    dataset_id = minari_ids.dataset_id(target, steps.notes)
+    at_reset = [column for column in steps.columns if column.path[0] == RESET_INFO]
+    steps.columns = [column for column in steps.columns if column not in at_reset]
+    columns = steps.without_nulls()
+    if missing := {"obs", "action", "reward"} - {column.path[0] for column in columns}:
+        raise SchemaError(f"Minari needs {', '.join(sorted(missing))}, which these steps lack")
+    _check_names(columns)
+    (path / "data").mkdir()
+    with hdf5_output.created(path / "data" / MAIN_DATA, track_order=True) as output:
+        for block in steps.blocks([*columns, *at_reset]):
+            steps.note_repeated_obs(block)
+            positions = steps.positions(block)
+            for start, stop in block.runs():
+                episode = block.slice(start, stop)
+                with output.writing():
+                    _write_episode(output.root, int(positions[start]), episode, columns, steps)
+    metadata = _described_env(steps, columns) | {
+        "dataset_id": dataset_id,
+        "minari_version": _version_for(columns, steps.notes),
+        "data_format": "hdf5",
+        "jpeg_encoding": False,
+        "total_episodes": len(steps.episodes),
+        "total_steps": steps.rows,
+        "dataset_size": round((path / "data" / MAIN_DATA).stat().st_size / 1e6, 1),
+    }
+    (path / "data" / METADATA).write_text(json.dumps(metadata))
+
+
+def _place_in_infos(column: Column) -> ColumnPath | None:
+    """Where a column goes that Minari has no other place for."""
+    root, *rest = column.path
+    if root in ("episode", "t", "obs", "next_obs", "has_next", *_NAMES):
+        return None
+    return ("infos", *rest) if root == "info" and rest else ("infos", *column.path)
+
+
+def _check_names(columns: list[Column]) -> None:
+    for column in columns:
+        if "." in column.path:
+            raise SchemaError(f"HDF5 cannot name column {column.name!r}; export to Parquet")
+    infos = {c.name: name_of(place) for c in columns if (place := _place_in_infos(c))}
+    for first, second in permutations(infos, 2):
+        if is_under(infos[first], infos[second]):
+            raise SchemaError(
+                f"columns {first!r} and {second!r} would both be Minari's {infos[second]!r}; "
+                "export to d4rl or Parquet"
+            )
+
+
+def _version_for(columns: list[Column], notes: Notes) -> str:
+    for column in columns:
+        is_large = len(column.shape) in (2, 3) and min(column.shape[:2]) >= _SMALLEST_IMAGE
+        if is_large and column.dtype == np.uint8 and column.path[0] in ("obs", "action"):
+            notes.add(
+                f"its images are not JPEG, so it needs Minari {_VERSION_WITH_IMAGES} or later"
+            )
+            return _VERSION_WITH_IMAGES
+    return _VERSION
+
+
+def _write_episode(
+    root: Any, position: int, episode: Block, columns: list[Column], steps: Outgoing
+) -> None:
+    group = root.create_group(f"episode_{position}")
+    group.attrs.update(_attributes(steps, position, episode))
+    for place, values in _arrays(episode, columns, steps):
+        name = "/".join(f"_index_{key}" if isinstance(key, int) else key for key in place)
+        dtype = hdf5.h5py().string_dtype() if values.dtype.kind == "T" else None
+        packing = "gzip" if values.nbytes > 2**16 else None
+        group.create_dataset(name, None, dtype, hdf5.storable(values), compression=packing)
+
+
+def _arrays(
+    episode: Block, columns: list[Column], steps: Outgoing
+) -> Iterator[tuple[ColumnPath, Array]]:
+    for column in columns:
+        root, *rest = column.path
+        values = episode[column.name]
+        if root == "obs":
+            following = episode[with_root(column.name, "next_obs")]
+            if episode.rows > 1 and not same_bits(following[:-1], values[1:]).all():
+                raise SchemaError(
+                    f"in episode {episode['episode'][0]} a next_obs is not the following obs, "
+                    "and Minari holds each observation once; export to HDF5 or Parquet"
+                )
+            yield ("observations", *rest), np.concatenate([values, following[-1:]])
+        elif root in _NAMES:
+            yield (_NAMES[str(root)], *rest), values
+        elif place := _place_in_infos(column):
+            first = (
+                episode.values.get(with_root(column.name, RESET_INFO)) if root == "info" else None
+            )
+            if first is None or first.shape[1:] != values.shape[1:]:
+                steps.notes.add("infos and other columns repeat their first row for the reset")
+                first = values
+            yield place, np.concatenate([first[:1], values])
+
+
+def _attributes(steps: Outgoing, position: int, episode: Block) -> dict[str, Any]:
+    row, rewards = steps.episodes.slice(position, 1).to_pylist()[0], episode["reward"]
+    tags = {k: v for k, v in row.items() if k not in BUILT_IN.names and not k.startswith("info/")}
+    if taken := tags.keys() & {"id", "seed", "total_steps", *(f"rewards_{n}" for n in _SUMMARIES)}:
+        tags = {f"tag_{name}" if name in taken else name: value for name, value in tags.items()}
+    with np.errstate(all="ignore"):
+        summary = {f"rewards_{n}": getattr(rewards, n)() for n in _SUMMARIES}
+    own = {"id": position, "total_steps": episode.rows, "seed": row["reset_seed"]}
+    return {name: value for name, value in (tags | summary | own).items() if value is not None}
+
+
+def _described_env(steps: Outgoing, columns: list[Column]) -> Document:
+    envs = steps.dataset.envs()
+    is_known = len(envs) == 1 and not steps.episodes["_env"].null_count
+    described = {}
+    for key, root in (("observation_space", "obs"), ("action_space", "action")):
+        own = [column for column in columns if column.path[0] == root]
+        is_as_recorded = is_known and all(steps.dataset._state.schema.get(c.name) == c for c in own)
+        if not is_as_recorded:
+            steps.notes.add(f"no one {key} is known, so it is the widest that the dtypes allow")
+        space = envs[0][key] if is_as_recorded else space_for(own)
+        nested = nested_as_columns(space)
+        if nested != space:
+            steps.notes.add(f"HDF5 has no '/' in a name, so such keys of the {key} became nested")
+        described[key] = json.dumps(to_minari(nested))
+    spec = spec_text(envs[0]["spec"]) if is_known else None
+    return described | ({"env_spec": spec} if spec else {})

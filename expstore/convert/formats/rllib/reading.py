@@ -1,0 +1,280 @@
+"""RLlib's offline data: a batch, a step or a chunk of an episode in each record."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from expstore.convert.containers import chunks
+from expstore.convert.containers.cells import as_floats, leaves
+from expstore.convert.containers.chunks import CHUNK_BYTES, CHUNK_ROWS, Chunk, as_list
+from expstore.convert.formats.rllib.packing import is_packed, unpack, unpack_state
+from expstore.convert.ingest.destination import Destination
+from expstore.convert.names import POLICY
+from expstore.convert.options import Notes
+from expstore.convert.own_exports import Paths
+from expstore.convert.sources.files import File, Limit, reading
+from expstore.errors import SourceError
+from expstore.schema.nesting import name_of
+
+DEFAULT_POLICY = "default_policy"
+Columns = dict[str, Any]
+_FILE_NAME = re.compile(r"output-.*_worker-([0-9]+)_([0-9]+)\.json")
+
+
+def is_record(names: Iterable[str]) -> bool:
+    keys = set(names)
+    return (
+        keys in ({"item"}, {"value"})
+        or "policy_batches" in keys
+        or ("obs" in keys and bool(keys & {"type", "eps_id", "new_obs"}))
+    )
+
+
+def worker_of(file: File) -> tuple[int, int]:
+    """The worker that wrote a JsonWriter's file and the file's number, or else -1 for both."""
+    match = _FILE_NAME.match(file.base)
+    return (int(match[1]), int(match[2])) if match else (-1, -1)
+
+
+def read_json(file: File, to: Destination) -> None:
+    intake = _Intake(file, to)
+    for numbers, records, follows_gap in chunks.json_groups(file, to.notes.skip):
+        if follows_gap:
+            intake.flush()
+            to.steps.trajectories.doubt()
+        for number, record in zip(numbers, records, strict=True):
+            with reading(f"{file.location}, line {number}"):
+                intake.add_record(record)
+    intake.flush()
+
+
+def read_parquet(file: File, to: Destination) -> None:
+    intake = _Intake(file, to)
+    for chunk in chunks.parquet_chunks(file):
+        if chunk.own_paths:
+            intake.add_own(chunk.columns, chunk.own_paths)
+            continue
+        if _has_a_step_a_row(chunk):
+            intake.add_steps(chunk.columns)
+            continue
+        for row, cells in enumerate(zip(*map(as_list, chunk.columns.values()), strict=True)):
+            with reading(chunk.where(row)):
+                intake.add_record(dict(zip(chunk.columns, cells, strict=True)))
+    intake.flush()
+
+
+def _has_a_step_a_row(chunk: Chunk) -> bool:
+    """And no column that needs a look at each row."""
+    columns = chunk.columns
+    return (
+        "obs" in columns
+        and not any(is_packed(cells[0].as_py()) for cells in columns.values() if _is_text(cells))
+        and not _is_batch({name: cells[0].as_py() for name, cells in columns.items()})
+        and not ("module_id" in columns and columns["module_id"].null_count < len(columns["obs"]))
+    )
+
+
+def _is_text(cells: pa.Array) -> bool:
+    return cells.type in (pa.string(), pa.large_string())
+
+
+def _is_batch(record: Mapping[str, Any]) -> bool:
+    for name in ("eps_id", "terminateds", "dones", "rewards"):
+        if name in record:
+            return isinstance(record[name], list) or is_packed(record[name])
+    return record.get("type") == "SampleBatch"
+
+
+class _Intake:
+    """Gathers small batches that have the same columns, since each conversion has a fixed cost."""
+
+    def __init__(self, file: File, to: Destination) -> None:
+        if worker_of(file)[1] == 0:
+            to.steps.trajectories.end()  # Another run, whose ids may be those of the last.
+        self._file, self._to = file, to
+        self._batches: list[Columns] = []
+        self._rows = self._bytes = 0
+
+    def add_record(self, record: Mapping[str, Any]) -> None:
+        if record.keys() == {"value"}:
+            record = record["value"]
+        if record.keys() == {"item"}:
+            self._add(*_from_episode(unpack_state(record["item"])))
+        elif record.get("policy_batches") is not None:
+            for policy, batch in record["policy_batches"].items():
+                # Parquet gives every record every policy.
+                if batch is not None and self._is_wanted(policy):
+                    self._add(policy, _unpacked(batch, self._file.limit))
+        else:
+            columns = _unpacked(record, self._file.limit)
+            if _is_batch(record):
+                self._add(DEFAULT_POLICY, columns)
+            else:
+                policy = columns.pop("module_id", DEFAULT_POLICY)
+                self._add(policy, {name: [cell] for name, cell in columns.items()})
+
+    def add_steps(self, columns: Columns) -> None:
+        self.flush()
+        if self._is_wanted(DEFAULT_POLICY):
+            self._to.steps.add(self._to.steps.named(columns), self._to.tags, is_rllib=True)
+
+    def add_own(self, columns: Columns, paths: Paths) -> None:
+        if self._is_wanted(DEFAULT_POLICY):
+            own, others = self._to.steps.split_own(columns, paths)
+            self._to.steps.add_own(own, others, self._to.tags)
+
+    def flush(self) -> None:
+        batches, self._batches, self._rows, self._bytes = self._batches, [], 0, 0
+        if batches:
+            columns = {name: _joined([batch[name] for batch in batches]) for name in batches[0]}
+            with reading(self._file.location):
+                self._to.steps.add(self._to.steps.named(columns), self._to.tags, is_rllib=True)
+
+    def _is_wanted(self, policy: str) -> bool:
+        self._to.policies.setdefault(policy, "")
+        return self._to.options.policy in (None, policy)
+
+    def _add(self, policy: str, batch: Columns) -> None:
+        rows = count_rows(batch, self._to.notes, self._to.tuples)
+        if not rows or not self._is_wanted(policy):
+            return
+        if not self._to.policies[policy]:
+            self._check_spaces(policy, batch)
+        if policy != DEFAULT_POLICY:
+            batch[POLICY] = [policy] * rows
+        if self._batches and batch.keys() != self._batches[0].keys():
+            self.flush()
+        # Held as lists, they would keep the garbage collector busy.
+        self._batches.append({name: as_floats(cells) for name, cells in batch.items()})
+        self._rows += rows
+        self._bytes += _size(batch.get("obs"))
+        if self._rows >= CHUNK_ROWS or self._bytes >= CHUNK_BYTES // 2:
+            self.flush()
+
+    def _check_spaces(self, policy: str, batch: Columns) -> None:
+        found = (
+            leaf for name in ("obs", "actions") for leaf in leaves((name,), batch.get(name, []))
+        )
+        shapes = sorted(
+            f"{name_of(leaf.path)}{list(getattr(leaf.values, 'shape', ())[1:])}" for leaf in found
+        )
+        policies = self._to.policies
+        policies[policy] = ", ".join(shapes)
+        if len(set(policies.values()) - {""}) > 1:
+            listed = "; ".join(f"{name!r} has {spaces}" for name, spaces in policies.items())
+            raise SourceError(
+                f"{self._file.location}: its policies have different spaces ({listed}), and a "
+                "store has one schema; import each into its own store with --policy NAME"
+            )
+
+
+def _unpacked(record: Mapping[str, Any], limit: Limit) -> Columns:
+    return {
+        name: unpack(cells, limit) if is_packed(cells) else cells
+        for name, cells in record.items()
+        if cells is not None and name != "type"
+    }
+
+
+def count_rows(batch: Columns, notes: Notes, tuples: set[str]) -> int:
+    """Also drops what is not a value a step, and finds the tuples that JSON made lists of.
+
+    A tuple with as many members as rows looks like an array, unless it is among `tuples` already.
+    """
+
+    def restored(name: str, cells: Any) -> Any:
+        if isinstance(cells, dict):
+            return {key: restored(f"{name}/{key}", part) for key, part in cells.items()}
+        if _length(cells) == rows and not (name in tuples and isinstance(cells, list)):
+            return cells
+        if not isinstance(cells, list) or not cells:
+            raise ValueError(f"column {name!r} does not have the batch's {rows} rows")
+        tuples.add(name)
+        return tuple(restored(f"{name}/{at}", part) for at, part in enumerate(cells))
+
+    rows = _length(
+        next(batch[name] for name in ("eps_id", "rewards", "obs", *batch) if name in batch)
+    )
+    for name, cells in list(batch.items()):
+        if name == "seq_lens" or (name.startswith("state_in_") and _length(cells) != rows):
+            notes.add(f"{name!r} is a value a sequence and not a step, and was left out")
+            del batch[name]
+        elif rows:
+            batch[name] = restored(name, cells)
+    return rows
+
+
+def _length(cells: Any) -> int:
+    while isinstance(cells, dict | tuple) and cells:
+        cells = next(iter(cells.values())) if isinstance(cells, dict) else cells[0]
+    return len(cells) if isinstance(cells, list) or np.ndim(cells) else -1
+
+
+def _size(cells: Any) -> int:
+    if isinstance(cells, np.ndarray):
+        return cells.nbytes
+    if isinstance(cells, list):
+        return len(cells) * _size(cells[0]) if cells else 0
+    if isinstance(cells, dict | tuple):
+        return sum(map(_size, cells.values() if isinstance(cells, dict) else cells))
+    return 32
+
+
+def _joined(parts: list[Any]) -> Any:
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    if isinstance(first, dict):
+        return {key: _joined([part[key] for part in parts]) for key in first}
+    if isinstance(first, tuple):
+        return tuple(_joined(list(members)) for members in zip(*parts, strict=True))
+    forms = {(p.dtype, p.shape[1:]) if isinstance(p, np.ndarray) else None for p in parts}
+    if len(forms) == 1 and None not in forms:
+        return np.concatenate(parts)
+    return list(chain.from_iterable(parts))
+
+
+def _from_episode(state: Mapping[str, Any]) -> tuple[str, Columns]:
+    """A chunk of a new-stack episode as a batch. Its series begin with the chunk before's end."""
+    if "agent_episodes" in state:
+        raise ValueError("it holds a MultiAgentEpisode, which RLlib cannot read back either")
+
+    def series(buffer: Any, start: int = 0, stop: int | None = None) -> Any:
+        data, lookback = (
+            (buffer, 0) if isinstance(buffer, list) else (buffer["data"], buffer["lookback"])
+        )
+        is_whole = not isinstance(buffer, list) and buffer.get("finalized")
+        return _sliced(data, slice(lookback + start, stop), is_whole)
+
+    rewards = series(state["rewards"])
+    is_last = np.arange(1, len(rewards) + 1) == len(rewards)
+    batch = {
+        "eps_id": [state["id_"]] * len(rewards),
+        "t": state["t_started"] + np.arange(len(rewards)),
+        "obs": series(state["observations"], 0, -1),
+        "new_obs": series(state["observations"], 1),
+        "actions": series(state["actions"]),
+        "rewards": rewards,
+        "terminateds": is_last & bool(state["is_terminated"]),
+        "truncateds": is_last & bool(state["is_truncated"]),
+        "infos": series(state["infos"], 1),
+        **{name: series(buffer) for name, buffer in (state["extra_model_outputs"] or {}).items()},
+    }
+    if state.get("agent_id") is not None:
+        batch["agent_id"] = [state["agent_id"]] * len(rewards)
+    return state.get("module_id") or DEFAULT_POLICY, batch
+
+
+def _sliced(data: Any, rows: slice, is_whole: object) -> Any:
+    """`is_whole` data is arrays of all steps, nested in dicts, or in lists that were tuples."""
+    if isinstance(data, dict):
+        return {key: _sliced(part, rows, is_whole) for key, part in data.items()}
+    if is_whole and isinstance(data, list) and data and isinstance(data[0], np.ndarray):
+        return tuple(_sliced(part, rows, is_whole) for part in data)
+    return data[rows]

@@ -1,0 +1,31 @@
+"""softlearning's replay pools: a pickled dict of arrays, oldest first, for each checkpoint."""
+
+from __future__ import annotations
+
+import re
+
+import numpy as np
+
+from expstore.convert.containers import pickles
+from expstore.convert.ingest.destination import Destination
+from expstore.convert.sources.files import File
+
+
+def trial_of(file: File) -> str | None:
+    """Each of a trial's checkpoints has the steps since the one before."""
+    trial = re.sub(r"(^|/)checkpoint[_-][0-9]+$", "", file.folder)
+    return trial if trial != file.folder or re.search("[0-9]", file.base) else None
+
+
+def read(file: File, to: Destination) -> None:
+    pool = pickles.load(file.read())
+    # Its samplers hand out a list of such dicts, one for each episode.
+    for part in pool if isinstance(pool, list) else [pool]:
+        columns = to.steps.named(part) if isinstance(part, dict) else {}
+        if not columns.keys() & {"obs", "action", "reward"}:
+            raise ValueError("its pickle is not a dict of observations, actions and rewards")
+        if "episode_index_backwards" in columns:
+            columns["done"] = np.asarray(columns.pop("episode_index_backwards")) == 0
+        to.steps.add(columns, to.tags)
+        if isinstance(pool, list):
+            to.steps.trajectories.end()

@@ -1,0 +1,224 @@
+"""Copying from another expstore. A later copy of the same store adds only what is new."""
+
+from __future__ import annotations
+
+import re
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from expstore.convert.formats.store.evals import copy_evals
+from expstore.convert.formats.store.runs import copy_runs
+from expstore.convert.ingest import lineage
+from expstore.convert.ingest.destination import Destination
+from expstore.convert.ingest.lineage import SOURCE_CLAIM
+from expstore.convert.sources import remote
+from expstore.convert.sources.files import File
+from expstore.dataset.dataset import Dataset
+from expstore.dataset.filters import Keep
+from expstore.dataset.reading.selection import Selection
+from expstore.errors import AccessDeniedError, ArgumentError, StoreNotFoundError
+from expstore.schema.block import Block
+from expstore.schema.columns import Array
+from expstore.schema.episodes import COPIED_EPISODE, COPIED_FROM, END_FACTS, START_FACTS
+from expstore.storage.folders.folder import Folder
+from expstore.storage.folders.locations import Location
+from expstore.storage.log.log import LOG, Log, entry_path
+from expstore.storage.log.state import State
+from expstore.storage.tables import metric_files
+from expstore.store import Store, open
+
+_FROM_STEPS = [
+    "episode",
+    "episode_length",
+    "episode_return",
+    "partial_return",
+    "outcome",
+    "_has_steps",
+]
+_OURS = re.compile(r"(_log|_checkpoints|steps|episodes|evals|metrics|runs)/")
+
+
+def is_first_entry(file: File) -> bool:
+    return f"/{file.name}".endswith(f"/{entry_path(0)}")
+
+
+def files_of(first: File) -> Iterator[File]:
+    root = first.name.removesuffix(entry_path(0))
+    return (f for n, f in first.others.items() if n.startswith(root) and _OURS.match(n, len(root)))
+
+
+class _Listed(Folder):
+    """A store among a source's files, which may be in an archive."""
+
+    is_remote = False
+
+    def __init__(self, first: File) -> None:
+        root = first.name.removesuffix(entry_path(0))
+        super().__init__("", "", first.location.removesuffix(entry_path(0)), {}, False)
+        self._files = {f"/{file.name.removeprefix(root)}": file for file in files_of(first)}
+
+    def _list(self, path: str, after: str) -> list[str]:
+        inside = (name[len(path) + 2 :] for name in self._files if name.startswith(f"/{path}/"))
+        return list({name.partition("/")[0] for name in inside})
+
+    def _read(self, full: str, start: int, end: int) -> bytes:
+        if full not in self._files:
+            raise FileNotFoundError(full)
+        with self._files[full].open() as stream:
+            stream.seek(start)
+            return stream.read(max(0, min(end, self._files[full].size) - start))
+
+
+def opened(first: File, timeout: float) -> Store:
+    if first.on_the_web and not first.is_packed:
+        # fsspec misreads the links to some runs, so the files that it found may not be all.
+        address, options = first.on_the_web
+        return open(address.removesuffix(entry_path(0)), storage_options=options, timeout=timeout)
+    return Store(State.load(Log(_Listed(first), timeout)), writable=False)
+
+
+def remote_store(
+    folder: Folder, source: Location, options: Mapping[str, Any] | None
+) -> Store | None:
+    """The source as an open store, if it is a remote one and nothing else.
+
+    Opened, its reads overlap, and do not depend on a web server's listings.
+    """
+    if not folder.is_remote:
+        return None
+    if not folder.lists_everything:
+        return _on_the_web(folder, source, options)
+    try:
+        names = [name for name in folder.names() if not name.startswith(".")]
+    except AccessDeniedError:
+        return None  # It may be one file, which can be read without the right to list.
+    is_store = LOG in names and all(_OURS.fullmatch(f"{name}/") for name in names)
+    return open(source, storage_options=options, timeout=folder.timeout) if is_store else None
+
+
+def _on_the_web(
+    folder: Folder, source: Location, options: Mapping[str, Any] | None
+) -> Store | None:
+    entry = remote.entry_at(folder, folder.root)
+    if entry and remote.is_surely_a_file(entry):
+        return None  # A server may answer anything for a path below a file.
+    try:
+        return open(source, storage_options=options, timeout=folder.timeout)
+    except StoreNotFoundError:
+        return None
+
+
+def read(first: File, to: Destination) -> None:
+    copy(opened(first, to.transaction.state.log.timeout), to)
+
+
+def copy(dataset: Dataset, to: Destination, progress: Callable[[int], None] | None = None) -> None:
+    """A whole store brings its evaluations and metrics, and a selection only its episodes."""
+    state = dataset._state
+    origin = lineage.origin_of(state)
+    if origin == lineage.origin_of(to.transaction.state):
+        raise ArgumentError(
+            "a store cannot be copied into itself, or into a copy of its folder; "
+            "to merge two such copies, import both into a new store"
+        )
+    if to.options.dtypes or to.options.rename:
+        to.notes.add("a store's columns are copied as they are, whatever --dtype and --map say")
+    new = _not_yet_copied(dataset, origin, to)
+    if len(new._resolved()[0]):
+        # Of two processes that copy from it at once, the second then starts again.
+        to.imports[uuid.uuid4().hex] = {"name": f"store {origin}"}
+        _copy_episodes(new, origin, to, progress)
+    if not isinstance(dataset, Store):
+        return
+    copy_evals(state, origin, to)
+    for file in state.imported_metrics:
+        key = file.sha256[:32]
+        if key not in to.earlier and key not in to.imports:
+            to.imports[key] = {"name": "metrics"}
+            to.transaction.add_metrics(metric_files.read(state.log.folder, [file]))
+            to.added["metrics"] += file.rows
+    if state.log.folder.can_list:
+        to.afterwards.append(partial(copy_runs, state.log, origin, to))
+    else:
+        to.notes.skip(
+            f"any runs in {dataset.uri}",
+            "its server gives no listing to find them by; import the store from where it is kept",
+        )
+
+
+def _not_yet_copied(dataset: Dataset, origin: str, to: Destination) -> Dataset:
+    """Also deletes the copies of unfinished episodes that these are proved to continue."""
+    if to.options.again or to.options.replaces:
+        return dataset
+    committed = lineage.committed_copies(to.transaction.state, origin)
+    # One import may hold several copies of a store's folder.
+    all_copies = [*([committed] if committed else []), *to.copied_episodes[origin]]
+    if not all_copies:
+        return dataset
+
+    episodes, selection = dataset._resolved()
+    ids = episodes["episode"].to_numpy()
+    episodes = episodes.append_column(SOURCE_CLAIM, lineage.claims_of(selection.state, ids))
+    comparisons = [
+        lineage.compare(episodes, selection, copies, list(to.options.tags)) for copies in all_copies
+    ]
+    is_held = np.logical_or.reduce([comparison.is_held for comparison in comparisons])
+    for copies, comparison in zip(all_copies, comparisons, strict=True):
+        replaced = comparison.continues[~is_held & (comparison.continues >= 0)]
+        replaced = replaced[~np.isin(copies.ids[replaced], list(to.replaced_episodes))]
+        to.transaction.delete(copies.ids[replaced])
+        to.replaced_episodes.update(copies.ids[replaced].tolist())
+        if copies is not committed:
+            rows = copies.rows.take(replaced)
+            to.added["episodes"] -= len(rows)
+            to.added["steps"] -= Selection.of(copies.state, rows).rows
+    to.notes.add("# episode(s) had been copied before", np.count_nonzero(is_held))
+    return dataset._narrowed(Keep(ids[~is_held]))
+
+
+def _copy_episodes(
+    dataset: Dataset, origin: str, to: Destination, progress: Callable[[int], None] | None
+) -> None:
+    episodes, selection = dataset._resolved()
+    transaction = to.transaction
+    old_ids = episodes["episode"].to_numpy()
+    new_ids = transaction.new_ids(len(episodes))
+    claims = lineage.claims_of(selection.state, old_ids)
+    sources = {COPIED_EPISODE: old_ids, SOURCE_CLAIM: claims}
+    columns = {name: episodes[name] for name in episodes.column_names} | sources
+    to.copied_episodes[origin].append(lineage.Copies(selection.state, pa.table(columns), new_ids))
+
+    tags = {COPIED_FROM: origin, **to.options.tags}
+    columns |= {name: pa.repeat(v, len(episodes)) for name, v in tags.items() if v is not None}
+    episodes = pa.table(columns | sources | {"episode": new_ids})
+    used = set(episodes["_env"].unique().to_pylist())
+    transaction.envs |= {key: env for key, env in selection.state.envs.items() if key in used}
+    if len(without_steps := episodes.filter(~pc.field("_has_steps"))):
+        transaction.add_episodes([without_steps])
+
+    held = selection.with_values()
+    transaction.define(held)
+    finals = [column.under("final_obs") for column in held if column.path[0] == "obs"]
+    facts, is_done = episodes.drop_columns(_FROM_STEPS), pc.equal(episodes["outcome"], "done")
+    for block in selection.blocks([*held, *finals], verify=True):
+        at, t = np.searchsorted(old_ids, block["episode"]), block["t"]
+        is_last = t + 1 == selection.stop[selection.positions(block["episode"])]
+        block.values["episode"] = new_ids[at]
+        _put_facts(block, START_FACTS, t == 0, facts.take(at[t == 0]).to_pylist())
+        ends_done = is_last & is_done.to_numpy()[at]
+        _put_facts(block, END_FACTS, ends_done, [{"outcome": "done"}] * int(ends_done.sum()))
+        transaction.add(block, new_ids[at[is_last & ~block.done]].tolist())
+        if progress:
+            progress(block.rows)
+    to.added["steps"] += selection.rows
+    to.added["episodes"] += len(episodes)
+
+
+def _put_facts(block: Block, name: str, rows: Array, facts: list[dict[str, Any]]) -> None:
+    block.put(name, np.array(facts, object), rows)

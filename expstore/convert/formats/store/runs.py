@@ -1,0 +1,150 @@
+"""Copying another store's runs. An earlier copy gives way only to a later state of the same run."""
+
+from __future__ import annotations
+
+import posixpath
+import time
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from typing import Literal
+
+import pyarrow as pa
+
+from expstore.convert.ingest.destination import Destination
+from expstore.storage.log.log import Log
+from expstore.storage.records.documents import Document
+from expstore.storage.records.files import File, Upload
+from expstore.storage.runs.run_log import RunLog, RunState
+from expstore.storage.tables import metric_files
+
+# A copy's member that gives the `number` and `applied` of the state that it was made from.
+_COPIED_STATE = "copied_state"
+
+
+class _Changed(Exception):  # noqa: N818 (it is no error, but a reason to look again)
+    """Another process has written to the run since we looked at it."""
+
+
+def copy_runs(source: Log, origin: str, to: Destination) -> None:
+    """Runs are outside the log, so each is copied on its own, after the commit."""
+    for theirs in RunLog.all(source.folder, source.timeout):
+        while theirs.poll().number >= 0:
+            try:
+                _copy_run(theirs, f"copy-{origin}", to)
+            except _Changed:
+                continue
+            break
+
+
+def _copy_run(theirs: RunLog, publisher: str, to: Destination) -> None:
+    log = to.transaction.state.log
+    for number in count(1):
+        name = theirs.name if number == 1 else f"{theirs.name}-{number}"
+        ours = RunLog(log.folder, name, log.timeout)
+        if ours.poll().applied.keys() - {publisher}:
+            if number == 1:
+                to.notes.add(f"this store has its own run {name!r}, so that was not copied")
+                return
+            continue
+        relation = _relation(theirs, ours, publisher)
+        if relation == "held":
+            return
+        if relation == "later":
+            break
+
+    before = ours.state
+    started = time.time()
+    state, members = theirs.read(partial(_upload, theirs, ours))
+
+    def change(current: RunState) -> Document:
+        if current.number != before.number:
+            raise _Changed
+        return members
+
+    weights = (record for records in members["weights"].values() for record in records)
+    ours.publish(publisher, state.number, change, [*members["metrics"], *weights], started)
+    if ours.state.document.get(_COPIED_STATE) != members[_COPIED_STATE]:
+        # A copy of a higher number got there first, and may be of another run.
+        raise _Changed
+    to.added["metrics"] += state.logged - before.logged
+    to.notes.add("# run(s) [was|were] copied, with weights and counters")
+    if name != theirs.name:
+        to.notes.add(f"the run {theirs.name!r} differs from the one here, so its copy is {name!r}")
+
+
+def _relation(theirs: RunLog, ours: RunLog, publisher: str) -> Literal["held", "later", "other"]:
+    """Whether our copy has all of their run, theirs goes on from our copy, or they have parted."""
+    if ours.state.number < 0:
+        return "later"
+    copied_number = ours.state.applied.get(publisher, -1)
+    is_later = theirs.state.number > copied_number
+    copied = ours.state.document.get(_COPIED_STATE, {})
+    if copied.get("number") == copied_number:
+        # The later of two states of one run includes the change that made the earlier one.
+        if is_later:
+            is_same_run = _includes_last(theirs.state.applied, copied["applied"])
+        else:
+            is_same_run = _includes_last(copied["applied"], theirs.state.applied)
+    elif theirs.state.number == copied_number:
+        is_same_run = _content(theirs.state) == _content(ours.state)
+    elif is_later:
+        is_same_run = _content_goes_on(ours, theirs)
+    else:
+        is_same_run = _content_goes_on(theirs, ours)
+    if not is_same_run:
+        return "other"
+    return "later" if is_later else "held"
+
+
+def _includes_last(later: dict[str, int], earlier: dict[str, int]) -> bool:
+    return all(later.get(publisher, -1) >= turn for publisher, turn in list(earlier.items())[-1:])
+
+
+def _content(state: RunState) -> tuple[object, ...]:
+    return state.counters, state.signals, {file.sha256 for file in state.files}
+
+
+def _content_goes_on(earlier: RunLog, later: RunLog) -> bool:
+    """For a copy by an earlier release, which did not record the state that it was made from."""
+    if earlier.state.logged:
+        start = _times_of_metrics(earlier)
+        return bool(_times_of_metrics(later).slice(0, len(start)).equals(start))
+    checksums = {file.sha256 for file in later.state.files}
+    has_weights = all(files[0].sha256 in checksums for files in earlier.state.weights.values())
+    return has_weights and earlier.state.counters.keys() <= later.state.counters.keys()
+
+
+def _times_of_metrics(run: RunLog) -> pa.Table:
+    rows = run.read(lambda state: metric_files.read(run.folder, state.metrics))
+    return rows.select(["name", "step", "time"])
+
+
+def _upload(theirs: RunLog, ours: RunLog, state: RunState) -> tuple[RunState, Document]:
+    """Store the state's files in our run. Returns the state, and the members of its copy."""
+
+    def copy_file(file: File) -> Document:
+        path = f"{ours.directory}/{posixpath.basename(file.path)}"
+        return Upload(file.read(theirs.folder), file.document | {"path": path}).store(ours.folder)
+
+    def copy_metrics(file: File) -> list[Document]:
+        if ours.name == theirs.name:
+            return [copy_file(file)]
+        # Each row has the name of its run.
+        rows = metric_files.read(theirs.folder, [file])
+        rows = rows.set_column(0, "run", pa.repeat(ours.name, len(rows)))
+        records = []
+        first = file.document["first"]
+        for upload in metric_files.encode(rows, ours.directory):
+            numbered = replace(upload, document=upload.document | {"first": first})
+            records.append(numbered.store(ours.folder))
+            first += upload.document["rows"]
+        return records
+
+    members = {key: value for key, value in state.document.items() if key != "sha256"}
+    members["metrics"] = [record for file in state.metrics for record in copy_metrics(file)]
+    members["weights"] = {
+        slot: list(map(copy_file, files)) for slot, files in state.weights.items()
+    }
+    members[_COPIED_STATE] = {"number": state.number, "applied": state.applied}
+    return state, members
