@@ -196,6 +196,6 @@ def run_import(
 
 def _check_first(to: Destination, newest: State) -> None:
     since = newest.imports.keys() - to.transaction.state.imports.keys()
-    names = {source["name"] for source in to.imports.values()}
-    if since & to.imports.keys() or any(newest.imports[key].get("name") in names for key in since):
+    names = {source.name for source in to.imports.values()}
+    if since & to.imports.keys() or any(newest.imports[key].name in names for key in since):
         raise _Overtaken

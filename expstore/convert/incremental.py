@@ -8,12 +8,15 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import groupby
 
+from msgspec.structs import replace
+
 from expstore.convert import detection
 from expstore.convert.detection import Part
 from expstore.convert.ingest.destination import Destination
 from expstore.convert.sources.files import PIECE_BYTES, File, reading
 from expstore.errors import SourceError
 from expstore.storage.records.documents import Document, checksum
+from expstore.storage.records.entry import ImportRecord
 from expstore.support.progress import ReportShare
 
 
@@ -25,16 +28,16 @@ class Reading:
         self._report, self._done, self._total = report, 0, 2 * sum(map(_size, parts))
 
     def __call__(self, to: Destination) -> None:
-        self._done, at_place = 0, defaultdict[str, dict[str, Document]](dict)
+        self._done, at_place = 0, defaultdict[str, dict[str, ImportRecord]](dict)
         for key, record in to.earlier.items():
-            at_place[record.get("place", "")][key] = record
+            at_place[record.place][key] = record
         to.has_many_sources = len(self._sources) > 1
         has_many_files = sum(map(len, self._sources)) > 1
         for parts in self._sources:
             start = self._done
             # The same two last names may be the same log, copied from another machine.
             place = checksum("/".join(parts[0].file.location.split("/")[-2:]).encode())[:16]
-            new, had, record = self._what_is_new(parts, place, at_place[place], to)
+            new, had, own_key = self._what_is_new(parts, place, at_place[place], to)
             to.begin(had)
             for part in new:
                 file = part.file
@@ -51,43 +54,49 @@ class Reading:
                     part.read(file, to)
                 file.reached(_size(part))
             with reading(parts[0].file.location):
-                record["had"] = to.end()
+                had = to.end()
+            if own_key:
+                to.imports[own_key] = replace(to.imports[own_key], had=had)
             self._advance(start, 2 * sum(map(_size, parts)))
         if to.imports:
             _check_options_applied(to)
 
     def _what_is_new(
-        self, parts: list[Part], place: str, before: dict[str, Document], to: Destination
-    ) -> tuple[list[Part], Document, Document]:
-        """The parts to read, what to leave out of them, and the record to complete."""
+        self, parts: list[Part], place: str, before: dict[str, ImportRecord], to: Destination
+    ) -> tuple[list[Part], Document, str | None]:
+        """The parts to read, what to leave out of them, and the key of the record to complete."""
         if parts[0].format == "expstore":
-            return parts, {}, {}
+            return parts, {}, None
         suffix = "" if to.options.policy is None else f"/{to.options.policy}"
-        own, starts = self._digests(parts, {record["bytes"] for record in before.values()})
+        own, starts = self._digests(parts, {record.size or 0 for record in before.values()})
         size, keys = max(starts), [digest + suffix for digest in own]
         is_new = [to.earlier.keys().isdisjoint(pair) for pair in zip(own, keys, strict=True)]
         if starts[size] + suffix in to.imports and size:
             to.notes.add("# source(s) [is|are] the same as another in this import, and came in too")
         for part, key, is_unknown in zip(parts, keys, is_new, strict=True):
             if is_unknown:
-                to.imports[key] = {"name": part.file.base}
+                to.imports[key] = ImportRecord(name=part.file.base)
 
         known = [key for _, d in sorted(starts.items()) if (key := d + suffix) in before]
-        record = {"name": parts[0].file.base, "bytes": size, "place": place}
+        record = ImportRecord(name=parts[0].file.base, size=size, place=place)
         if any(is_new) and (known or all(is_new)):
             if known:
                 to.notes.add("# source(s) had grown since an earlier import, and added the rest")
                 # Only one source may continue it.
-                to.imports[known[-1]] = {"name": before[known[-1]]["name"]}
+                to.imports[known[-1]] = ImportRecord(name=before[known[-1]].name)
             elif before and not suffix:
                 to.notes.add("# source(s) had changed since an earlier import, and came in whole")
             to.imports[starts[size] + suffix] = record
-            return parts, before[known[-1]].get("had", {}) if known else {}, record
+            return parts, before[known[-1]].had if known else {}, starts[size] + suffix
         to.notes.add(
             "# file(s) had been imported before, and added nothing; see --again",
             is_new.count(False),
         )
-        return [part for part, is_unknown in zip(parts, is_new, strict=True) if is_unknown], {}, {}
+        return (
+            [part for part, is_unknown in zip(parts, is_new, strict=True) if is_unknown],
+            {},
+            None,
+        )
 
     def _digests(self, parts: list[Part], sizes: set[int]) -> tuple[list[str], dict[int, str]]:
         """Of each part; and of them all together, up to these sizes and to the end."""

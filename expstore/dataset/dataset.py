@@ -219,7 +219,7 @@ class Dataset:
     def files(self) -> list[str]:
         """The step shards to read for these episodes, oldest first. They may hold others too."""
         folder = self._pinned.log.folder
-        return [folder.locate(shard.file.path) for shard in self._selection().shards]
+        return [folder.locate(shard.path) for shard in self._selection().shards]
 
     @naming_typos()
     def ring(

@@ -130,7 +130,7 @@ def _run_on_ray(jobs: list[Job], report: Report, transaction: Transaction) -> No
         finally:
             # In the jobs' order, so that a seeded ring does not depend on which was quickest.
             for uploaded in sorted(
-                results, key=lambda done: [s["episodes"] for s in done.files["steps"]]
+                results, key=lambda done: [shard.episodes for shard in done.steps]
             ):
                 transaction.adopt(uploaded)
             if results:

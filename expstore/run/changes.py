@@ -8,11 +8,12 @@ import time
 from collections.abc import Sequence
 
 import pyarrow as pa
+from msgspec.structs import replace
 
 from expstore.schema.columns import Array
-from expstore.storage.records.documents import Document
-from expstore.storage.records.files import Upload
-from expstore.storage.runs.run_log import RunLog, RunState
+from expstore.storage.records.files import File, MetricFile, new_upload
+from expstore.storage.runs.run_log import RunLog
+from expstore.storage.runs.run_state import RunMetricFile, RunState
 from expstore.storage.tables import metric_files
 
 # Group, name, step, microseconds since 1970, and a scalar or else an array.
@@ -31,8 +32,8 @@ class Changes:
         self.weights: dict[str, bytes] = {}
         self.turn = 0
         self.uploaded_at: float | None = None
-        self._metric_files: list[Document] = []
-        self._weight_files: dict[str, Document] = {}
+        self._metric_files: list[MetricFile] = []
+        self._weight_files: dict[str, File] = {}
 
     def __bool__(self) -> bool:
         parts = self.logged, self.counters, self.increments, self.signals, self.weights
@@ -61,7 +62,7 @@ class Changes:
         return self.counters.get(name, before) + self.increments.get(name, 0)
 
     @property
-    def uploaded(self) -> list[Document]:
+    def uploaded(self) -> list[File]:
         return [*self._metric_files, *self._weight_files.values()]
 
     def upload(self, log: RunLog) -> None:
@@ -70,30 +71,32 @@ class Changes:
         uploads = metric_files.encode(self._table(log.name), directory) if self.logged else ()
         self._metric_files = [upload.store(log.folder) for upload in uploads]
         self._weight_files = {
-            slot: Upload.of(data, directory, "safetensors", 0).store(log.folder)
+            slot: new_upload(File, data, directory, "safetensors", rows=0).store(log.folder)
             for slot, data in self.weights.items()
         }
         self.uploaded_at = started
 
-    def applied_to(self, state: RunState) -> Document:
-        metrics, logged = list(state.document["metrics"]), state.logged
-        for record in self._metric_files:
-            metrics.append(record | {"first": logged})
-            logged += record["rows"]
-        weights = dict(state.document["weights"])
-        for slot, record in self._weight_files.items():
-            weights[slot] = [record, *weights.get(slot, [])][:_KEPT_WEIGHTS]
+    def applied_to(self, state: RunState) -> RunState:
+        metrics = list(state.metrics)
+        logged = state.logged
+        for file in self._metric_files:
+            metrics.append(RunMetricFile.of(file, first=logged))
+            logged += file.rows
+        weights = dict(state.weights)
+        for slot, newest in self._weight_files.items():
+            weights[slot] = [newest, *weights.get(slot, [])][:_KEPT_WEIGHTS]
         names = self.counters | self.increments
         counters = {name: self.counter(name, state.counters.get(name, 0)) for name in names}
         best = highest([state.best_score, self.best_score])
-        return {
-            "counters": state.counters | counters,
-            "best_score": best if best is None or math.isfinite(best) else json.dumps(best),
-            "signals": sorted({*state.signals, *self.signals}),
-            "weights": weights,
-            "metrics": metrics,
-            "logged": logged,
-        }
+        return replace(
+            state,
+            counters=state.counters | counters,
+            written_best_score=best if best is None or math.isfinite(best) else json.dumps(best),
+            signals=sorted({*state.signals, *self.signals}),
+            weights=weights,
+            metrics=metrics,
+            logged=logged,
+        )
 
     def _table(self, run: str) -> pa.Table:
         columns = [[run] * len(self.logged), *zip(*self.logged, strict=True)]

@@ -11,10 +11,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from msgspec.structs import replace
+
 from expstore.errors import DamageError, ExpstoreWarning, StaleUploadError, UsageError
 from expstore.run.changes import Changes
-from expstore.storage.records.documents import Document
-from expstore.storage.runs.run_log import RunLog, RunState
+from expstore.storage.runs import metrics as run_metrics
+from expstore.storage.runs.run_log import RunLog
+from expstore.storage.runs.run_state import RunMetricFile, RunState
 from expstore.storage.tables import metric_files
 from expstore.support import lifetime
 from expstore.support.interrupts import uninterrupted
@@ -153,7 +156,7 @@ class Publisher:
 
     def _merge(self) -> None:
         log, started = self.log, time.time()
-        due = metric_files.due_to_merge(
+        due = run_metrics.due_to_merge(
             [f for f in log.state.metrics if f.path not in self._unmergeable]
         )
         if not due:
@@ -170,13 +173,14 @@ class Publisher:
         [upload] = metric_files.encode(table, log.directory)
         record = upload.store(log.folder)
 
-        def replace(state: RunState) -> Document:
-            records, held = state.document["metrics"], [file.path for file in state.metrics]
-            first = held.index(paths[0]) if paths[0] in held else len(held)
-            if held[first : first + len(paths)] != paths:
-                return {}
-            merged = record | {"first": records[first]["first"]}
-            return {"metrics": [*records[:first], merged, *records[first + len(paths) :]]}
+        def with_merged_file(state: RunState) -> RunState:
+            files = list(state.metrics)
+            held = [file.path for file in files]
+            start = held.index(paths[0]) if paths[0] in held else len(held)
+            stop = start + len(paths)
+            if held[start:stop] == paths:
+                files[start:stop] = [RunMetricFile.of(record, first=files[start].first)]
+            return replace(state, metrics=files)
 
         self._turn += 1
-        log.publish(self._id, self._turn, replace, [record], started)
+        log.publish(self._id, self._turn, with_merged_file, [record], started)

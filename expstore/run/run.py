@@ -27,8 +27,9 @@ from expstore.run.values import (
 )
 from expstore.schema.columns import Array
 from expstore.storage.folders.folder import Folder
-from expstore.storage.runs.run_log import RunLog, RunState
-from expstore.storage.tables import metric_files
+from expstore.storage.runs import metrics as run_metrics
+from expstore.storage.runs.run_log import RunLog
+from expstore.storage.runs.run_state import RunState
 from expstore.support.arguments import duration
 from expstore.support.notices import did_you_mean
 
@@ -86,7 +87,7 @@ class Run:
         """
         self.flush()
         with self._publisher.publishing:
-            read = partial(metric_files.read_since, self._log.folder, self._drained)
+            read = partial(run_metrics.read_since, self._log.folder, self._drained)
             table, logged = self._log.read(read)
             summary, self._drained = _summarized(table), logged
         return summary

@@ -18,9 +18,8 @@ from expstore.storage.log import checkpoints, spans
 from expstore.storage.log.commit import Committer
 from expstore.storage.log.staging import Staged
 from expstore.storage.log.state import State
-from expstore.storage.records.documents import Document
-from expstore.storage.records.entry import Shard
-from expstore.storage.records.files import Upload
+from expstore.storage.records.entry import Entry
+from expstore.storage.records.files import Shard, Upload
 from expstore.storage.shards.builder import ShardBuilder
 from expstore.storage.shards.reader import RowFilter, read_blocks
 from expstore.storage.tables import episode_files
@@ -72,30 +71,29 @@ class Compaction:
         outdated = _outdated(selection, shards)
 
         def may_join(shard: Shard) -> bool:
-            file = shard.file
-            is_small = file.rows <= self._max_rows // 2 and file.size <= self._max_bytes // 2
-            return is_small or file.path in outdated
+            is_small = shard.rows <= self._max_rows // 2 and shard.size <= self._max_bytes // 2
+            return is_small or shard.path in outdated
 
         for joins, neighbours in groupby(shards, may_join):
             for run in self._fitting(neighbours) if joins else ():
-                if len(run) > 1 or run[0].file.path in outdated:
+                if len(run) > 1 or run[0].path in outdated:
                     yield run
 
     def _fitting(self, shards: Iterable[Shard]) -> Iterator[list[Shard]]:
         run: list[Shard] = []
         rows = size = 0
         for shard in shards:
-            rows, size = rows + shard.file.rows, size + shard.file.size
+            rows, size = rows + shard.rows, size + shard.size
             is_over = rows > self._max_rows or size > self._max_bytes
             if run and (is_over or len(run) == _SHARDS_PER_COMMIT):
                 yield run
-                run, rows, size = [], shard.file.rows, shard.file.size
+                run, rows, size = [], shard.rows, shard.size
             run.append(shard)
         yield run
 
     def _replace(self, run: Sequence[Shard], selection: Selection) -> None:
         """Does nothing if another compaction, or a repair, takes any of these shards first."""
-        sizes = {shard.file.path: shard.file.size for shard in run}
+        sizes = {shard.path: shard.size for shard in run}
 
         def is_taken(state: State) -> bool:
             changes = state.changes(after=selection.state.version)
@@ -108,31 +106,30 @@ class Compaction:
             if is_taken(self._state):
                 return  # And they were vacuumed as well.
             raise
-        entry: Document = Staged("compact", {"steps": uploads}, removed=list(sizes)).upload(
-            self._state.log
-        )
+        staged = Staged(Entry(operation="compact", removed=list(sizes)), steps=uploads)
+        entry = staged.upload(self._state.log)
         self._state = self._committer.transact(
             self._state, lambda state: None if is_taken(state) else entry
         )
         if self._state.ends_with(entry):
             self._removed |= {path: size for path, size in sizes.items() if path not in self._added}
             self._added = {path: size for path, size in self._added.items() if path not in sizes}
-            self._added |= {upload.document["path"]: len(upload.data) for upload in uploads}
+            self._added |= {upload.file.path: upload.file.size for upload in uploads}
 
 
 def _outdated(selection: Selection, shards: Sequence[Shard]) -> set[str]:
     """The shards that are JSONL, or hold steps of deleted episodes."""
-    selected = {shard.file.path for shard in selection.shards}
+    selected = {shard.path for shard in selection.shards}
     return {
-        shard.file.path
+        shard.path
         for shard in shards
         if shard.format != "parquet"
-        or shard.file.path not in selected
-        or selection.count(shard) < shard.file.rows
+        or shard.path not in selected
+        or selection.count(shard) < shard.rows
     }
 
 
-def _merge(run: Sequence[Shard], selection: Selection) -> list[Upload]:
+def _merge(run: Sequence[Shard], selection: Selection) -> list[Upload[Shard]]:
     """One shard, or none if every row was deleted."""
     state = selection.state
     held = [

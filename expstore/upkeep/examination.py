@@ -19,9 +19,10 @@ from expstore.storage.log.log import entry_path
 from expstore.storage.log.spans import Extent
 from expstore.storage.log.state import State
 from expstore.storage.records.checkouts import CheckoutError
-from expstore.storage.records.entry import Shard
-from expstore.storage.records.files import AbsentError, File
-from expstore.storage.runs.run_log import RunLog, RunState
+from expstore.storage.records.entry import CHECKPOINTS
+from expstore.storage.records.files import AbsentError, File, Shard
+from expstore.storage.runs.run_log import RunLog
+from expstore.storage.runs.run_state import RunState
 from expstore.storage.shards.reader import read_blocks
 from expstore.storage.tables import episode_files, eval_files
 from expstore.support.notices import warn
@@ -74,7 +75,7 @@ class Examination:
         self.deleted = episode_files.deleted(tables)
         runs = [np.empty((0, 3), np.int64)]
         for shard in state.shards:
-            found = self._examine(shard.file.path, partial(self._runs_in, shard))
+            found = self._examine(shard.path, partial(self._runs_in, shard))
             if found is None:
                 self.bad_shards.append(shard)
             else:
@@ -88,7 +89,7 @@ class Examination:
         self.uncounted = {id: n for id, n in self.uncounted.items() if id not in self.broken}
         # The steps that go with the damaged shards, and with the broken episodes.
         _, first, last = sound[np.isin(sound[:, 0], self.broken)].T
-        self.lost_steps = int((last - first + 1).sum()) + sum(s.file.rows for s in self.bad_shards)
+        self.lost_steps = int((last - first + 1).sum()) + sum(s.rows for s in self.bad_shards)
 
     def raise_problems(self) -> None:
         problems = list(self.problems.values())
@@ -205,7 +206,7 @@ class Examination:
                 [(first <= ids) & (ids <= last) for first, last in shard.episodes], axis=0
             ).all():
                 raise DamageError(
-                    f"{self._folder.locate(shard.file.path)} holds episodes that the log leaves out"
+                    f"{self._folder.locate(shard.path)} holds episodes that the log leaves out"
                 )
             runs.append(np.stack([ids, t[opens], t[np.append(opens[1:], True)]], axis=1))
         return runs
@@ -258,7 +259,7 @@ def _contents(file: File, state: RunState) -> str:
 
 
 def _own(files: list[File]) -> list[File]:
-    return [file for file in files if file.path.startswith(spans.CHECKPOINTS)]
+    return [file for file in files if file.path.startswith(CHECKPOINTS)]
 
 
 def examine(state: State, progress: Progress, label: str) -> Examination:
@@ -273,13 +274,13 @@ def verify(state: State, progress: Progress) -> None:
 
 def _check_snapshots(state: State) -> None:
     """Check the shards that only snapshots still need."""
-    checked = {shard.file.path for shard in state.shards}
+    checked = {shard.path for shard in state.shards}
     for name, version in state.snapshots.items():
         for shard in State.load(state.log, version).shards:
-            if shard.file.path not in checked:
-                checked.add(shard.file.path)
+            if shard.path not in checked:
+                checked.add(shard.path)
                 try:
-                    shard.file.read(state.log.folder)
+                    shard.read(state.log.folder)
                 except CheckoutError:
                     raise
                 except DamageError as error:

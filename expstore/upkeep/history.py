@@ -13,23 +13,22 @@ from expstore.schema.columns import Array
 from expstore.storage.log.commit import Committer
 from expstore.storage.log.staging import Staged
 from expstore.storage.log.state import State
-from expstore.storage.records.documents import Document
-from expstore.storage.records.entry import Entry, new_entry
+from expstore.storage.records.entry import Entry
 from expstore.storage.tables import episode_files
 
 
 def describe(state: State, limit: int | None) -> Iterator[dict[str, Any]]:
     versions = range(state.version + 1)[-limit if limit else 0 :]
     for version, entry in zip(versions, state.log.entries(versions), strict=True):
-        steps = entry.change.steps
+        steps = entry.steps
         yield {
             "version": version,
-            "time": entry.time,
+            "time": entry.made_at,
             "operation": entry.operation,
-            "steps": sum(shard.file.rows for shard in steps),
+            "steps": sum(shard.rows for shard in steps),
             "episodes": sum(file.rows for file in (*entry.episodes, *entry.evals)),
             "shards_added": len(steps),
-            "shards_removed": len(entry.change.removed),
+            "shards_removed": len(entry.removed),
             "detail": _detail(entry),
         }
 
@@ -39,11 +38,11 @@ def _detail(entry: Entry) -> str:
         f"{name} {'dropped' if v is None else f'= {v}'}" for name, v in entry.snapshots.items()
     ]
     kept = [f"keeps versions from {entry.horizon}"] if entry.horizon else []
-    sources = [str(source.get("name")) for source in entry.imports.values()]
+    sources = [source.name for source in entry.imports.values()]
     if sources:
         return sources[0] + (f" and {len(sources) - 1:,} more" if sources[1:] else "")
     return ", ".join(
-        [*(column.name for column in entry.columns), *named, *kept, *entry.evaluations]
+        [*(column.name for column in entry.defined_columns), *named, *kept, *entry.evaluations]
     )
 
 
@@ -52,7 +51,7 @@ def name_version(state: State, name: str) -> None:
     if not isinstance(name, str) or not name.isprintable() or not name.strip() or name.isdecimal():
         raise ArgumentError(f"a snapshot's name is printable text and not a number, got {name!r}")
 
-    def prepare(newest: State) -> Document | None:
+    def prepare(newest: State) -> Entry | None:
         if name in newest.snapshots:
             if newest.snapshots[name] == state.version:
                 return None
@@ -61,15 +60,15 @@ def name_version(state: State, name: str) -> None:
                 "choose another name, or drop it first"
             )
         newest.check_not_vacuumed(state.version)
-        return new_entry("snapshot", snapshots={name: state.version})
+        return Entry(operation="snapshot", snapshots={name: state.version})
 
     Committer(state.log).transact(state, prepare)
 
 
 def drop_name(state: State, name: str) -> None:
-    def prepare(newest: State) -> Document:
+    def prepare(newest: State) -> Entry:
         newest.version_named(name)
-        return new_entry("snapshot", snapshots={name: None})
+        return Entry(operation="snapshot", snapshots={name: None})
 
     Committer(state.log).transact(state, prepare)
 
@@ -84,7 +83,7 @@ def delete(state: State, matching: Filter) -> int:
         if not len(ids):
             return 0
         parts = (episode_files.tombstones(ids[at : at + 2**20]) for at in range(0, len(ids), 2**20))
-        entry = Staged("delete", {"episodes": list(episode_files.encode(parts))}).upload(log)
+        entry = Staged(Entry(operation="delete"), episodes=episode_files.encode(parts)).upload(log)
         unfinished = ids[chosen["outcome"].to_numpy() == "unfinished"]
         state = committer.transact(
             state, partial(_unless_continued, entry, unfinished, state.version)
@@ -96,7 +95,7 @@ def delete(state: State, matching: Filter) -> int:
     )
 
 
-def _unless_continued(entry: Document, ids: Array, since: int, state: State) -> Document | None:
+def _unless_continued(entry: Entry, ids: Array, since: int, state: State) -> Entry | None:
     for span in state.spans if len(ids) else ():
         for table in span.episodes(state.dropped) if span.extent.last > since else ():
             if np.isin(table["episode"].to_numpy(), ids).any():

@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 import pyarrow as pa
+from msgspec.structs import replace
 
 from expstore.dataset.reading.selection import Selection
 from expstore.errors import DamageError, StorageError
@@ -16,9 +17,9 @@ from expstore.storage.log import checkpoints
 from expstore.storage.log.commit import Committer
 from expstore.storage.log.staging import Staged
 from expstore.storage.log.state import State
-from expstore.storage.records.documents import Document
-from expstore.storage.records.files import File
-from expstore.storage.runs.run_log import RunState
+from expstore.storage.records.entry import Entry
+from expstore.storage.records.files import FileType
+from expstore.storage.runs.run_state import RunState
 from expstore.storage.tables import episode_files
 from expstore.storage.tables.eval_files import EVALS
 from expstore.upkeep import proof
@@ -71,22 +72,20 @@ def carry_out(found: Examination) -> None:
     proof.look_again(found)
     state, log = found.state, found.state.log
     log.remove_stray_checkpoints()
-    removed = [shard.file.path for shard in found.bad_shards]
+    removed = [shard.path for shard in found.bad_shards]
     tables = _rebuilt_rows(found) + (
         [episode_files.tombstones(found.broken)] if len(found.broken) else []
     )
     # Rows that only a checkpoint still has go back into the log.
     tables += found.rescued
     if removed or tables or found.bad_episode_files:
-        uploads = {
-            "episodes": list(episode_files.encode(tables)),
-            EVALS: list(episode_files.encode(found.rescued_evals, EVALS)),
-        }
-        entry = Staged("repair", uploads, removed=removed, dropped=found.bad_episode_files).upload(
-            log
-        )
+        entry = Staged(
+            Entry(operation="repair", removed=removed, dropped=found.bad_episode_files),
+            episodes=episode_files.encode(tables),
+            evals=episode_files.encode(found.rescued_evals, EVALS),
+        ).upload(log)
 
-        def prepare(newest: State) -> Document:
+        def prepare(newest: State) -> Entry:
             if any(
                 set(removed) & set(c.removed) for c in newest.changes(after=found.state.version)
             ):
@@ -101,20 +100,20 @@ def carry_out(found: Examination) -> None:
     checkpoints.write_missing(log, state.version, state.dropped)
 
 
-def _without(path: str, state: RunState) -> Document:
+def _without(path: str, state: RunState) -> RunState:
     """A slot goes back to the weights that it had before, if any."""
 
-    def kept(files: list[File]) -> list[Document]:
-        return [file.document for file in files if file.path != path]
+    def kept(files: list[FileType]) -> list[FileType]:
+        return [file for file in files if file.path != path]
 
     weights = {slot: kept(files) for slot, files in state.weights.items() if kept(files)}
-    return {"metrics": kept(state.metrics), "weights": weights}
+    return replace(state, metrics=kept(state.metrics), weights=weights)
 
 
 def _rebuilt_rows(found: Examination) -> list[pa.Table]:
     state, ledger = found.state, Ledger(has_steps=True)
     ids, lengths = np.array(list(found.uncounted.items()), np.int64).reshape(-1, 2).T
-    sound = [shard for shard in state.shards if shard.file.path not in found.problems]
+    sound = [shard for shard in state.shards if shard.path not in found.problems]
     columns = [c for name, c in state.schema.items() if c in BUILT_IN or name == "reward"]
     for block in Selection(state, ids, np.zeros_like(ids), lengths, sound).blocks(
         columns, verify=True

@@ -17,15 +17,14 @@ from expstore.storage.log.commit import Committer
 from expstore.storage.log.log import LOG, Log
 from expstore.storage.log.state import State
 from expstore.storage.records.checkouts import CheckoutError
-from expstore.storage.records.documents import Document
-from expstore.storage.records.entry import FILE_LISTS, Entry, new_entry
+from expstore.storage.records.entry import CHECKPOINTS, FILE_DIRECTORIES, Entry
 from expstore.storage.records.files import ORPHAN_SECONDS, File
 
 _UPLOAD, _TEMPORARY = r"[0-9a-f]{32}\.(parquet|jsonl|json)", r"\.[0-9a-f]{32}\.tmp"
 # Only names like those that expstore gives are ever removed.
 _OUR_NAMES = {
-    **dict.fromkeys(FILE_LISTS, _UPLOAD),
-    spans.CHECKPOINTS: f"{_UPLOAD}|{_TEMPORARY}",
+    **dict.fromkeys(FILE_DIRECTORIES, _UPLOAD),
+    CHECKPOINTS: f"{_UPLOAD}|{_TEMPORARY}",
     LOG: _TEMPORARY,
 }
 # An entry takes one block, but some file systems want room for their own records as well.
@@ -65,17 +64,17 @@ class Vacuum:
     def run(self, state: State, *, dry_run: bool) -> Vacuumed:
         doomed: list[str] = []
 
-        def prepare(state: State) -> Document | None:
+        def prepare(state: State) -> Entry | None:
             nonlocal doomed
             doomed = self._doomed(state)
             horizon = max(
                 (self._removed[path][0] for path in doomed if path in self._removed), default=0
             )
-            return new_entry("vacuum", horizon=horizon) if doomed else None
+            return Entry(operation="vacuum", horizon=horizon) if doomed else None
 
         # The whole log is read here, so that little is left to do while racing for a slot.
         is_needed = prepare(state) is not None
-        if unlogged := {shard.file.path for shard in state.shards} - (
+        if unlogged := {shard.path for shard in state.shards} - (
             self._added.keys() - self._removed.keys()
         ):
             location = self._log.folder.locate(min(unlogged))
@@ -116,7 +115,7 @@ class Vacuum:
             try:
                 file.read(self._log.folder)
             except DamageError as error:
-                if any(shard.file.path == path for shard in state.latest().shards):
+                if any(shard.path == path for shard in state.latest().shards):
                     raise DamageError(
                         f"{error}, so vacuum keeps the shards that it replaced, and earlier "
                         "versions can still be read; restore it, or repair the store"
@@ -126,9 +125,9 @@ class Vacuum:
         versions = range(self._read_through + 1, state.version + 1)
         for version, entry in zip(versions, self._entries(state, versions), strict=True):
             self._added |= {file.path: version for file in entry.files}
-            if entry.change.removed:
-                self._merged |= {shard.file.path: shard.file for shard in entry.change.steps}
-            self._removed |= dict.fromkeys(entry.change.removed, (version, entry.time.timestamp()))
+            if entry.removed:
+                self._merged |= {shard.path: shard for shard in entry.steps}
+            self._removed |= dict.fromkeys(entry.removed, (version, entry.made_at.timestamp()))
         self._read_through = state.version
         return [path for path in self._found if self._is_doomed(path, state)]
 

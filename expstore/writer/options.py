@@ -12,7 +12,7 @@ from expstore.schema.columns import DType, Schema, warn_of_unknown_names
 from expstore.schema.episodes import Scalar, checked_tags
 from expstore.schema.limits import MAX_FILE_BYTES
 from expstore.schema.nesting import lookup, root_of, with_root
-from expstore.storage.records.entry import SHARD_FORMATS
+from expstore.storage.records.files import SHARD_FORMATS
 from expstore.support.arguments import check_options, seconds, whole_number
 from expstore.support.notices import did_you_mean
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import time
-import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
+from msgspec.structs import replace
 
 from expstore.errors import DamageError, EvalExistsError, StaleUploadError
 from expstore.schema.block import Block
@@ -19,8 +19,15 @@ from expstore.storage.log.commit import Committer
 from expstore.storage.log.log import Log
 from expstore.storage.log.state import State
 from expstore.storage.records.documents import Document
-from expstore.storage.records.entry import FILE_LISTS, column_document, new_entry
-from expstore.storage.records.files import UPLOAD_SECONDS, File, Upload
+from expstore.storage.records.entry import (
+    AttemptRecord,
+    ColumnRecord,
+    Entry,
+    EvaluationRecord,
+    ImportRecord,
+    new_id,
+)
+from expstore.storage.records.files import UPLOAD_SECONDS, File, MetricFile, Shard, Upload
 from expstore.storage.tables import episode_files, metric_files
 from expstore.storage.tables.eval_files import EVALS, KEYS
 from expstore.writer.evals.attempts import Row, checked_eval_name, tables_of
@@ -37,7 +44,14 @@ class Uploaded:
     """What a transaction has stored and not committed. Several can make one commit."""
 
     columns: list[Column] = field(default_factory=list)
-    files: dict[str, list[Document]] = field(default_factory=lambda: {k: [] for k in FILE_LISTS})
+    steps: list[Shard] = field(default_factory=list)
+    episodes: list[File] = field(default_factory=list)
+    evals: list[File] = field(default_factory=list)
+    metrics: list[MetricFile] = field(default_factory=list)
+
+    @property
+    def file_lists(self) -> list[list[Any]]:
+        return [self.steps, self.episodes, self.evals, self.metrics]
 
 
 class Transaction:
@@ -51,7 +65,7 @@ class Transaction:
         self.state, self.schema = state, state.schema
         self.envs: dict[str, Document] = {}
         self._started, self._uploaded = time.time(), Uploaded()
-        self._evaluations: dict[str, Document] = {}
+        self._evaluations: dict[str, EvaluationRecord] = {}
         self._definitions, self._rotation = (
             Definitions(state, ids),
             Rotation(options, keep_steps=True),
@@ -69,9 +83,9 @@ class Transaction:
     def __exit__(self, *exception: object) -> None:
         self._encoder.shutdown()
         if not self._is_handed_over:
-            for files in self._uploaded.files.values():
+            for files in self._uploaded.file_lists:
                 for record in files:
-                    self.state.log.folder.remove(record["path"])
+                    self.state.log.folder.remove(record.path)
 
     def define(self, columns: Sequence[Column]) -> None:
         new = [column for column in columns if column.name not in self.schema]
@@ -91,21 +105,23 @@ class Transaction:
             self._submit()
 
     def add_episodes(self, tables: Iterable[pa.Table]) -> None:
-        self._store("episodes", episode_files.encode(tables))
+        self._store(self._uploaded.episodes, episode_files.encode(tables))
 
     def add_evals(self, name: str, rows: Sequence[Row]) -> None:
         """They replace the evaluation that had this name when the transaction began, if any."""
-        attempt = {"id": uuid.uuid4().hex, "settings": {}, "is_complete": True}
-        keys = {"name": checked_eval_name(name), "_attempt": attempt["id"]}
+        attempt = AttemptRecord(id=new_id(), settings={}, is_complete=True)
+        keys = {"name": checked_eval_name(name), "_attempt": attempt.id}
         ids = iter(self.new_ids(len(rows)).tolist())
         tables = tables_of([row | keys for row in rows], ids, KEYS)
-        self._store(EVALS, episode_files.encode(tables, EVALS))
-        self._evaluations[name] = {"shown": attempt, "pending": None}
+        self._store(self._uploaded.evals, episode_files.encode(tables, EVALS))
+        self._evaluations[name] = EvaluationRecord(shown=attempt, pending=None)
 
     def add_metrics(self, table: pa.Table) -> None:
-        runs = {"runs": table["run"].unique().to_pylist()}
+        runs = table["run"].unique().to_pylist()
         uploads = metric_files.encode(table, "metrics")
-        self._store("metrics", (Upload(u.data, u.document | runs) for u in uploads))
+        self._store(
+            self._uploaded.metrics, (Upload(u.data, replace(u.file, runs=runs)) for u in uploads)
+        )
 
     def delete(self, episodes: Array) -> None:
         if len(episodes):
@@ -119,17 +135,17 @@ class Transaction:
 
     def adopt(self, uploaded: Uploaded) -> None:
         self.define(uploaded.columns)
-        for key, files in uploaded.files.items():
-            self._uploaded.files[key] += files
+        for own, files in zip(self._uploaded.file_lists, uploaded.file_lists, strict=True):
+            own += files
 
     def commit(
-        self, imports: Mapping[str, Document], check: Callable[[State], None] | None = None
+        self, imports: Mapping[str, ImportRecord], check: Callable[[State], None] | None = None
     ) -> State:
         """`check` sees the state just before the commit, and may raise to prevent it."""
         self._finish()
         checked = self.state.version
 
-        def prepare(state: State) -> Document:
+        def prepare(state: State) -> Entry:
             nonlocal checked
             self._is_handed_over = False
             if check:
@@ -147,28 +163,36 @@ class Transaction:
 
         return Committer(self.state.log).transact(self.state, prepare)
 
-    def _entry(self, known: Schema, imports: Mapping[str, Document]) -> Document:
-        files = self._uploaded.files
-        columns = [column_document(c) for c in self._uploaded.columns if c.name not in known]
-        rest = {"columns": columns, "envs": self.envs, "evaluations": self._evaluations}
-        if imports or any(rest.values()) or files["metrics"]:
-            return new_entry("import", imports=imports, **rest, **files)
-        return new_entry("append", steps=files["steps"], episodes=files["episodes"])
+    def _entry(self, known: Schema, imports: Mapping[str, ImportRecord]) -> Entry:
+        uploaded = self._uploaded
+        columns = [ColumnRecord.of(c) for c in uploaded.columns if c.name not in known]
+        is_import = imports or columns or self.envs or self._evaluations or uploaded.metrics
+        return Entry(
+            operation="import" if is_import else "append",
+            columns=columns,
+            envs=self.envs,
+            steps=uploaded.steps,
+            episodes=uploaded.episodes,
+            evals=uploaded.evals,
+            evaluations=self._evaluations,
+            metrics=uploaded.metrics,
+            imports=dict(imports),
+        )
 
     def _outlive_vacuums(self, versions: range) -> None:
         """A vacuum may have chosen our older files for removal, but no name made after it."""
         folder = self.state.log.folder
         if any(entry.operation == "vacuum" for entry in self.state.log.entries(versions)):
-            for files in self._uploaded.files.values():
+            for files in self._uploaded.file_lists:
                 for position, record in enumerate(files):
                     try:
-                        data = File.parse(record).read(folder)
+                        data = record.read(folder)
                     except DamageError as error:
                         raise StaleUploadError(
                             "a vacuum removed files that were waiting for this commit; try again"
                         ) from error
                     files[position] = Upload(data, record).renamed().store(folder)
-                    folder.remove(record["path"])
+                    folder.remove(record.path)
 
     def _finish(self) -> None:
         self._submit()
@@ -192,8 +216,8 @@ class Transaction:
         self._rotation.ledger.forget(unfinished)
         upload_sealed(self.state.log, self._uploaded, self._rotation.sealed)
 
-    def _store(self, key: str, uploads: Iterable[Upload]) -> None:
-        self._uploaded.files[key] += (upload.store(self.state.log.folder) for upload in uploads)
+    def _store(self, files: list[Any], uploads: Iterable[Upload[Any]]) -> None:
+        files += (upload.store(self.state.log.folder) for upload in uploads)
 
 
 def upload_sealed(log: Log, uploaded: Uploaded, sealed: list[Sealed]) -> None:
@@ -202,6 +226,6 @@ def upload_sealed(log: Log, uploaded: Uploaded, sealed: list[Sealed]) -> None:
         shard, tables = sealed[0]
         steps = [shard.store(log.folder)] if shard else []
         episodes = [upload.store(log.folder) for upload in episode_files.encode(tables)]
-        uploaded.files["steps"] += steps
-        uploaded.files["episodes"] += episodes
+        uploaded.steps += steps
+        uploaded.episodes += episodes
         del sealed[0]

@@ -7,6 +7,7 @@ import re
 import time
 import warnings
 from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 
 import polars as pl
@@ -325,7 +326,7 @@ def test_uploads_that_were_vacuumed_while_they_waited_are_sent_again(local_place
         with pytest.raises(StorageError):
             writer.flush()
 
-    class Tomorrow(commit.datetime):
+    class Tomorrow(datetime):
         @classmethod
         def now(cls, zone):
             return cls.fromtimestamp(time.time(), zone)

@@ -14,7 +14,7 @@ import pytest
 
 from expstore.errors import DamageError, UnsupportedError
 from expstore.storage.records.entry import Entry
-from expstore.storage.runs.run_log import RunState
+from expstore.storage.runs.run_state import RunState
 from expstore.storage.shards import jsonl
 from expstore.storage.shards.decoding import decoding
 from tests.support.forgery import APPEND, edit, forge, make, parquet
@@ -43,7 +43,7 @@ def test_every_member_of_every_kind_of_entry(memory_place):
     for path in memory_place.paths("_log"):
         for document in changes_to(json.loads(memory_place.read(path))):
             with suppress(DamageError, UnsupportedError):
-                Entry.parse(json.dumps(document).encode(), 1, path)
+                Entry.parse(json.dumps(document).encode(), path)
 
 
 def test_every_member_of_a_runs_state(memory_place):
@@ -54,8 +54,8 @@ def test_every_member_of_a_runs_state(memory_place):
         run.put_weights("best", {"w": np.zeros(2)})
     newest = max(path for path in memory_place.paths("runs") if path.endswith(".json"))
     for document in changes_to(json.loads(memory_place.read(newest))):
-        with suppress(DamageError), decoding(newest):
-            RunState(0, document, "runs/r")
+        with suppress(DamageError, UnsupportedError):
+            RunState.parse(json.dumps(document).encode(), "runs/r", newest)
 
 
 def test_every_cell_of_a_jsonl_line(memory_place):

@@ -184,7 +184,7 @@ def test_fuzzed_bytes(format, table, at, inserted, removed):
 @pytest.mark.parametrize(
     ("module", "parser", "format"),
     [
-        (entries, "_parse_range", "parquet"),
+        (entries, "split_key", "parquet"),
         (episode_files, "check_names", "parquet"),
         (parquet_files, "from_arrow", "parquet"),
         (jsonl, "_inflate", "jsonl"),

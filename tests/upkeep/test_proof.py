@@ -7,6 +7,7 @@ import os
 import sys
 from functools import partial
 
+import msgspec
 import numpy as np
 import polars as pl
 import pyarrow as pa
@@ -19,7 +20,6 @@ from expstore.errors import DamageError, StorageError, TooLargeError
 from expstore.storage.folders.folder import Folder
 from expstore.storage.log import checkpoints, state
 from expstore.storage.records import files
-from expstore.storage.runs import run_log
 from expstore.storage.shards import jsonl, parquet
 from expstore.storage.tables import episode_files
 from expstore.upkeep import vacuuming
@@ -37,8 +37,8 @@ CALLS = {
     "parser": [
         (json, "loads"),
         (files, "checksum"),
-        (files.File, "parse"),
-        (run_log, "strings"),
+        (files.File, "check_inside"),
+        (msgspec, "convert"),
         (state, "_replay"),
         (pq.ParquetFile, "__init__"),
         (pq.ParquetFile, "read"),

@@ -14,7 +14,7 @@ from expstore.convert.containers.cells import shaped
 from expstore.convert.sources.files import PIECE_BYTES, File
 from expstore.schema.columns import Column
 from expstore.storage.records.documents import decode
-from expstore.storage.records.entry import parse_column
+from expstore.storage.records.entry import ColumnRecord
 from expstore.storage.shards.arrow import from_arrow
 
 CHUNK_BYTES = 8 * 2**20
@@ -106,7 +106,8 @@ def parquet_columns(file: File) -> tuple[list[str], list[Column]]:
 
 def _described(parquet: pq.ParquetFile) -> list[Column]:
     description = (parquet.metadata.metadata or {}).get(b"expstore")
-    return list(map(parse_column, decode(description)["columns"])) if description else []
+    records = decode(description)["columns"] if description else []
+    return [ColumnRecord.from_document(record).column for record in records]
 
 
 def parquet_chunks(file: File) -> Iterator[Chunk]:

@@ -21,6 +21,7 @@ from expstore.convert.options import Notes, Options
 from expstore.convert.sources.files import File
 from expstore.schema.columns import DType
 from expstore.storage.records.documents import Document
+from expstore.storage.records.entry import ImportRecord
 from expstore.storage.tables.metric_files import METRICS
 from expstore.writer.evals.attempts import Row, tables_of
 from expstore.writer.evals.given_rows import checked_cell
@@ -49,7 +50,7 @@ class Destination:
         self.added = {"steps": 0, "episodes": 0, "evals": 0, "metrics": 0}
         # The log's records of earlier imports, and those to add.
         self.earlier = {} if options.again else transaction.state.imports
-        self.imports: dict[str, Document] = {}
+        self.imports: dict[str, ImportRecord] = {}
         # What this import has copied from stores so far: episodes by origin, and evals by name.
         self.copied_episodes: dict[str, list[Copies]] = defaultdict(list)
         self.copied_evals: dict[str, list[Row]] = {}
@@ -59,7 +60,7 @@ class Destination:
         self._episodes: list[Row] = []
         self._metrics: list[Row] = []
         state = transaction.state
-        runs = (run for file in state.imported_metrics for run in file.document.get("runs", ()))
+        runs = (run for file in state.imported_metrics for run in file.runs)
         self._taken = {*runs, *state.evaluations} if not options.replaces else set()
         self.begin({})
 

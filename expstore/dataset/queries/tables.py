@@ -20,6 +20,7 @@ from expstore.schema.block import Block
 from expstore.schema.columns import Array, Column, dtype_name
 from expstore.schema.episodes import BUILT_IN, HIDDEN
 from expstore.storage.log.state import State
+from expstore.storage.runs import metrics as run_metrics
 from expstore.storage.runs.run_log import RunLog
 from expstore.storage.shards.arrow import to_arrow
 from expstore.storage.tables import metric_files
@@ -75,7 +76,7 @@ def imported_metrics_frame(state: State) -> pl.LazyFrame:
 
 
 def metrics_frame(state: State) -> pl.LazyFrame:
-    return pl.DataFrame(metric_files.read_all(state)).lazy()
+    return pl.DataFrame(run_metrics.read_all(state)).lazy()
 
 
 def steps_frame(selection: Selection, next_obs: bool) -> pl.LazyFrame:
@@ -129,14 +130,14 @@ def summary(episodes: pa.Table, selection: Selection) -> dict[str, Any]:
         "outcomes": dict(sorted(table["outcome"].value_counts().rows())),
         "returns": {"mean": returns.mean(), "min": returns.min(), "max": returns.max()},
         "shards": len(selection.shards),
-        "bytes": sum(shard.file.size for shard in selection.shards),
+        "bytes": sum(shard.size for shard in selection.shards),
         "envs": sorted(table["env_id"].drop_nulls().unique()),
         "tags": [
             name
             for name in table.columns
             if name not in BUILT_IN.names and not name.startswith("info/")
         ],
-        "evaluations": {name: e["shown"]["is_complete"] for name, e in state.evaluations.items()},
+        "evaluations": {name: e.shown.is_complete for name, e in state.evaluations.items()},
         "runs": _run_names(state),
         "columns": {
             name: {"dtype": dtype_name(c.dtype), "shape": list(c.shape)}
@@ -147,7 +148,7 @@ def summary(episodes: pa.Table, selection: Selection) -> dict[str, Any]:
 
 def _run_names(state: State) -> list[str]:
     """The log names the imported runs. The others are found only by listing their folder."""
-    names = {str(run) for file in state.imported_metrics for run in file.document.get("runs", ())}
+    names = {run for file in state.imported_metrics for run in file.runs}
     try:
         names |= {run.name for run in RunLog.all(state.log.folder, state.log.timeout)}
     except UnsupportedError as error:

@@ -15,7 +15,7 @@ from expstore.errors import DamageError
 from expstore.schema.block import Block
 from expstore.schema.columns import EPISODE, Array, Column, Schema, T
 from expstore.storage.log.state import State
-from expstore.storage.records.entry import Shard
+from expstore.storage.records.files import Shard
 from expstore.storage.shards.reader import RowFilter, read_blocks
 from expstore.support.caching import cached_property
 
@@ -88,7 +88,7 @@ class Selection:
 
     @cached_property
     def _rows_in_shards(self) -> int:
-        return sum(shard.file.rows for shard in self.shards)
+        return sum(shard.rows for shard in self.shards)
 
     def positions(self, episodes: Array) -> Array:
         """The places in `ids` of episodes that are in it."""
@@ -181,7 +181,7 @@ class Selection:
 
     def fingerprint(self, details: object) -> str:
         """Equal for the same rows of the same files, and `details` with the same repr."""
-        files = [shard.file.sha256 for shard in self.shards]
+        files = [shard.sha256 for shard in self.shards]
         digest = hashlib.sha256(repr((files, details)).encode())
         digest.update(np.concatenate([self.ids, self.start, self.stop]).data)
         for values, present in self.derived.values():
@@ -193,7 +193,7 @@ class Selection:
 
     def count(self, shard: Shard) -> int:
         if self.fills_its_shards:
-            return shard.file.rows
+            return shard.rows
         return sum(block.rows for block in self.blocks([EPISODE, T], verify=False, shards=[shard]))
 
     def without_nulls(self, columns: Sequence[Column]) -> list[Column]:

@@ -18,7 +18,7 @@ from expstore.schema.columns import BUILT_IN, HAS_NEXT
 from expstore.schema.nesting import root_of
 from expstore.storage.log.log import Log
 from expstore.storage.log.state import State
-from expstore.storage.records.entry import Shard
+from expstore.storage.records.files import Shard
 from expstore.support.notices import listed, warn
 
 
@@ -113,8 +113,8 @@ class Feed:
         if before is not None:
             # Only an episode that a filter lets in late, say once it ends, needs older shards.
             joined = np.setdiff1d(now.ids[grown], before.ids, assume_unique=True)
-            needed = {shard.file.path for shard in overlapping(shards, joined)}
-            shards = [s for s in shards if s.commit > before.state.version or s.file.path in needed]
+            needed = {shard.path for shard in overlapping(shards, joined)}
+            shards = [s for s in shards if s.commit > before.state.version or s.path in needed]
         return replace(
             now, ids=now.ids[grown], start=steps[grown], stop=now.stop[grown], candidates=shards
         )

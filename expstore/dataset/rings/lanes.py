@@ -51,7 +51,7 @@ class Stretch:
 
         row_bytes = sum(c.row_bytes for c in self.stored if c.path[0] != "final_obs")
         self.piece_rows = max(1, _PIECE_BYTES // row_bytes)
-        held = (s.file.size + min(s.file.rows * row_bytes, _BLOCK_BYTES) for s in selection.shards)
+        held = (s.size + min(s.rows * row_bytes, _BLOCK_BYTES) for s in selection.shards)
         affordable = min(max(capacity * row_bytes, _LEAST_BYTES), _MOST_BYTES) // max(
             held, default=1
         )

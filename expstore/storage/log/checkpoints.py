@@ -18,10 +18,8 @@ from expstore.storage.folders.folder import Folder
 from expstore.storage.folders.parallel import fetch_ahead
 from expstore.storage.log import spans
 from expstore.storage.log.log import Log
-from expstore.storage.log.spans import CHECKPOINTS
-from expstore.storage.records.documents import Document, encode
-from expstore.storage.records.entry import FORMAT_VERSION, new_entry
-from expstore.storage.records.files import File, Upload
+from expstore.storage.records.entry import CHECKPOINTS, FORMAT_VERSION, Entry, Manifest
+from expstore.storage.records.files import File, new_upload
 from expstore.storage.tables import episode_files, eval_files
 
 LENGTHS = (32, 32**2, 32**3)
@@ -63,14 +61,14 @@ def write(log: Log, first: int, last: int, dropped: Collection[str] = ()) -> Non
 
     changes = spans.gather(log, parts, spans.Span.changes)
     try:
-        manifest = encode({"changes": [change.document for change in changes]})
+        manifest = Manifest(changes=changes).encoded()
     except SchemaError:
         return  # Too large for one document, so the smaller checkpoints go on serving.
     own_dropped = [path for entry in entries for path in entry.dropped]
     merged = partial(_merged, log.folder, {*dropped, *own_dropped})
-    checkpoint = new_entry(
-        "checkpoint",
-        columns=[column for entry in entries for column in entry.document.get("columns", [])],
+    checkpoint = Entry(
+        operation="checkpoint",
+        columns=[column for entry in entries for column in entry.columns],
         envs={key: env for entry in entries for key, env in entry.envs.items()},
         snapshots={name: v for entry in entries for name, v in entry.snapshots.items()},
         horizon=max(entry.horizon for entry in entries),
@@ -78,11 +76,13 @@ def write(log: Log, first: int, last: int, dropped: Collection[str] = ()) -> Non
         episodes=list(merged([f for entry in entries for f in entry.episodes], episode_files.read)),
         evals=list(merged([f for entry in entries for f in entry.evals], eval_files.read)),
         evaluations={name: e for entry in entries for name, e in entry.evaluations.items()},
-        metrics=[file.document for entry in entries for file in entry.metrics],
+        metrics=[file for entry in entries for file in entry.metrics],
         imports={key: source for entry in entries for key, source in entry.imports.items()},
-        manifest=Upload.of(manifest, CHECKPOINTS, "json", len(changes)).store(log.folder),
+        manifest=new_upload(File, manifest, CHECKPOINTS, "json", rows=len(changes)).store(
+            log.folder
+        ),
     )
-    data = encode(checkpoint)
+    data = checkpoint.encoded()
     log.folder.create(f"{CHECKPOINTS}/{spans.checkpoint_name(first, last, data)}", data)
 
 
@@ -91,12 +91,12 @@ def _merged(
     dropped: Collection[str],
     files: Sequence[File],
     read: Callable[[Folder, File], pa.Table],
-) -> Iterator[Document]:
+) -> Iterator[File]:
     small = []
     for file in files:
         # A dropped file stays listed, so that versions before its repair raise and lose no rows.
         if file.rows >= _LARGE_ROWS or file.path in dropped:
-            yield file.document
+            yield file
         else:
             small.append(file)
     tables = fetch_ahead(partial(read, folder), small, overlap=folder.is_remote)

@@ -6,7 +6,6 @@ import itertools
 import random
 import time
 from collections.abc import Callable
-from datetime import datetime
 from functools import partial
 
 from expstore.errors import CommitUnknownError, StaleUploadError, StorageError, UnreachableError
@@ -14,8 +13,7 @@ from expstore.storage.folders.retry import retrying
 from expstore.storage.log import checkpoints
 from expstore.storage.log.log import Log, entry_path
 from expstore.storage.log.state import State
-from expstore.storage.records.documents import Document, encode
-from expstore.storage.records.entry import FILE_LISTS
+from expstore.storage.records.entry import Entry
 from expstore.storage.records.files import UPLOAD_SECONDS
 
 # Not the module's shared generator, which belongs to the user's experiment.
@@ -34,17 +32,17 @@ class Committer:
         self._round_trip = 0.0
         self._resume_at = 0.0
 
-    def append(self, entry: Document) -> int:
+    def append(self, entry: Entry) -> int:
         """Commit an entry that is valid whatever comes before it, and return its version.
 
         After an error, call again with the same entry: it lands exactly once. After a
         `StaleUploadError` it never will, and its files must be uploaded again under new names.
         """
-        if self._landed[0] == entry["id"]:
+        if self._landed[0] == entry.id:
             return self._landed[1]
         deadline = self._begin()
         slot = self._log.newest + 1
-        if self._unresolved is not None and self._unresolved[0] == entry["id"]:
+        if self._unresolved is not None and self._unresolved[0] == entry.id:
             slot = self._unresolved[1]
         losses = 0
         while not self.try_slot(slot, entry):
@@ -54,7 +52,7 @@ class Committer:
         self._finish(slot, entry, losses)
         return slot
 
-    def transact(self, state: State, prepare: Callable[[State], Document | None]) -> State:
+    def transact(self, state: State, prepare: Callable[[State], Entry | None]) -> State:
         """Commit what `prepare` makes of the newest state, asking again after each lost race.
 
         Returns the state that ends with the commit, or the newest one if `prepare` gave None.
@@ -76,27 +74,27 @@ class Committer:
                 self._check_deadline(deadline)
             elif self.try_slot(state.version + 1, entry):
                 self._finish(state.version + 1, entry, losses)
-                return state.followed_by(encode(entry))
+                return state.followed_by(entry)
             else:
                 losses += 1
                 self._back_off(losses, deadline)
         return state
 
-    def try_slot(self, slot: int, entry: Document) -> bool:
+    def try_slot(self, slot: int, entry: Entry) -> bool:
         """Say whether the slot is ours. We stay on it until we know whose it is."""
-        data = encode(entry)
-        if self._unresolved != (entry["id"], slot):
+        data = entry.encoded()
+        if self._unresolved != (entry.id, slot):
             _check_fresh(entry, self._log)
-        self._unresolved = entry["id"], slot
+        self._unresolved = entry.id, slot
         try:
-            is_ours = retrying(partial(self._create, slot, data, entry["id"]), self._log.timeout)
+            is_ours = retrying(partial(self._create, slot, data, entry.id), self._log.timeout)
         except UnreachableError as error:
             raise CommitUnknownError(
                 f"the outcome of commit {slot} is unknown after {self._log.timeout:g} s "
                 f"({error}); try again when storage is back"
             ) from error
         if is_ours:
-            self._landed = entry["id"], slot
+            self._landed = entry.id, slot
         self._unresolved = None
         self._log.saw(slot)
         return is_ours
@@ -130,8 +128,8 @@ class Committer:
         # The pause shrinks with each loss, so whoever has waited longest goes first.
         time.sleep(_jitter.uniform(0, 8 * self._round_trip / losses))
 
-    def _finish(self, version: int, entry: Document, losses: int) -> None:
-        self._log.committed(version, entry["id"])
+    def _finish(self, version: int, entry: Entry, losses: int) -> None:
+        self._log.committed(version, entry.id)
         # A winner already knows the head, and would win forever unless it stood back for a while.
         # `_round_trip` is set by a loss and fades with each uncontested commit.
         if not losses:
@@ -140,15 +138,15 @@ class Committer:
         checkpoints.write_due(self._log, version)
 
 
-def _check_fresh(entry: Document, log: Log) -> None:
+def _check_fresh(entry: Entry, log: Log) -> None:
     """An entry is made before its files are uploaded, so its time bounds their age.
 
     A vacuum commits before it removes anything. If it does so after this check, it takes the
     slot that we have chosen or finds our entry there, so even a long suspension is safe.
     """
-    if not any(map(entry.get, FILE_LISTS)):
+    if not entry.files:
         return
-    made_at = datetime.fromisoformat(entry["time"]).timestamp()
+    made_at = entry.made_at.timestamp()
     if made_at <= log.found_replaced_at:
         raise StaleUploadError("the store was replaced while files were uploaded; try again")
     age = time.time() - made_at

@@ -103,7 +103,7 @@ class Log:
         data = self.read_bytes(version)
         if data is None:
             return None
-        entry = Entry.parse(data, version, self.folder.locate(entry_path(version)))
+        entry = Entry.parse(data, self.folder.locate(entry_path(version)))
         self.saw(version)
         return entry
 

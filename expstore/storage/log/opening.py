@@ -10,7 +10,7 @@ from expstore.errors import (
 from expstore.storage.log.commit import Committer
 from expstore.storage.log.log import LOG, Log, entry_path
 from expstore.storage.log.state import State
-from expstore.storage.records.entry import new_entry
+from expstore.storage.records.entry import Entry
 from expstore.support.notices import warn
 
 
@@ -29,7 +29,7 @@ def open_state(log: Log, mode: str, version: int | str | None) -> State:
                 f"there is no store at {folder.uri}; check the location, "
                 "or create one by writing to it (mode 'a')"
             )
-        is_ours = Committer(log).try_slot(0, new_entry("create"))
+        is_ours = Committer(log).try_slot(0, Entry(operation="create"))
     if mode == "x" and not is_ours:
         raise StoreExistsError(f"there is already a store at {folder.uri}; mode 'a' appends to it")
 

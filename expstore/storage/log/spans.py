@@ -14,11 +14,10 @@ from expstore.schema.limits import MAX_DOCUMENT_BYTES
 from expstore.storage.folders.parallel import fetch_ahead
 from expstore.storage.log.log import Log
 from expstore.storage.records import checkouts
-from expstore.storage.records.documents import as_damage, checksum, decode, member, typed
-from expstore.storage.records.entry import Change, Entry
+from expstore.storage.records.documents import checksum
+from expstore.storage.records.entry import CHECKPOINTS, Change, Entry, Manifest
 from expstore.storage.tables import episode_files, eval_files
 
-CHECKPOINTS = "_checkpoints"
 _NAME = re.compile(r"([0-9]{12})-([0-9]{12})-([0-9a-f]{16})\.json")
 _Part = TypeVar("_Part")
 
@@ -82,15 +81,13 @@ class Span:
         return self._evals[1]
 
     def _read_changes(self) -> list[Change]:
-        manifest, change, folder = self.entry.manifest, self.entry.change, self._log.folder
-        if manifest is None:
-            return [change] if change.steps or change.removed else []
-        data = manifest.read(folder)
-        with as_damage(folder.locate(manifest.path)):
-            items = [
-                typed(item, dict, "a change") for item in member(decode(data), "changes", list)
-            ]
-            return [Change.parse(item, member(item, "version", int)) for item in items]
+        entry = self.entry
+        if entry.manifest:
+            data = entry.manifest.read(self._log.folder)
+            return Manifest.parse(data, self._log.folder.locate(entry.manifest.path)).changes
+        if not (entry.steps or entry.removed):
+            return []
+        return [Change(version=self.extent.last, steps=entry.steps, removed=entry.removed)]
 
     def _read_episodes(self, dropped: frozenset[str]) -> list[pa.Table]:
         files = [file for file in self.entry.episodes if file.path not in dropped]
@@ -141,7 +138,7 @@ def read_checkpoint(log: Log, extent: Extent) -> Entry:
     if not is_original(data):
         checkouts.check_line_ends(data, is_original, location)
         raise DamageError(f"{location} is damaged: its checksum differs")
-    return Entry.parse(data, extent.last, location)
+    return Entry.parse(data, location)
 
 
 def _fall_back(log: Log, extent: Extent, error: DamageError) -> list[Span]:

@@ -3,26 +3,42 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable
+from typing import Any
+
+from msgspec.structs import replace
 
 from expstore.storage.log.log import Log
-from expstore.storage.records.documents import Document
-from expstore.storage.records.entry import new_entry
-from expstore.storage.records.files import Upload
+from expstore.storage.records.entry import Entry
+from expstore.storage.records.files import File, Shard, Upload
 
 
 class Staged:
-    """An entry, and its files under the keys that list them."""
+    """An entry together with the files that it is to list, which are not stored yet.
+
+    The entry is made before any upload starts, so its time tells how old the files may be.
+    """
 
     def __init__(
-        self, operation: str, files: Mapping[str, Sequence[Upload]], **content: object
+        self,
+        entry: Entry,
+        *,
+        steps: Iterable[Upload[Shard]] = (),
+        episodes: Iterable[Upload[File]] = (),
+        evals: Iterable[Upload[File]] = (),
     ) -> None:
-        self._operation, self._files, self._content = operation, files, content
-        records = {key: [upload.document for upload in uploads] for key, uploads in files.items()}
-        self._entry = new_entry(operation, **records, **content)
-        self._waiting = deque(upload for uploads in files.values() for upload in uploads)
+        self._steps = list(steps)
+        self._episodes = list(episodes)
+        self._evals = list(evals)
+        self._waiting = deque[Upload[Any]]([*self._steps, *self._episodes, *self._evals])
+        self._entry = replace(
+            entry.renewed(),
+            steps=[upload.file for upload in self._steps],
+            episodes=[upload.file for upload in self._episodes],
+            evals=[upload.file for upload in self._evals],
+        )
 
-    def upload(self, log: Log) -> Document:
+    def upload(self, log: Log) -> Entry:
         """Store the files that are not yet stored, and return the entry to commit."""
         while self._waiting:
             self._waiting[0].store(log.folder)
@@ -30,7 +46,10 @@ class Staged:
         return self._entry
 
     def renamed(self) -> Staged:
-        files = {
-            key: [upload.renamed() for upload in uploads] for key, uploads in self._files.items()
-        }
-        return Staged(self._operation, files, **self._content)
+        """The same content under new names, for when a vacuum may have removed the uploads."""
+        return Staged(
+            self._entry,
+            steps=[upload.renamed() for upload in self._steps],
+            episodes=[upload.renamed() for upload in self._episodes],
+            evals=[upload.renamed() for upload in self._evals],
+        )

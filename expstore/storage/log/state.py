@@ -6,15 +6,16 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 import pyarrow as pa
+from msgspec.structs import replace
 
 from expstore.errors import DamageError, NotFoundError, UnsupportedError, VacuumedError
 from expstore.schema.columns import Schema
 from expstore.storage.log import spans
-from expstore.storage.log.log import LOG, Log, entry_path
+from expstore.storage.log.log import LOG, Log
 from expstore.storage.log.spans import Extent, Span
-from expstore.storage.records.documents import Document, MalformedError, as_damage
-from expstore.storage.records.entry import FORMAT_VERSION, Change, Entry, Shard
-from expstore.storage.records.files import File
+from expstore.storage.records.documents import MalformedError, as_damage
+from expstore.storage.records.entry import FORMAT_VERSION, Change, Entry, ImportRecord
+from expstore.storage.records.files import MetricFile, Shard
 from expstore.storage.tables import episode_files, eval_files
 from expstore.support.notices import warn
 
@@ -37,7 +38,7 @@ class State:
         self.horizon = max(entry.horizon for entry in entries)
         self.dropped = frozenset(path for entry in entries for path in entry.dropped)
         with as_damage(log.folder.locate(LOG)):
-            self.schema = Schema().extended(c for span in parts for c in span.entry.columns)
+            self.schema = Schema().extended(c for span in parts for c in span.entry.defined_columns)
         self._shards: list[Shard] | None = None
         self._episodes: pa.Table | None = None
         log.saw(self.version)
@@ -68,7 +69,7 @@ class State:
     def following(self) -> State:
         """The next state, or this one if there is none yet."""
         entry = self.log.find(self.version + 1)
-        return self if entry is None else self._with(entry)
+        return self if entry is None else self.followed_by(entry)
 
     def latest(self) -> State:
         """The newest state. With nothing new this is one request."""
@@ -76,7 +77,7 @@ class State:
         if entry is None:
             return self
         self.log.check_not_replaced()
-        return self._with(entry).at(self.log.head(self.version + 1))
+        return self.followed_by(entry).at(self.log.head(self.version + 1))
 
     def at(self, version: int) -> State:
         """The state at a version that is known to exist, if it is later than this one."""
@@ -88,15 +89,13 @@ class State:
         tail = spans.load(self.log, spans.cover(self.version + 1, version))
         return State(self.log, [*self.spans, *tail], self._planned_at)
 
-    def followed_by(self, entry: bytes) -> State:
-        return self._with(Entry.parse(entry, self.version + 1, entry_path(self.version + 1)))
-
-    def _with(self, entry: Entry) -> State:
+    def followed_by(self, entry: Entry) -> State:
+        """The next state, given its entry."""
         span = Span(self.log, Extent(self.version + 1, self.version + 1), entry)
         return State(self.log, [*self.spans, span], self._planned_at)
 
-    def ends_with(self, entry: Document) -> bool:
-        return bool(self.spans[-1].entry.id == entry["id"])
+    def ends_with(self, entry: Entry) -> bool:
+        return self.spans[-1].entry.id == entry.id
 
     def check_writable(self) -> None:
         needed = max(span.entry.min_writer for span in self.spans)
@@ -141,11 +140,11 @@ class State:
         return self._episodes
 
     @property
-    def imports(self) -> dict[str, Document]:
+    def imports(self) -> dict[str, ImportRecord]:
         return {key: source for span in self.spans for key, source in span.entry.imports.items()}
 
     @property
-    def imported_metrics(self) -> list[File]:
+    def imported_metrics(self) -> list[MetricFile]:
         files = (file for span in self.spans for file in span.entry.metrics)
         return [file for file in files if file.path not in self.dropped]
 
@@ -155,7 +154,7 @@ class State:
 
     @property
     def evals(self) -> pa.Table:
-        shown = [evaluation["shown"]["id"] for evaluation in self.evaluations.values()]
+        shown = [evaluation.shown.id for evaluation in self.evaluations.values()]
         return eval_files.resolve(self.eval_tables(), shown)
 
 
@@ -187,9 +186,8 @@ def _replay(changes: Sequence[Change]) -> list[Shard]:
             )
         place = min((live.pop(path)[0] for path in change.removed), default=(change.version,))
         for number, shard in enumerate(change.steps):
-            if shard.file.path in live:
-                raise MalformedError(
-                    f"version {change.version} adds {shard.file.path} a second time"
-                )
-            live[shard.file.path] = (*place, number) if len(change.steps) > 1 else place, shard
+            if shard.path in live:
+                raise MalformedError(f"version {change.version} adds {shard.path} a second time")
+            dated = replace(shard, commit=shard.commit or change.version)
+            live[shard.path] = (*place, number) if len(change.steps) > 1 else place, dated
     return [shard for _, shard in sorted(live.values(), key=lambda item: item[0])]

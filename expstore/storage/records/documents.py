@@ -1,17 +1,16 @@
-"""Strict JSON, and typed access to documents that may come from anywhere."""
+"""JSON documents that carry their own checksum, and the errors of parsing a store's files."""
 
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 from expstore.errors import DamageError, SchemaError, StorageError, TooLargeError
 from expstore.schema.limits import MAX_DOCUMENT_BYTES
 
 Document = dict[str, Any]
-_Kind = TypeVar("_Kind")
 
 _TRAILER = re.compile(rb',"sha256":"(.{64})"}\n', re.DOTALL)
 _TRAILER_BYTES = 78
@@ -25,9 +24,13 @@ class MalformedError(ValueError):
     """
 
 
-def encode(document: Document) -> bytes:
-    """With a last member that is the checksum of the bytes before it."""
-    body = json.dumps(document, allow_nan=False, separators=(",", ":")).encode()[:-1]
+def encode(document: Document, default: Callable[[Any], object] | None = None) -> bytes:
+    """Strict JSON whose last member is the checksum of the bytes before it.
+
+    `default` turns a value that JSON lacks into one that it has.
+    """
+    text = json.dumps(document, allow_nan=False, separators=(",", ":"), default=default)
+    body = text.encode()[:-1]
     data = b'%s,"sha256":"%s"}\n' % (body, checksum(body).encode())
     if len(data) > MAX_DOCUMENT_BYTES:
         raise SchemaError(f"a log entry holds at most {MAX_DOCUMENT_BYTES:,} bytes")
@@ -35,6 +38,7 @@ def encode(document: Document) -> bytes:
 
 
 def decode(data: bytes) -> Document:
+    """The document without its checksum. Raises `MalformedError` if the bytes are not sound."""
     if len(data) > MAX_DOCUMENT_BYTES:
         raise MalformedError(f"it is larger than {MAX_DOCUMENT_BYTES:,} bytes")
     # Git may have changed the line's end, which the checksum does not cover.
@@ -43,7 +47,11 @@ def decode(data: bytes) -> Document:
     trailer = _TRAILER.fullmatch(data[-_TRAILER_BYTES:])
     if trailer and trailer[1] != checksum(data[:-_TRAILER_BYTES]).encode():
         raise MalformedError("its checksum differs from its contents'")
-    return typed(parse_json(data), dict, "the document")
+    document = parse_json(data)
+    if not isinstance(document, dict):
+        raise MalformedError("it is not a JSON object")
+    document.pop("sha256", None)
+    return document
 
 
 def parse_json(data: bytes) -> Any:
@@ -55,45 +63,6 @@ def parse_json(data: bytes) -> Any:
 
 def checksum(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
-
-
-def typed(value: object, kind: type[_Kind], name: str) -> _Kind:
-    if type(value) is not kind:
-        raise MalformedError(f"{name} is not of type {kind.__name__}")
-    return value
-
-
-def member(document: Document, key: str, kind: type[_Kind], default: _Kind | None = None) -> _Kind:
-    """A member of this type, which must be there unless it has a default."""
-    return typed(document.get(key, default), kind, repr(key))
-
-
-def required(document: Document, key: str) -> Any:
-    """A member that must be there, but may be null."""
-    if key not in document:
-        raise MalformedError(f"{key!r} is missing")
-    return document[key]
-
-
-def strings(document: Document, key: str) -> list[str]:
-    return [typed(item, str, f"an item of {key!r}") for item in member(document, key, list, [])]
-
-
-def count(value: object, name: str) -> int:
-    integer = typed(value, int, name)
-    if not 0 <= integer < 2**63:
-        raise MalformedError(f"{name} is out of range")
-    return integer
-
-
-def real(value: object, name: str) -> float:
-    """A float. JSON has no infinities, so those are written as text."""
-    if not isinstance(value, int | float | str):
-        raise MalformedError(f"{name} is not a number")
-    try:
-        return float(value)
-    except (ValueError, OverflowError) as error:
-        raise MalformedError(f"{name} is not a number") from error
 
 
 @contextmanager

@@ -1,238 +1,210 @@
-"""Log entries. `schemas/entry.schema.json` is their normative form."""
+"""Log entries, and the records in them. `schemas/entry.schema.json` is their normative form."""
 
 from __future__ import annotations
 
 import uuid
-from dataclasses import dataclass
+from collections.abc import Collection
 from datetime import UTC, datetime
+
+from msgspec import field
+from msgspec.structs import replace
 
 from expstore.errors import UnsupportedError
 from expstore.schema.columns import DTYPES, Column, dtype_name
 from expstore.schema.nesting import name_of, split_key
 from expstore.storage.records.checkouts import check_not_a_pointer
-from expstore.storage.records.documents import (
-    Document,
-    MalformedError,
-    as_damage,
-    count,
-    decode,
-    member,
-    required,
-    strings,
-    typed,
-)
-from expstore.storage.records.files import File
+from expstore.storage.records.documents import Document, MalformedError, as_damage, decode
+from expstore.storage.records.files import File, MetricFile, Shard
+from expstore.storage.records.record import Count, Record
+from expstore.support.caching import cached_property
 
 FORMAT_VERSION = 1
-SHARD_FORMATS = ("parquet", "jsonl")
-FILE_LISTS = ("steps", "episodes", "evals", "metrics")
+# The directories of the files that entries list, and of the checkpoints with their own files.
+FILE_DIRECTORIES = ("steps", "episodes", "evals", "metrics")
+CHECKPOINTS = "_checkpoints"
+
+_ALWAYS_REQUIRED = ("min_reader", "min_writer", "id", "time")
 # Requiring these keeps one altered key from passing as an unknown one, which would be ignored.
-_REQUIRED = {
+_REQUIRED_BY_OPERATION = {
     "define": ("columns", "envs"),
     "append": ("steps", "episodes"),
     "evaluate": ("evals", "evaluations"),
-    "import": (
-        "columns",
-        "envs",
-        "steps",
-        "episodes",
-        "evals",
-        "evaluations",
-        "metrics",
-        "imports",
-    ),
+    "import": ("columns", "envs", *FILE_DIRECTORIES, "evaluations", "imports"),
     "delete": ("episodes",),
     "snapshot": ("snapshots",),
     "compact": ("steps", "removed"),
     "repair": ("removed", "dropped", "episodes"),
     "vacuum": ("horizon",),
-    "checkpoint": ("manifest",),
+    "checkpoint": ("columns", "envs", "episodes", "dropped", "snapshots", "horizon", "manifest"),
 }
 
 
-@dataclass(frozen=True)
-class Shard:
-    """A file of steps."""
-
-    file: File
-    format: str
-    # Ranges (first, last) that include the id of each of its episodes.
-    episodes: list[tuple[int, int]]
-    # How many rows have a value, for each column in the file.
-    counts: dict[str, int]
-    compressed: frozenset[str]
-    # The version that first committed its newest rows.
-    commit: int
-
-    @staticmethod
-    def parse(document: object, version: int) -> Shard:
-        file = File.parse(document)
-        record = file.document
-        format = member(record, "format", str)
-        if format not in SHARD_FORMATS:
-            raise MalformedError(f"unknown shard format {format!r}")
-        ranges = member(record, "episodes", list)
-        return Shard(
-            file=file,
-            format=format,
-            episodes=[_parse_range(item) for item in ranges],
-            counts={name: count(n, name) for name, n in member(record, "counts", dict).items()},
-            compressed=frozenset(strings(record, "compressed")),
-            commit=count(record.get("commit", version), "commit"),
-        )
-
-    def is_full(self, name: str) -> bool:
-        return self.counts.get(name, 0) == self.file.rows
+def new_id() -> str:
+    """A random id for a commit or an attempt."""
+    return uuid.uuid4().hex
 
 
-@dataclass(frozen=True)
-class Change:
-    """What a version does to the list of shards: `steps` replace `removed`, or else go last."""
+def _now() -> str:
+    return datetime.now(UTC).isoformat()
 
-    version: int
-    steps: list[Shard]
-    removed: list[str]
+
+class ColumnRecord(Record, frozen=True, kw_only=True, dict=True):
+    """The definition of a step column."""
+
+    path: list[str | Count]
+    dtype: str
+    shape: list[Count]
 
     @staticmethod
-    def parse(document: Document, version: int) -> Change:
-        steps = [Shard.parse(item, version) for item in member(document, "steps", list, [])]
-        return Change(version, steps, strings(document, "removed"))
+    def of(column: Column) -> ColumnRecord:
+        dtype = dtype_name(column.dtype)
+        return ColumnRecord(path=list(column.path), dtype=dtype, shape=list(column.shape))
 
-    @property
-    def document(self) -> Document:
-        steps = [shard.file.document for shard in self.steps]
-        return {"version": self.version, "steps": steps, "removed": self.removed}
+    @cached_property
+    def column(self) -> Column:
+        """Raises `MalformedError` or `SchemaError` if no store can have such a column."""
+        path = tuple(self.path)
+        if not path or type(path[0]) is not str or len(split_key(name_of(path))) != len(path):
+            raise MalformedError(f"{path!r} is not a column's path")
+        if self.dtype not in DTYPES:
+            raise MalformedError(f"unknown dtype {self.dtype!r}")
+        return Column(path, DTYPES[self.dtype], tuple(self.shape))
 
 
-@dataclass(frozen=True)
-class Entry:
+class AttemptRecord(Record, frozen=True, kw_only=True):
+    """One attempt at an evaluation. It can be resumed only with the same `settings`."""
+
+    id: str
+    settings: Document
+    is_complete: bool
+
+
+class EvaluationRecord(Record, frozen=True, kw_only=True):
+    """The attempt whose rows an evaluation's name shows, and one that may come to replace it."""
+
+    shown: AttemptRecord
+    pending: AttemptRecord | None
+
+
+class ImportRecord(Record, frozen=True, kw_only=True):
+    """What is remembered of an imported source, so that it is not imported twice."""
+
+    name: str
+    size: Count | None = field(default=None, name="bytes")
+    # A digest of where the source was, by which it is recognised when it has grown.
+    place: str = ""
+    # How much of each table the source held, which is left out when it is read again.
+    had: Document = {}
+
+
+class Entry(Record, frozen=True, kw_only=True):
     """One commit, or a checkpoint's fold of many."""
 
-    document: Document
-    id: str
-    time: datetime
+    min_reader: int = FORMAT_VERSION
+    min_writer: int = FORMAT_VERSION
+    id: str = field(default_factory=new_id)
+    time: str = field(default_factory=_now)
     operation: str
-    min_writer: int
-    columns: list[Column]
-    envs: dict[str, Document]
-    change: Change
-    episodes: list[File]
-    evals: list[File]
-    # For each name, the attempts that are `shown` and `pending`.
-    evaluations: dict[str, Document]
-    metrics: list[File]
-    # What is known of each imported source, by the digest of its content.
-    imports: dict[str, Document]
-    dropped: list[str]
-    snapshots: dict[str, int | None]
-    horizon: int
-    manifest: File | None
+    columns: list[ColumnRecord] = []
+    envs: dict[str, Document] = {}
+    # The shards in `steps` take the place of those in `removed`, or else they go last.
+    steps: list[Shard] = []
+    removed: list[str] = []
+    episodes: list[File] = []
+    evals: list[File] = []
+    evaluations: dict[str, EvaluationRecord] = {}
+    metrics: list[MetricFile] = []
+    # The key of an import is the digest of its source's content.
+    imports: dict[str, ImportRecord] = {}
+    # The paths of the episodes, evals and metrics files that a repair has given up.
+    dropped: list[str] = []
+    snapshots: dict[str, Count | None] = {}
+    # Versions before this one have been vacuumed, unless a snapshot names them.
+    horizon: Count = 0
+    # Only a checkpoint has this file, which holds a `Manifest`.
+    manifest: File | None = None
+
+    @staticmethod
+    def parse(data: bytes, location: str) -> Entry:
+        """The entry in a file's bytes. Its errors name the file by `location`.
+
+        Raises:
+            DamageError: The bytes are not a whole, valid entry.
+            UnsupportedError: Only a later release can read the entry.
+        """
+        check_not_a_pointer(data, location)
+        with as_damage(location):
+            document = decode(data)
+            check_readable(document, location)
+            entry = Entry.from_document(document)
+            entry._check()
+        return entry
+
+    def required_keys(self) -> Collection[str]:
+        return (*_ALWAYS_REQUIRED, *_REQUIRED_BY_OPERATION.get(self.operation, ()))
+
+    @property
+    def made_at(self) -> datetime:
+        return datetime.fromisoformat(self.time).astimezone(UTC)
+
+    @property
+    def defined_columns(self) -> list[Column]:
+        return [record.column for record in self.columns]
 
     @property
     def files(self) -> list[File]:
         manifests = [self.manifest] if self.manifest else []
-        shards = (shard.file for shard in self.change.steps)
-        return [*shards, *self.episodes, *self.evals, *self.metrics, *manifests]
+        return [*self.steps, *self.episodes, *self.evals, *self.metrics, *manifests]
+
+    def renewed(self) -> Entry:
+        """The same content as another commit, with an id and a time of its own."""
+        return replace(self, id=new_id(), time=_now())
+
+    def _check(self) -> None:
+        """Check what the members' types cannot say."""
+        try:
+            _ = self.made_at
+        except (ValueError, OverflowError) as error:
+            raise MalformedError(f"{self.time!r} is not a time") from error
+        _ = self.defined_columns
+        if self.operation == "checkpoint" and self.manifest is None:
+            raise MalformedError("the checkpoint has no manifest")
+        for file in self.files:
+            file.check_inside((*FILE_DIRECTORIES, CHECKPOINTS))
+
+
+class Change(Record, frozen=True, kw_only=True):
+    """What the entry of one version did to the list of shards."""
+
+    version: int
+    steps: list[Shard] = []
+    removed: list[str] = []
+
+    def required_keys(self) -> Collection[str]:
+        return ("steps", "removed")
+
+
+class Manifest(Record, frozen=True, kw_only=True):
+    """The changes of all the entries that a checkpoint folds."""
+
+    changes: list[Change]
 
     @staticmethod
-    def parse(data: bytes, version: int, location: str) -> Entry:
-        check_not_a_pointer(data, location)
+    def parse(data: bytes, location: str) -> Manifest:
+        """Raises `DamageError`, naming the file by `location`, unless the bytes are a manifest."""
         with as_damage(location):
-            document = decode(data)
-            min_reader = member(document, "min_reader", int)
-            if min_reader > FORMAT_VERSION:
-                raise UnsupportedError(
-                    f"{location} needs a reader of format {min_reader}, and this expstore reads "
-                    f"format {FORMAT_VERSION}; upgrade expstore"
-                )
-            operation = member(document, "operation", str)
-            for key in _REQUIRED.get(operation, ()):
-                required(document, key)
-            envs, snapshots = (member(document, key, dict, {}) for key in ("envs", "snapshots"))
-            return Entry(
-                document=document,
-                id=member(document, "id", str),
-                time=_parse_time(member(document, "time", str)),
-                operation=operation,
-                min_writer=member(document, "min_writer", int),
-                columns=[parse_column(item) for item in member(document, "columns", list, [])],
-                envs={key: typed(env, dict, "an env") for key, env in envs.items()},
-                change=Change.parse(document, version),
-                episodes=[File.parse(item) for item in member(document, "episodes", list, [])],
-                evals=[File.parse(item) for item in member(document, "evals", list, [])],
-                evaluations={
-                    name: _parse_evaluation(record)
-                    for name, record in member(document, "evaluations", dict, {}).items()
-                },
-                metrics=[File.parse(item) for item in member(document, "metrics", list, [])],
-                imports={
-                    key: typed(source, dict, "an import")
-                    for key, source in member(document, "imports", dict, {}).items()
-                },
-                dropped=strings(document, "dropped"),
-                snapshots={
-                    name: None if v is None else count(v, name) for name, v in snapshots.items()
-                },
-                horizon=count(document.get("horizon", 0), "horizon"),
-                manifest=File.parse(document["manifest"]) if "manifest" in document else None,
-            )
+            manifest = Manifest.from_document(decode(data))
+            for change in manifest.changes:
+                for shard in change.steps:
+                    shard.check_inside((*FILE_DIRECTORIES, CHECKPOINTS))
+        return manifest
 
 
-def new_entry(operation: str, **content: object) -> Document:
-    return {
-        "min_reader": FORMAT_VERSION,
-        "min_writer": FORMAT_VERSION,
-        "id": uuid.uuid4().hex,
-        "time": datetime.now(UTC).isoformat(),
-        "operation": operation,
-        **content,
-    }
-
-
-def column_document(column: Column) -> Document:
-    return {
-        "path": list(column.path),
-        "dtype": dtype_name(column.dtype),
-        "shape": list(column.shape),
-    }
-
-
-def _parse_range(document: object) -> tuple[int, int]:
-    ends = typed(document, list, "a range of episodes")
-    if len(ends) != 2:
-        raise MalformedError("a range of episodes is not a first and a last id")
-    return count(ends[0], "an id"), count(ends[1], "an id")
-
-
-def _parse_time(text: str) -> datetime:
-    try:
-        return datetime.fromisoformat(text).astimezone(UTC)
-    except (ValueError, OverflowError) as error:
-        raise MalformedError(f"{text!r} is not a time") from error
-
-
-def _parse_evaluation(document: object) -> Document:
-    record = typed(document, dict, "an evaluation")
-    shown = required(record, "shown")
-    pending = required(record, "pending")
-    for attempt in (shown, pending or shown):
-        typed(attempt, dict, "an attempt")
-        member(attempt, "id", str)
-        member(attempt, "settings", dict)
-        member(attempt, "is_complete", bool)
-    return record
-
-
-def parse_column(document: object) -> Column:
-    record = typed(document, dict, "a column")
-    path = tuple(
-        key if type(key) is str else count(key, "a position")
-        for key in member(record, "path", list)
-    )
-    if not path or type(path[0]) is not str or len(split_key(name_of(path))) != len(path):
-        raise MalformedError(f"{path!r} is not a column's path")
-    shape = tuple(count(size, "a size") for size in member(record, "shape", list))
-    dtype = member(record, "dtype", str)
-    if dtype not in DTYPES:
-        raise MalformedError(f"unknown dtype {dtype!r}")
-    return Column(path, DTYPES[dtype], shape)
+def check_readable(document: Document, location: str) -> None:
+    """Refuse a document of a later format, before its members are taken for damage."""
+    min_reader = document.get("min_reader")
+    if type(min_reader) is int and min_reader > FORMAT_VERSION:
+        raise UnsupportedError(
+            f"{location} needs a reader of format {min_reader}, and this expstore reads "
+            f"format {FORMAT_VERSION}; upgrade expstore"
+        )

@@ -4,25 +4,24 @@ from __future__ import annotations
 
 import re
 import uuid
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import Any, Generic, Literal, NoReturn, TypeVar, get_args
+
+from msgspec import field
+from msgspec.structs import replace
 
 from expstore.errors import DamageError
 from expstore.schema.limits import MAX_FILE_BYTES
 from expstore.storage.folders.folder import Folder
 from expstore.storage.records import checkouts
-from expstore.storage.records.documents import (
-    Document,
-    MalformedError,
-    checksum,
-    count,
-    member,
-    typed,
-)
+from expstore.storage.records.documents import MalformedError, checksum
+from expstore.storage.records.record import Count, Record
 
 # No separator and no leading dot, so a record can never point outside its store.
 _NAME = re.compile(r"[0-9A-Za-z][0-9A-Za-z_.-]{0,199}")
-_DIRECTORIES = ("steps", "episodes", "evals", "metrics", "_checkpoints")
+ShardFormat = Literal["parquet", "jsonl"]
+SHARD_FORMATS: tuple[ShardFormat, ...] = get_args(ShardFormat)
 
 # Vacuum spares a file that no entry lists until it is this old, whatever its grace period. Nobody
 # tries a new slot with uploads of a third of that age; the rest allows for clocks that differ.
@@ -34,26 +33,21 @@ class AbsentError(DamageError):
     """A file is missing or cut short. It is lost, or else it has not been copied here yet."""
 
 
-@dataclass(frozen=True)
-class File:
-    path: str
-    rows: int
-    size: int
-    sha256: str
-    document: Document
+class File(Record, frozen=True, kw_only=True):
+    """A stored file, by its path inside the store."""
 
-    @staticmethod
-    def parse(document: object, directory: str | None = None) -> File:
-        """It must lie in `directory`, or else in one of those that the log refers to."""
-        record = typed(document, dict, "a file's record")
-        path = member(record, "path", str)
-        parent, _, name = path.rpartition("/")
-        if parent not in ([directory] if directory else _DIRECTORIES) or not _NAME.fullmatch(name):
-            raise MalformedError(f"{path!r} is not a path inside the store")
-        rows, size = count(record.get("rows"), "rows"), count(record.get("bytes"), "bytes")
-        if size > MAX_FILE_BYTES:
-            raise MalformedError(f"{path} is larger than {MAX_FILE_BYTES:,} bytes")
-        return File(path, rows, size, member(record, "sha256", str), record)
+    path: str
+    rows: Count
+    size: Count = field(name="bytes")
+    sha256: str
+
+    def check_inside(self, directories: Collection[str]) -> None:
+        """Raise `MalformedError` unless the file is directly in one of these, and not too large."""
+        parent, _, name = self.path.rpartition("/")
+        if parent not in directories or not _NAME.fullmatch(name):
+            raise MalformedError(f"{self.path!r} is not a path inside the store")
+        if self.size > MAX_FILE_BYTES:
+            raise MalformedError(f"{self.path} is larger than {MAX_FILE_BYTES:,} bytes")
 
     def read(self, folder: Folder) -> bytes:
         """The whole file, checked. Raises `DamageError`, naming it, if it is not as written."""
@@ -92,23 +86,55 @@ class File:
         )
 
 
+class Shard(File, frozen=True, kw_only=True):
+    """A file of steps."""
+
+    format: ShardFormat
+    # These ranges, each a first and a last id, include every episode that has rows in the shard.
+    episodes: list[tuple[Count, Count]]
+    # For each column in the file, this many rows have a value.
+    counts: dict[str, Count]
+    # The version that first committed the newest rows. In an entry, 0 stands for that entry's.
+    commit: Count = 0
+    # In a JSONL shard, the cells of these columns are compressed.
+    compressed: list[str] = []
+
+    def is_full(self, name: str) -> bool:
+        """Whether every row has a value in this column."""
+        return self.counts.get(name, 0) == self.rows
+
+
+class MetricFile(File, frozen=True, kw_only=True):
+    """A file of metrics. `numbers` counts its scalars and the elements of its arrays."""
+
+    numbers: Count = 0
+    # An imported file names the runs that it has rows of.
+    runs: list[str] = []
+
+
+FileType = TypeVar("FileType", bound=File)
+
+
 @dataclass(frozen=True)
-class Upload:
+class Upload(Generic[FileType]):
     """A file that is not yet stored, with its record for the log."""
 
     data: bytes
-    document: Document
+    file: FileType
 
-    @staticmethod
-    def of(data: bytes, directory: str, suffix: str, rows: int, **details: object) -> Upload:
-        path = f"{directory}/{uuid.uuid4().hex}.{suffix}"
-        record = {"path": path, "rows": rows, "bytes": len(data), "sha256": checksum(data)}
-        return Upload(data, record | details)
+    def renamed(self) -> Upload[FileType]:
+        path = re.sub("[0-9a-f]{32}", uuid.uuid4().hex, self.file.path)
+        return Upload(self.data, replace(self.file, path=path))
 
-    def renamed(self) -> Upload:
-        path = re.sub("[0-9a-f]{32}", uuid.uuid4().hex, self.document["path"])
-        return Upload(self.data, self.document | {"path": path})
+    def store(self, folder: Folder) -> FileType:
+        """Write the file durably, and return its record."""
+        folder.write(self.file.path, self.data)
+        return self.file
 
-    def store(self, folder: Folder) -> Document:
-        folder.write(self.document["path"], self.data)
-        return self.document
+
+def new_upload(
+    kind: type[FileType], data: bytes, directory: str, suffix: str, **members: Any
+) -> Upload[FileType]:
+    """An upload under a new random name. `members` are those of its record, such as `rows`."""
+    path = f"{directory}/{uuid.uuid4().hex}.{suffix}"
+    return Upload(data, kind(path=path, size=len(data), sha256=checksum(data), **members))

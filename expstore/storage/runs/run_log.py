@@ -11,9 +11,10 @@ import random
 import re
 import time
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from typing import TypeVar
 from urllib.parse import quote, unquote
+
+from msgspec.structs import replace
 
 from expstore.errors import (
     ArgumentError,
@@ -25,20 +26,9 @@ from expstore.errors import (
 )
 from expstore.schema.limits import MAX_DOCUMENT_BYTES
 from expstore.storage.folders.folder import Folder
-from expstore.storage.records.documents import (
-    Document,
-    as_damage,
-    count,
-    decode,
-    encode,
-    member,
-    real,
-    required,
-    strings,
-    typed,
-)
 from expstore.storage.records.entry import FORMAT_VERSION
 from expstore.storage.records.files import ORPHAN_SECONDS, UPLOAD_SECONDS, File
+from expstore.storage.runs.run_state import RunState
 
 RUNS = "runs"
 _STATE = re.compile(r"([0-9]{12})\.json")
@@ -51,42 +41,6 @@ _Result = TypeVar("_Result")
 _jitter = random.SystemRandom()
 
 
-class RunState:
-    """Immutable. Number -1 is that of a run that nobody has written to."""
-
-    def __init__(self, number: int, document: Document, directory: str) -> None:
-        self.number, self.document = number, document
-        parse = partial(File.parse, directory=directory)
-        self.counters = {
-            name: typed(value, int, "a counter")
-            for name, value in member(document, "counters", dict).items()
-        }
-        best = required(document, "best_score")
-        self.best_score = None if best is None else real(best, "best_score")
-        self.signals = strings(document, "signals")
-        self.weights = {
-            slot: list(map(parse, typed(files, list, "a slot")))
-            for slot, files in member(document, "weights", dict).items()
-        }
-        self.metrics = list(map(parse, member(document, "metrics", list)))
-        self.logged = count(document.get("logged"), "logged")
-        for file in self.metrics:
-            count(file.document.get("first"), "first")
-            count(file.document.get("numbers"), "numbers")
-        self.applied = {
-            publisher: count(turn, "a turn")
-            for publisher, turn in member(document, "applied", dict).items()
-        }
-        self.min_writer = member(document, "min_writer", int)
-
-    @property
-    def files(self) -> list[File]:
-        return [*self.metrics, *(file for files in self.weights.values() for file in files)]
-
-    def includes(self, publisher: str, turn: int) -> bool:
-        return self.applied.get(publisher, -1) >= turn
-
-
 class RunLog:
     def __init__(self, folder: Folder, name: str, timeout: float) -> None:
         is_name = isinstance(name, str) and name.isprintable() and name.strip()
@@ -96,15 +50,7 @@ class RunLog:
         # A run's pickle may hold a folder that has no timeout of its own.
         folder.timeout = timeout
         self.directory = f"{RUNS}/{_escaped(name)}"
-        versions = {"min_reader": FORMAT_VERSION, "min_writer": FORMAT_VERSION}
-        empty: Document = {
-            "counters": {},
-            "best_score": None,
-            "signals": [],
-            "weights": {},
-            "metrics": [],
-        }
-        self.state = RunState(-1, {**versions, **empty, "logged": 0, "applied": {}}, self.directory)
+        self.state = RunState()
         self._listed: list[int] = []
         # When the run was last found replaced. Uploads until then may have gone to the other one.
         self._found_replaced_at = 0.0
@@ -154,17 +100,17 @@ class RunLog:
         self,
         publisher: str,
         turn: int,
-        change: Callable[[RunState], Document],
-        uploaded: Sequence[Document] = (),
+        change: Callable[[RunState], RunState],
+        uploaded: Sequence[File] = (),
         uploaded_at: float | None = None,
     ) -> None:
-        """Apply `change`, which gives new members for a state, exactly once for this turn.
+        """Apply `change`, which makes the next state from the newest, exactly once for this turn.
 
         After an error, call again with the same turn. After a `StaleUploadError`, upload the files
         again first. Files that end up unused are removed.
         """
         deadline, tries = time.monotonic() + self.timeout, 0
-        unused, started = {record["path"] for record in uploaded}, 0.0
+        unused, started = _paths(uploaded), 0.0
         while not (state := self.poll()).includes(publisher, turn):
             if tries and time.monotonic() >= deadline:
                 raise UnreachableError(
@@ -192,13 +138,12 @@ class RunLog:
         listed = self._listed = [int(m[1]) for m in map(_STATE.fullmatch, names) if m]
         return listed
 
-    def _try(self, state: RunState, members: Document, publisher: str, turn: int) -> None:
+    def _try(self, state: RunState, changed: RunState, publisher: str, turn: int) -> None:
         if state.min_writer > FORMAT_VERSION:
             raise UnsupportedError(f"run {self.name!r} needs a newer writer; upgrade expstore")
         others = [item for item in state.applied.items() if item[0] != publisher]
         applied = dict([*others[-_KEPT_PUBLISHERS:], (publisher, turn)])
-        kept = {key: value for key, value in state.document.items() if key != "sha256"}
-        data = encode(kept | members | {"applied": applied})
+        data = replace(changed, applied=applied, number=-1).encoded()
         self.folder.create(self._path(state.number + 1), data)
 
     def _tidy(self, unused: set[str], *, is_due: bool) -> None:
@@ -221,11 +166,7 @@ class RunLog:
 
     def _parse(self, number: int, data: bytes) -> RunState:
         location = self.folder.locate(self._path(number))
-        with as_damage(location):
-            document = decode(data)
-            if member(document, "min_reader", int) > FORMAT_VERSION:
-                raise UnsupportedError(f"{location} needs a newer reader; upgrade expstore")
-            return RunState(number, document, self.directory)
+        return replace(RunState.parse(data, self.directory, location), number=number)
 
     def _path(self, number: int) -> str:
         return f"{self.directory}/{number:012}.json"

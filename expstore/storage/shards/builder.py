@@ -11,7 +11,7 @@ import numpy as np
 from expstore.schema.block import Block
 from expstore.schema.columns import BUILT_IN, Array, Column, Schema
 from expstore.schema.nesting import is_under, with_root
-from expstore.storage.records.files import Upload
+from expstore.storage.records.files import Shard, Upload, new_upload
 from expstore.storage.shards.parquet import ParquetEncoder
 
 _MAX_RANGES = 32
@@ -67,17 +67,19 @@ class ShardBuilder:
         self._counts.update({name: len(values) for name, values in block.values.items()})
         self._episodes += [_run_ids(block["episode"])]
 
-    def finish(self, **details: object) -> Upload:
-        return Upload.of(
+    def finish(self, *, commit: int = 0) -> Upload[Shard]:
+        """`commit` is the version that first committed the newest rows, if there was one."""
+        return new_upload(
+            Shard,
             self._encoder.finish(),
             "steps",
             self._format,
-            self.rows,
+            rows=self.rows,
             format=self._format,
             episodes=_ranges(np.unique(np.concatenate(self._episodes))),
             counts=dict(self._counts),
-            **details,
-            **({"compressed": self._compressed} if self._compressed else {}),
+            commit=commit,
+            compressed=self._compressed,
         )
 
 
@@ -86,12 +88,12 @@ def _run_ids(episode: Array) -> Array:
     return ids
 
 
-def _ranges(ids: Array) -> list[list[int]]:
+def _ranges(ids: Array) -> list[tuple[int, int]]:
     """A few ranges that include these sorted ids, and leave out the widest gaps between them."""
     gaps = np.diff(ids)
     widest = np.argsort(gaps, kind="stable")[-(_MAX_RANGES - 1) :]
     cuts = np.sort(widest[gaps[widest] > 1])
-    return [[int(part[0]), int(part[-1])] for part in np.split(ids, cuts + 1)]
+    return [(int(part[0]), int(part[-1])) for part in np.split(ids, cuts + 1)]
 
 
 def _is_compressed(column: Column, compress: Collection[str]) -> bool:

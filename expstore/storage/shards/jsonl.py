@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from expstore.schema.block import Block
 from expstore.schema.columns import STRING, Array, Column, Schema
 from expstore.schema.limits import MAX_BLOCK_BYTES, MAX_ROW_BYTES
-from expstore.storage.records.documents import MalformedError, parse_json, typed
+from expstore.storage.records.documents import MalformedError, parse_json
 from expstore.storage.shards.arrow import spread
 
 # Text takes many times the room of the arrays it spells, so it is handled in small pieces.
@@ -139,7 +139,10 @@ def line_groups(data: bytes, schema: Schema, compressed: Collection[str]) -> Ite
     for line in io.BytesIO(data):
         if len(line) > MAX_BLOCK_BYTES:
             raise MalformedError(f"a line is longer than {MAX_BLOCK_BYTES:,} bytes")
-        steps.append(typed(parse_json(line), dict, "a line"))
+        step = parse_json(line)
+        if not isinstance(step, dict):
+            raise MalformedError("a line is not a JSON object")
+        steps.append(step)
         held += len(line)
         if len(steps) == most or held >= _READ_BYTES:
             yield Lines(steps, compressed)
@@ -199,9 +202,10 @@ def _decompress(cells: list[Any], column: Column) -> Array:
 
 
 def _from_base64(cell: object) -> bytes:
-    text = typed(cell, str, "a compressed cell")
+    if not isinstance(cell, str):
+        raise MalformedError("a compressed cell is not text")
     try:
-        return base64.b64decode(text, validate=True)
+        return base64.b64decode(cell, validate=True)
     except ValueError as error:
         raise MalformedError("a compressed cell is not base64") from error
 

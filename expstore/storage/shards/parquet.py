@@ -14,7 +14,7 @@ from expstore.schema.block import Block
 from expstore.schema.columns import Column
 from expstore.schema.limits import MAX_BLOCK_BYTES
 from expstore.storage.records.documents import MalformedError
-from expstore.storage.records.entry import FORMAT_VERSION, column_document
+from expstore.storage.records.entry import FORMAT_VERSION, ColumnRecord
 from expstore.storage.shards.arrow import arrow_type, from_arrow, to_arrow
 
 _WIDTHS = {
@@ -60,7 +60,8 @@ class ParquetEncoder:
 
 def described(columns: Sequence[Column]) -> dict[str, str]:
     """The metadata that gives each column's dtype and shape."""
-    description = {"format": FORMAT_VERSION, "columns": list(map(column_document, columns))}
+    records = [ColumnRecord.of(column).members() for column in columns]
+    description = {"format": FORMAT_VERSION, "columns": records}
     return {"expstore": json.dumps(description)}
 
 

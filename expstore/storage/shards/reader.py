@@ -13,8 +13,7 @@ from expstore.schema.columns import EPISODE, Array, Column, Schema, T
 from expstore.storage.folders.folder import Folder
 from expstore.storage.folders.parallel import fetch_ahead
 from expstore.storage.records.documents import MalformedError
-from expstore.storage.records.entry import Shard
-from expstore.storage.records.files import File
+from expstore.storage.records.files import File, Shard
 from expstore.storage.shards.decoding import UndecodedError, decoding
 from expstore.storage.shards.parquet import in_memory, row_groups
 
@@ -48,29 +47,29 @@ def read_blocks(
     """
 
     def is_fetched_whole(shard: Shard) -> bool:
-        is_small = folder.is_remote and shard.file.size <= _REQUEST_BYTES
+        is_small = folder.is_remote and shard.size <= _REQUEST_BYTES
         return verify or shard.format == "jsonl" or is_small
 
     def fetch(shard: Shard) -> Any:
         if not is_fetched_whole(shard):
             buffer_size = _REQUEST_BYTES if folder.is_remote else io.DEFAULT_BUFFER_SIZE
-            return io.BufferedReader(_RangeReader(folder, shard.file), buffer_size)
+            return io.BufferedReader(_RangeReader(folder, shard), buffer_size)
         if verify or shard.format == "jsonl":
-            return shard.file.read(folder)
-        return shard.file.read_range(folder, 0, shard.file.size)
+            return shard.read(folder)
+        return shard.read_range(folder, 0, shard.size)
 
     sources = fetch_ahead(
         fetch,
         shards,
         overlap=folder.is_remote or verify,
-        size=lambda shard: shard.file.size if is_fetched_whole(shard) else 0,
+        size=lambda shard: shard.size if is_fetched_whole(shard) else 0,
     )
     for shard, source in zip(shards, sources, strict=True):
         held = [
             column for column in columns if shard.counts.get(column.name) or column.name in _KEYS
         ]
         is_checked = verify or shard.format == "jsonl"
-        with _decoding(folder, shard.file, is_checked=is_checked):
+        with _decoding(folder, shard, is_checked=is_checked):
             if unknown := shard.counts.keys() - schema.stored.keys():
                 raise MalformedError(
                     f"the log gives it a column {min(unknown)!r}, which is not defined"
@@ -82,8 +81,8 @@ def read_blocks(
                 if block.rows:
                     _check_nulls(block, shard, held)
                     yield block
-            if rows != shard.file.rows:
-                raise MalformedError(f"it has {rows:,} rows, and the log says {shard.file.rows:,}")
+            if rows != shard.rows:
+                raise MalformedError(f"it has {rows:,} rows, and the log says {shard.rows:,}")
 
 
 _KEYS = ("episode", "t", "terminated", "truncated")
@@ -103,9 +102,7 @@ def _decoding(folder: Folder, file: File, *, is_checked: bool) -> Iterator[None]
 
 def _groups(shard: Shard, source: Any, schema: Schema) -> Iterator[_Group]:
     if shard.format == "parquet":
-        return row_groups(
-            in_memory(source) if isinstance(source, bytes) else source, shard.file.rows
-        )
+        return row_groups(in_memory(source) if isinstance(source, bytes) else source, shard.rows)
     from expstore.storage.shards.jsonl import line_groups
 
     return line_groups(source, schema, shard.compressed)

@@ -16,7 +16,7 @@ from expstore.schema.columns import Array
 from expstore.schema.episodes import BUILT_IN, WIDENING
 from expstore.storage.folders.folder import Folder
 from expstore.storage.records.documents import MalformedError
-from expstore.storage.records.files import File, Upload
+from expstore.storage.records.files import File, Upload, new_upload
 from expstore.storage.shards.decoding import decoding
 from expstore.storage.shards.parquet import check_names, encode_table, open_whole
 
@@ -29,7 +29,7 @@ _MERGED_COLUMNS = 256
 _NEVER_NULL = ("episode", "episode_length", "outcome", "_has_steps")
 
 
-def encode(tables: Iterable[pa.Table], directory: str = "episodes") -> Iterator[Upload]:
+def encode(tables: Iterable[pa.Table], directory: str = "episodes") -> Iterator[Upload[File]]:
     """As few files as the tags' types allow, in bounded memory."""
     groups: list[tuple[dict[str, pa.DataType], list[pa.Table]]] = []
     held = 0
@@ -50,9 +50,9 @@ def encode(tables: Iterable[pa.Table], directory: str = "episodes") -> Iterator[
     yield from (_upload(group, directory) for _, group in groups)
 
 
-def _upload(tables: Sequence[pa.Table], directory: str) -> Upload:
+def _upload(tables: Sequence[pa.Table], directory: str) -> Upload[File]:
     merged = _current(tables)
-    return Upload.of(encode_table(merged), directory, "parquet", len(merged))
+    return new_upload(File, encode_table(merged), directory, "parquet", rows=len(merged))
 
 
 def tombstones(ids: Array) -> pa.Table:

@@ -10,7 +10,7 @@ from expstore.schema.columns import Array, Column, Schema
 from expstore.storage.log.commit import Committer
 from expstore.storage.log.state import State
 from expstore.storage.records.documents import Document
-from expstore.storage.records.entry import column_document, new_entry
+from expstore.storage.records.entry import ColumnRecord, Entry
 
 # Whoever commits a "define" entry as version V owns this many ids, from (V - 1) times as many.
 IDS_PER_CLAIM = 10**9
@@ -38,7 +38,7 @@ class Definitions:
         """
         entry = None
 
-        def prepare(state: State) -> Document | None:
+        def prepare(state: State) -> Entry | None:
             nonlocal entry
             columns = new_columns(state.schema)
             state.schema.extended(columns)
@@ -78,7 +78,7 @@ class Definitions:
         shards = [shard for change in appends for shard in change.steps]
         ids = _ids_of(version)
         own = [shard for shard in shards if any(first in ids for first, _ in shard.episodes)]
-        return sum(shard.file.rows for shard in own)
+        return sum(shard.rows for shard in own)
 
     def new_ids(self, episodes: int) -> Array:
         ids, self._ids = self._ids[:episodes], self._ids[episodes:]
@@ -89,8 +89,8 @@ class Definitions:
         self.claims.append(ids)
 
 
-def _define(columns: list[Column], envs: Mapping[str, Document]) -> Document:
-    return new_entry("define", columns=list(map(column_document, columns)), envs=envs)
+def _define(columns: list[Column], envs: Mapping[str, Document]) -> Entry:
+    return Entry(operation="define", columns=list(map(ColumnRecord.of, columns)), envs=dict(envs))
 
 
 def _ids_of(version: int) -> range:

@@ -6,6 +6,7 @@ from expstore.errors import StaleUploadError
 from expstore.storage.log.commit import Committer
 from expstore.storage.log.log import Log
 from expstore.storage.log.staging import Staged
+from expstore.storage.records.entry import Entry
 from expstore.storage.tables import episode_files
 from expstore.writer.pipeline.rotation import Sealed
 
@@ -24,7 +25,7 @@ class Publisher:
                 part = sealed[:_SHARDS_PER_COMMIT]
                 episodes = episode_files.encode(table for item in part for table in item.episodes)
                 steps = [item.shard for item in part if item.shard]
-                self._staged = Staged("append", {"steps": steps, "episodes": list(episodes)})
+                self._staged = Staged(Entry(operation="append"), steps=steps, episodes=episodes)
                 del sealed[: len(part)]
             try:
                 self._committer.append(self._staged.upload(self._log))

@@ -11,7 +11,7 @@ from expstore.schema.block import Block
 from expstore.schema.columns import Schema
 from expstore.schema.episodes import END_FACTS, START_FACTS
 from expstore.schema.successors import successors, with_next_obs, without_implied_finals
-from expstore.storage.records.files import Upload
+from expstore.storage.records.files import Shard, Upload
 from expstore.storage.shards.builder import ShardBuilder
 from expstore.writer.options import WriterOptions
 from expstore.writer.pipeline.ledger import Ledger
@@ -26,7 +26,7 @@ _FIRST_EXPANSION = {"parquet": 1.0, "jsonl": 8.0}
 class Sealed(NamedTuple):
     """A finished shard, unless steps are not kept, and the episode rows that go with it."""
 
-    shard: Upload | None
+    shard: Upload[Shard] | None
     episodes: list[pa.Table]
 
 

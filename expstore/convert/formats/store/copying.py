@@ -30,6 +30,7 @@ from expstore.storage.folders.folder import Folder
 from expstore.storage.folders.locations import Location
 from expstore.storage.log.log import LOG, Log, entry_path
 from expstore.storage.log.state import State
+from expstore.storage.records.entry import ImportRecord
 from expstore.storage.tables import metric_files
 from expstore.store import Store, open
 
@@ -132,7 +133,7 @@ def copy(dataset: Dataset, to: Destination, progress: Callable[[int], None] | No
     new = _not_yet_copied(dataset, origin, to)
     if len(new._resolved()[0]):
         # Of two processes that copy from it at once, the second then starts again.
-        to.imports[uuid.uuid4().hex] = {"name": f"store {origin}"}
+        to.imports[uuid.uuid4().hex] = ImportRecord(name=f"store {origin}")
         _copy_episodes(new, origin, to, progress)
     if not isinstance(dataset, Store):
         return
@@ -140,7 +141,7 @@ def copy(dataset: Dataset, to: Destination, progress: Callable[[int], None] | No
     for file in state.imported_metrics:
         key = file.sha256[:32]
         if key not in to.earlier and key not in to.imports:
-            to.imports[key] = {"name": "metrics"}
+            to.imports[key] = ImportRecord(name="metrics")
             to.transaction.add_metrics(metric_files.read(state.log.folder, [file]))
             to.added["metrics"] += file.rows
     if state.log.folder.can_list:

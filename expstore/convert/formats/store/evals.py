@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from expstore.convert.ingest.destination import Destination
 from expstore.storage.log.state import State
 from expstore.storage.records.documents import Document, checksum
+from expstore.storage.records.entry import ImportRecord
 from expstore.storage.tables import eval_files
 from expstore.writer.evals.attempts import Row
 
@@ -20,7 +21,7 @@ _RESULT = ("index", "episode_return", "episode_length", "reset_seed", "started_a
 def copy_evals(source: State, origin: str, to: Destination) -> None:
     evals = source.evals
     for name, evaluation in source.evaluations.items():
-        attempt = evaluation["shown"]
+        attempt = evaluation.shown
         rows = evals.filter(pc.field("name") == name).drop_columns(["name", "episode"]).to_pylist()
         if place := _place_for(source, origin, name, rows, to):
             key, names = place
@@ -28,10 +29,10 @@ def copy_evals(source: State, origin: str, to: Destination) -> None:
             copy_name = to.free_name(name)
             to.add_evals(copy_name, rows)
             to.copied_evals[copy_name] = rows
-            description = f"evaluation {attempt['id']} of {len(rows)} rows"
-            to.imports[key] = {"name": description, "had": to.end()}
+            description = f"evaluation {attempt.id} of {len(rows)} rows"
+            to.imports[key] = ImportRecord(name=description, had=to.end())
             to.begin({})
-        if not attempt["is_complete"]:
+        if not attempt.is_complete:
             to.notes.add(f"the evaluation {name!r} is unfinished, and its copy cannot be resumed")
 
 
@@ -44,15 +45,15 @@ def _place_for(
     origin has a numbered record for each.
     """
     records = ChainMap(to.imports, to.earlier)
-    shown = source.evaluations[name]["shown"]["id"]
+    shown = source.evaluations[name].shown.id
     superseded = None
     for number in count(1):
         label = f"{origin}/{name}" if number == 1 else f"{origin}/{name}\n{number}"
         key = checksum(label.encode())[:32]
         if key not in records:
             break
-        attempt = records[key]["name"].split()[1]
-        names = records[key].get("had", {}).get("names", {})
+        attempt = records[key].name.split()[1]
+        names = records[key].had.get("names", {})
         held = _results(_rows_of_copy(names.get(name, name), to))
         if attempt == shown and _results(rows) <= held:
             return None

@@ -4,22 +4,19 @@ from __future__ import annotations
 
 import posixpath
 import time
-from dataclasses import replace
 from functools import partial
 from itertools import count
 from typing import Literal
 
 import pyarrow as pa
+from msgspec.structs import replace
 
 from expstore.convert.ingest.destination import Destination
 from expstore.storage.log.log import Log
-from expstore.storage.records.documents import Document
-from expstore.storage.records.files import File, Upload
-from expstore.storage.runs.run_log import RunLog, RunState
+from expstore.storage.records.files import FileType, Upload
+from expstore.storage.runs.run_log import RunLog
+from expstore.storage.runs.run_state import CopiedState, RunMetricFile, RunState
 from expstore.storage.tables import metric_files
-
-# A copy's member that gives the `number` and `applied` of the state that it was made from.
-_COPIED_STATE = "copied_state"
 
 
 class _Changed(Exception):  # noqa: N818 (it is no error, but a reason to look again)
@@ -55,16 +52,15 @@ def _copy_run(theirs: RunLog, publisher: str, to: Destination) -> None:
 
     before = ours.state
     started = time.time()
-    state, members = theirs.read(partial(_upload, theirs, ours))
+    state, copy = theirs.read(partial(_upload, theirs, ours))
 
-    def change(current: RunState) -> Document:
+    def change(current: RunState) -> RunState:
         if current.number != before.number:
             raise _Changed
-        return members
+        return replace(copy, unknown_members=current.unknown_members | copy.unknown_members)
 
-    weights = (record for records in members["weights"].values() for record in records)
-    ours.publish(publisher, state.number, change, [*members["metrics"], *weights], started)
-    if ours.state.document.get(_COPIED_STATE) != members[_COPIED_STATE]:
+    ours.publish(publisher, state.number, change, copy.files, started)
+    if ours.state.copied_state != copy.copied_state:
         # A copy of a higher number got there first, and may be of another run.
         raise _Changed
     to.added["metrics"] += state.logged - before.logged
@@ -79,13 +75,13 @@ def _relation(theirs: RunLog, ours: RunLog, publisher: str) -> Literal["held", "
         return "later"
     copied_number = ours.state.applied.get(publisher, -1)
     is_later = theirs.state.number > copied_number
-    copied = ours.state.document.get(_COPIED_STATE, {})
-    if copied.get("number") == copied_number:
+    copied = ours.state.copied_state
+    if copied and copied.number == copied_number:
         # The later of two states of one run includes the change that made the earlier one.
         if is_later:
-            is_same_run = _includes_last(theirs.state.applied, copied["applied"])
+            is_same_run = _includes_last(theirs.state.applied, copied.applied)
         else:
-            is_same_run = _includes_last(copied["applied"], theirs.state.applied)
+            is_same_run = _includes_last(copied.applied, theirs.state.applied)
     elif theirs.state.number == copied_number:
         is_same_run = _content(theirs.state) == _content(ours.state)
     elif is_later:
@@ -120,31 +116,29 @@ def _times_of_metrics(run: RunLog) -> pa.Table:
     return rows.select(["name", "step", "time"])
 
 
-def _upload(theirs: RunLog, ours: RunLog, state: RunState) -> tuple[RunState, Document]:
-    """Store the state's files in our run. Returns the state, and the members of its copy."""
+def _upload(theirs: RunLog, ours: RunLog, state: RunState) -> tuple[RunState, RunState]:
+    """Store the state's files in our run. Returns the state, and its copy."""
 
-    def copy_file(file: File) -> Document:
+    def copy_file(file: FileType) -> FileType:
         path = f"{ours.directory}/{posixpath.basename(file.path)}"
-        return Upload(file.read(theirs.folder), file.document | {"path": path}).store(ours.folder)
+        return Upload(file.read(theirs.folder), replace(file, path=path)).store(ours.folder)
 
-    def copy_metrics(file: File) -> list[Document]:
+    def copy_metrics(file: RunMetricFile) -> list[RunMetricFile]:
         if ours.name == theirs.name:
             return [copy_file(file)]
         # Each row has the name of its run.
         rows = metric_files.read(theirs.folder, [file])
         rows = rows.set_column(0, "run", pa.repeat(ours.name, len(rows)))
-        records = []
-        first = file.document["first"]
+        copies = []
+        first = file.first
         for upload in metric_files.encode(rows, ours.directory):
-            numbered = replace(upload, document=upload.document | {"first": first})
-            records.append(numbered.store(ours.folder))
-            first += upload.document["rows"]
-        return records
+            copies.append(RunMetricFile.of(upload.store(ours.folder), first))
+            first += upload.file.rows
+        return copies
 
-    members = {key: value for key, value in state.document.items() if key != "sha256"}
-    members["metrics"] = [record for file in state.metrics for record in copy_metrics(file)]
-    members["weights"] = {
-        slot: list(map(copy_file, files)) for slot, files in state.weights.items()
-    }
-    members[_COPIED_STATE] = {"number": state.number, "applied": state.applied}
-    return state, members
+    return state, replace(
+        state,
+        metrics=[copy for file in state.metrics for copy in copy_metrics(file)],
+        weights={slot: list(map(copy_file, files)) for slot, files in state.weights.items()},
+        copied_state=CopiedState(number=state.number, applied=state.applied),
+    )
