@@ -24,7 +24,9 @@ from expstore.upkeep.vacuuming import Vacuum, Vacuumed
 from expstore.writer.evals.attempts import Attempt
 from expstore.writer.evals.given_rows import checked_rows
 from expstore.writer.options import MAX_BYTES, MAX_ROWS, MAX_SECONDS, WriterOptions
-from expstore.writer.pipeline.appender import Appender
+from expstore.writer.pipeline.live import LivePipeline
+from expstore.writer.pipeline.policies import CommitAsYouGo
+from expstore.writer.resumable import ResumableWriter
 from expstore.writer.writer import Writer
 
 if TYPE_CHECKING:
@@ -83,7 +85,7 @@ class Store(Dataset):
             dtypes=dtypes,
             tags=tags,
         )
-        return Writer(Appender(self._writable_state(), options))
+        return ResumableWriter(LivePipeline(CommitAsYouGo(self._writable_state()), options))
 
     def run(self, name: str) -> Run:
         """The training state of this name, shared with every process that asks for it."""

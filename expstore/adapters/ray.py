@@ -19,8 +19,9 @@ from expstore.storage.folders.cluster import check_reachable, ray
 from expstore.storage.folders.locations import Location
 from expstore.store import Store, as_store
 from expstore.writer.options import WriterOptions
-from expstore.writer.pipeline.definitions import Definitions
-from expstore.writer.transaction import Transaction, Uploaded
+from expstore.writer.pipeline.commit_at_end import CommitAtEnd, Uploaded
+from expstore.writer.pipeline.episode_ids import EpisodeIds
+from expstore.writer.transaction import Transaction
 
 _IDS_PER_TASK = 10**6
 
@@ -43,18 +44,19 @@ class Sink(ray().data.Datasink):  # type: ignore[misc]
         self._options, self._store = WriterOptions.checked(**writer_options), as_store(store)
         state = self._store._writable_state()
         check_reachable(state.log.folder, to_write=True)
-        self._ids = Definitions(state).claim()
-        self._transaction: Transaction | None = Transaction(state, self._options, self._share(0))
+        self._ids = EpisodeIds(state.log).claim()
+        self._policy: CommitAtEnd | None = CommitAtEnd(state, self._share(0))
 
     def __getstate__(self) -> Mapping[str, Any]:
-        return vars(self) | {"_transaction": None}
+        return vars(self) | {"_policy": None}
 
     def get_name(self) -> str:
         return "Expstore"
 
     def write(self, blocks: Iterable[Any], ctx: Any) -> tuple[Uploaded, list[pa.Table]]:
         state = self._store._writable_state()
-        with Transaction(state, self._options, self._share(ctx.task_idx + 1)) as transaction:
+        policy = CommitAtEnd(state, self._share(ctx.task_idx + 1))
+        with Transaction(policy, self._options) as transaction:
             tables = (ray().data.block.BlockAccessor.for_block(b).to_arrow() for b in blocks)
             rest = self._add_whole_episodes(tables, transaction)
             if len(rest) > 1:
@@ -76,21 +78,22 @@ class Sink(ray().data.Datasink):  # type: ignore[misc]
         self._unused()
 
     def on_write_complete(self, write_result: Any) -> None:
-        with self._unused() as transaction:
-            self._transaction = None
+        policy = self._unused()
+        with Transaction(policy, self._options) as transaction:
+            self._policy = None
             rest = []
             for uploaded, tables in write_result.write_returns:
-                transaction.adopt(uploaded)
+                policy.adopt(uploaded)
                 rest += tables
             if rest:
                 self._add(_joined(rest), transaction)
-            transaction.commit({})
+            transaction.commit()
         self._options.warn_of_unknown_columns(transaction.schema)
 
-    def _unused(self) -> Transaction:
-        if self._transaction is None:
+    def _unused(self) -> CommitAtEnd:
+        if self._policy is None:
             raise UsageError("this sink has been used; make a new one for each write")
-        return self._transaction
+        return self._policy
 
     def _share(self, number: int) -> range:
         """Whoever has more episodes than this claims ids of its own."""

@@ -18,10 +18,11 @@ from expstore.convert.names import POLICY
 from expstore.convert.options import Notes, Options
 from expstore.errors import ArgumentError, ExpstoreWarning, UsageError
 from expstore.schema.block import Block
-from expstore.schema.columns import Array, Column, Schema
+from expstore.schema.columns import Column, Schema
 from expstore.store import open
 from expstore.writer.options import WriterOptions
-from expstore.writer.pipeline.appender import Appender
+from expstore.writer.pipeline.live import LivePipeline
+from expstore.writer.pipeline.policies import CommitAsYouGo
 
 _COLUMNS = {"new_obs": "next_obs", "actions": "action", "rewards": "reward", "infos": "info"}
 
@@ -101,9 +102,10 @@ class OutputWriter:
         path, storage_options = config.pop("path"), config.pop("storage_options", None)
         self._policy, options = config.pop("policy", None), WriterOptions.checked(**config)
         store = open(path, "a", storage_options=storage_options)
-        self._appender, self._notes = Appender(store._writable_state(), options), Notes()
+        self._pipeline = LivePipeline(CommitAsYouGo(store._writable_state()), options)
+        self._notes = Notes()
         self._steps = Steps(
-            _Sink(self._appender), Options(dtypes=options.dtypes), self._notes, None
+            _CopyingSink(self._pipeline), Options(dtypes=options.dtypes), self._notes, None
         )
         self._warned: set[str] = set()
         if (worker := getattr(ioctx, "worker", None)) is not None:
@@ -114,13 +116,12 @@ class OutputWriter:
         batches: Mapping[str, Any] = getattr(sample_batch, "policy_batches", None) or {
             DEFAULT_POLICY: sample_batch
         }
-        with self._appender.lock:
-            self._appender.admit()
+        with self._pipeline.accepting():
             for policy, batch in batches.items():
                 if self._policy in (None, policy) and (columns := dict(batch.items())):
                     rows = count_rows(columns, self._notes, set())
                     named = {} if policy == DEFAULT_POLICY else {POLICY: [policy] * rows}
-                    tags = self._appender.options.tags
+                    tags = self._pipeline.options.tags
                     self._steps.add(self._steps.named(columns | named), tags, is_rllib=True)
         for message in set(self._notes.warnings) - self._warned:
             self._warned.add(message)
@@ -128,10 +129,10 @@ class OutputWriter:
         self._notes.warnings.clear()
 
     def flush(self) -> None:
-        self._appender.flush()
+        self._pipeline.flush()
 
     def close(self) -> None:
-        self._appender.close()
+        self._pipeline.close()
 
     def _close_with(self, worker: Any) -> None:
         """RLlib never closes a writer, and Ray kills a worker soon after stopping it."""
@@ -146,24 +147,21 @@ class OutputWriter:
         worker.stop = close_and_stop
 
 
-class _Sink:
-    def __init__(self, appender: Appender) -> None:
-        self._appender, self._definitions = appender, appender.definitions
+class _CopyingSink:
+    """Passes copies of the rows to a pipeline, since RLlib goes on to change its batch."""
+
+    def __init__(self, pipeline: LivePipeline) -> None:
+        self._pipeline = pipeline
+        self.new_ids = pipeline.policy.ids.take
 
     @property
     def schema(self) -> Schema:
-        return self._definitions.schema
+        return self._pipeline.policy.schema
 
     def define(self, columns: Sequence[Column]) -> None:
-        self._definitions.define(lambda schema: [c for c in columns if schema.get(c.name) != c])
-
-    def new_ids(self, episodes: int) -> Array:
-        self._definitions.reserve(episodes)
-        return self._definitions.new_ids(episodes)
+        self._pipeline.policy.define(lambda schema: columns)
 
     def add(self, block: Block, unfinished: Iterable[int] = ()) -> None:
-        if block.rows:
-            # RLlib goes on to change its batch.
-            block.values = {name: values.copy() for name, values in block.values.items()}
-            self._appender.append(block)
-        self._appender.leave_unfinished(unfinished)
+        block.values = {name: values.copy() for name, values in block.values.items()}
+        self._pipeline.append(block)
+        self._pipeline.leave_unfinished(unfinished)

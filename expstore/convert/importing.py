@@ -29,6 +29,7 @@ from expstore.support.arguments import naming_typos, whole_number
 from expstore.support.notices import warn
 from expstore.support.progress import ReportShare, ShareProgress, reporting_share
 from expstore.writer.options import WriterOptions
+from expstore.writer.pipeline.commit_at_end import CommitAtEnd
 from expstore.writer.transaction import Transaction
 
 
@@ -168,7 +169,7 @@ def run_import(
     while True:
         state, notes = store._newest_writable_state(), deepcopy(first_notes)
         try:
-            with Transaction(state, WriterOptions.checked()) as transaction:
+            with Transaction(CommitAtEnd(state), WriterOptions.checked()) as transaction:
                 to = Destination(transaction, options, notes, widened)
                 fill(to)
                 to.finish()

@@ -227,7 +227,7 @@ class RingBuffer:
                 saved = transfers.save(self._contents, self._saver, allow_gaps)
             finally:
                 if self._source:
-                    self._source.ignore(store.uri, self._saver.sink._claimed_ids())
+                    self._source.ignore(store.uri, self._saver.sink.claimed_ids())
         store.refresh()
         return saved
 

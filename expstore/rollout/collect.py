@@ -24,8 +24,8 @@ from expstore.store import Store, as_store
 from expstore.support.arguments import naming_typos, whole_number
 from expstore.support.progress import Progress, check_progress, reporting
 from expstore.writer.options import WRITER_OPTIONS, WriterOptions
-from expstore.writer.pipeline.definitions import IDS_PER_CLAIM, Definitions
-from expstore.writer.transaction import Transaction, Uploaded
+from expstore.writer.pipeline.commit_at_end import CommitAtEnd, Uploaded
+from expstore.writer.pipeline.episode_ids import IDS_PER_CLAIM, EpisodeIds
 
 
 @naming_typos(*WRITER_OPTIONS)
@@ -85,7 +85,7 @@ def collect(
         raise ArgumentError(f"other processes cannot write to {store.uri}; use workers=1")
     if engine == "ray":
         check_reachable(state.log.folder, to_write=True)
-    ids = Definitions(state).claim()
+    ids = EpisodeIds(state.log).claim()
     seed_offset = int(entropy.generate_state(1)[0]) % SEED_RANGE - ids.start
     job = partial(Job, make_env, policy, num_envs, store, options, keep_steps, infos)
     shares = zip(_split(range(total), workers), _split(ids, workers), strict=True)
@@ -108,7 +108,7 @@ def collect(
 
     with reporting(progress, "episodes" if steps is None else "steps", total) as advance:
         if engine == "ray":
-            _run_on_ray(jobs, report, Transaction(state, options))
+            _run_on_ray(jobs, report, CommitAtEnd(state))
         elif workers == 1:
             jobs[0](report)
         else:
@@ -119,12 +119,12 @@ def collect(
     return store._narrowed(IdRange(ids))
 
 
-def _run_on_ray(jobs: list[Job], report: Report, transaction: Transaction) -> None:
+def _run_on_ray(jobs: list[Job], report: Report, commit_policy: CommitAtEnd) -> None:
     """The jobs that came to their end are committed together, whatever becomes of the others."""
     from expstore.rollout.engines.ray_tasks import run_tasks
 
     results: list[Uploaded] = []
-    with transaction:
+    with commit_policy:
         try:
             run_tasks([replace(job, commits=False) for job in jobs], report, finish=results.append)
         finally:
@@ -132,9 +132,9 @@ def _run_on_ray(jobs: list[Job], report: Report, transaction: Transaction) -> No
             for uploaded in sorted(
                 results, key=lambda done: [shard.episodes for shard in done.steps]
             ):
-                transaction.adopt(uploaded)
+                commit_policy.adopt(uploaded)
             if results:
-                transaction.commit({})
+                commit_policy.commit()
 
 
 def _split(whole: range, parts: int) -> list[range]:

@@ -15,11 +15,12 @@ from expstore.rollout.engines.processes import check_engine, run_jobs
 from expstore.rollout.envs import MakeEnv, tried
 from expstore.rollout.jobs.evaluation import ResetOptions, Trial
 from expstore.rollout.policy import Policy, check_policy
+from expstore.schema.episode_rows import Row
 from expstore.storage.folders.locations import Location
 from expstore.store import Store, as_store
 from expstore.support.arguments import naming_typos, whole_number
 from expstore.support.progress import Advance, Progress, check_progress, reporting
-from expstore.writer.evals.attempts import Attempt, Row, checked_eval_tags
+from expstore.writer.evals.attempts import Attempt, checked_eval_tags
 
 if TYPE_CHECKING:
     import polars as pl

@@ -15,7 +15,8 @@ from expstore.storage.folders.locations import Location
 from expstore.store import Store, as_store
 from expstore.support.arguments import naming_typos
 from expstore.writer.options import WRITER_OPTIONS, WriterOptions
-from expstore.writer.pipeline.appender import Appender
+from expstore.writer.pipeline.live import LivePipeline
+from expstore.writer.pipeline.policies import CommitAsYouGo
 
 AnyEnv = gym.Env[Any, Any] | VectorEnv[Any, Any, Any]
 
@@ -59,10 +60,11 @@ def record(
     """
     options = WriterOptions.checked(**writer_options)
     check_recordable(env, keep_steps)
-    appender = Appender(as_store(store)._writable_state(), options, keep_steps=keep_steps)
+    policy = CommitAsYouGo(as_store(store)._writable_state())
+    pipeline = LivePipeline(policy, options, keep_steps=keep_steps)
     if isinstance(env, VectorEnv):
-        return VectorRecorder(env, appender, infos=infos)
-    return Recorder(env, appender, infos=infos)
+        return VectorRecorder(env, pipeline, infos=infos)
+    return Recorder(env, pipeline, infos=infos)
 
 
 def check_recordable(env: object, keep_steps: bool) -> None:

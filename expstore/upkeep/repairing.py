@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from expstore.dataset.reading.selection import Selection
 from expstore.errors import DamageError, StorageError
 from expstore.schema.columns import BUILT_IN
+from expstore.schema.episode_rows import FROM_STEPS
 from expstore.storage.log import checkpoints
 from expstore.storage.log.commit import Committer
 from expstore.storage.log.staging import Staged
@@ -25,15 +26,6 @@ from expstore.storage.tables.eval_files import EVALS
 from expstore.upkeep import proof
 from expstore.upkeep.examination import Examination
 from expstore.writer.pipeline.ledger import Ledger
-
-_FROM_STEPS = [
-    "episode",
-    "episode_length",
-    "episode_return",
-    "partial_return",
-    "outcome",
-    "_has_steps",
-]
 
 
 @dataclass(frozen=True)
@@ -121,6 +113,6 @@ def _rebuilt_rows(found: Examination) -> list[pa.Table]:
         ledger.add(block.in_runs())
 
     # What an earlier row knew of an episode's start still holds.
-    known = [name for name in found.episodes.column_names if name not in _FROM_STEPS]
+    known = [name for name in found.episodes.column_names if name not in FROM_STEPS]
     earlier = found.episodes.select(["episode", *known])
-    return [table.select(_FROM_STEPS).join(earlier, "episode") for table in ledger.take()]
+    return [table.select(FROM_STEPS).join(earlier, "episode") for table in ledger.take()]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, Self
 
@@ -15,7 +16,7 @@ from expstore.schema.columns import Array
 from expstore.schema.episodes import START_FACTS, Scalar, checked_tags
 from expstore.schema.flags import warn_of_ignored_flag
 from expstore.schema.streams import Streams, checked_streams
-from expstore.writer.pipeline.appender import Appender
+from expstore.writer.pipeline.live import LivePipeline
 
 
 class Writer:
@@ -29,9 +30,9 @@ class Writer:
     accepts nothing; the rows accepted so far stay buffered for another `flush()`.
     """
 
-    def __init__(self, appender: Appender) -> None:
-        self._appender = appender
-        self._streams = Streams(appender.definitions.new_ids)
+    def __init__(self, pipeline: LivePipeline) -> None:
+        self._pipeline = pipeline
+        self._streams = Streams(pipeline.policy.ids.take)
         self._has_warned_of_flag = False
 
     def write(self, batch: Mapping[str, Any], *, stream: ArrayLike = 0) -> None:
@@ -45,21 +46,19 @@ class Writer:
         Blocks while the background is behind. Raises `SchemaError` if a column is ragged or does
         not fit the store's; then nothing is written and the writer stays usable.
         """
-        self._write(batch, stream, self._appender.options.tags)
+        self._write(batch, stream, self._pipeline.options.tags)
 
     def _write(self, batch: Mapping[str, Any], stream: Any, tags: Mapping[str, Any]) -> None:
         incoming = Incoming(batch)
         keys = incoming.streams(stream)
-        with self._appender.lock:
-            self._appender.admit()
+        with self._accepting(incoming):
             if incoming.rows:
-                self._define(incoming)
                 try:
                     episode, t = self._streams.assign(keys, incoming.done())
                     self._append(incoming, episode, t, tags)
                 except BaseException:
                     # Interrupted part way: later rows must not continue across the missing ones.
-                    self._appender.leave_unfinished(self._streams.end())
+                    self._pipeline.leave_unfinished(self._streams.end())
                     raise
 
     def write_episode(
@@ -71,7 +70,7 @@ class Writer:
         truncated; if it is neither, the episode is unfinished. `tags` add to the writer's.
         """
         incoming = Incoming(batch, whole_episode=True)
-        facts = {**self._appender.options.tags, **checked_tags(tags)}
+        facts = {**self._pipeline.options.tags, **checked_tags(tags)}
         if not incoming.rows:
             raise SchemaError("an episode needs at least one step")
         done = incoming.done()
@@ -82,22 +81,20 @@ class Writer:
                 "the batch holds more than one episode, or one that ends before its last row; "
                 "use write() for several"
             )
-        with self._appender.lock:
-            self._appender.admit()
-            self._define(incoming)
-            episode = int(self._appender.definitions.new_ids(1)[0])
+        with self._accepting(incoming):
+            episode = int(self._pipeline.policy.ids.take(1)[0])
             self._append(incoming, np.full(incoming.rows, episode), np.arange(incoming.rows), facts)
             if not done[-1]:
-                self._appender.leave_unfinished([episode])
+                self._pipeline.leave_unfinished([episode])
         return episode
 
     def end(self, stream: ArrayLike = 0) -> None:
         """Leave the open episode of a stream, or of several, unfinished. No flag is changed."""
         keys = checked_streams(stream)
-        with self._appender.lock:
-            self._appender.check()
+        with self._pipeline.lock:
+            self._pipeline.raise_failure()
             ended = self._streams.end(keys)
-            self._appender.leave_unfinished(ended)
+            self._pipeline.leave_unfinished(ended)
 
     def flush(self) -> None:
         """Commit every row so far. When this returns they survive any crash. Episodes go on.
@@ -105,14 +102,14 @@ class Writer:
         Raises a `StorageError` if that fails. The rows are kept, and calling again stores each
         exactly once, even after a `CommitUnknownError`.
         """
-        self._appender.flush()
+        self._pipeline.flush()
 
     def close(self) -> None:
         """Flush, and leave open episodes unfinished. If the flush fails the writer stays open.
 
         It warns of a name in `dtypes` or `compress` that no column has turned out to have.
         """
-        self._appender.close()
+        self._pipeline.close()
 
     def __enter__(self) -> Self:
         return self
@@ -121,33 +118,24 @@ class Writer:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<Writer {self._appender.uri}{', closed' if self._appender.is_closed else ''}>"
+        return f"<Writer {self._pipeline.uri}{', closed' if self._pipeline.is_closed else ''}>"
 
-    def _claimed_ids(self) -> list[range]:
-        return self._appender.definitions.claims
-
-    def _receipt(self) -> tuple[int, str]:
-        with self._appender.lock:
-            return self._appender.definitions.receipt()
-
-    def _steps_committed(self, receipt: tuple[int, str]) -> int:
-        return self._appender.definitions.steps_committed(receipt)
-
-    def _define(self, incoming: Incoming) -> None:
+    def _accepting(self, incoming: Incoming) -> AbstractContextManager[None]:
+        if not incoming.rows:
+            return self._pipeline.accepting()
         if not self._has_warned_of_flag and (name := incoming.ignored_flag):
             self._has_warned_of_flag = True
             warn_of_ignored_flag(name)
-        definitions = self._appender.definitions
-        definitions.define(partial(incoming.new_columns, declared=self._appender.options.dtypes))
-        definitions.reserve(incoming.rows)
+        columns = partial(incoming.new_columns, declared=self._pipeline.options.dtypes)
+        return self._pipeline.accepting(columns, episodes=incoming.rows)
 
     def _append(
         self, incoming: Incoming, episode: Array, t: Array, tags: Mapping[str, Scalar | None]
     ) -> None:
-        appender = self._appender
-        for block in incoming.blocks(appender.definitions.schema, episode, t, appender.chunk_bytes):
+        pipeline = self._pipeline
+        for block in incoming.blocks(pipeline.policy.schema, episode, t, pipeline.chunk_bytes):
             if tags:
                 starts = block["t"] == 0
                 block.put(START_FACTS, np.full(np.count_nonzero(starts), tags, object), starts)
-            appender.background.wait_for_room()
-            appender.append(block)
+            pipeline.background.wait_for_room()
+            pipeline.append(block)

@@ -20,7 +20,7 @@ from expstore.convert.containers import pickles
 from expstore.errors import ArgumentError, SourceError, SourceNotFoundError, StaleUploadError
 from expstore.storage.log import checkpoints
 from expstore.upkeep import vacuuming
-from expstore.writer import transaction
+from expstore.writer.pipeline import commit_at_end
 from tests.support.batches import assert_same, run_python
 from tests.support.sources import (
     episode_rows,
@@ -127,17 +127,17 @@ def test_a_failed_import_leaves_no_row_no_column_and_no_file(local_place, tmp_pa
 
 @pytest.mark.parametrize("grace", [0, 10**6])
 def test_a_long_import_beside_a_vacuum_loses_nothing(store, tmp_path, monkeypatch, grace):
-    finish = transaction.Transaction._finish
+    commit = commit_at_end.CommitAtEnd.commit
 
-    def finish_and_vacuum(self):
-        finish(self)
+    def vacuum_and_commit(*arguments):
         orphan = tmp_path / "run [1] é" / "steps" / f"{'0' * 32}.parquet"
         orphan.touch(), os.utime(orphan, (0, 0)), time.sleep(0.02)
         expstore.open(store.uri, "a").vacuum(grace)
+        commit(*arguments)
 
-    monkeypatch.setattr(transaction, "UPLOAD_SECONDS", 0)
+    monkeypatch.setattr(commit_at_end, "UPLOAD_SECONDS", 0)
     monkeypatch.setattr(vacuuming, "ORPHAN_SECONDS", 0)
-    monkeypatch.setattr(transaction.Transaction, "_finish", finish_and_vacuum)
+    monkeypatch.setattr(commit_at_end.CommitAtEnd, "commit", vacuum_and_commit)
     source = write_lines(tmp_path / "a.json", *EPISODES)
     if grace:
         expstore.import_data(source, store)

@@ -377,7 +377,7 @@ def test_a_seed_too_large_to_keep_is_warned_of(store):
 def test_a_closed_recorder_lets_go_of_its_env(store):
     with expstore.record(Counting(), store) as recorder:
         play(recorder, 1)
-    env, writer = weakref.ref(recorder.env), recorder._appender
+    env, writer = weakref.ref(recorder.env), recorder._pipeline
     del recorder
     gc.collect()
     assert writer.is_closed

@@ -122,7 +122,7 @@ def full_disk(monkeypatch):
 def test_a_background_failure_is_raised_by_the_next_call_and_loses_nothing(store, full_disk):
     writer = store.writer(max_rows=5)
     writer.write(steps(7))
-    eventually(lambda: writer._appender.background.failure)
+    eventually(lambda: writer._pipeline.background.failure)
     with pytest.raises(OSError, match="No space left") as raised:
         writer.write(steps(1, 99))
     assert raised.value.errno == errno.ENOSPC
@@ -137,7 +137,7 @@ def test_a_background_failure_is_raised_by_the_next_call_and_loses_nothing(store
 def test_close_tries_again_after_a_failure_that_nobody_has_seen(store, full_disk):
     writer = store.writer(max_rows=5)
     writer.write(steps(7))
-    eventually(lambda: writer._appender.background.failure)
+    eventually(lambda: writer._pipeline.background.failure)
     full_disk.clear()
     with pytest.warns(expstore.ExpstoreWarning, match="No space left"):
         writer.close()

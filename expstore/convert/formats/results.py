@@ -15,7 +15,7 @@ from expstore.convert.formats import table as tables
 from expstore.convert.formats.d4rl import reading as d4rl
 from expstore.convert.ingest.destination import Destination
 from expstore.convert.sources.files import File, reading
-from expstore.writer.evals.attempts import Row
+from expstore.schema.episode_rows import Row
 
 _STEPS = ("timesteps_total", "num_env_steps_sampled_lifetime", "training_iteration")
 _COLUMNS = {

@@ -16,11 +16,11 @@ from expstore.convert.containers.numerals import Numerals, is_missing
 from expstore.convert.ingest.destination import Destination
 from expstore.convert.sources.files import File, reading
 from expstore.schema.columns import FLAGS
+from expstore.schema.episode_rows import Row
 from expstore.schema.episodes import BUILT_IN, as_scalar
 from expstore.schema.nesting import root_of
 from expstore.storage.tables.metric_files import METRICS
 from expstore.support.strict_json import to_json
-from expstore.writer.evals.attempts import Row
 
 _SUMMARIES = ("total", "sum", "mean", "median", "average")
 _STEP_FLAGS = ("done", "has_next")

@@ -20,10 +20,10 @@ from expstore.convert.ingest.steps import Steps
 from expstore.convert.options import Notes, Options
 from expstore.convert.sources.files import File
 from expstore.schema.columns import DType
+from expstore.schema.episode_rows import Row, tables_of
 from expstore.storage.records.documents import Document
 from expstore.storage.records.entry import ImportRecord
 from expstore.storage.tables.metric_files import METRICS
-from expstore.writer.evals.attempts import Row, tables_of
 from expstore.writer.evals.given_rows import checked_cell
 from expstore.writer.transaction import Transaction
 
@@ -162,7 +162,6 @@ class Destination:
                 self.notes.add(
                     "episodes whose source does not say how they ended have the outcome 'done'"
                 )
-        cells.setdefault("partial_return", cells.get("episode_return"))
         return {**cells, **self.tags}
 
     def _store_episodes(self) -> None:

@@ -24,7 +24,7 @@ from expstore.schema.episodes import BUILT_IN, COPIED_EPISODE, COPIED_FROM, WIDE
 from expstore.storage.folders.parallel import fetch_ahead
 from expstore.storage.log import spans
 from expstore.storage.log.state import State
-from expstore.writer.pipeline.definitions import IDS_PER_CLAIM
+from expstore.writer.pipeline.episode_ids import IDS_PER_CLAIM
 
 SOURCE_CLAIM = "_source_claim"
 _CLAIM_DIGITS = 16

@@ -74,7 +74,7 @@ class Unsaved:
     def settle_committed(self, sink: Sink) -> None:
         """Ask the sink's store how far the handovers got."""
         receipts = {handover.receipt for handover in self.handovers}
-        committed = {receipt: sink._steps_committed(receipt) for receipt in receipts}
+        committed = {receipt: sink.steps_committed(receipt) for receipt in receipts}
         for receipt, earlier, start, stop in self.handovers:
             if committed[receipt] > earlier:
                 self.settle(min(start + committed[receipt] - earlier, stop))
@@ -159,7 +159,7 @@ class Saver:
 
     def _note(self, rows: range) -> None:
         if self._record and rows:
-            self._receipt = self._receipt or self.sink._receipt()
+            self._receipt = self._receipt or self.sink.receipt()
             earlier = self._flushed + self._unflushed
             self._unsaved.handovers.append(Handover(self._receipt, earlier, rows.start, rows.stop))
             self._record()
@@ -177,7 +177,7 @@ class Saver:
     def _hand_over(self, batch: Batch, tags: dict[str, bool]) -> None:
         if rows := len(batch["t"]):
             with uninterrupted():
-                self.sink._write(batch, 0, self._tags | tags)
+                self.sink.write_tagged(batch, self._tags | tags)
                 self._accepted = int(batch["ring_index"][-1]) + 1
                 self._unflushed += rows
                 following = (batch["t"] + 1).tolist()

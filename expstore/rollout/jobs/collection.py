@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -18,8 +17,9 @@ from expstore.rollout.recorders.recorder import Recorder
 from expstore.schema.columns import Array
 from expstore.store import Store
 from expstore.writer.options import WriterOptions
-from expstore.writer.pipeline.appender import Appender
-from expstore.writer.transaction import Uploaded, upload_sealed
+from expstore.writer.pipeline.commit_at_end import CommitAtEnd, Uploaded
+from expstore.writer.pipeline.live import LivePipeline
+from expstore.writer.pipeline.policies import CommitAsYouGo
 
 # Told of each unit of work done; says whether to go on.
 Report = Callable[[int], bool]
@@ -46,28 +46,29 @@ class Job:
     commits: bool = True
 
     def __call__(self, report: Report) -> Uploaded:
-        state, uploaded = self.store._writable_state(), Uploaded()
-        publish = None if self.commits else partial(upload_sealed, state.log, uploaded)
+        state = self.store._writable_state()
+        deferred = CommitAtEnd(state, shares_columns=True)
+        commit_policy = CommitAsYouGo(state) if self.commits else deferred
         with ExitStack() as stack:
             envs = [
                 stack.enter_context(closing(self.make_env())) for _ in range(self.num_envs or 1)
             ]
             # A column may appear in only some of the jobs, so `collect` checks the names.
-            appender = Appender(
-                state, self.options, keep_steps=self.keep_steps, publish=publish, checks_names=False
+            pipeline = LivePipeline(
+                commit_policy, self.options, keep_steps=self.keep_steps, checks_names=False
             )
-            stack.callback(appender.close)
-            lanes = [_Lane(self, env, appender) for env in envs]
+            stack.callback(pipeline.close)
+            lanes = [_Lane(self, env, pipeline) for env in envs]
             play(lanes, self.policy, self.num_envs is not None, self.ids, self.steps, report)
-        return uploaded
+        return deferred.hand_over()
 
 
 class _Lane:
     """A recorded env whose episodes have the ids they are started with."""
 
-    def __init__(self, job: Job, env: gym.Env[Any, Any], appender: Appender) -> None:
+    def __init__(self, job: Job, env: gym.Env[Any, Any], pipeline: LivePipeline) -> None:
         self._job, self._ids = job, deque[int]()
-        self.env = Recorder(env, appender, infos=job.infos, new_ids=self._next_ids)
+        self.env = Recorder(env, pipeline, infos=job.infos, new_ids=self._next_ids)
         self.obs: Any = None
         self.is_running = False
 

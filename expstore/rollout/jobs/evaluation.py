@@ -15,7 +15,7 @@ from expstore.errors import WorkerError
 from expstore.rollout.jobs.play import SEED_RANGE, play
 from expstore.rollout.policy import Policy
 from expstore.rollout.recorders.infos import scalars_of
-from expstore.writer.evals.attempts import Row
+from expstore.schema.episode_rows import Row
 
 ResetOptions = Callable[[int], dict[str, Any] | None]
 
@@ -95,7 +95,6 @@ class _Lane:
             "index": self.index,
             "episode_length": self._length,
             "episode_return": self._return,
-            "partial_return": self._return,
             "outcome": outcome,
             "env_id": self.env.spec.id if self.env.spec else None,
             "reset_seed": self.index,

@@ -16,7 +16,7 @@ from expstore.rollout.recorders.step_columns import Extras
 from expstore.schema.block import Block
 from expstore.schema.episodes import END_FACTS, ENDED_AT, START_FACTS, STARTED_AT
 from expstore.schema.streams import NewIds
-from expstore.writer.pipeline.appender import Appender
+from expstore.writer.pipeline.live import LivePipeline
 
 # Most steps have no note. The others' is (start, end, extras), any of which may be None.
 _Start = tuple[int, Facts]  # The time and the facts.
@@ -30,14 +30,14 @@ class Recorder(Recording, gym.Wrapper[Any, Any, Any, Any]):
     def __init__(
         self,
         env: gym.Env[Any, Any],
-        appender: Appender,
+        pipeline: LivePipeline,
         *,
         infos: bool = False,
         new_ids: NewIds | None = None,
     ) -> None:
         gym.Wrapper.__init__(self, env)
         self._start_recording(
-            appender, env.spec, (env.observation_space, env.action_space), None, infos, new_ids
+            pipeline, env.spec, (env.observation_space, env.action_space), None, infos, new_ids
         )
         self._obs: Packed = None
         self._start: _Start | None = None

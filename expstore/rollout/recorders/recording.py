@@ -18,7 +18,7 @@ from expstore.schema.block import Block
 from expstore.schema.columns import Array
 from expstore.schema.episodes import checked_tags
 from expstore.schema.streams import Key, NewIds
-from expstore.writer.pipeline.appender import Appender
+from expstore.writer.pipeline.live import LivePipeline
 
 Facts = dict[str, Any]
 
@@ -28,22 +28,22 @@ class Recording(ABC):
 
     def _start_recording(
         self,
-        appender: Appender,
+        pipeline: LivePipeline,
         spec: EnvSpec | None,
         spaces: tuple[Space[Any], Space[Any]],
         lanes: int | None,
         infos: bool,
         new_ids: NewIds | None = None,
     ) -> None:
-        self._appender, self._background = appender, appender.background
-        self._columns = StepColumns(appender, spec, spaces, lanes)
-        self._tape = Tape(appender, self._columns, self._finish, new_ids)
-        self._keeps_infos = infos and appender.keep_steps
+        self._pipeline, self._background = pipeline, pipeline.background
+        self._columns = StepColumns(pipeline, spec, spaces, lanes)
+        self._tape = Tape(pipeline, self._columns, self._finish, new_ids)
+        self._keeps_infos = infos and pipeline.keep_steps
         self._annotations: list[Extras] | None = None
         self._is_running = self._is_closed = False
         # Shared by every episode that starts with it, so it is replaced and never changed.
         self._facts: Facts = {
-            **appender.options.tags,
+            **pipeline.options.tags,
             "env_id": spec and spec.id,
             "_env": self._columns.env_key,
         }
@@ -69,12 +69,12 @@ class Recording(ABC):
     def flush(self) -> None:
         """Commit every step so far, as `Writer.flush` does."""
         self._check_open()
-        self._appender.flush()
+        self._pipeline.flush()
 
     def close(self, **options: Any) -> None:
         """Commit every step, then close the env. If the commit fails, both stay open."""
         if not self._is_closed:
-            self._appender.close()
+            self._pipeline.close()
             self._is_running, self._is_closed = False, True
             self.env.close(**options)
 

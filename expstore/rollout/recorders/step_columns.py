@@ -26,7 +26,7 @@ from expstore.schema.block import Block
 from expstore.schema.casting import as_value, column_for
 from expstore.schema.columns import DERIVED, DTYPES, FLAGS, Column, Schema
 from expstore.schema.nesting import Path, leaves, lookup, name_of, split_key
-from expstore.writer.pipeline.appender import Appender
+from expstore.writer.pipeline.live import LivePipeline
 
 # A row's annotations and infos, by column.
 Extras = dict[str, Packed]
@@ -43,14 +43,14 @@ class StepColumns:
 
     def __init__(
         self,
-        appender: Appender,
+        pipeline: LivePipeline,
         spec: EnvSpec | None,
         spaces: tuple[Space[Any], Space[Any]],
         lanes: int | None,
     ) -> None:
-        self._appender, self._spaces, self._lanes = appender, spaces, lanes
+        self._pipeline, self._spaces, self._lanes = pipeline, spaces, lanes
         self.env_key, self._env = describe_env(spec, *spaces)
-        self._declared = dict(appender.options.dtypes)
+        self._declared = dict(pipeline.options.dtypes)
         self.obs: SpacePacker | None = None
         self._action: SpacePacker | None = None
         self._reward: Packer | None = None
@@ -82,7 +82,7 @@ class StepColumns:
         for path, _ in found:
             if path[0] in _RESERVED:
                 raise SchemaError(f"{name_of(path)!r} is reserved; give the column another name")
-        for path, given in found if self._appender.keep_steps else ():
+        for path, given in found if self._pipeline.keep_steps else ():
             values = [given] if self._lanes is None else self._per_lane(path, given)
             for extras, value in zip(packed, values, strict=True):
                 extras[name_of(path)] = self._pack_extra(path, value)
@@ -139,7 +139,7 @@ class StepColumns:
         return self._extras[name].pack(value)
 
     def _pack_first_obs(self, obs: Any) -> Packed:
-        if not self._appender.keep_steps:
+        if not self._pipeline.keep_steps:
             self._define(lambda schema: [])
             self.pack_obs = _nothing
             return None
@@ -176,7 +176,7 @@ class StepColumns:
         # Envs mix integers and floats of any width, and float64 holds them all.
         shape = as_value("reward", reward).array.shape[0 if self._lanes is None else 1 :]
         column = Column(("reward",), DTYPES["float64"], shape)
-        if self._appender.keep_steps:
+        if self._pipeline.keep_steps:
             [column] = self._define(
                 lambda schema: [
                     column_for(column.path, column.dtype, shape, schema, self._declared)
@@ -187,10 +187,7 @@ class StepColumns:
         return self.pack_reward(reward)
 
     def _define(self, columns: Callable[[Schema], list[Column]]) -> list[Column]:
-        def missing(schema: Schema) -> list[Column]:
-            return [column for column in columns(schema) if column.name not in schema]
-
-        with self._appender.lock:
-            definitions = self._appender.definitions
-            definitions.define(missing, {self.env_key: self._env})
-            return columns(definitions.schema)
+        with self._pipeline.lock:
+            policy = self._pipeline.policy
+            policy.define(columns, {self.env_key: self._env})
+            return columns(policy.schema)

@@ -11,7 +11,7 @@ from expstore.schema.columns import Array
 from expstore.schema.streams import Key, NewIds, Streams
 from expstore.schema.successors import without_implied_finals
 from expstore.support.interrupts import uninterrupted
-from expstore.writer.pipeline.appender import Appender
+from expstore.writer.pipeline.live import LivePipeline
 
 # Adds to a block what the recorder's notes say, and returns it with each row's stream.
 Finish = Callable[[Block, list[Any]], tuple[Block, Key | Array]]
@@ -30,26 +30,25 @@ class Tape:
     """
 
     def __init__(
-        self, appender: Appender, columns: StepColumns, finish: Finish, new_ids: NewIds | None
+        self, pipeline: LivePipeline, columns: StepColumns, finish: Finish, new_ids: NewIds | None
     ) -> None:
-        self._appender, self._columns, self._finish = appender, columns, finish
+        self._pipeline, self._columns, self._finish = pipeline, columns, finish
         self._needs_ids = new_ids is None
-        self._streams = Streams(new_ids or appender.definitions.new_ids)
+        self._streams = Streams(new_ids or pipeline.policy.ids.take)
         self._drained = 0
         self.items: list[Any] = []
         self.limit = _WIDTH
-        appender.drains.append(self._drain)
+        pipeline.drains.append(self._drain)
 
     def hand_over(self) -> None:
         """Drain, once there is room. Raises what failed in the background."""
-        with self._appender.lock:
-            self._appender.admit()
+        with self._pipeline.accepting():
             self._drain()
 
     def leave_unfinished(self, streams: Iterable[Key]) -> None:
-        with self._appender.lock:
+        with self._pipeline.lock:
             self.hand_over()
-            self._appender.leave_unfinished(self._streams.end(streams))
+            self._pipeline.leave_unfinished(self._streams.end(streams))
 
     def _drain(self) -> None:
         drained, items = self._drained, self.items[:]
@@ -60,7 +59,7 @@ class Tape:
         block, stream = self._finish(unpacked, notes)
         self._set_limit(unpacked, len(notes))
         if self._needs_ids:
-            self._appender.definitions.reserve(block.rows)
+            self._pipeline.policy.ids.reserve(block.rows)
         with uninterrupted():
             if self._drained != drained:
                 return  # A signal handler has flushed these steps in the meantime.
@@ -69,7 +68,7 @@ class Tape:
                 episode, t = self._streams.assign(stream, block.done)
                 block.values |= {"episode": episode, "t": t}
                 # One stream's successors are all here, so half of its observations can go now.
-                self._appender.append(
+                self._pipeline.append(
                     without_implied_finals(block) if isinstance(stream, int) else block
                 )
             del self.items[: len(items)]
@@ -77,6 +76,6 @@ class Tape:
     def _set_limit(self, block: Block, steps: int) -> None:
         """Going by these steps. It at most doubles, since text may grow as an episode goes on."""
         rows = min(
-            _HELD_ROWS, block.rows * _HELD_BYTES // block.nbytes, self._appender.options.max_rows
+            _HELD_ROWS, block.rows * _HELD_BYTES // block.nbytes, self._pipeline.options.max_rows
         )
         self.limit = min(_WIDTH * max(1, steps * rows // block.rows), 2 * self.limit)

@@ -16,7 +16,7 @@ from expstore.rollout.recorders.step_columns import Extras
 from expstore.schema.block import Block
 from expstore.schema.columns import Array
 from expstore.schema.episodes import END_FACTS, ENDED_AT, START_FACTS, STARTED_AT
-from expstore.writer.pipeline.appender import Appender
+from expstore.writer.pipeline.live import LivePipeline
 
 
 class _Start(NamedTuple):
@@ -43,12 +43,12 @@ class VectorRecorder(Recording, VectorWrapper):
     """Passes everything through unchanged, and stores each step. Made by `expstore.record`."""
 
     def __init__(
-        self, env: VectorEnv[Any, Any, Any], appender: Appender, *, infos: bool = False
+        self, env: VectorEnv[Any, Any, Any], pipeline: LivePipeline, *, infos: bool = False
     ) -> None:
         VectorWrapper.__init__(self, env)
         self._mode, self._lanes = autoreset_mode(env), env.num_envs
         spaces = env.single_observation_space, env.single_action_space
-        self._start_recording(appender, _spec_of(env), spaces, env.num_envs, infos)
+        self._start_recording(pipeline, _spec_of(env), spaces, env.num_envs, infos)
         self._obs: Packed = None
         self._starts: list[_Start] = []
         self._no_lanes = bytes(env.num_envs)

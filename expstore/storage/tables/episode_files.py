@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from expstore.schema.columns import Array
+from expstore.schema.episode_rows import table_of
 from expstore.schema.episodes import BUILT_IN, WIDENING
 from expstore.storage.folders.folder import Folder
 from expstore.storage.records.documents import MalformedError
@@ -58,8 +59,8 @@ def _upload(tables: Sequence[pa.Table], directory: str) -> Upload[File]:
 def tombstones(ids: Array) -> pa.Table:
     """Rows that delete these episodes. They outlast any steps that a live writer still adds."""
     given = {"episode_length": _DELETED_LENGTH, "outcome": "deleted", "_has_steps": False}
-    columns = {f.name: pa.repeat(pa.scalar(given.get(f.name), f.type), len(ids)) for f in BUILT_IN}
-    return pa.table(columns | {"episode": pa.array(ids)})
+    columns = {name: pa.repeat(value, len(ids)) for name, value in given.items()}
+    return table_of(columns | {"episode": pa.array(ids)})
 
 
 def deleted(tables: Sequence[pa.Table]) -> Array:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 from msgspec.structs import replace
 
 from expstore.errors import ArgumentError, EvalExistsError, SchemaError, UsageError
-from expstore.schema.episodes import BUILT_IN, WIDENING, Scalar, checked_tags
+from expstore.schema.episode_rows import Row, tables_of
+from expstore.schema.episodes import Scalar, checked_tags
 from expstore.storage.log.commit import Committer
 from expstore.storage.log.staging import Staged
 from expstore.storage.log.state import State
@@ -17,9 +18,7 @@ from expstore.storage.records.documents import Document
 from expstore.storage.records.entry import AttemptRecord, Entry, EvaluationRecord, new_id
 from expstore.storage.tables import episode_files, eval_files
 from expstore.storage.tables.eval_files import EVALS, KEYS
-from expstore.writer.pipeline.definitions import Definitions
-
-Row = dict[str, Any]
+from expstore.writer.pipeline.episode_ids import EpisodeIds
 
 
 def checked_eval_tags(tags: Mapping[str, Any] | None) -> dict[str, Scalar | None]:
@@ -42,7 +41,7 @@ class Attempt:
         self._own = AttemptRecord(id=new_id(), settings=settings, is_complete=False)
         self._committer = Committer(state.log)
         self._state = self._committer.transact(state, self._begin)
-        self._ids = iter(Definitions(self._state).claim())
+        self._ids = iter(EpisodeIds(state.log).claim())
 
     def rows(self) -> pa.Table:
         """Its own, as of its start or finish."""
@@ -120,19 +119,3 @@ def checked_eval_name(name: object) -> str:
     if not (isinstance(name, str) and name.strip() and name.isprintable() and len(name) <= 256):
         raise ArgumentError(f"an evaluation's name is short printable text, got {name!r}")
     return name
-
-
-def tables_of(
-    rows: Iterable[Row], ids: Iterator[int], keys: Iterable[pa.Field] = ()
-) -> Iterator[pa.Table]:
-    """Episodes without steps. A table has one type for each column, so there may be several."""
-    fixed = pa.schema([*BUILT_IN, *keys])
-    names = frozenset(fixed.names)
-    groups: dict[tuple[tuple[str, type], ...], list[Row]] = {}
-    for row in rows:
-        types = tuple((k, type(v)) for k, v in row.items() if v is not None and k not in names)
-        groups.setdefault(types, []).append(row | {"episode": next(ids), "_has_steps": False})
-    for types, group in groups.items():
-        yield pa.Table.from_pylist(
-            group, pa.schema([*fixed, *((k, WIDENING[t]) for k, t in types)])
-        )

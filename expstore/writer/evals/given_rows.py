@@ -8,8 +8,9 @@ from datetime import datetime
 from typing import Any
 
 from expstore.errors import ArgumentError, SchemaError
+from expstore.schema.episode_rows import Row
 from expstore.schema.episodes import as_scalar, checked_tags
-from expstore.writer.evals.attempts import Row, checked_eval_tags
+from expstore.writer.evals.attempts import checked_eval_tags
 
 _OUTCOMES = ("terminated", "truncated", "unfinished", "done")
 _RANGES = {"index": range(2**63), "episode_length": range(1, 2**62), "reset_seed": range(2**64)}
@@ -32,12 +33,7 @@ def checked_rows(given: Any, tags: Mapping[str, Any] | None) -> list[Row]:
         except SchemaError as error:
             raise SchemaError(f"row {number}: {error}") from None
         cells = {name: value for name, value in cells.items() if value is not None}
-        defaults = {
-            "index": number,
-            "outcome": "done",
-            "partial_return": cells.get("episode_return"),
-        }
-        rows.append(defaults | common | cells)
+        rows.append({"index": number} | common | cells)
     if not rows:
         raise ArgumentError("there are no rows to add")
     if len(names) > 1:

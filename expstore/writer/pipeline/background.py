@@ -26,7 +26,7 @@ class Chunk:
     unfinished: list[int] = field(default_factory=list)
     rows: int = 0
     nbytes: int = 0
-    rotate: bool = False
+    seals: bool = False
 
 
 class Background:
@@ -36,10 +36,11 @@ class Background:
         self._rotation, self._publish = rotation, publish
         self._chunks: deque[Chunk] = deque()
         self._changed = threading.Condition()
-        self._is_paused = self._is_broken = self._is_stopped = False
+        self._is_paused = self._is_broken = self.is_stopped = False
         # Not yet raised to the user.
         self.failure: Exception | None = None
-        threading.Thread(target=self._run, name="expstore-writer", daemon=True).start()
+        self._thread = threading.Thread(target=self._run, name="expstore-writer", daemon=True)
+        self._thread.start()
 
     def submit(self, chunk: Chunk) -> None:
         with self._changed:
@@ -81,8 +82,12 @@ class Background:
     def stop(self, reason: Exception) -> None:
         """From now on `reason` is the failure, for good."""
         with self._changed:
-            self.failure, self._is_stopped, self._is_broken = reason, True, True
+            self.failure, self.is_stopped, self._is_broken = reason, True, True
             self._changed.notify_all()
+
+    def join(self) -> None:
+        """Wait until the thread, which has been told to `stop`, has ended."""
+        self._thread.join()
 
     def disown(self) -> None:
         """In a forked child, where the thread is gone and the rows are the parent's to write."""
@@ -96,9 +101,9 @@ class Background:
         while True:
             with self._changed:
                 self._changed.wait_for(
-                    lambda: self._is_stopped or (self._chunks and not self._is_paused)
+                    lambda: self.is_stopped or (self._chunks and not self._is_paused)
                 )
-                if self._is_stopped:
+                if self.is_stopped:
                     return
             is_encoded = False
             try:
@@ -120,5 +125,5 @@ class Background:
             block, chunk.blocks = Block.concat(chunk.blocks), []
             self._rotation.add(block, chunk.schema)
         self._rotation.ledger.forget(chunk.unfinished)
-        if chunk.rotate:
+        if chunk.seals:
             self._rotation.seal()

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from expstore.schema.block import Block
 from expstore.schema.columns import Array
+from expstore.schema.episode_rows import table_of
 from expstore.schema.episodes import (
     BUILT_IN,
     END_FACTS,
@@ -88,7 +89,7 @@ class Ledger:
                 )
                 given = pa.array(values, kind)
                 columns[name] = given.fill_null(columns[name]) if name == "outcome" else given
-        yield pa.table(columns)
+        yield table_of(columns)
 
     def _step_columns(self, summary: Block) -> dict[str, pa.Array]:
         def column(name: str, kind: pa.DataType, keep: Array | None = None) -> pa.Array:
@@ -103,8 +104,7 @@ class Ledger:
 
         done = summary.done
         outcome = np.where(summary["terminated"], 2, summary["truncated"])
-        columns = {field.name: pa.nulls(summary.rows, field.type) for field in BUILT_IN}
-        columns |= {
+        columns = {
             "episode": pa.array(summary["episode"]),
             "episode_length": pa.array(summary["t"] + 1),
             "episode_return": column("partial_return", pa.float64(), done),

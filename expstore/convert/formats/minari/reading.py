@@ -71,7 +71,8 @@ def _add_episodes(
     facts, spaces = {"env_id": spec and spec.get("id")}, dict[str, tuple[Path, Document]]()
     if observed and acted:
         key, env = keyed_env(spec, from_minari(observed), from_minari(acted))
-        facts["_env"], to.transaction.envs[key] = key, env
+        facts["_env"] = key
+        to.transaction.define([], {key: env})
         roots = {"observations": "observation_space", "actions": "action_space"}
         found = (leaf for root, key in roots.items() for leaf in leaves_of(env[key], (root,)))
         spaces = {name_of(path): (path, space) for path, space in found}

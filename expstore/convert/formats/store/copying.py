@@ -25,6 +25,7 @@ from expstore.dataset.reading.selection import Selection
 from expstore.errors import AccessDeniedError, ArgumentError, StoreNotFoundError
 from expstore.schema.block import Block
 from expstore.schema.columns import Array
+from expstore.schema.episode_rows import FROM_STEPS
 from expstore.schema.episodes import COPIED_EPISODE, COPIED_FROM, END_FACTS, START_FACTS
 from expstore.storage.folders.folder import Folder
 from expstore.storage.folders.locations import Location
@@ -34,14 +35,6 @@ from expstore.storage.records.entry import ImportRecord
 from expstore.storage.tables import metric_files
 from expstore.store import Store, open
 
-_FROM_STEPS = [
-    "episode",
-    "episode_length",
-    "episode_return",
-    "partial_return",
-    "outcome",
-    "_has_steps",
-]
 _OURS = re.compile(r"(_log|_checkpoints|steps|episodes|evals|metrics|runs)/")
 
 
@@ -199,14 +192,14 @@ def _copy_episodes(
     columns |= {name: pa.repeat(v, len(episodes)) for name, v in tags.items() if v is not None}
     episodes = pa.table(columns | sources | {"episode": new_ids})
     used = set(episodes["_env"].unique().to_pylist())
-    transaction.envs |= {key: env for key, env in selection.state.envs.items() if key in used}
+    envs = {key: env for key, env in selection.state.envs.items() if key in used}
     if len(without_steps := episodes.filter(~pc.field("_has_steps"))):
         transaction.add_episodes([without_steps])
 
     held = selection.with_values()
-    transaction.define(held)
+    transaction.define(held, envs)
     finals = [column.under("final_obs") for column in held if column.path[0] == "obs"]
-    facts, is_done = episodes.drop_columns(_FROM_STEPS), pc.equal(episodes["outcome"], "done")
+    facts, is_done = episodes.drop_columns(FROM_STEPS), pc.equal(episodes["outcome"], "done")
     for block in selection.blocks([*held, *finals], verify=True):
         at, t = np.searchsorted(old_ids, block["episode"]), block["t"]
         is_last = t + 1 == selection.stop[selection.positions(block["episode"])]

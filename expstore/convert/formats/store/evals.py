@@ -9,11 +9,11 @@ from itertools import count
 import pyarrow.compute as pc
 
 from expstore.convert.ingest.destination import Destination
+from expstore.schema.episode_rows import Row
 from expstore.storage.log.state import State
 from expstore.storage.records.documents import Document, checksum
 from expstore.storage.records.entry import ImportRecord
 from expstore.storage.tables import eval_files
-from expstore.writer.evals.attempts import Row
 
 _RESULT = ("index", "episode_return", "episode_length", "reset_seed", "started_at")
 

@@ -1,0 +1,55 @@
+"""Building rows of the episodes table. Whoever makes such rows makes them here."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import pyarrow as pa
+
+from expstore.schema.episodes import BUILT_IN, WIDENING
+
+# One episode: any of the built-in columns, and its tags and infos.
+Row = dict[str, Any]
+
+# These columns follow from an episode's steps. The others are facts that travel with the steps.
+FROM_STEPS = [
+    "episode",
+    "episode_length",
+    "episode_return",
+    "partial_return",
+    "outcome",
+    "_has_steps",
+]
+
+
+def table_of(columns: Mapping[str, pa.Array]) -> pa.Table:
+    """A table of these columns, in which the other built-in ones are null."""
+    rows = len(columns["episode"])
+    nulls = {field.name: pa.nulls(rows, field.type) for field in BUILT_IN}
+    return pa.table({**nulls, **columns})
+
+
+def tables_of(
+    rows: Iterable[Row], ids: Iterator[int], keys: Iterable[pa.Field] = ()
+) -> Iterator[pa.Table]:
+    """Episodes without steps. A table has one type for each column, so there may be several.
+
+    Args:
+        rows: Their `outcome` is "done", and `partial_return` their `episode_return`, unless given.
+        ids: Gives each row its `episode`.
+        keys: Further columns that every row has, such as those of the evals table.
+    """
+    fixed = pa.schema([*BUILT_IN, *keys])
+    fixed_names = frozenset(fixed.names)
+    groups: dict[tuple[tuple[str, type], ...], list[Row]] = {}
+    for row in rows:
+        tag_types = tuple(
+            (name, type(value))
+            for name, value in row.items()
+            if value is not None and name not in fixed_names
+        )
+        defaults = {"outcome": "done", "partial_return": row.get("episode_return")}
+        whole = defaults | row | {"episode": next(ids), "_has_steps": False}
+        groups.setdefault(tag_types, []).append(whole)
+    for tag_types, group in groups.items():
+        tags = [(name, WIDENING[kind]) for name, kind in tag_types]
+        yield pa.Table.from_pylist(group, pa.schema([*fixed, *tags]))

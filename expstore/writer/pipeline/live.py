@@ -1,0 +1,82 @@
+"""A pipeline that stays open while a program runs, as those of writers and recorders do."""
+
+import threading
+
+from expstore.errors import UsageError
+from expstore.support import lifetime
+from expstore.support.notices import warn
+from expstore.writer.options import WriterOptions
+from expstore.writer.pipeline.pipeline import Pipeline
+from expstore.writer.pipeline.policies import CommitPolicy
+
+# With the copies that encoding makes, a writer holds up to four times this.
+_CHUNK_BYTES = 64 * 2**20
+
+
+class LivePipeline(Pipeline):
+    """It also seals a shard every `max_seconds`, and flushes when the process ends.
+
+    If it `checks_names`, closing warns of the columns in `options` that the store lacks.
+    """
+
+    def __init__(
+        self,
+        policy: CommitPolicy,
+        options: WriterOptions,
+        *,
+        keep_steps: bool = True,
+        checks_names: bool = True,
+    ) -> None:
+        super().__init__(policy, options, chunk_bytes=_CHUNK_BYTES, keep_steps=keep_steps)
+        self.uri = policy.state.log.folder.uri
+        self._closed = threading.Event()
+        self._is_inherited = False
+        self._checks_names = checks_names and keep_steps
+        threading.Thread(target=self._seal_on_time, name="expstore-timer", daemon=True).start()
+        lifetime.track(self)
+
+    @property
+    def is_closed(self) -> bool:
+        return self._closed.is_set()
+
+    def save(self) -> Exception | None:
+        """Flush when there may be no later chance. Returns a failure that this has overcome."""
+        with self.lock:
+            if self.is_closed or self._is_inherited:
+                return None
+            earlier_failure = self.background.take_failure()
+            self.flush()
+            return earlier_failure
+
+    def close(self) -> None:
+        """Flush, and refuse further rows. If the flush fails, the pipeline stays open."""
+        with self.lock:
+            was_open = not (self.is_closed or self._is_inherited)
+            earlier_failure = self.save()
+            self.background.stop(UsageError("this writer is closed; make a new one to write more"))
+            self._closed.set()
+            # The threads may outlive this call a little, and must not keep an env alive.
+            self.drains.clear()
+            lifetime.forget(self)
+        if earlier_failure:
+            warn(f"every row is stored, but only after a failure: {earlier_failure}")
+        if was_open and self._checks_names and self.has_had_rows:
+            self.options.warn_of_unknown_columns(self.policy.schema)
+
+    def disown(self) -> None:
+        """Give the rows up in a forked child, since they are the parent's to write."""
+        self.lock = threading.RLock()
+        self._closed = threading.Event()
+        self._is_inherited = True
+        self.background.disown()
+
+    def _seal_on_time(self) -> None:
+        while not self._closed.wait(min(self.options.max_seconds, threading.TIMEOUT_MAX)):
+            self.background.resume()
+            self.background.wait_for_room()
+            with self.lock:
+                try:
+                    if not self.is_closed and self.background.has_room:
+                        self.seal()
+                except Exception as error:  # noqa: BLE001 (the user's next call raises it)
+                    self.background.failure = error

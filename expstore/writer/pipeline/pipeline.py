@@ -1,0 +1,119 @@
+"""The way of every step into a store: buffer, encode, upload, and commit by a policy."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from expstore.schema.block import Block
+from expstore.support.interrupts import uninterrupted
+from expstore.writer.options import WriterOptions
+from expstore.writer.pipeline.background import Background, Chunk
+from expstore.writer.pipeline.policies import CommitPolicy, NeededColumns
+from expstore.writer.pipeline.rotation import Rotation
+
+# This many rows make a good row group. Starting on it early leaves less for a flush to wait for.
+_CHUNK_ROWS = 2**18
+# A block of one row takes this much for each of its arrays, beside their values.
+_BYTES_PER_ARRAY = 200
+
+
+class Pipeline:
+    """Gathers blocks of steps into chunks, which a background thread encodes and publishes.
+
+    Callers append inside `with pipeline.accepting(...)`. All that can fail or wait happens as that
+    block is entered, so rows are accepted whole or not at all.
+
+    Args:
+        policy: Decides when columns and shards are committed.
+        options: The format and the size of shards.
+        chunk_bytes: Rows are handed to the background once they take this much. At most two
+            chunks are held, and the one that is being encoded is copied twice.
+        keep_steps: If false, only the episodes table is written.
+    """
+
+    def __init__(
+        self,
+        policy: CommitPolicy,
+        options: WriterOptions,
+        *,
+        chunk_bytes: int,
+        keep_steps: bool = True,
+    ) -> None:
+        self.policy = policy
+        self.options = options
+        self.keep_steps = keep_steps
+        self.chunk_bytes = min(chunk_bytes, 8 * options.max_bytes)
+        self.lock = threading.RLock()
+        # These are called before each shard is sealed, to append rows that are held elsewhere.
+        self.drains: list[Callable[[], None]] = []
+        self.has_had_rows = False
+        self.background = Background(Rotation(options, keep_steps), policy.publish)
+        self._chunk = Chunk(policy.schema)
+        self._rows_since_seal = 0
+
+    @contextmanager
+    def accepting(self, columns: NeededColumns | None = None, episodes: int = 0) -> Iterator[None]:
+        """Hold the lock, with room for more rows, `columns` defined, and ids for `episodes`.
+
+        Raises whatever has failed in the background, and then the caller must append nothing.
+        """
+        with self.lock:
+            self.raise_failure()
+            self.background.wait_for_room()
+            self.raise_failure()
+            if columns:
+                self.policy.define(columns)
+            self.policy.ids.reserve(episodes)
+            yield
+
+    def append(self, block: Block) -> None:
+        """Buffer steps that have their `episode` and `t`. It fails only if the pipeline is stopped.
+
+        The block's arrays now belong to the pipeline.
+        """
+        if self.background.is_stopped:
+            self.raise_failure()
+        if not block.rows:
+            return
+        chunk = self._chunk
+        size = block.nbytes + _BYTES_PER_ARRAY * len(block.values)
+        chunk.blocks.append(block)
+        chunk.nbytes += size
+        chunk.rows += block.rows
+        self._rows_since_seal += block.rows
+        # A large block makes a good row group as it is, and joining it to others is a copy.
+        is_full = max(chunk.nbytes, 3 * size) >= self.chunk_bytes or chunk.rows >= _CHUNK_ROWS
+        if is_full or self._rows_since_seal >= self.options.max_rows:
+            self._submit(seals=False)
+
+    def leave_unfinished(self, episodes: Iterable[int]) -> None:
+        """These episodes will get no more steps."""
+        self._chunk.unfinished.extend(episodes)
+
+    def flush(self) -> None:
+        """Seal the open shard, and wait until the policy has published every row so far."""
+        with self.lock:
+            self.raise_failure()
+            self.seal()
+            self.background.wait_until_empty()
+            self.raise_failure()
+
+    def seal(self) -> None:
+        """Have the background end the open shard after the rows so far. Hold `lock` to call it."""
+        for drain in self.drains:
+            drain()
+        self._submit(seals=True)
+
+    def raise_failure(self) -> None:
+        """Raise if stopped, or if something has failed in the background since the last call."""
+        if self.background.failure is not None and (failure := self.background.take_failure()):
+            raise failure
+
+    def _submit(self, *, seals: bool) -> None:
+        with uninterrupted():
+            chunk = replace(self._chunk, schema=self.policy.schema, seals=seals)
+            self._chunk = Chunk(chunk.schema)
+            self.has_had_rows |= chunk.rows > 0
+            self.background.submit(chunk)
+        self._rows_since_seal = 0 if seals else self._rows_since_seal % self.options.max_rows
