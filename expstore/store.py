@@ -7,6 +7,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal
 
 from expstore.dataset.dataset import Dataset
+from expstore.dataset.view import Head
 from expstore.errors import AccessDeniedError, ArgumentError, DamageError
 from expstore.run.run import Run
 from expstore.storage.folders.folder import Folder
@@ -26,7 +27,6 @@ from expstore.writer.evals.given_rows import checked_rows
 from expstore.writer.options import MAX_BYTES, MAX_ROWS, MAX_SECONDS, WriterOptions
 from expstore.writer.pipeline.live import LivePipeline
 from expstore.writer.pipeline.policies import CommitAsYouGo
-from expstore.writer.resumable import ResumableWriter
 from expstore.writer.writer import Writer
 
 if TYPE_CHECKING:
@@ -40,22 +40,17 @@ class Store(Dataset):
     """
 
     def __init__(self, state: State, *, writable: bool) -> None:
-        super().__init__(state)
+        self._head = Head(state)
         self._writable = writable
+        super().__init__(self._head)
 
     @property
     def _state(self) -> State:
-        return self._show(self._pinned.at(self._pinned.log.own))
-
-    def _show(self, state: State) -> State:
-        # Another thread may have moved further on while this one was reading the log.
-        if state.version > self._pinned.version:
-            self._pinned = state
-        return self._pinned
+        return self._head.current().state
 
     def refresh(self) -> None:
         """Move on to the newest version. Datasets made before stay where they are."""
-        self._show(self._state.latest())
+        self._head.refresh()
 
     @naming_typos()
     def writer(
@@ -85,13 +80,13 @@ class Store(Dataset):
             dtypes=dtypes,
             tags=tags,
         )
-        return ResumableWriter(LivePipeline(CommitAsYouGo(self._writable_state()), options))
+        return Writer(LivePipeline(CommitAsYouGo(writable_state(self)), options))
 
     def run(self, name: str) -> Run:
         """The training state of this name, shared with every process that asks for it."""
         if self._writable:
-            self._writable_state()
-        return Run(self._pinned.log.folder, name, self._pinned.log.timeout, self._writable)
+            writable_state(self)
+        return Run(self._head.log.folder, name, self._head.log.timeout, self._writable)
 
     def metrics(self) -> pl.LazyFrame:
         """All that runs have published so far, whatever version this store shows.
@@ -123,7 +118,7 @@ class Store(Dataset):
         are null, `index` counts the rows, and other columns are tags. Raises `EvalExistsError` if
         the name is taken, unless `overwrite`.
         """
-        state, checked = self._writable_state(), checked_rows(rows, tags)
+        state, checked = writable_state(self), checked_rows(rows, tags)
         Attempt(state, name, {}, overwrite=overwrite, resume=False).finish(checked)
 
     def log(self, limit: int | None = None) -> pl.DataFrame:
@@ -142,13 +137,13 @@ class Store(Dataset):
 
         Raises `ArgumentError` if the name belongs to another version.
         """
-        state = self._writable_state()
+        state = writable_state(self)
         history.name_version(state, name)
         return state.version
 
     def drop_snapshot(self, name: str) -> None:
         """Forget a snapshot, so that `vacuum` may remove what only it needed."""
-        history.drop_name(self._writable_state(), name)
+        history.drop_name(writable_state(self), name)
 
     def delete(self, expr: pl.Expr) -> int:
         """Delete the episodes that match at the newest version, and return how many.
@@ -158,7 +153,7 @@ class Store(Dataset):
         """
         from expstore.dataset.queries import tables
 
-        return history.delete(self._newest_writable_state(), tables.Where(expr))
+        return history.delete(newest_writable_state(self), tables.Where(expr))
 
     def compact(
         self, *, max_rows: int = MAX_ROWS, max_bytes: int = MAX_BYTES, progress: Progress = None
@@ -170,7 +165,7 @@ class Store(Dataset):
         called with the number of shards in each merge.
         """
         limits = WriterOptions.checked(max_rows=max_rows, max_bytes=max_bytes)
-        compaction = Compaction(self._newest_writable_state(), limits.max_rows, limits.max_bytes)
+        compaction = Compaction(newest_writable_state(self), limits.max_rows, limits.max_bytes)
         with reporting(progress, "compacting") as advance:
             return compaction.run(advance)
 
@@ -185,8 +180,8 @@ class Store(Dataset):
         """
         grace = duration("older_than", older_than)
         if not dry_run:
-            self._writable_state()
-        vacuum = Vacuum(self._pinned.log, grace)
+            writable_state(self)
+        vacuum = Vacuum(self._head.log, grace)
         self.refresh()
         return vacuum.run(self._state, dry_run=dry_run)
 
@@ -217,7 +212,7 @@ class Store(Dataset):
         unless `accept_missing` says that the files which it lacks are gone for good.
         """
         if not dry_run:
-            self._writable_state()
+            writable_state(self)
         self.refresh()
         found = examine(self._state, progress, "examining")
         repair = repairing.plan(found)
@@ -228,26 +223,12 @@ class Store(Dataset):
         if repair and not dry_run and (confirm is None or confirm(repair)):
             repairing.carry_out(found)
             # What it holds may have come from the checkpoints that were just replaced.
-            self._pinned = State.load(self._pinned.log)
+            self._head.reload()
         return repair
 
     def __reduce__(self) -> tuple[Any, ...]:
-        log = self._pinned.log
+        log = self._head.log
         return _reopen, (log.folder, log.timeout, self.version, self._writable)
-
-    def _newest_writable_state(self) -> State:
-        self._writable_state()
-        self.refresh()
-        return self._writable_state()
-
-    def _writable_state(self) -> State:
-        if not self._writable:
-            raise AccessDeniedError(
-                f"{self.uri} was opened read-only; open it with mode 'a' to write"
-            )
-        state = self._state
-        state.check_writable()
-        return state
 
 
 @naming_typos()
@@ -306,6 +287,26 @@ def as_store(store: Store | Location) -> Store:
 def as_dataset(dataset: Dataset | Location) -> Dataset:
     """For functions that read, and take a dataset or a store's URI."""
     return dataset if isinstance(dataset, Dataset) else open(dataset)
+
+
+def writable_state(store: Store) -> State:
+    """The version that a store shows, for a commit to build on.
+
+    Raises `AccessDeniedError` if the store was opened read-only, and `UnsupportedError` if only a
+    later release may write to it.
+    """
+    if not store._writable:
+        raise AccessDeniedError(f"{store.uri} was opened read-only; open it with mode 'a' to write")
+    state = store._state
+    state.check_writable()
+    return state
+
+
+def newest_writable_state(store: Store) -> State:
+    """`writable_state`, once the store has moved on to the newest version."""
+    writable_state(store)
+    store.refresh()
+    return writable_state(store)
 
 
 def _reopen(folder: Folder, timeout: float, version: int, writable: bool) -> Store:

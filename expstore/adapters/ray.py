@@ -17,7 +17,7 @@ from expstore.schema.columns import FLAGS
 from expstore.schema.nesting import root_of
 from expstore.storage.folders.cluster import check_reachable, ray
 from expstore.storage.folders.locations import Location
-from expstore.store import Store, as_store
+from expstore.store import Store, as_store, writable_state
 from expstore.writer.options import WriterOptions
 from expstore.writer.pipeline.commit_at_end import CommitAtEnd, Uploaded
 from expstore.writer.pipeline.episode_ids import EpisodeIds
@@ -42,7 +42,7 @@ class Sink(ray().data.Datasink):  # type: ignore[misc]
 
     def __init__(self, store: Store | Location, **writer_options: Any) -> None:
         self._options, self._store = WriterOptions.checked(**writer_options), as_store(store)
-        state = self._store._writable_state()
+        state = writable_state(self._store)
         check_reachable(state.log.folder, to_write=True)
         self._ids = EpisodeIds(state.log).claim()
         self._policy: CommitAtEnd | None = CommitAtEnd(state, self._share(0))
@@ -54,7 +54,7 @@ class Sink(ray().data.Datasink):  # type: ignore[misc]
         return "Expstore"
 
     def write(self, blocks: Iterable[Any], ctx: Any) -> tuple[Uploaded, list[pa.Table]]:
-        state = self._store._writable_state()
+        state = writable_state(self._store)
         policy = CommitAtEnd(state, self._share(ctx.task_idx + 1))
         with Transaction(policy, self._options) as transaction:
             tables = (ray().data.block.BlockAccessor.for_block(b).to_arrow() for b in blocks)

@@ -19,7 +19,7 @@ from expstore.convert.options import Notes, Options
 from expstore.errors import ArgumentError, ExpstoreWarning, UsageError
 from expstore.schema.block import Block
 from expstore.schema.columns import Column, Schema
-from expstore.store import open
+from expstore.store import open, writable_state
 from expstore.writer.options import WriterOptions
 from expstore.writer.pipeline.live import LivePipeline
 from expstore.writer.pipeline.policies import CommitAsYouGo
@@ -102,7 +102,7 @@ class OutputWriter:
         path, storage_options = config.pop("path"), config.pop("storage_options", None)
         self._policy, options = config.pop("policy", None), WriterOptions.checked(**config)
         store = open(path, "a", storage_options=storage_options)
-        self._pipeline = LivePipeline(CommitAsYouGo(store._writable_state()), options)
+        self._pipeline = LivePipeline(CommitAsYouGo(writable_state(store)), options)
         self._notes = Notes()
         self._steps = Steps(
             _CopyingSink(self._pipeline), Options(dtypes=options.dtypes), self._notes, None

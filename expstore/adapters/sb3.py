@@ -8,7 +8,7 @@ import numpy as np
 
 from expstore.errors import require
 from expstore.replay.persistence.action_bounds import ActionBounds
-from expstore.replay.ring import RingBuffer
+from expstore.replay.ring import RingBuffer, scale_actions
 from expstore.schema.columns import Array
 from expstore.schema.nesting import leaves, name_of
 from expstore.support.arguments import fraction, whole_number
@@ -89,7 +89,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         space = self.action_space
         is_scaled = isinstance(space, spaces.Box) and space.dtype.kind == "f" and space.is_bounded()
         if is_scaled and ((space.low != -1) | (space.high != 1)).any():
-            self.ring._contents.action_bounds = ActionBounds(space.low, space.high)
+            scale_actions(self.ring, ActionBounds(space.low, space.high))
 
     def add(
         self,

@@ -11,7 +11,8 @@ from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
-from expstore.dataset.dataset import Dataset
+from expstore.dataset.dataset import Dataset, frozen
+from expstore.dataset.rings.batches import column_names_of
 from expstore.errors import ArgumentError, require
 from expstore.replay.mixture import Sampler
 from expstore.schema.nesting import Batch
@@ -71,12 +72,12 @@ class StreamedBatches(data.IterableDataset):  # type: ignore[misc]
         if "epochs" in options:
             raise ArgumentError("each pass is one epoch; loop over the loader instead of epochs=")
         dataset = dataset if isinstance(dataset, Dataset) else open(dataset)
-        self._batches = partial(dataset._frozen().batches, batch_size, capacity=capacity, **options)
+        self._batches = partial(frozen(dataset).batches, batch_size, capacity=capacity, **options)
         self._rank, self._world_size, self._epoch = rank, world_size, 0
         # Bad arguments are refused here, and not in a worker.
         first = self._batches(rank=rank, world_size=world_size)
         # Naming the columns keeps each pass and worker from warning again of those left out.
-        self._batches = partial(self._batches, columns=first._column_names)
+        self._batches = partial(self._batches, columns=column_names_of(first))
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch = whole_number("epoch", epoch, least=0)

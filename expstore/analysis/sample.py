@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from expstore.dataset.dataset import Dataset
+from expstore.dataset.dataset import Dataset, narrowed, view_of
 from expstore.dataset.filters import Keep
 
 _MOST_STEPS, _MOST_BYTES = 200_000, 128 * 2**20
@@ -14,7 +14,7 @@ _STRETCHES = 16
 
 def sample_of(dataset: Dataset) -> Dataset:
     """Whole episodes from evenly spaced places, or the dataset itself if it is small."""
-    selection = dataset._selection()
+    selection = view_of(dataset).selection
     row_bytes = sum(column.row_bytes for column in selection.schema.readable.values())
     steps = min(_MOST_STEPS, _MOST_BYTES // row_bytes + 1)
     if selection.rows <= steps:
@@ -24,4 +24,4 @@ def sample_of(dataset: Dataset) -> Dataset:
     firsts = np.searchsorted(selection.offsets, starts, "right") - 1
     stops = np.searchsorted(selection.offsets, selection.offsets[firsts] + steps // stretches + 1)
     chosen = np.concatenate([selection.ids[a:b] for a, b in zip(firsts, stops, strict=True)])
-    return dataset._narrowed(Keep(chosen))
+    return narrowed(dataset, Keep(chosen))

@@ -21,7 +21,7 @@ from expstore.convert.formats.minari import writing as minari_export
 from expstore.convert.importing import Imported, copy_dataset, run_import
 from expstore.convert.ingest.destination import Destination
 from expstore.convert.options import TABLES, Notes, Options, check_choice
-from expstore.dataset.dataset import Dataset
+from expstore.dataset.dataset import Dataset, frozen, view_of
 from expstore.dataset.queries import tables
 from expstore.errors import ArgumentError, TargetExistsError
 from expstore.storage.folders.folder import Folder
@@ -80,7 +80,7 @@ def export_data(
         as_dataset(dataset),
         folder_at(target, storage_options),
     )
-    folder.timeout = dataset._state.log.timeout
+    folder.timeout = view_of(dataset).state.log.timeout
     if f"{folder.uri}/".startswith(f"{dataset.uri}/"):
         raise ArgumentError(f"{folder.uri} is in the store itself; choose a target outside it")
     notes = Notes()
@@ -90,7 +90,7 @@ def export_data(
             return Exported(folder.uri, table, copied.steps, copied.notes)
         with staged(folder, _FOLDERS.get(format), notes, overwrite=overwrite) as path:
             if table == "steps":
-                steps = Outgoing(dataset._frozen(), notes, report)
+                steps = Outgoing(frozen(dataset), notes, report)
                 rows = _write_steps(steps, format, path, folder)
             else:
                 rows = _write_table(_small_table(dataset, table), format, path)
@@ -122,7 +122,7 @@ def _write_store(
         if isinstance(folder, LocalFolder) and not os.path.lexists(folder.root):
             # A new store is put together aside, so that a failure leaves not even an empty one.
             target = stack.enter_context(staged(folder, "", notes, overwrite=False))
-        store = _store_at(target, options, overwrite, dataset._state.log.timeout)
+        store = _store_at(target, options, overwrite, view_of(dataset).state.log.timeout)
         fill = partial(_replace_episodes, dataset, report)
         return run_import(store, ["expstore"], fill, Options(replaces=True), notes)
 
@@ -131,7 +131,7 @@ def _store_at(
     target: Location, options: Mapping[str, Any] | None, overwrite: bool, timeout: float
 ) -> Store:
     store = open(target, "a", storage_options=options, timeout=timeout)
-    state = store._state
+    state = view_of(store).state
     # One that holds nothing is what a failed export to remote storage leaves.
     if not overwrite and (len(state.episodes) or state.evaluations or store.info()["runs"]):
         raise TargetExistsError(
@@ -150,7 +150,7 @@ def _small_table(dataset: Dataset, table: str) -> pl.DataFrame:
     if table == "episodes":
         return dataset.episodes().collect()
     return (tables.evals_frame if table == "evals" else tables.metrics_frame)(
-        dataset._state
+        view_of(dataset).state
     ).collect()
 
 

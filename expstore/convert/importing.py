@@ -17,14 +17,14 @@ from expstore.convert.ingest.destination import Destination
 from expstore.convert.ingest.steps import TooNarrow
 from expstore.convert.options import MAX_UNPACKED, Notes, Options, check_choice, check_encoding
 from expstore.convert.sources.files import Limit, list_files
-from expstore.dataset.dataset import Dataset
+from expstore.dataset.dataset import Dataset, view_of
 from expstore.errors import SourceError
 from expstore.schema.casting import declared_dtypes
 from expstore.schema.columns import DType
 from expstore.schema.episodes import checked_tags
 from expstore.storage.folders.locations import Location, folder_at
 from expstore.storage.log.state import State
-from expstore.store import Store, open
+from expstore.store import Store, newest_writable_state, open
 from expstore.support.arguments import naming_typos, whole_number
 from expstore.support.notices import warn
 from expstore.support.progress import ReportShare, ShareProgress, reporting_share
@@ -109,7 +109,7 @@ def import_data(
         if not isinstance(source, Dataset):
             folder = folder_at(source, storage_options)
             if isinstance(store, Store):
-                folder.timeout = store._state.log.timeout
+                folder.timeout = view_of(store).state.log.timeout
             if format in (None, "expstore"):
                 remote = stores.remote_store(folder, source, storage_options)
                 source = source if remote is None else remote
@@ -167,7 +167,7 @@ def run_import(
 ) -> Imported:
     widened: dict[str, DType | None] = {}
     while True:
-        state, notes = store._newest_writable_state(), deepcopy(first_notes)
+        state, notes = newest_writable_state(store), deepcopy(first_notes)
         try:
             with Transaction(CommitAtEnd(state), WriterOptions.checked()) as transaction:
                 to = Destination(transaction, options, notes, widened)

@@ -8,19 +8,17 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pyarrow as pa
 
 from expstore.dataset.filters import Filter, IdRange, Keep, finished, shares
 from expstore.dataset.reading.arrays import read_batch
 from expstore.dataset.reading.projection import Projection
 from expstore.dataset.reading.selection import Selection
 from expstore.dataset.rings.feed import Feed
+from expstore.dataset.view import Head, Layer, View, reopen
 from expstore.errors import NotFoundError
 from expstore.schema.casting import declared_dtypes
 from expstore.schema.columns import Columns, Schema
 from expstore.schema.nesting import Batch
-from expstore.storage.folders.folder import Folder
-from expstore.storage.log.log import Log
 from expstore.storage.log.state import State
 from expstore.storage.records.documents import Document
 from expstore.support.arguments import naming_typos, whole_number
@@ -33,9 +31,6 @@ if TYPE_CHECKING:
     from expstore.dataset.rings.batches import Batches
     from expstore.replay.ring import RingBuffer
 
-# The expressions of each call of `with_columns`.
-Layers = tuple[tuple["pl.Expr", ...], ...]
-
 
 class Dataset:
     """A read-only selection of a store's episodes, pinned to one version.
@@ -43,32 +38,34 @@ class Dataset:
     It holds no steps and pickles by reference. `len(dataset)` counts its steps.
     """
 
-    def __init__(self, state: State, filters: tuple[Filter, ...] = (), layers: Layers = ()) -> None:
-        self._pinned, self._filters, self._layers = state, filters, layers
-        self._cache: tuple[pa.Table, Selection] | None = None
+    def __init__(self, shown: View | Head) -> None:
+        self._shown = shown
 
     @property
-    def _state(self) -> State:
-        return self._pinned
+    def _view(self) -> View:
+        return self._shown.current()
 
     @property
     def uri(self) -> str:
         """Where the store is, without any credentials."""
-        return self._pinned.log.folder.uri
+        return self._shown.log.folder.uri
 
     @property
     def version(self) -> int:
         """The number of the last commit that this shows."""
-        return self._state.version
+        return self._view.state.version
 
     @property
     def schema(self) -> Schema:
         """The step columns by flat name, each with the `dtype` and `shape` of one row."""
-        return self._selection().schema if self._layers else self._state.schema
+        view = self._view
+        return view.selection.schema if view.layers else view.state.schema
 
     def envs(self) -> list[Document]:
         """Each recorded env's `spec`, `observation_space` and `action_space`, as plain data."""
-        episodes, selection = self._resolved()
+        view = self._view
+        episodes = view.episodes
+        selection = view.selection
         used = set(episodes["_env"].unique().to_pylist())
         return [env for key, env in selection.state.envs.items() if key in used]
 
@@ -79,10 +76,11 @@ class Dataset:
         """
         from expstore.dataset.queries import tables
 
-        return tables.summary(*self._resolved())
+        view = self._view
+        return tables.summary(view.episodes, view.selection)
 
     def __len__(self) -> int:
-        return self._selection().rows
+        return self._view.selection.rows
 
     @naming_typos()
     def steps(self, *, next_obs: bool = False) -> pl.LazyFrame:
@@ -93,13 +91,13 @@ class Dataset:
         """
         from expstore.dataset.queries import tables
 
-        return tables.steps_frame(self._selection(), next_obs)
+        return tables.steps_frame(self._view.selection, next_obs)
 
     def episodes(self) -> pl.LazyFrame:
         """A row per episode, ordered by id. It opens no step shard."""
         from expstore.dataset.queries import tables
 
-        return tables.episodes_frame(self._resolved()[0])
+        return tables.episodes_frame(self._view.episodes)
 
     def where(self, expr: pl.Expr) -> Dataset:
         """The episodes for which an expression over `episodes()` is true. It copies nothing.
@@ -108,14 +106,15 @@ class Dataset:
         """
         from expstore.dataset.queries import expressions, tables
 
-        keep, (episodes, _) = tables.Where(expr), self._resolved()
+        keep = tables.Where(expr)
+        episodes = self._view.episodes
         rows = keep(episodes)
         if not len(rows):
             keep.warn_if_no_returns(episodes)
         if expressions.shuffles(expr) or not np.array_equal(rows, keep(episodes)):
             # It draws at random, and a worker or a refresh must not draw again.
-            return self._narrowed(Keep(episodes["episode"].to_numpy()[rows]))
-        return self._narrowed(keep)
+            return narrowed(self, Keep(episodes["episode"].to_numpy()[rows]))
+        return narrowed(self, keep)
 
     def with_columns(self, *exprs: pl.Expr | Sequence[pl.Expr], **named: pl.Expr) -> Dataset:
         """The finished episodes, with more step columns or other values in those they have.
@@ -131,8 +130,10 @@ class Dataset:
         from expstore.dataset.queries import derived
 
         layer = derived.layer_of(exprs, named)
-        result = self._narrowed(finished, layer)
-        episodes, selection = self._resolved()
+        result = narrowed(self, finished, layer)
+        view = self._view
+        episodes = view.episodes
+        selection = view.selection
         derived.warn_of_unfinished(episodes)
         derived.warn_of_comparisons(layer, set(episodes.column_names) - set(selection.schema))
         return result
@@ -144,7 +145,7 @@ class Dataset:
         They must add up to 1. An episode's side depends only on its id and the seed, so it stays
         the same as the store grows, and the sizes are close to the fractions but not exact.
         """
-        return [self._narrowed(share) for share in shares(fractions, seed, self._filters)]
+        return [narrowed(self, share) for share in shares(fractions, seed, self._view.filters)]
 
     @naming_typos()
     def stats(self, columns: Columns = None) -> dict[str, dict[str, Any]]:
@@ -159,7 +160,7 @@ class Dataset:
         from expstore.dataset.reading.statistics import statistics
 
         self._warn_if_no_steps_were_kept()
-        return statistics(self._selection(), columns)
+        return statistics(self._view.selection, columns)
 
     def fingerprint(self) -> str:
         """32 hexadecimal digits that identify the content, for citing it. It reads every step.
@@ -169,7 +170,8 @@ class Dataset:
         """
         from expstore.dataset.reading.digests import fingerprint
 
-        return fingerprint(*self._resolved())
+        view = self._view
+        return fingerprint(view.episodes, view.selection)
 
     @naming_typos()
     def to_ray(self, columns: Columns = None, *, fill: Mapping[str, Any] | None = None) -> Any:
@@ -179,13 +181,16 @@ class Dataset:
         """
         from expstore.dataset.ray_source import read_with_ray
 
-        return read_with_ray(self, Projection.of(self._selection(), columns, fill, strings=True))
+        return read_with_ray(
+            self._view, Projection.of(self._view.selection, columns, fill, strings=True)
+        )
 
     def sql(self, query: str) -> pl.DataFrame:
         """Run Polars' SQL on `steps`, `episodes`, `evals` and `metrics`. Raises `QueryError`."""
         from expstore.dataset.queries import tables
 
-        return tables.run_sql(query, *self._resolved())
+        view = self._view
+        return tables.run_sql(query, view.episodes, view.selection)
 
     @naming_typos()
     def read(self, columns: Columns = None, *, fill: Mapping[str, Any] | None = None) -> Batch:
@@ -199,7 +204,7 @@ class Dataset:
         Raises `DamageError`, naming the file, if a shard is not as it was written.
         """
         self._warn_if_no_steps_were_kept()
-        selection = self._selection()
+        selection = self._view.selection
         return read_batch(selection, Projection.of(selection, columns, fill, strings=True))
 
     @naming_typos()
@@ -208,7 +213,9 @@ class Dataset:
     ) -> Batch:
         """`read` for one episode. Raises `NotFoundError` if it is not here or has no steps."""
         id = whole_number("an episode's id", id, least=-(2**63))
-        episodes, selection = self._resolved()
+        view = self._view
+        episodes = view.episodes
+        selection = view.selection
         found = episodes.take(IdRange(range(id, id + 1))(episodes))
         selection = Selection.of(selection.state, found, selection.derivation)
         if not selection.rows:
@@ -218,8 +225,8 @@ class Dataset:
 
     def files(self) -> list[str]:
         """The step shards to read for these episodes, oldest first. They may hold others too."""
-        folder = self._pinned.log.folder
-        return [folder.locate(shard.path) for shard in self._selection().shards]
+        folder = self._shown.log.folder
+        return [folder.locate(shard.path) for shard in self._view.selection.shards]
 
     @naming_typos()
     def ring(
@@ -243,7 +250,7 @@ class Dataset:
         `path` is a local file to keep the ring in. If it has the same ring, that is mapped and
         nothing is decoded. Another dataset's ring is replaced, and anything else is refused.
         """
-        from expstore.replay.ring import RingBuffer
+        from expstore.replay.ring import RingBuffer, follow
 
         check_progress(progress)
         ring = RingBuffer(capacity, dtypes=dtypes, seed=seed)
@@ -251,7 +258,7 @@ class Dataset:
         project = partial(Projection.of_ring, columns, declared_dtypes(dtypes), fill)
         steps = min(len(self), ring.capacity or len(self))
         with reporting(progress, "steps", steps) as advance:
-            ring._follow(self._feed(project), path, advance)
+            follow(ring, feed_of(self, project), path, advance)
         return ring
 
     @naming_typos()
@@ -276,7 +283,7 @@ class Dataset:
         """
         from expstore.dataset.rings.batches import Batches
 
-        selection = self._selection()
+        selection = self._view.selection
         return Batches(
             selection,
             Projection.of_ring(columns, declared_dtypes(dtypes), fill, selection),
@@ -289,7 +296,9 @@ class Dataset:
         )
 
     def __repr__(self) -> str:
-        episodes, selection = self._resolved()
+        view = self._view
+        episodes = view.episodes
+        selection = view.selection
         evaluations = len(selection.state.evaluations)
         more = f", {evaluations:,} evaluations" if evaluations else ""
         return (
@@ -303,66 +312,49 @@ class Dataset:
         return as_html(type(self).__name__, self.info())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        log = self._pinned.log
-        return _reopen, (log.folder, log.timeout, self.version, self._filters, self._layers)
-
-    def _narrowed(self, keep: Filter, *layers: tuple[pl.Expr, ...]) -> Dataset:
-        episodes, selection = self._resolved()
-        narrowed = Dataset(selection.state, (*self._filters, keep), (*self._layers, *layers))
-        narrowed._cache = _resolve((keep,), narrowed._layers, selection.state, episodes)
-        return narrowed
+        _, description = self._view.__reduce__()
+        return _reopen, description
 
     def _warn_if_no_steps_were_kept(self) -> None:
-        episodes, selection = self._resolved()
+        view = self._view
+        episodes = view.episodes
+        selection = view.selection
         if len(episodes) and not selection.rows:
             warn(
                 f"there are no steps, since all {len(episodes):,} episodes were stored without "
                 "theirs, as with keep_steps=False; episodes() has their returns and lengths"
             )
 
-    def _frozen(self) -> Dataset:
-        """The same episodes, pinned and resolved, so that a forked worker needs no Polars."""
-        frozen = Dataset(self._state, self._filters, self._layers)
-        frozen._cache = self._cache
-        frozen._selection().derived  # noqa: B018 (it is computed on first use)
-        return frozen
 
-    def _feed(self, project: Callable[[Selection], Projection]) -> Feed:
-        return Feed(self._selection(), partial(_select, self._filters, self._layers), project)
-
-    def _source(self, columns: list[str] | None, fill: Mapping[str, Any]) -> Feed:
-        """For `RingBuffer.load`, which brings back strings too."""
-        return self._feed(partial(Projection.of, wanted=columns, fill=fill, strings=True))
-
-    def _selection(self) -> Selection:
-        return self._resolved()[1]
-
-    def _resolved(self) -> tuple[pa.Table, Selection]:
-        state, cache = self._state, self._cache
-        if cache is None or cache[1].state is not state:
-            cache = self._cache = _resolve(self._filters, self._layers, state, state.episodes)
-        return cache
+def view_of(dataset: Dataset) -> View:
+    """The episodes and steps that a dataset shows now. This is how other packages read them."""
+    return dataset._view
 
 
-def _resolve(
-    filters: tuple[Filter, ...], layers: Layers, state: State, episodes: pa.Table
-) -> tuple[pa.Table, Selection]:
-    derivation = None
-    for keep in filters:
-        episodes = episodes.take(keep(episodes))
-    # An empty store has no columns yet, and a learner may start before its actors.
-    if layers and len(state.episodes):
-        from expstore.dataset.queries.derived import Derivation
-
-        derivation = Derivation(layers, state.schema, episodes)
-    return episodes, Selection.of(state, episodes, derivation)
+def narrowed(dataset: Dataset, keep: Filter, *layers: Layer) -> Dataset:
+    """Those of a dataset's episodes that pass a filter, with any further derived columns."""
+    return Dataset(view_of(dataset).narrowed(keep, *layers))
 
 
-def _select(filters: tuple[Filter, ...], layers: Layers, state: State) -> Selection:
-    return _resolve(filters, layers, state, state.episodes)[1]
+def frozen(dataset: Dataset) -> Dataset:
+    """The same episodes, pinned and resolved, so that a forked worker needs no Polars."""
+    view = view_of(dataset)
+    _ = view.selection.derived
+    return Dataset(view)
 
 
-def _reopen(
-    folder: Folder, timeout: float, version: int, filters: tuple[Filter, ...], layers: Layers
-) -> Dataset:
-    return Dataset(State.load(Log(folder, timeout), version), filters, layers)
+def feed_of(dataset: Dataset, project: Callable[[Selection], Projection]) -> Feed:
+    """A source of the dataset's steps for a ring. `project` chooses the columns."""
+    view = view_of(dataset)
+    return Feed(view.selection, partial(_select, view.filters, view.layers), project)
+
+
+# Released pickles name the next two functions, so they stay here with these parameters.
+
+
+def _select(filters: tuple[Filter, ...], layers: tuple[Layer, ...], state: State) -> Selection:
+    return View(state, filters, layers).selection
+
+
+def _reopen(*description: Any) -> Dataset:
+    return Dataset(reopen(*description))

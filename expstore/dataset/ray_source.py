@@ -6,28 +6,26 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from expstore.dataset.filters import IdRange
 from expstore.dataset.reading.projection import Projection
 from expstore.dataset.reading.transitions import transitions
+from expstore.dataset.view import View
 from expstore.storage.folders.cluster import check_reachable, ray
 
-if TYPE_CHECKING:
-    from expstore.dataset.dataset import Dataset
 
-
-def read_with_ray(dataset: Dataset, projection: Projection) -> Any:
-    check_reachable(dataset._state.log.folder, to_write=False)
-    return ray().data.read_datasource(_Source(dataset._narrowed(IdRange(range(2**62))), projection))
+def read_with_ray(view: View, projection: Projection) -> Any:
+    check_reachable(view.log.folder, to_write=False)
+    return ray().data.read_datasource(_Source(view, projection))
 
 
 class _Source(ray().data.Datasource):  # type: ignore[misc]
-    def __init__(self, dataset: Dataset, projection: Projection) -> None:
+    def __init__(self, view: View, projection: Projection) -> None:
         super().__init__()
-        self._dataset, self._projection, self._projection_map = dataset, projection, None
+        self._view, self._projection, self._projection_map = view, projection, None
 
     def get_name(self) -> str:
         return "Expstore"
@@ -36,11 +34,13 @@ class _Source(ray().data.Datasource):  # type: ignore[misc]
         return True
 
     def estimate_inmemory_data_size(self) -> int:
-        return len(self._dataset) * sum(column.row_bytes for column in self._pruned().columns)
+        return self._view.selection.rows * sum(
+            column.row_bytes for column in self._pruned().columns
+        )
 
     def get_read_tasks(self, parallelism: int, *_: Any, **__: Any) -> list[Any]:
         """Stretches of episodes with about equal steps, and no more of them than shards."""
-        selection, projection = self._dataset._selection(), self._pruned()
+        selection, projection = self._view.selection, self._pruned()
         parts = min(parallelism, len(selection.shards))
         cuts = np.searchsorted(
             selection.offsets, np.arange(parts) * (selection.rows // max(parts, 1))
@@ -50,7 +50,7 @@ class _Source(ray().data.Datasource):  # type: ignore[misc]
             ids = range(selection.ids[first], selection.ids[stop - 1] + 1)
             rows = int(selection.stop[first:stop].sum())
             metadata = ray().data.block.BlockMetadata(rows, rows * row_bytes, None)
-            read = partial(_read, self._dataset._narrowed(IdRange(ids)), projection)
+            read = partial(_read, self._view.narrowed(IdRange(ids)), projection)
             tasks.append(ray().data.ReadTask(read, metadata))
         return tasks
 
@@ -61,8 +61,8 @@ class _Source(ray().data.Datasource):  # type: ignore[misc]
         return replace(self._projection, columns=columns)
 
 
-def _read(dataset: Dataset, projection: Projection) -> Iterator[Any]:
-    for block in transitions(dataset._selection(), projection.columns, verify=True):
+def _read(view: View, projection: Projection) -> Iterator[Any]:
+    for block in transitions(view.selection, projection.columns, verify=True):
         arrays = {column.name: projection.dense(block, column) for column in projection.columns}
         plain = {name: a.astype(object) if a.dtype.kind == "T" else a for name, a in arrays.items()}
         yield ray().data.block.BlockAccessor.batch_to_block(plain)

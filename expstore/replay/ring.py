@@ -9,21 +9,19 @@ import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
 from multiprocessing.reduction import ForkingPickler
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-import expstore
 from expstore.errors import UsageError
 from expstore.replay.memory.rows import UNBOUNDED
-from expstore.replay.persistence import transfers
-from expstore.replay.persistence.action_bounds import ENV_ACTIONS, warn_of_mixed_actions
+from expstore.replay.persistence import receiving
+from expstore.replay.persistence.action_bounds import ActionBounds
 from expstore.replay.persistence.contents import Contents
 from expstore.replay.persistence.ring_file import RingFile
-from expstore.replay.persistence.saving import Saver
 from expstore.replay.persistence.sharing import watch_forks
-from expstore.replay.persistence.source import Source
+from expstore.replay.persistence.source import AnyDataset, AnyStore, Source
 from expstore.replay.sampling.coverage import Coverage
 from expstore.replay.sampling.plans import Pad, Steps, checked_indices, read
 from expstore.replay.sampling.sampler import Planner, Uniform
@@ -31,12 +29,8 @@ from expstore.schema.columns import Columns
 from expstore.schema.nesting import Batch
 from expstore.schema.streams import checked_streams
 from expstore.support.arguments import whole_number
+from expstore.support.caching import cached_property
 from expstore.support.interrupts import uninterrupted
-
-if TYPE_CHECKING:
-    from expstore.dataset.dataset import Dataset
-    from expstore.storage.folders.locations import Location
-    from expstore.store import Store
 
 # Above every id that a store gives out.
 _FIRST_EPISODE_BESIDE_A_STORE = 2**62
@@ -72,7 +66,6 @@ class RingBuffer:
         self._file = None if path is None else RingFile(path)
         self._hold(Contents(capacity, dtypes, self._file.directory if self._file else None))
         self._source: Source | None = None
-        self._saver: Saver | None = None
         self._uniform = Uniform()
         # Held through whole transfers to and from stores, and taken before the contents' lock.
         self._transferring = threading.RLock()
@@ -191,20 +184,22 @@ class RingBuffer:
         if self._source is None:
             raise UsageError("this ring follows no store; make one with dataset.ring()")
         with self._transferring:
-            return transfers.follow(self._contents, self._source, refresh=True)
+            return receiving.follow(self._contents, self._source, refresh=True)
 
-    def load(self, dataset: Dataset | Location, *, fill: Mapping[str, Any] | None = None) -> int:
+    def load(
+        self, dataset: AnyDataset | str | os.PathLike[str], *, fill: Mapping[str, Any] | None = None
+    ) -> int:
         """Append a dataset's steps, or the newest that fit, as new episodes. Returns how many.
 
         An empty ring takes the columns of `dataset.read(fill=fill)`, and any other its own.
         After an error, the steps that were added until then stay.
         """
-        if not isinstance(dataset, expstore.Dataset):
-            dataset = expstore.open(dataset)
-        with self._transferring:
-            return transfers.load(self._contents, dataset, fill)
+        added: int = self._store_link.load(dataset, fill)
+        return added
 
-    def save_latest(self, store: Store | Location, *, allow_gaps: bool = False) -> int:
+    def save_latest(
+        self, store: AnyStore | str | os.PathLike[str], *, allow_gaps: bool = False
+    ) -> int:
         """Write the rows added since the last save, durably, and return how many.
 
         Episodes go on from one save to the next. Rows that came from a store are not saved again,
@@ -214,21 +209,7 @@ class RingBuffer:
         opened from its `path` after a kill, whenever that came. A pickle or a worker's ring is a
         copy, and saves the rows that were unsaved when it was made, even if the original has too.
         """
-        if not isinstance(store, expstore.Store):
-            store = expstore.open(store, "a")
-        with self._transferring:
-            if not (self._saver and self._saver.serves(store.uri)):
-                record = partial(self._file.record_saves, self._contents) if self._file else None
-                tags = {ENV_ACTIONS: True} if self._contents.action_bounds else {}
-                self._saver = Saver(store.uri, store.writer(), self._contents.unsaved, record, tags)
-                if self._contents.action_bounds:
-                    warn_of_mixed_actions(store)
-            try:
-                saved = transfers.save(self._contents, self._saver, allow_gaps)
-            finally:
-                if self._source:
-                    self._source.ignore(store.uri, self._saver.sink.claimed_ids())
-        store.refresh()
+        saved: int = self._store_link.save_latest(store, self._file, self._source, allow_gaps)
         return saved
 
     def flush(self) -> None:
@@ -266,6 +247,12 @@ class RingBuffer:
         description, tables, self._seeds, self._random, self._uniform, self._source = state
         self._contents.restore(description, tables)
 
+    @cached_property
+    def _store_link(self) -> Any:
+        from expstore.transfer.link import StoreLink
+
+        return StoreLink(self._contents, self._transferring)
+
     def _hold(self, contents: Contents) -> None:
         self._contents, self._lock, self._to_change = contents, contents.lock, contents.to_change
         self._rows, self._intake = contents.rows, contents.intake
@@ -280,23 +267,6 @@ class RingBuffer:
         flat = plan.fill(out)
         return plan.nest(flat) if out is None else out
 
-    def _follow(
-        self,
-        source: Source,
-        path: str | os.PathLike[str] | None,
-        progress: Callable[[int], None] | None,
-    ) -> None:
-        file = None if path is None else RingFile(path, source.fingerprint())
-        if file:
-            self._hold(Contents(self.capacity, self._intake.declared, file.directory))
-        self._source, self._intake.ids.next = source, _FIRST_EPISODE_BESIDE_A_STORE
-        if file and file.load(self._contents):
-            source.skip()
-            return
-        transfers.follow(self._contents, source, refresh=False, progress=progress)
-        if file:
-            file.save(self._contents)
-
     def _before_fork(self) -> None:
         # Held through the fork, so that the child inherits no change half made.
         self._transferring.acquire()
@@ -310,6 +280,30 @@ class RingBuffer:
             self._file = None
         self._lock.release()
         self._transferring.release()
+
+
+def follow(
+    ring: RingBuffer,
+    source: Source,
+    path: str | os.PathLike[str] | None,
+    progress: Callable[[int], None] | None,
+) -> None:
+    """Fill a new ring from a source that `refresh` goes on with, or map that ring from `path`."""
+    file = None if path is None else RingFile(path, source.fingerprint())
+    if file:
+        ring._hold(Contents(ring.capacity, ring._intake.declared, file.directory))
+    ring._source, ring._intake.ids.next = source, _FIRST_EPISODE_BESIDE_A_STORE
+    if file and file.load(ring._contents):
+        source.skip()
+        return
+    receiving.follow(ring._contents, source, refresh=False, progress=progress)
+    if file:
+        file.save(ring._contents)
+
+
+def scale_actions(ring: RingBuffer, bounds: ActionBounds) -> None:
+    """Say that the ring holds actions scaled to [-1, 1], and stores hold them within `bounds`."""
+    ring._contents.action_bounds = bounds
 
 
 ForkingPickler.register(RingBuffer, RingBuffer._reduce_for_worker)

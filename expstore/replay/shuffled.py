@@ -9,8 +9,8 @@ import numpy as np
 
 from expstore.replay.memory.rows import Tails
 from expstore.replay.persistence.contents import Contents
+from expstore.replay.persistence.receiving import receive
 from expstore.replay.persistence.source import Delivery
-from expstore.replay.persistence.transfers import receive
 from expstore.replay.sampling.outputs import Flat, Outputs
 from expstore.replay.sampling.plans import chosen_columns
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from expstore.dataset.dataset import Dataset
+from expstore.dataset.dataset import Dataset, narrowed
 from expstore.dataset.filters import IdRange
 from expstore.errors import ArgumentError
 from expstore.rollout.engines.processes import check_engine, run_jobs
@@ -20,7 +20,7 @@ from expstore.rollout.policy import Policy, check_policy
 from expstore.rollout.record import check_recordable
 from expstore.storage.folders.cluster import check_reachable
 from expstore.storage.folders.locations import Location
-from expstore.store import Store, as_store
+from expstore.store import Store, as_store, writable_state
 from expstore.support.arguments import naming_typos, whole_number
 from expstore.support.progress import Progress, check_progress, reporting
 from expstore.writer.options import WRITER_OPTIONS, WriterOptions
@@ -80,7 +80,7 @@ def collect(
     make_env = tried(env, lambda made: check_recordable(made, keep_steps))
 
     store = as_store(store)
-    state = store._writable_state()
+    state = writable_state(store)
     if workers > 1 and not state.log.folder.is_shared:
         raise ArgumentError(f"other processes cannot write to {store.uri}; use workers=1")
     if engine == "ray":
@@ -116,7 +116,7 @@ def collect(
     store.refresh()
     if keep_steps:
         options.warn_of_unknown_columns(store.schema)
-    return store._narrowed(IdRange(ids))
+    return narrowed(store, IdRange(ids))
 
 
 def _run_on_ray(jobs: list[Job], report: Report, commit_policy: CommitAtEnd) -> None:

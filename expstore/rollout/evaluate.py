@@ -17,7 +17,7 @@ from expstore.rollout.jobs.evaluation import ResetOptions, Trial
 from expstore.rollout.policy import Policy, check_policy
 from expstore.schema.episode_rows import Row
 from expstore.storage.folders.locations import Location
-from expstore.store import Store, as_store
+from expstore.store import Store, as_store, writable_state
 from expstore.support.arguments import naming_typos, whole_number
 from expstore.support.progress import Advance, Progress, check_progress, reporting
 from expstore.writer.evals.attempts import Attempt, checked_eval_tags
@@ -82,7 +82,7 @@ def evaluate(
     }
     make_env = tried(env, lambda made: settings.update(env=made.spec.id if made.spec else None))
 
-    state = as_store(store)._writable_state()
+    state = writable_state(as_store(store))
     attempt = Attempt(state, name, settings, overwrite=overwrite, resume=resume)
     wanted = np.arange(start, start + episodes)
     missing = np.setdiff1d(wanted, attempt.rows()["index"].to_numpy()).tolist()

@@ -12,7 +12,7 @@ from expstore.rollout.recorders.recorder import Recorder
 from expstore.rollout.recorders.spaces import columns_of
 from expstore.rollout.recorders.vector_recorder import VectorRecorder, autoreset_mode
 from expstore.storage.folders.locations import Location
-from expstore.store import Store, as_store
+from expstore.store import Store, as_store, writable_state
 from expstore.support.arguments import naming_typos
 from expstore.writer.options import WRITER_OPTIONS, WriterOptions
 from expstore.writer.pipeline.live import LivePipeline
@@ -60,7 +60,7 @@ def record(
     """
     options = WriterOptions.checked(**writer_options)
     check_recordable(env, keep_steps)
-    policy = CommitAsYouGo(as_store(store)._writable_state())
+    policy = CommitAsYouGo(writable_state(as_store(store)))
     pipeline = LivePipeline(policy, options, keep_steps=keep_steps)
     if isinstance(env, VectorEnv):
         return VectorRecorder(env, pipeline, infos=infos)

@@ -6,6 +6,9 @@ from expstore.schema.block import Block
 from expstore.schema.columns import Array
 from expstore.schema.nesting import root_of, with_root
 
+# A block may have this column, which is true in the rows that come after a jump.
+JUMPS = "/jumps"
+
 
 def successors(block: Block) -> Array:
     """For each row the position of its episode's next row, or -1 if that is not in the block."""

@@ -15,11 +15,10 @@ from expstore.schema.columns import Array
 from expstore.storage.folders.folder import Folder
 from expstore.storage.folders.parallel import fetch_ahead
 from expstore.storage.log import spans
-from expstore.storage.log.log import entry_path
 from expstore.storage.log.spans import Extent
 from expstore.storage.log.state import State
+from expstore.storage.paths import CHECKPOINTS, entry_path
 from expstore.storage.records.checkouts import CheckoutError
-from expstore.storage.records.entry import CHECKPOINTS
 from expstore.storage.records.files import AbsentError, File, Shard
 from expstore.storage.runs.run_log import RunLog
 from expstore.storage.runs.run_state import RunState

@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from time import sleep
 
 from expstore.errors import DamageError, StorageError
-from expstore.storage.records.entry import CHECKPOINTS
+from expstore.storage.paths import CHECKPOINTS
 from expstore.upkeep.examination import Examination
 
 # A copy that is under way gets this long to show itself.

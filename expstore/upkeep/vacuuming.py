@@ -14,10 +14,11 @@ from expstore.storage.folders.folder import Details
 from expstore.storage.folders.parallel import fetch_ahead
 from expstore.storage.log import spans
 from expstore.storage.log.commit import Committer
-from expstore.storage.log.log import LOG, Log
+from expstore.storage.log.log import Log
 from expstore.storage.log.state import State
+from expstore.storage.paths import CHECKPOINTS, FILE_DIRECTORIES, LOG
 from expstore.storage.records.checkouts import CheckoutError
-from expstore.storage.records.entry import CHECKPOINTS, FILE_DIRECTORIES, Entry
+from expstore.storage.records.entry import Entry
 from expstore.storage.records.files import ORPHAN_SECONDS, File
 
 _UPLOAD, _TEMPORARY = r"[0-9a-f]{32}\.(parquet|jsonl|json)", r"\.[0-9a-f]{32}\.tmp"

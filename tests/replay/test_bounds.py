@@ -93,7 +93,7 @@ def test_a_small_ring_follows_the_episodes_of_a_large_vector_env():
 
 @pytest.mark.slow
 def test_a_ring_that_loads_for_ever_still_counts_its_unsaved_rows(store, monkeypatch):
-    monkeypatch.setattr("expstore.replay.persistence.saving._SPANS_BETWEEN_MERGES", 4)
+    monkeypatch.setattr("expstore.replay.persistence.unsaved._SPANS_BETWEEN_MERGES", 4)
     with store.writer() as writer:
         writer.write(steps(2, 500))
     ring = expstore.RingBuffer(6)

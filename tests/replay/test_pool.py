@@ -257,7 +257,7 @@ def test_a_save_that_failed_stores_each_row_once_when_repeated(
         raise StorageError("the disk is full")
 
     with monkeypatch.context() as patch:
-        patch.setattr(type(store._pinned.log.folder), "write", refuse)
+        patch.setattr(type(store._state.log.folder), "write", refuse)
         with pytest.raises(OSError, match="disk is full"):
             ring.save_latest(store)
     ring.add(steps(3, 5))

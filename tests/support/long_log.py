@@ -10,7 +10,8 @@ import pyarrow.parquet as pq
 import expstore
 from expstore.storage.folders.locations import folder_at
 from expstore.storage.log import checkpoints
-from expstore.storage.log.log import Log, entry_path
+from expstore.storage.log.log import Log
+from expstore.storage.paths import entry_path
 from expstore.storage.records.documents import encode
 from expstore.storage.tables import episode_files
 

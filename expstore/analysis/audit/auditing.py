@@ -12,7 +12,7 @@ import polars as pl
 from expstore.analysis.audit.findings import CHECKS, Findings
 from expstore.analysis.audit.teleports import Dynamics, find_jumps
 from expstore.analysis.sample import sample_of
-from expstore.dataset.dataset import Dataset
+from expstore.dataset.dataset import Dataset, frozen, view_of
 from expstore.dataset.reading.digests import DIGEST, episode_digests, put_digests
 from expstore.dataset.reading.transitions import whole_episodes
 from expstore.errors import ArgumentError, require
@@ -62,20 +62,24 @@ def audit(
     if unknown := [name for name in skipped if name not in CHECKS]:
         hint = did_you_mean(str(unknown[0]), CHECKS)
         raise ArgumentError(f"there is no check {unknown[0]!r}{hint}; they are {', '.join(CHECKS)}")
-    dataset, findings = as_dataset(dataset)._frozen(), Findings()
+    dataset, findings = frozen(as_dataset(dataset)), Findings()
     if not len(dataset):
         warn("there are no steps to audit")
-    other = None if against is None else as_dataset(against)._frozen()
+    other = None if against is None else frozen(as_dataset(against))
     if replay:
         require("gymnasium", extra="gym")
         from expstore.analysis.audit.replaying import Replay
     replayer = Replay(dataset, env, findings) if replay else None
-    episodes, selection = dataset._resolved()
+    view = view_of(dataset)
+    episodes = view.episodes
+    selection = view.selection
     episodes = episodes.filter(episodes["_has_steps"])
     table = pl.DataFrame(episodes).select("episode", "episode_length", "outcome", "env_id", "_env")
     columns = [c for c in selection.schema.readable.values() if c.path[0] != "info"]
 
-    sample = Block.concat([Block(0), *whole_episodes(sample_of(dataset)._selection(), columns)])
+    sample = Block.concat(
+        [Block(0), *whole_episodes(view_of(sample_of(dataset)).selection, columns)]
+    )
     observed = selection.schema.observations()
     dynamics = [Dynamics(obs, sample, selection.schema) for obs in observed]
     del sample
@@ -232,7 +236,7 @@ def _check_duplicates(
     is_copy = firsts[groups] != np.arange(len(ids))
     report(ids[is_copy], ids[firsts[groups[is_copy]]], "")
     if other is not None and len(other):
-        selection = other._selection()
+        selection = view_of(other).selection
         theirs = episode_digests(selection, _identifying(selection.schema))
         order = np.argsort(theirs)
         at = order[np.minimum(np.searchsorted(theirs, digests, sorter=order), len(order) - 1)]

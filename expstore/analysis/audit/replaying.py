@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 
 from expstore.analysis.audit.findings import Findings
-from expstore.dataset.dataset import Dataset
+from expstore.dataset.dataset import Dataset, view_of
 from expstore.errors import ArgumentError
 from expstore.rollout.envs import MakeEnv, tried
 from expstore.rollout.recorders.spaces import describe_env
@@ -21,7 +21,9 @@ from expstore.support.notices import warn
 
 class Replay:
     def __init__(self, dataset: Dataset, env: str | MakeEnv | None, findings: Findings) -> None:
-        episodes, self._selection = dataset._resolved()
+        view = view_of(dataset)
+        episodes = view.episodes
+        self._selection = view.selection
         self._episodes = episodes.filter(episodes["_has_steps"]).select(["reset_seed", "_env"])
         self._findings = findings
         actions = [column.path for column in dataset.schema.values() if column.path[0] == "action"]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from expstore.analysis.report import charts
-from expstore.dataset.dataset import Dataset
+from expstore.dataset.dataset import Dataset, narrowed, view_of
 from expstore.dataset.filters import IdRange, Keep
 from expstore.dataset.reading.selection import Selection
 from expstore.dataset.reading.transitions import transitions
@@ -41,7 +41,7 @@ def other_pictures(dataset: Dataset, id: int, shown: Column) -> list[str]:
 
 
 def _episode(dataset: Dataset, id: int) -> Selection:
-    return dataset._narrowed(IdRange(range(id, id + 1)))._selection()
+    return view_of(dataset).narrowed(IdRange(range(id, id + 1))).selection
 
 
 def _frame(row: Array) -> Array:
@@ -115,10 +115,10 @@ def plot(dataset: Dataset, id: int) -> tuple[Any, list[str]]:
 
 def best_episode(dataset: Dataset) -> int:
     """Of those with steps, the one with the highest return, or else with the highest so far."""
-    ids = dataset._selection().ids
+    ids = view_of(dataset).selection.ids
     if not len(ids):
         raise NotFoundError("there is no episode with steps to show")
-    rows = dataset._narrowed(Keep(ids)).episodes().fill_nan(None)
+    rows = narrowed(dataset, Keep(ids)).episodes().fill_nan(None)
     ranked = rows.sort(
         "episode_return", "partial_return", descending=True, nulls_last=True, maintain_order=True
     )

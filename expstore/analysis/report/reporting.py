@@ -16,7 +16,7 @@ from expstore.analysis.audit.findings import Findings
 from expstore.analysis.report import charts, pictures
 from expstore.analysis.sample import sample_of
 from expstore.analysis.stats.statistics import aggregate
-from expstore.dataset.dataset import Dataset
+from expstore.dataset.dataset import Dataset, frozen, view_of
 from expstore.dataset.queries import tables
 from expstore.dataset.reading.transitions import transitions
 from expstore.errors import ExpstoreWarning, UnsupportedError, require
@@ -44,7 +44,7 @@ def report(dataset: Dataset | Location) -> str:
     ends with a list of whatever else it leaves out or cannot draw.
     """
     jinja = require("jinja2", extra="report")
-    dataset = as_dataset(dataset)._frozen()
+    dataset = frozen(as_dataset(dataset))
     info, episodes, sample = dataset.info(), dataset.episodes().collect(), sample_of(dataset)
     findings = audit(sample) if len(sample) else Findings().table()
     scope = "all steps" if sample is dataset else f"a sample of {len(sample):,} steps"
@@ -54,7 +54,7 @@ def report(dataset: Dataset | Location) -> str:
         "Returns and lengths": _returns(episodes, info["tags"], left_out),
         "Best and worst episodes": _extremes(dataset, episodes),
         "Actions and observations": _distributions(sample, scope, left_out),
-        "Evaluations": _evaluations(tables.evals_frame(dataset._state), left_out),
+        "Evaluations": _evaluations(tables.evals_frame(view_of(dataset).state), left_out),
         "Metrics": _metrics(_readable_metrics(dataset, left_out), left_out),
     }
     text = files(__package__).joinpath("report.html").read_text("utf-8")
@@ -115,7 +115,7 @@ def _returns(episodes: pl.DataFrame, tags: list[str], left_out: list[str]) -> It
 
 
 def _extremes(dataset: Dataset, episodes: pl.DataFrame) -> Iterator[Exhibit]:
-    has_steps = pl.col("episode").is_in(pl.Series(dataset._selection().ids).implode())
+    has_steps = pl.col("episode").is_in(pl.Series(view_of(dataset).selection.ids).implode())
     ranked = episodes.filter(has_steps, pl.col("episode_return").is_not_nan())
     returns = ranked["episode_return"]
     places = {returns.arg_min(): "Worst", returns.arg_max(): "Best"} if len(ranked) else {}
@@ -135,7 +135,7 @@ def _extremes(dataset: Dataset, episodes: pl.DataFrame) -> Iterator[Exhibit]:
 
 
 def _distributions(sample: Dataset, scope: str, left_out: list[str]) -> Iterator[Exhibit]:
-    selection = sample._selection()
+    selection = view_of(sample).selection
     columns = [c for c in selection.schema.values() if c.path[0] in ("obs", "action", "reward")]
     columns = [column for column in columns if not column.is_string]
     block = Block.concat([Block(0), *transitions(selection, columns, verify=True)])
@@ -196,10 +196,10 @@ def _evaluations(evals: pl.LazyFrame, left_out: list[str]) -> Iterator[Exhibit]:
 
 def _readable_metrics(dataset: Dataset, left_out: list[str]) -> pl.LazyFrame:
     try:
-        return tables.metrics_frame(dataset._state)
+        return tables.metrics_frame(view_of(dataset).state)
     except UnsupportedError as error:
         left_out.append(f"Any runs and their metrics, since {error}.")
-        return tables.imported_metrics_frame(dataset._state)
+        return tables.imported_metrics_frame(view_of(dataset).state)
 
 
 def _metrics(metrics: pl.LazyFrame, left_out: list[str]) -> Iterator[Exhibit]:

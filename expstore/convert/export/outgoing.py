@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from expstore.convert.options import Notes
-from expstore.dataset.dataset import Dataset
+from expstore.dataset.dataset import Dataset, view_of
 from expstore.dataset.reading.transitions import whole_episodes
 from expstore.errors import SchemaError
 from expstore.schema.block import Block
@@ -23,7 +23,9 @@ class Outgoing:
         self, dataset: Dataset, notes: Notes, progress: Callable[[int, int], None]
     ) -> None:
         self.dataset, self.notes, self._progress = dataset, notes, progress
-        episodes, self.selection = dataset._resolved()
+        view = view_of(dataset)
+        episodes = view.episodes
+        self.selection = view.selection
         # In the order of the selection's ids.
         self.episodes = episodes.filter(episodes["_has_steps"])
         notes.add(

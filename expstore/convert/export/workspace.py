@@ -22,7 +22,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from expstore.storage.log.log import entry_path
+from expstore.storage.paths import entry_path
 from expstore.support import disk
 from expstore.support.interrupts import uninterrupted
 

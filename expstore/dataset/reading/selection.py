@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -19,8 +19,16 @@ from expstore.storage.records.files import Shard
 from expstore.storage.shards.reader import RowFilter, read_blocks
 from expstore.support.caching import cached_property
 
-if TYPE_CHECKING:
-    from expstore.dataset.queries.derived import Derivation
+
+class Derivation(Protocol):
+    """Step columns that are worked out from the stored ones."""
+
+    # The schema includes the derived columns.
+    schema: Schema
+    columns: dict[str, Column]
+
+    def compute(self, selection: Selection) -> dict[str, tuple[Array, Array]]:
+        """Each derived column's values for all selected steps, and which of them are not null."""
 
 
 @dataclass(frozen=True)

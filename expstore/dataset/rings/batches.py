@@ -139,6 +139,11 @@ class Batches:
         return self._held[1]
 
 
+def column_names_of(batches: Batches) -> list[str]:
+    """The flat names of the columns that these batches were made from."""
+    return batches._column_names
+
+
 class _Schedule:
     """Which rows each load has. All of it follows from the arguments, so any can be made again."""
 

@@ -12,10 +12,11 @@ from expstore.dataset.reading.projection import Projection
 from expstore.dataset.reading.selection import Selection, overlapping
 from expstore.dataset.reading.transitions import stored_columns
 from expstore.dataset.rings.jumps import Finals, find_jumps
-from expstore.replay.persistence.source import JUMPS, Delivery
+from expstore.replay.persistence.source import Delivery
 from expstore.schema.block import Block
 from expstore.schema.columns import BUILT_IN, HAS_NEXT
 from expstore.schema.nesting import root_of
+from expstore.schema.successors import JUMPS
 from expstore.storage.log.log import Log
 from expstore.storage.log.state import State
 from expstore.storage.records.files import Shard

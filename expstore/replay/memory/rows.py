@@ -15,11 +15,10 @@ from expstore.replay.memory.heap import Heap
 from expstore.replay.memory.layout import Layout
 from expstore.replay.memory.mapped import Extent, MappedRows
 from expstore.replay.memory.vocabulary import Vocabulary
-from expstore.replay.persistence.source import JUMPS
 from expstore.schema.block import Block
 from expstore.schema.columns import FLAGS, Array, Column
 from expstore.schema.nesting import with_root
-from expstore.schema.successors import has_final, successors
+from expstore.schema.successors import JUMPS, has_final, successors
 from expstore.support.interrupts import uninterrupted
 
 UNBOUNDED = 2**62

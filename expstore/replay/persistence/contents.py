@@ -12,7 +12,7 @@ from expstore.replay.ingest.intake import Intake
 from expstore.replay.memory.mapped import Extent
 from expstore.replay.memory.rows import Rows, Tails
 from expstore.replay.persistence.action_bounds import ActionBounds
-from expstore.replay.persistence.saving import Unsaved
+from expstore.replay.persistence.unsaved import Unsaved
 from expstore.schema.columns import Array
 
 # The version of the tables' bytes and of their descriptions. Users keep ring files and pickles, so

@@ -1,13 +1,10 @@
-"""All that a ring knows about stores: a source to be filled from, and a sink to be saved to."""
+"""All that a ring knows about stores: a source that it can be filled from."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, Protocol
 
 from expstore.schema.block import Block
 from expstore.schema.columns import Column
-
-# A block may have this column, true in rows that do not continue the one before them.
-JUMPS = "/jumps"
 
 
 class Delivery(NamedTuple):
@@ -38,14 +35,14 @@ class Source(Protocol):
         """The ring has the first delivery from elsewhere."""
 
 
-# Names one writer of one store, in a way that outlasts its process.
-Receipt = tuple[int, str]
+class AnyDataset(Protocol):
+    """An `expstore.Dataset`, which this package cannot name."""
+
+    def fingerprint(self) -> str: ...
+    def files(self) -> list[str]: ...
 
 
-class Sink(Protocol):
-    def write_tagged(self, batch: Mapping[str, Any], tags: Mapping[str, Any]) -> None: ...
-    def claimed_ids(self) -> list[range]: ...
-    def receipt(self) -> Receipt: ...
-    def steps_committed(self, receipt: Receipt) -> int: ...
-    def end(self, stream: Any) -> None: ...
-    def flush(self) -> None: ...
+class AnyStore(AnyDataset, Protocol):
+    """An `expstore.Store`."""
+
+    def refresh(self) -> None: ...

@@ -15,7 +15,7 @@ from expstore.rollout.jobs.play import SEED_RANGE, play
 from expstore.rollout.policy import Policy
 from expstore.rollout.recorders.recorder import Recorder
 from expstore.schema.columns import Array
-from expstore.store import Store
+from expstore.store import Store, writable_state
 from expstore.writer.options import WriterOptions
 from expstore.writer.pipeline.commit_at_end import CommitAtEnd, Uploaded
 from expstore.writer.pipeline.live import LivePipeline
@@ -46,7 +46,7 @@ class Job:
     commits: bool = True
 
     def __call__(self, report: Report) -> Uploaded:
-        state = self.store._writable_state()
+        state = writable_state(self.store)
         deferred = CommitAtEnd(state, shares_columns=True)
         commit_policy = CommitAsYouGo(state) if self.commits else deferred
         with ExitStack() as stack:

@@ -16,7 +16,7 @@ from expstore.errors import AccessDeniedError, StorageError, StoreNotFoundError,
 from expstore.storage.folders import failures
 from expstore.storage.folders.folder import Folder, expected_size, without_credentials
 from expstore.storage.folders.waiting import seconds_for_an_answer, seconds_to_move
-from expstore.storage.log.log import LOG, entry_path
+from expstore.storage.paths import LOG, entry_path
 from expstore.support.caching import cached_property
 
 _MISSING = (HTTPStatus.NOT_FOUND, HTTPStatus.GONE)

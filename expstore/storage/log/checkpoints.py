@@ -18,7 +18,8 @@ from expstore.storage.folders.folder import Folder
 from expstore.storage.folders.parallel import fetch_ahead
 from expstore.storage.log import spans
 from expstore.storage.log.log import Log
-from expstore.storage.records.entry import CHECKPOINTS, FORMAT_VERSION, Entry, Manifest
+from expstore.storage.paths import CHECKPOINTS
+from expstore.storage.records.entry import FORMAT_VERSION, Entry, Manifest
 from expstore.storage.records.files import File, new_upload
 from expstore.storage.tables import episode_files, eval_files
 

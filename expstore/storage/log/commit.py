@@ -11,8 +11,9 @@ from functools import partial
 from expstore.errors import CommitUnknownError, StaleUploadError, StorageError, UnreachableError
 from expstore.storage.folders.retry import retrying
 from expstore.storage.log import checkpoints
-from expstore.storage.log.log import Log, entry_path
+from expstore.storage.log.log import Log
 from expstore.storage.log.state import State
+from expstore.storage.paths import entry_path
 from expstore.storage.records.entry import Entry
 from expstore.storage.records.files import UPLOAD_SECONDS
 

@@ -11,18 +11,14 @@ from expstore.errors import DamageError, StorageError
 from expstore.schema.limits import MAX_DOCUMENT_BYTES
 from expstore.storage.folders.folder import Folder
 from expstore.storage.folders.parallel import fetch_ahead
+from expstore.storage.paths import LOG, entry_path
 from expstore.storage.records.entry import Entry
 
-LOG = "_log"
 _NAME = re.compile(r"([0-9]{12})\.json")
 _MOST_VERSIONS = 10**12
 _BYTES_UP_TO_ID = 128
 # Where no listing can be trusted, these are tried beyond the first entry that is missing.
 _DISTANCES_PAST_A_GAP = (2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 64, 128, 256, 1024)
-
-
-def entry_path(version: int) -> str:
-    return f"{LOG}/{version:012}.json"
 
 
 class Log:

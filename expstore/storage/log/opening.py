@@ -8,8 +8,9 @@ from expstore.errors import (
     UnsupportedError,
 )
 from expstore.storage.log.commit import Committer
-from expstore.storage.log.log import LOG, Log, entry_path
+from expstore.storage.log.log import Log
 from expstore.storage.log.state import State
+from expstore.storage.paths import LOG, entry_path
 from expstore.storage.records.entry import Entry
 from expstore.support.notices import warn
 

@@ -13,9 +13,10 @@ from expstore.errors import DamageError, ExpstoreWarning
 from expstore.schema.limits import MAX_DOCUMENT_BYTES
 from expstore.storage.folders.parallel import fetch_ahead
 from expstore.storage.log.log import Log
+from expstore.storage.paths import CHECKPOINTS
 from expstore.storage.records import checkouts
 from expstore.storage.records.documents import checksum
-from expstore.storage.records.entry import CHECKPOINTS, Change, Entry, Manifest
+from expstore.storage.records.entry import Change, Entry, Manifest
 from expstore.storage.tables import episode_files, eval_files
 
 _NAME = re.compile(r"([0-9]{12})-([0-9]{12})-([0-9a-f]{16})\.json")

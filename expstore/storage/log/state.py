@@ -11,8 +11,9 @@ from msgspec.structs import replace
 from expstore.errors import DamageError, NotFoundError, UnsupportedError, VacuumedError
 from expstore.schema.columns import Schema
 from expstore.storage.log import spans
-from expstore.storage.log.log import LOG, Log
+from expstore.storage.log.log import Log
 from expstore.storage.log.spans import Extent, Span
+from expstore.storage.paths import LOG
 from expstore.storage.records.documents import MalformedError, as_damage
 from expstore.storage.records.entry import FORMAT_VERSION, Change, Entry, ImportRecord
 from expstore.storage.records.files import MetricFile, Shard

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from expstore.errors import UnsupportedError
 from expstore.schema.columns import DTYPES, Column, dtype_name
 from expstore.schema.nesting import name_of, split_key
+from expstore.storage.paths import CHECKPOINTS, FILE_DIRECTORIES
 from expstore.storage.records.checkouts import check_not_a_pointer
 from expstore.storage.records.documents import Document, MalformedError, as_damage, decode
 from expstore.storage.records.files import File, MetricFile, Shard
@@ -19,9 +20,6 @@ from expstore.storage.records.record import Count, Record
 from expstore.support.caching import cached_property
 
 FORMAT_VERSION = 1
-# The directories of the files that entries list, and of the checkpoints with their own files.
-FILE_DIRECTORIES = ("steps", "episodes", "evals", "metrics")
-CHECKPOINTS = "_checkpoints"
 
 _ALWAYS_REQUIRED = ("min_reader", "min_writer", "id", "time")
 # Requiring these keeps one altered key from passing as an unknown one, which would be ignored.

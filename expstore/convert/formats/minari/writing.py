@@ -21,6 +21,7 @@ from expstore.convert.formats.minari.spaces import (
     to_minari,
 )
 from expstore.convert.options import Notes
+from expstore.dataset.dataset import view_of
 from expstore.errors import SchemaError
 from expstore.schema.block import Block
 from expstore.schema.columns import Array, Column
@@ -162,7 +163,9 @@ def _described_env(steps: Outgoing, columns: list[Column]) -> Document:
     described = {}
     for key, root in (("observation_space", "obs"), ("action_space", "action")):
         own = [column for column in columns if column.path[0] == root]
-        is_as_recorded = is_known and all(steps.dataset._state.schema.get(c.name) == c for c in own)
+        is_as_recorded = is_known and all(
+            view_of(steps.dataset).state.schema.get(c.name) == c for c in own
+        )
         if not is_as_recorded:
             steps.notes.add(f"no one {key} is known, so it is the widest that the dtypes allow")
         space = envs[0][key] if is_as_recorded else space_for(own)

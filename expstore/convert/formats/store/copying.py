@@ -19,7 +19,7 @@ from expstore.convert.ingest.destination import Destination
 from expstore.convert.ingest.lineage import SOURCE_CLAIM
 from expstore.convert.sources import remote
 from expstore.convert.sources.files import File
-from expstore.dataset.dataset import Dataset
+from expstore.dataset.dataset import Dataset, narrowed, view_of
 from expstore.dataset.filters import Keep
 from expstore.dataset.reading.selection import Selection
 from expstore.errors import AccessDeniedError, ArgumentError, StoreNotFoundError
@@ -29,8 +29,9 @@ from expstore.schema.episode_rows import FROM_STEPS
 from expstore.schema.episodes import COPIED_EPISODE, COPIED_FROM, END_FACTS, START_FACTS
 from expstore.storage.folders.folder import Folder
 from expstore.storage.folders.locations import Location
-from expstore.storage.log.log import LOG, Log, entry_path
+from expstore.storage.log.log import Log
 from expstore.storage.log.state import State
+from expstore.storage.paths import LOG, entry_path
 from expstore.storage.records.entry import ImportRecord
 from expstore.storage.tables import metric_files
 from expstore.store import Store, open
@@ -114,7 +115,7 @@ def read(first: File, to: Destination) -> None:
 
 def copy(dataset: Dataset, to: Destination, progress: Callable[[int], None] | None = None) -> None:
     """A whole store brings its evaluations and metrics, and a selection only its episodes."""
-    state = dataset._state
+    state = view_of(dataset).state
     origin = lineage.origin_of(state)
     if origin == lineage.origin_of(to.transaction.state):
         raise ArgumentError(
@@ -124,7 +125,7 @@ def copy(dataset: Dataset, to: Destination, progress: Callable[[int], None] | No
     if to.options.dtypes or to.options.rename:
         to.notes.add("a store's columns are copied as they are, whatever --dtype and --map say")
     new = _not_yet_copied(dataset, origin, to)
-    if len(new._resolved()[0]):
+    if len(view_of(new).episodes):
         # Of two processes that copy from it at once, the second then starts again.
         to.imports[uuid.uuid4().hex] = ImportRecord(name=f"store {origin}")
         _copy_episodes(new, origin, to, progress)
@@ -156,7 +157,9 @@ def _not_yet_copied(dataset: Dataset, origin: str, to: Destination) -> Dataset:
     if not all_copies:
         return dataset
 
-    episodes, selection = dataset._resolved()
+    view = view_of(dataset)
+    episodes = view.episodes
+    selection = view.selection
     ids = episodes["episode"].to_numpy()
     episodes = episodes.append_column(SOURCE_CLAIM, lineage.claims_of(selection.state, ids))
     comparisons = [
@@ -173,13 +176,15 @@ def _not_yet_copied(dataset: Dataset, origin: str, to: Destination) -> Dataset:
             to.added["episodes"] -= len(rows)
             to.added["steps"] -= Selection.of(copies.state, rows).rows
     to.notes.add("# episode(s) had been copied before", np.count_nonzero(is_held))
-    return dataset._narrowed(Keep(ids[~is_held]))
+    return narrowed(dataset, Keep(ids[~is_held]))
 
 
 def _copy_episodes(
     dataset: Dataset, origin: str, to: Destination, progress: Callable[[int], None] | None
 ) -> None:
-    episodes, selection = dataset._resolved()
+    view = view_of(dataset)
+    episodes = view.episodes
+    selection = view.selection
     transaction = to.transaction
     old_ids = episodes["episode"].to_numpy()
     new_ids = transaction.new_ids(len(episodes))

@@ -1,101 +1,42 @@
-"""Saving a ring's new rows to a store, each exactly once.
-
-A process may be killed after the store has committed some rows, and before the ring's file knows.
-So a ring with a file notes each *handover* of rows to a writer before it makes it. A writer commits
-rows in the order in which it got them, so the number that it committed says where to go on.
-"""
+"""Saving a ring's new rows to a store, each exactly once."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from expstore.errors import UsageError
-from expstore.replay.persistence.source import Receipt, Sink
+from expstore.replay.persistence.contents import Contents
+from expstore.replay.persistence.unsaved import Handover, Unsaved
+from expstore.replay.sampling.plans import read
 from expstore.schema.nesting import Batch
 from expstore.support.interrupts import uninterrupted
+from expstore.writer.resumable import Receipt, ResumableWriter
 
 # The tag of an episode that lacks its first steps, so that its return is not the whole one.
 FRAGMENT = "is_fragment"
-_SPANS_BETWEEN_MERGES = 256
+# Less than a writer takes at once, so that each write is accepted whole or not at all.
+_SAVED_BYTES = 8 * 2**20
 
 
-class Handover(NamedTuple):
-    """The rows `start` to `stop` went to a writer that had been given `earlier` rows before."""
+def save(contents: Contents, saver: Saver, allow_gaps: bool) -> int:
+    rows = contents.rows
 
-    receipt: Receipt
-    earlier: int
-    start: int
-    stop: int
+    def read_held(span: range) -> Batch:
+        with contents.lock:
+            batch = read(rows, np.arange(max(span.start, rows.start), span.stop), None)
+        if contents.action_bounds and "action" in batch:
+            batch["action"] = contents.action_bounds.to_env(batch["action"])
+        return batch
 
-
-class Unsaved:
-    """The rows from `first` on, except those that came from a store.
-
-    Those in `handovers` may be in a store already.
-    """
-
-    def __init__(self, first: int = 0, stored: list[list[int]] | None = None) -> None:
-        self.first, self._stored = first, stored or []
-        self.handovers: list[Handover] = []
-
-    def exclude(self, start: int, stop: int, held_from: int) -> None:
-        """The rows `start` to `stop` came from a store. Those before `held_from` are evicted."""
-        if self._stored and self._stored[-1][1] == start:
-            self._stored[-1][1] = stop
-        else:
-            self._stored.append([start, stop])
-            if len(self._stored) % _SPANS_BETWEEN_MERGES == 0:
-                self._merge_evicted(held_from)
-
-    def _merge_evicted(self, held_from: int) -> None:
-        """Only the number of evicted rows matters, so a ring that never saves keeps no list."""
-        evicted = [span for span in self._stored if span[1] <= held_from]
-        if evicted:
-            first = evicted[0][0]
-            rows = sum(stop - start for start, stop in evicted)
-            self._stored[: len(evicted)] = [[first, first + rows]]
-
-    def spans(self, start: int, stop: int) -> Iterator[range]:
-        for first, end in [*self._stored, [stop, stop]]:
-            if span := range(start, min(first, stop)):
-                yield span
-            start = max(start, end)
-
-    def settle(self, stop: int) -> None:
-        """The rows before `stop` need no saving."""
-        self.first = max(self.first, stop)
-        self._stored = [span for span in self._stored if span[1] > stop]
-        self.handovers = [handover for handover in self.handovers if handover.stop > stop]
-
-    def settle_committed(self, sink: Sink) -> None:
-        """Ask the sink's store how far the handovers got."""
-        receipts = {handover.receipt for handover in self.handovers}
-        committed = {receipt: sink.steps_committed(receipt) for receipt in receipts}
-        for receipt, earlier, start, stop in self.handovers:
-            if committed[receipt] > earlier:
-                self.settle(min(start + committed[receipt] - earlier, stop))
-
-    def progress(self) -> dict[str, Any]:
-        """How far saving has got, as plain data."""
-        # These are read first, since a save in another thread drops them after it moves `first`.
-        handovers = list(self.handovers)
-        return {"first": self.first, "handovers": handovers}
-
-    def resume(self, progress: dict[str, Any], held_until: int) -> None:
-        """Take up that progress. It may be about later rows too, which this ring never had."""
-        self.handovers = [
-            Handover((version, id), earlier, start, min(stop, held_until))
-            for (version, id), earlier, start, stop in progress["handovers"]
-            if start < held_until
-        ]
-        self.settle(min(progress["first"], held_until))
-
-    def describe(self) -> list[Any]:
-        return [self.first, [list(span) for span in self._stored]]
+    with contents.lock:
+        held, open_episodes = range(rows.start, rows.stop), set(contents.intake.tails)
+        row_bytes = sum(column.row_bytes for column in rows.layout.columns.values())
+    chunk = max(1, _SAVED_BYTES // max(row_bytes, 1))
+    return saver.save(held, read_held, chunk, open_episodes, allow_gaps)
 
 
 class Saver:
@@ -109,16 +50,16 @@ class Saver:
     def __init__(
         self,
         uri: str,
-        sink: Sink,
+        writer: ResumableWriter,
         unsaved: Unsaved,
         record: Callable[[], None] | None,
         tags: dict[str, bool],
     ) -> None:
-        self._owner, self.sink, self._unsaved = (uri, os.getpid()), sink, unsaved
+        self._owner, self.writer, self._unsaved = (uri, os.getpid()), writer, unsaved
         self._record = record
         self._tags = tags
         self._receipt: Receipt | None = None
-        unsaved.settle_committed(sink)
+        unsaved.settle_committed(writer.steps_committed)
         self._accepted = unsaved.first
         self._flushed = self._unflushed = 0
         self._next_t: dict[int, int] = {}
@@ -146,7 +87,7 @@ class Saver:
                 self._note(range(wanted.stop - len(batch["t"]), wanted.stop))
                 self._write(batch)
         self._end(self._next_t.keys() - open_episodes)
-        self.sink.flush()
+        self.writer.flush()
         self._unsaved.settle(held.stop)
         self._accepted = held.stop
         with uninterrupted():
@@ -159,7 +100,7 @@ class Saver:
 
     def _note(self, rows: range) -> None:
         if self._record and rows:
-            self._receipt = self._receipt or self.sink.receipt()
+            self._receipt = self._receipt or self.writer.receipt()
             earlier = self._flushed + self._unflushed
             self._unsaved.handovers.append(Handover(self._receipt, earlier, rows.start, rows.stop))
             self._record()
@@ -177,7 +118,7 @@ class Saver:
     def _hand_over(self, batch: Batch, tags: dict[str, bool]) -> None:
         if rows := len(batch["t"]):
             with uninterrupted():
-                self.sink.write_tagged(batch, self._tags | tags)
+                self.writer.write_tagged(batch, self._tags | tags)
                 self._accepted = int(batch["ring_index"][-1]) + 1
                 self._unflushed += rows
                 following = (batch["t"] + 1).tolist()
@@ -185,7 +126,7 @@ class Saver:
 
     def _end(self, episodes: set[int]) -> None:
         if episodes:
-            self.sink.end(list(episodes))
+            self.writer.end(list(episodes))
         for episode in episodes:
             del self._next_t[episode]
 

@@ -15,7 +15,8 @@ import pytest
 
 import expstore
 from expstore.errors import DamageError, StorageError
-from expstore.replay.persistence import ring_file, transfers
+from expstore.replay.persistence import ring_file
+from expstore.transfer import saver
 from expstore.writer.writer import Writer
 from tests.support import released
 from tests.support.batches import steps, warns_once
@@ -52,7 +53,7 @@ def open_pool(folder, capacity=100):
 def test_each_row_is_saved_once_whenever_the_kill_comes(home, monkeypatch):
     ring, kills = open_pool(home), []
     # Each save takes several handovers and several commits, whose bounds do not coincide.
-    monkeypatch.setattr(transfers, "_SAVED_BYTES", 400)
+    monkeypatch.setattr(saver, "_SAVED_BYTES", 400)
     monkeypatch.setattr(expstore.Store, "writer", partialmethod(expstore.Store.writer, max_rows=9))
     one_at_a_time = threading.Lock()
 

@@ -1,0 +1,1 @@
+"""Moving steps between a ring and a store, which know nothing of each other."""

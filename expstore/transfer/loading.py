@@ -1,0 +1,61 @@
+"""Appending a dataset's steps to a ring, as new episodes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from expstore.dataset.dataset import Dataset, feed_of, view_of
+from expstore.dataset.reading.projection import Projection
+from expstore.errors import ArgumentError
+from expstore.replay.memory.rows import Tails
+from expstore.replay.persistence.contents import Contents
+from expstore.replay.persistence.receiving import receive
+from expstore.schema.block import Block
+from expstore.schema.columns import BUILT_IN
+from expstore.support.notices import listed, warn
+from expstore.transfer.env_actions import ActionScaler
+
+
+def load(contents: Contents, dataset: Dataset, fill: Mapping[str, Any] | None) -> int:
+    if not isinstance(fill, Mapping | None):
+        raise ArgumentError(f"fill must be a dict of column name to value, got {fill!r}")
+    with contents.lock:
+        rows, intake, known = contents.rows, contents.intake, dataset.schema.readable
+        columns = [name for name in rows.layout.columns if name in known] if rows.stop else None
+        defaults = {name: value for name, value in intake.defaults.items() if name in known}
+    fills = {**defaults, **(fill or {})}
+    source = feed_of(dataset, partial(Projection.of, wanted=columns, fill=fills, strings=True))
+    delivery = source.poll(contents.capacity, refresh=False)
+    if delivery is None:
+        return 0
+    if columns is not None:
+        _warn_of_other_columns(dataset, columns)
+    ids: dict[int, int] = {}
+    scaler = contents.action_bounds and ActionScaler(contents.action_bounds, dataset)
+
+    def as_own(block: Block) -> Block:
+        if scaler:
+            scaler.scale(block)
+        distinct, positions = np.unique(block["episode"], return_inverse=True)
+        new = [id for id in distinct.tolist() if id not in ids]
+        with contents.lock:
+            ids.update(zip(new, intake.ids(len(new)).tolist(), strict=True))
+        block.put("episode", np.array([ids[id] for id in distinct.tolist()])[positions])
+        return block
+
+    return receive(contents, delivery._replace(blocks=map(as_own, delivery.blocks)), Tails())
+
+
+def _warn_of_other_columns(dataset: Dataset, held: list[str]) -> None:
+    selection = view_of(dataset).selection
+    built_in = [column.name for column in BUILT_IN]
+    others = [column for name, column in selection.schema.items() if name not in held + built_in]
+    if names := [column.name for column in others if selection.has_values(column)]:
+        warn(
+            f"left out {listed(names)}, since a ring keeps the columns of its first rows; "
+            "to load another, call ring.add_field() first"
+        )
