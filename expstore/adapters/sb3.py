@@ -9,7 +9,7 @@ import numpy as np
 from expstore.errors import require
 from expstore.replay.persistence.action_bounds import ActionBounds
 from expstore.replay.ring import RingBuffer, scale_actions
-from expstore.schema.columns import Array
+from expstore.schema.arrays import Array
 from expstore.schema.nesting import leaves, name_of
 from expstore.support.arguments import fraction, whole_number
 from expstore.support.notices import warn

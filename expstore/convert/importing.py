@@ -19,8 +19,8 @@ from expstore.convert.options import MAX_UNPACKED, Notes, Options, check_choice,
 from expstore.convert.sources.files import Limit, list_files
 from expstore.dataset.dataset import Dataset, view_of
 from expstore.errors import SourceError
+from expstore.schema.arrays import DType
 from expstore.schema.casting import declared_dtypes
-from expstore.schema.columns import DType
 from expstore.schema.episodes import checked_tags
 from expstore.storage.folders.locations import Location, folder_at
 from expstore.storage.log.state import State

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import SupportsInt
 
 from expstore.errors import ArgumentError, SourceError
-from expstore.schema.columns import DType
+from expstore.schema.arrays import DType
 from expstore.schema.episodes import Scalar
 from expstore.support.arguments import whole_number
 from expstore.writer.evals.attempts import checked_eval_name

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from expstore.errors import ArgumentError
-from expstore.schema.columns import Array
+from expstore.schema.arrays import Array
 from expstore.support.arguments import fraction, whole_number
 
 # Given an episodes table, the positions of the rows to keep.

@@ -14,6 +14,7 @@ from expstore.dataset.filters import IdRange
 from expstore.dataset.reading.projection import Projection
 from expstore.dataset.reading.transitions import transitions
 from expstore.dataset.view import View
+from expstore.schema.arrays import portable
 from expstore.storage.folders.cluster import check_reachable, ray
 
 
@@ -64,5 +65,5 @@ class _Source(ray().data.Datasource):  # type: ignore[misc]
 def _read(view: View, projection: Projection) -> Iterator[Any]:
     for block in transitions(view.selection, projection.columns, verify=True):
         arrays = {column.name: projection.dense(block, column) for column in projection.columns}
-        plain = {name: a.astype(object) if a.dtype.kind == "T" else a for name, a in arrays.items()}
+        plain = {name: portable(array) for name, array in arrays.items()}
         yield ray().data.block.BlockAccessor.batch_to_block(plain)

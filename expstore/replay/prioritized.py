@@ -14,8 +14,10 @@ from expstore.replay.kernels.tree import FAN_OUT, MAX_WEIGHT
 from expstore.replay.ring import RingBuffer
 from expstore.replay.sampling.plans import Pad, Steps, as_indices, check_filled
 from expstore.replay.sampling.sampler import Planner, nothing_to_draw
+from expstore.schema.arrays import Array
 from expstore.schema.casting import as_value
-from expstore.schema.columns import DTYPES, Array, Column, Columns
+from expstore.schema.columns import Column, Columns
+from expstore.schema.kinds.table import DTYPES
 from expstore.schema.nesting import Batch
 from expstore.support.arguments import fraction, magnitude
 

@@ -10,7 +10,7 @@ from gymnasium import Env
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
 from expstore.errors import ArgumentError, SchemaError
-from expstore.schema.columns import Array
+from expstore.schema.arrays import Array
 
 Policy = Callable[[Any], Any]
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import pyarrow as pa
 from msgspec.structs import replace
 
-from expstore.schema.columns import Array
+from expstore.schema.arrays import Array
 from expstore.storage.records.files import File, MetricFile, new_upload
 from expstore.storage.runs.run_log import RunLog
 from expstore.storage.runs.run_state import RunMetricFile, RunState

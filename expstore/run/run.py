@@ -25,7 +25,7 @@ from expstore.run.values import (
     named,
     number_or_array,
 )
-from expstore.schema.columns import Array
+from expstore.schema.arrays import Array
 from expstore.storage.folders.folder import Folder
 from expstore.storage.runs import metrics as run_metrics
 from expstore.storage.runs.run_log import RunLog

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from expstore.errors import ArgumentError, SchemaError, UnsupportedError, require
-from expstore.schema.columns import Array, DType
+from expstore.schema.arrays import Array, DType
 from expstore.schema.limits import MAX_FILE_BYTES, MAX_NESTING, MAX_ROW_BYTES
 from expstore.storage.records.documents import MalformedError, as_damage
 

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from expstore.errors import ArgumentError, SchemaError
+from expstore.schema.arrays import Array, DType, has_fixed_size
 from expstore.schema.block import Block
 from expstore.schema.casting import Value, as_value, check, column_for, convert
-from expstore.schema.columns import FLAGS, HAS_NEXT, Array, Column, DType, Schema
+from expstore.schema.columns import FLAGS, HAS_NEXT, Column, Schema
 from expstore.schema.flags import ignored_flag
+from expstore.schema.kinds.table import kind_of
 from expstore.schema.nesting import Path, leaves, lookup, name_of, root_of, with_root
 from expstore.schema.streams import Key, checked_stream
 from expstore.schema.successors import without_implied_finals
@@ -33,7 +35,7 @@ class Incoming:
         if whole_episode:
             self._split_extra_obs()
         self.rows = self._count_rows()
-        self._text = self._measure_text()
+        self._bytes_beside = self._measure_bytes_beside()
 
         # What readers add is understood or dropped, so that what was read can be written.
         self._values.pop("t", None)
@@ -98,15 +100,13 @@ class Incoming:
             raise SchemaError(f"columns must have the same number of rows, received {lengths}")
         return next(iter(lengths.values()))
 
-    def _measure_text(self) -> Array | None:
-        """The characters in each row, if there are strings."""
-        texts = [value.array for value in self._values.values() if value.array.dtype.kind == "T"]
-        if not texts or not self.rows:
+    def _measure_bytes_beside(self) -> Array | None:
+        """What each row takes outside its arrays, if any column has values of no fixed size."""
+        arrays = [array for array, _ in self._values.values() if not has_fixed_size(array.dtype)]
+        if not arrays or not self.rows:
             return None
-        lengths: Array = np.sum(
-            [np.strings.str_len(t).reshape(self.rows, -1).sum(1) for t in texts], axis=0
-        )
-        return lengths
+        sizes: Array = np.sum([kind_of(array).bytes_beside(array) for array in arrays], axis=0)
+        return sizes
 
     def new_columns(self, schema: Schema, declared: Mapping[str, DType]) -> list[Column]:
         """The columns that `schema` lacks. Raises `SchemaError` if any value does not fit."""
@@ -140,8 +140,10 @@ class Incoming:
         values = [*self._values.items(), *self._next.items()]
         row_bytes = _KEY_BYTES + sum(schema[name].row_bytes for name, _ in values)
         starts = np.arange(0, self.rows, max(1, max_bytes // row_bytes))
-        if self._text is not None:
-            chunk = (np.cumsum(self._text + row_bytes) - self._text - row_bytes) // max_bytes
+        if self._bytes_beside is not None:
+            chunk = (
+                np.cumsum(self._bytes_beside + row_bytes) - self._bytes_beside - row_bytes
+            ) // max_bytes
             starts = np.flatnonzero(np.diff(chunk, prepend=-1))
         for start, stop in pairwise([*starts.tolist(), self.rows]):
             part = slice(start, stop)

@@ -8,7 +8,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from expstore.schema.columns import Array, Column
+from expstore.schema.arrays import Array, has_fixed_size
+from expstore.schema.columns import Column
+from expstore.schema.kinds.table import kind_of
 from expstore.schema.nesting import root_of
 
 
@@ -147,8 +149,8 @@ def stable_order(keys: Array) -> Array:
 
 def bytes_held(values: Array) -> int:
     """About how much memory an array keeps alive, or will take once its dicts are table rows."""
-    if values.dtype.kind == "T":
-        return values.nbytes + int(np.strings.str_len(values).sum())
-    if values.dtype.kind == "O":
+    if has_fixed_size(values.dtype):
+        return values.nbytes
+    if values.dtype == object:
         return len(values) * (256 + max(len(repr(facts)) for facts in values[[0, -1]]))
-    return values.nbytes
+    return values.nbytes + int(kind_of(values).bytes_beside(values).sum())

@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from expstore.errors import ArgumentError, SchemaError
-from expstore.schema.columns import DTYPES, FLAGS, STRING, Array, Column, DType, dtype_name
-from expstore.schema.limits import MAX_ROW_CHARACTERS
+from expstore.schema.arrays import Array, DType, is_numeric
+from expstore.schema.columns import FLAGS, Column
+from expstore.schema.kinds.kind import STRING
+from expstore.schema.kinds.table import DTYPES, dtype_name, kind_of
 from expstore.schema.nesting import Path, lookup, name_of
 
 _KIND_ORDER = {"b": 0, "i": 1, "u": 1, "f": 2}
-_NUMERIC = frozenset(DTYPES.values()) - {STRING}
+_NUMERIC = frozenset(filter(is_numeric, DTYPES.values()))
 
 
 class Value(NamedTuple):
@@ -80,7 +82,7 @@ def declared_dtypes(dtypes: Mapping[str, Any] | None) -> dict[str, DType]:
     for name, given in (dtypes or {}).items():
         try:
             declared[name] = DTYPES[
-                "string" if str(given) == "string" else dtype_name(np.dtype(given))
+                str(given) if str(given) in DTYPES else dtype_name(np.dtype(given))
             ]
         except (KeyError, TypeError, ValueError, SyntaxError) as error:
             raise ArgumentError(
@@ -119,12 +121,10 @@ def check(column: Column, value: Value, *, rounding: bool = False, leading: int 
     """
     array, target = value.array, column.dtype
     shape = array.shape[leading:]
-    if array.dtype.kind == "T" and array.size:
-        longest = np.strings.str_len(array).sum(axis=tuple(range(leading, array.ndim))).max()
-        if longest > MAX_ROW_CHARACTERS:
-            raise SchemaError(
-                f"column {column.name!r} has a row of more than {MAX_ROW_CHARACTERS:,} characters"
-            )
+    if not is_numeric(array.dtype) and array.size:
+        rows = array.reshape(-1, *shape)
+        if fault := kind_of(rows).fault_of(rows):
+            raise SchemaError(f"column {column.name!r} {fault}")
     if shape == column.shape and is_lossless(array.dtype, target):
         return
     if shape == column.shape and column.name in FLAGS and np.isin(array, (0, 1)).all():
@@ -161,7 +161,7 @@ def row_value(column: Column, value: Any) -> Array:
 def is_lossless(source: DType, target: DType) -> bool:
     if source == target:
         return True
-    if "T" in (source.kind, target.kind):
+    if not (is_numeric(source) and is_numeric(target)):
         return False
     # NumPy calls int64 to float64 safe, but it rounds above 2**53.
     rounds = source.kind in "iu" and source.itemsize == 8 and target.kind == "f"

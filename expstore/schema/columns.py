@@ -5,42 +5,25 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from expstore.errors import ArgumentError, NotFoundError, SchemaError
+from expstore.schema.arrays import Array, DType
+from expstore.schema.kinds.kind import Kind
+from expstore.schema.kinds.table import DTYPES, dtype_name, kind_for
 from expstore.schema.limits import MAX_COLUMNS, MAX_NESTING, MAX_RANK, MAX_ROW_BYTES
 from expstore.schema.nesting import Path, is_under, name_of, root_of
 from expstore.support.caching import cached_property
 from expstore.support.notices import did_you_mean, warn
 
-Array = NDArray[Any]
-DType = np.dtype[Any]
 # How users choose columns: a name, names, or a test of each flat name. None is the default.
 Columns = str | Iterable[str] | Callable[[str], bool] | None
-
-STRING: DType = np.dtypes.StringDType()
-DTYPES: dict[str, DType] = {
-    **{name: np.dtype(name) for name in ("bool", "float16", "float32", "float64")},
-    **{
-        f"{kind}{bits}": np.dtype(f"{kind}{bits}")
-        for kind in ("int", "uint")
-        for bits in (8, 16, 32, 64)
-    },
-    "string": STRING,
-}
 
 FLAGS = ("terminated", "truncated")
 # Names that the store or its readers fill in.
 DERIVED = frozenset({"episode", "t", "next_obs", "final_obs", "has_next", "ring_index"})
 _LEADING = ("episode", "t", "obs", "action", "reward", *FLAGS)
-_LARGEST_LIST = 1024
-
-
-def dtype_name(dtype: DType) -> str:
-    return "string" if dtype.kind in "TU" else dtype.name
 
 
 @dataclass(frozen=True)
@@ -67,6 +50,11 @@ class Column:
         return name_of(self.path)
 
     @property
+    def kind(self) -> Kind:
+        """What knows how the column's values are checked, stored, and held in a ring."""
+        return kind_for(self.dtype, self.shape)
+
+    @property
     def size(self) -> int:
         return math.prod(self.shape)
 
@@ -76,13 +64,12 @@ class Column:
 
     @property
     def is_string(self) -> bool:
-        return self.dtype.kind == "T"
+        return dtype_name(self.dtype) == "string"
 
     @property
     def is_binary(self) -> bool:
-        """Images and other large arrays are stored as bytes, which is far faster than lists."""
-        is_image = len(self.shape) >= 2 and self.dtype.itemsize == 1
-        return not self.is_string and (is_image or self.size > _LARGEST_LIST)
+        """Whether rows are stored as bytes, as images and other large arrays are."""
+        return self.kind.is_packed
 
     @property
     def source(self) -> str:

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from expstore.errors import ArgumentError
+from expstore.schema.arrays import Array
 from expstore.schema.block import stable_order
 from expstore.schema.casting import as_value
-from expstore.schema.columns import Array
 
 Key = int | str
 # Gives the ids of the next so many episodes.

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from expstore.schema.arrays import Array, has_fixed_size
 from expstore.schema.block import Block
-from expstore.schema.columns import Array
 from expstore.schema.nesting import root_of, with_root
 
 # A block may have this column, which is true in the rows that come after a jump.
@@ -83,7 +83,7 @@ def _equals_next_obs(block: Block, final: str, following: Array) -> Array:
 def same_bits(left: Array, right: Array) -> Array:
     """Compare row by row, so that NaN equals itself and -0.0 differs from 0.0."""
     left, right = (np.ascontiguousarray(rows).reshape(len(rows), -1) for rows in (left, right))
-    if left.dtype.kind != "T":
+    if has_fixed_size(left.dtype):
         word = np.gcd(left.shape[1] * left.itemsize, 8)
         left, right = left.view(f"u{word}"), right.view(f"u{word}")
     # Reducing short rows one by one is slow, and few elements differ as a rule.

@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from expstore.dataset.dataset import Dataset, view_of
 from expstore.replay.persistence.action_bounds import ActionBounds
+from expstore.schema.arrays import Array
 from expstore.schema.block import Block
-from expstore.schema.columns import Array
 from expstore.support.notices import warn
 
 ENV_ACTIONS = "has_env_actions"

@@ -11,8 +11,9 @@ import numpy as np
 
 from expstore.dataset.reading.selection import Selection
 from expstore.errors import DamageError, VacuumedError
+from expstore.schema.arrays import Array
 from expstore.schema.block import Block
-from expstore.schema.columns import BUILT_IN, Array, Schema
+from expstore.schema.columns import BUILT_IN, Schema
 from expstore.schema.successors import without_implied_finals
 from expstore.storage.log import checkpoints, spans
 from expstore.storage.log.commit import Committer

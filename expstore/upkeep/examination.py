@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from expstore.dataset.reading.selection import Selection
 from expstore.errors import DamageError
-from expstore.schema.columns import Array
+from expstore.schema.arrays import Array
 from expstore.storage.folders.folder import Folder
 from expstore.storage.folders.parallel import fetch_ahead
 from expstore.storage.log import spans

@@ -9,7 +9,7 @@ import numpy as np
 
 from expstore.dataset.filters import Filter
 from expstore.errors import ArgumentError, StorageError
-from expstore.schema.columns import Array
+from expstore.schema.arrays import Array
 from expstore.storage.log.commit import Committer
 from expstore.storage.log.staging import Staged
 from expstore.storage.log.state import State

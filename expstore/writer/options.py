@@ -7,8 +7,9 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from expstore.errors import ArgumentError
+from expstore.schema.arrays import DType
 from expstore.schema.casting import declared_dtypes
-from expstore.schema.columns import DType, Schema, warn_of_unknown_names
+from expstore.schema.columns import Schema, warn_of_unknown_names
 from expstore.schema.episodes import Scalar, checked_tags
 from expstore.schema.limits import MAX_FILE_BYTES
 from expstore.schema.nesting import lookup, root_of, with_root

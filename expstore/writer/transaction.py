@@ -8,8 +8,9 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from expstore.errors import UsageError
+from expstore.schema.arrays import Array
 from expstore.schema.block import Block
-from expstore.schema.columns import Array, Column, Schema
+from expstore.schema.columns import Column, Schema
 from expstore.schema.episode_rows import Row, tables_of
 from expstore.storage.log.state import State
 from expstore.storage.records.entry import AttemptRecord, EvaluationRecord, ImportRecord, new_id

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from expstore.errors import SchemaError
+from expstore.schema.arrays import Array
 from expstore.schema.batch import Incoming
-from expstore.schema.columns import Array
 from expstore.schema.episodes import START_FACTS, Scalar, checked_tags
 from expstore.schema.flags import warn_of_ignored_flag
 from expstore.schema.streams import Streams, checked_streams

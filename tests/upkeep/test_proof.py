@@ -17,6 +17,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import expstore
 from expstore.errors import DamageError, StorageError, TooLargeError
+from expstore.schema.kinds import json_numbers
 from expstore.storage.folders.folder import Folder
 from expstore.storage.log import checkpoints, state
 from expstore.storage.records import files
@@ -45,7 +46,7 @@ CALLS = {
         (pq.ParquetFile, "read_row_group"),
         (parquet, "from_arrow"),
         (episode_files, "check_names"),
-        (jsonl, "_cast"),
+        (json_numbers, "_cast"),
         (jsonl, "_inflate"),
     ],
 }

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from expstore.schema.columns import DTYPES
+from expstore.schema.kinds.table import DTYPES
 from tests.support.batches import assert_holds, assert_same, flat
 from tests.support.places import Place
 

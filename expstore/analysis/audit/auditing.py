@@ -16,8 +16,9 @@ from expstore.dataset.dataset import Dataset, frozen, view_of
 from expstore.dataset.reading.digests import DIGEST, episode_digests, put_digests
 from expstore.dataset.reading.transitions import whole_episodes
 from expstore.errors import ArgumentError, require
+from expstore.schema.arrays import Array, is_numeric
 from expstore.schema.block import Block
-from expstore.schema.columns import FLAGS, Array, Column, Schema
+from expstore.schema.columns import FLAGS, Column, Schema
 from expstore.schema.envs import leaves_of
 from expstore.schema.flags import named_like_flags
 from expstore.schema.nesting import name_of
@@ -159,7 +160,7 @@ def _check_ignored_flags(block: Block, findings: Findings) -> None:
         values = block[name]
         # A column with other values than 0 and 1, such as a timeout in seconds, is no flag.
         if (
-            values.dtype.kind != "T"
+            is_numeric(values.dtype)
             and values.size == len(values)
             and np.isin(values, (0, 1)).all()
         ):

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import polars as pl
 from numpy.typing import ArrayLike
 
+from expstore.schema.arrays import Array
 from expstore.schema.block import Block
-from expstore.schema.columns import Array
 
 CHECKS = (
     "not_finite",

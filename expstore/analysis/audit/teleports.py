@@ -8,8 +8,9 @@ import numpy as np
 import polars as pl
 
 from expstore.analysis.audit.findings import Findings
+from expstore.schema.arrays import Array
 from expstore.schema.block import Block
-from expstore.schema.columns import Array, Column, Schema
+from expstore.schema.columns import Column, Schema
 from expstore.schema.nesting import with_root
 from expstore.schema.successors import same_bits
 
@@ -40,7 +41,7 @@ class Dynamics:
         self._actions = [
             name
             for name in sample.names_under("action")
-            if sample.is_full(name) and schema[name].size <= 64 and not schema[name].is_string
+            if sample.is_full(name) and schema[name].size <= 64 and schema[name].kind.is_numeric
         ]
         self._stack_axis: int | None = None
         self._weights: Array | None = None
@@ -50,7 +51,7 @@ class Dynamics:
         sample = sample.filter(self._has_moved(sample))
         if sample.rows < _FEWEST_STEPS:
             return
-        if obs.is_binary:
+        if obs.kind.is_packed:
             self._find_stacking(sample.slice(0, 500))
         elif obs.dtype.kind == "f" and obs.size <= _MOST_ELEMENTS:
             self._fit(sample.take(np.arange(0, sample.rows, sample.rows // _MOST_STEPS + 1)))

@@ -12,7 +12,7 @@ import numpy as np
 import polars as pl
 
 from expstore.errors import require
-from expstore.schema.columns import Array
+from expstore.schema.arrays import Array
 
 _INK, _BLUE = "#39414d", "#2b6cb0"
 _STYLE = {

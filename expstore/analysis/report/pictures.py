@@ -13,7 +13,8 @@ from expstore.dataset.filters import IdRange, Keep
 from expstore.dataset.reading.selection import Selection
 from expstore.dataset.reading.transitions import transitions
 from expstore.errors import NotFoundError, require
-from expstore.schema.columns import Array, Column, T
+from expstore.schema.arrays import Array
+from expstore.schema.columns import Column, T
 from expstore.schema.nesting import leaves, name_of
 from expstore.support.notices import listed, warn
 
@@ -106,7 +107,7 @@ def plot(dataset: Dataset, id: int) -> tuple[Any, list[str]]:
     """
     selection = _episode(dataset, id)
     wanted = [c for c in selection.with_values() if c.path[0] in ("obs", "action", "reward")]
-    drawable = [column for column in wanted if not (column.is_string or column.is_binary)]
+    drawable = [column for column in wanted if column.kind.is_numeric and not column.kind.is_packed]
     drawn = [column.name for column in selection.without_nulls(drawable)[:_MOST_PANELS]]
     batch = dataset.episode(id, ["t", *drawn])
     figure = charts.over_steps({name_of(path): values for path, values in leaves(batch)})

@@ -20,8 +20,8 @@ from expstore.dataset.dataset import Dataset, frozen, view_of
 from expstore.dataset.queries import tables
 from expstore.dataset.reading.transitions import transitions
 from expstore.errors import ExpstoreWarning, UnsupportedError, require
+from expstore.schema.arrays import Array
 from expstore.schema.block import Block
-from expstore.schema.columns import Array
 from expstore.storage.folders.locations import Location
 from expstore.store import as_dataset
 from expstore.support.notices import listed
@@ -137,7 +137,7 @@ def _extremes(dataset: Dataset, episodes: pl.DataFrame) -> Iterator[Exhibit]:
 def _distributions(sample: Dataset, scope: str, left_out: list[str]) -> Iterator[Exhibit]:
     selection = view_of(sample).selection
     columns = [c for c in selection.schema.values() if c.path[0] in ("obs", "action", "reward")]
-    columns = [column for column in columns if not column.is_string]
+    columns = [column for column in columns if column.kind.is_numeric]
     block = Block.concat([Block(0), *transitions(selection, columns, verify=True)])
     if others := [n for n in selection.schema if n not in {*block.values, *_NO_DISTRIBUTION}]:
         left_out.append(
@@ -148,7 +148,7 @@ def _distributions(sample: Dataset, scope: str, left_out: list[str]) -> Iterator
         panels: dict[str, Array] = {}
         for column in (c for c in columns if c.path[0] in roots and c.name in block.values):
             values = block[column.name].reshape(-1, column.size)
-            if column.is_binary:
+            if column.kind.is_packed:
                 panels[f"{column.name}, all elements"] = values[:: values.size // 2**20 + 1].ravel()
             else:
                 names = (f"{column.name}{list(at) or ''}" for at in np.ndindex(column.shape))

@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from expstore.errors import ArgumentError, NotFoundError
-from expstore.schema.columns import Array
+from expstore.schema.arrays import Array
 from expstore.support.caching import cached_property
 from expstore.support.notices import did_you_mean
 

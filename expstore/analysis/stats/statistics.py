@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from expstore.analysis.stats.scores import Frame, Reference, Scores, grouped_scores
 from expstore.errors import ArgumentError
-from expstore.schema.columns import Array
+from expstore.schema.arrays import Array
 from expstore.support.arguments import fraction, naming_typos, whole_number
 from expstore.support.notices import warn
 

@@ -13,8 +13,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from expstore.schema.arrays import Array
 from expstore.schema.casting import as_value
-from expstore.schema.columns import STRING, Array
+from expstore.schema.kinds.kind import STRING
 from expstore.schema.limits import MAX_NESTING
 from expstore.schema.nesting import Path
 from expstore.support.strict_json import to_json

@@ -117,7 +117,7 @@ def parquet_chunks(file: File) -> Iterator[Chunk]:
         )
         footer, first = parquet.metadata, 0
         described = _described(parquet)
-        images = {column.name: column for column in described if column.is_binary}
+        images = {column.name: column for column in described if column.kind.is_packed}
         own_paths = own_exports.parquet_paths(parquet.schema_arrow.names, described)
         for number in range(footer.num_row_groups):
             group = footer.row_group(number)

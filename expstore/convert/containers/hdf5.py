@@ -9,6 +9,7 @@ from typing import Any
 from expstore.convert.options import Notes
 from expstore.convert.sources.files import File
 from expstore.errors import require
+from expstore.schema.arrays import portable
 from expstore.schema.limits import MAX_NESTING
 
 MAGIC = b"\x89HDF\r\n\x1a\n"
@@ -60,4 +61,4 @@ def datasets(group: Any, file: File, notes: Notes) -> dict[str, Any]:
 
 def storable(values: Any) -> Any:
     """h5py takes text as Python's own strings."""
-    return values.astype(object) if values.dtype.kind == "T" else values
+    return portable(values)

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from expstore.schema.columns import Array, DType
+from expstore.schema.arrays import Array, DType
 
 _PLAIN_DTYPE = re.compile(r"[<>|=]?([biuf][1248]|[SU][0-9]+|O[48]?)")
 # The bytes of each opcode's argument, or a negative code for one whose size varies.

@@ -10,8 +10,9 @@ from expstore.convert.options import Notes
 from expstore.dataset.dataset import Dataset, view_of
 from expstore.dataset.reading.transitions import whole_episodes
 from expstore.errors import SchemaError
+from expstore.schema.arrays import Array
 from expstore.schema.block import Block
-from expstore.schema.columns import HAS_NEXT, Array, Column
+from expstore.schema.columns import HAS_NEXT, Column
 from expstore.schema.episodes import BUILT_IN
 from expstore.support.caching import cached_property
 

@@ -16,8 +16,9 @@ import pyarrow.parquet as pq
 from expstore.convert.export.outgoing import Outgoing
 from expstore.convert.own_exports import RLLIB_NAMES
 from expstore.errors import SchemaError
+from expstore.schema.arrays import Array
 from expstore.schema.block import Block
-from expstore.schema.columns import STRING, Array
+from expstore.schema.kinds.kind import STRING
 from expstore.schema.nesting import nester
 from expstore.storage.shards.arrow import to_arrow
 from expstore.storage.shards.parquet import described
@@ -54,7 +55,9 @@ def write_plain(steps: Outgoing, folder: Path) -> None:
             block.nullify(name, ~block["has_next"])
         # Hugging Face's `datasets` has no type for bytes of a fixed size, which is the dense form.
         arrays = {
-            column.name: to_arrow(block, column, sparse=column.is_binary or column.name not in full)
+            column.name: to_arrow(
+                block, column, sparse=column.kind.is_packed or column.name not in full
+            )
             for column in columns
         }
         return pa.table(arrays, metadata=described(columns))

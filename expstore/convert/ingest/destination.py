@@ -19,7 +19,7 @@ from expstore.convert.ingest.lineage import Copies
 from expstore.convert.ingest.steps import Steps
 from expstore.convert.options import Notes, Options
 from expstore.convert.sources.files import File
-from expstore.schema.columns import DType
+from expstore.schema.arrays import DType
 from expstore.schema.episode_rows import Row, tables_of
 from expstore.storage.records.documents import Document
 from expstore.storage.records.entry import ImportRecord

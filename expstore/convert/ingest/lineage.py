@@ -19,7 +19,8 @@ import pyarrow.compute as pc
 
 from expstore.dataset.reading.digests import DIGEST, episode_digests
 from expstore.dataset.reading.selection import Selection
-from expstore.schema.columns import Array, Column
+from expstore.schema.arrays import Array
+from expstore.schema.columns import Column
 from expstore.schema.episodes import BUILT_IN, COPIED_EPISODE, COPIED_FROM, WIDENING
 from expstore.storage.folders.parallel import fetch_ahead
 from expstore.storage.log import spans

@@ -8,7 +8,7 @@ from functools import cache
 
 import numpy as np
 
-from expstore.schema.columns import Array
+from expstore.schema.arrays import Array, has_fixed_size
 
 _REMEMBERED_ROWS = 2**18
 
@@ -17,7 +17,7 @@ def row_hashes(arrays: Iterable[Array], rows: int) -> Array:
     """64 bits for each row of these columns."""
     total = np.zeros(rows, np.uint64)
     for array in arrays:
-        if array.dtype.kind == "T":
+        if not has_fixed_size(array.dtype):
             array = np.array([hash(tuple(row)) for row in array.reshape(rows, -1).tolist()])
         flat = np.ascontiguousarray(array).reshape(rows, -1)
         for words in _as_words(flat.view(np.uint8)):

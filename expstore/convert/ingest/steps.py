@@ -14,9 +14,12 @@ from expstore.convert.names import AGENT, DONE, ENDS, POLICY
 from expstore.convert.options import Notes, Options
 from expstore.convert.own_exports import Paths
 from expstore.errors import SchemaError
+from expstore.schema.arrays import Array, DType, is_numeric
 from expstore.schema.block import Block
 from expstore.schema.casting import Value, check, is_lossless
-from expstore.schema.columns import DTYPES, FLAGS, STRING, Array, Column, DType, Schema
+from expstore.schema.columns import FLAGS, Column, Schema
+from expstore.schema.kinds.kind import STRING
+from expstore.schema.kinds.table import DTYPES
 from expstore.schema.nesting import Path, lookup, name_of, root_of, with_root
 from expstore.schema.successors import has_final, successors, without_implied_finals
 
@@ -134,7 +137,7 @@ class Steps:
         found += [
             leaf
             for name, cells in columns.items()
-            for leaf in leaves((name,) if name.startswith("/") else child_path((), name), cells)
+            for leaf in leaves((name,) if name.startswith("/") else child_path(name), cells)
         ]
         lengths = {name_of(leaf.path): len(leaf.present) for leaf in found}
         if len(set(lengths.values())) > 1:
@@ -242,7 +245,7 @@ class Steps:
             values = leaf.as_text()
         elif is_foreign_reward or (name == "reward" and column and not column.shape):
             values = _scalars(values)
-        if is_foreign_reward and values.dtype.kind == "T":
+        if is_foreign_reward and not is_numeric(values.dtype):
             self._notes.add(
                 "the rewards are text, so no episode has a return; save them as numbers"
             )
@@ -263,16 +266,18 @@ class Steps:
 
     def _misfit(self, column: Column, values: Array) -> Exception:
         name, received = column.name, Column(column.path, values.dtype, values.shape[1:])
-        is_numeric = received.shape == column.shape and not (column.is_string or received.is_string)
+        can_widen = (
+            received.shape == column.shape and column.kind.is_numeric and received.kind.is_numeric
+        )
         if self._widened is not None and name not in self._fixed:
-            wider = np.promote_types(column.dtype, values.dtype) if is_numeric else column.dtype
+            wider = np.promote_types(column.dtype, values.dtype) if can_widen else column.dtype
             if wider != column.dtype:
                 return TooNarrow(name, wider)
             if root_of(name) not in _CORE:
                 return TooNarrow(name, None)
         advice = (
             f"pass --dtype {name}={column.dtype} to permit rounding"
-            if is_numeric
+            if can_widen
             else f"import it into a store of its own, or rename it with --map {name}=NAME"
         )
         return SchemaError(f"column {name!r}: expected {column}, received {received}; {advice}")
@@ -282,7 +287,7 @@ def _exactly(values: Array, dtype: DType) -> Array | None:
     """The same numbers in this dtype, if it has them. Text has no dtype to go by."""
     if is_lossless(values.dtype, dtype):
         return values.astype(dtype, copy=False)
-    if "T" in (values.dtype.kind, dtype.kind):
+    if not (is_numeric(values.dtype) and is_numeric(dtype)):
         return None
     with np.errstate(all="ignore"):
         cast = values.astype(dtype)

@@ -11,8 +11,8 @@ import numpy as np
 from expstore.convert.ingest.repeats import Repeats, row_hashes
 from expstore.convert.names import AGENT, DONE, ENDS, POLICY
 from expstore.convert.options import Notes, Options
+from expstore.schema.arrays import Array
 from expstore.schema.block import Block
-from expstore.schema.columns import Array
 from expstore.schema.episodes import END_FACTS, START_FACTS, as_scalar
 from expstore.schema.nesting import root_of, with_root
 from expstore.schema.streams import NewIds

@@ -15,8 +15,11 @@ from expstore.dataset.reading import scratch
 from expstore.dataset.reading.selection import Selection
 from expstore.dataset.reading.transitions import whole_episodes
 from expstore.errors import ArgumentError, SchemaError
+from expstore.schema.arrays import Array
 from expstore.schema.block import Block
-from expstore.schema.columns import DERIVED, DTYPES, FLAGS, STRING, Array, Column, Schema
+from expstore.schema.columns import DERIVED, FLAGS, Column, Schema
+from expstore.schema.kinds.kind import STRING
+from expstore.schema.kinds.table import DTYPES
 from expstore.schema.nesting import root_of, split_key
 from expstore.support.arguments import fraction
 from expstore.support.notices import warn
@@ -93,7 +96,7 @@ class Derivation:
         self._inputs = [
             column
             for name, column in stored.readable.items()
-            if name in used or (takes_any and name in stored and not column.is_binary)
+            if name in used or (takes_any and name in stored and not column.kind.is_packed)
         ]
         table = episodes_frame(episodes).collect()
         self._ids = table["episode"].to_numpy()

@@ -16,9 +16,11 @@ from polars.io.plugins import register_io_source
 from expstore.dataset.reading.selection import Selection
 from expstore.dataset.reading.transitions import transitions
 from expstore.errors import ArgumentError, ExpstoreError, QueryError, UnsupportedError
+from expstore.schema.arrays import Array
 from expstore.schema.block import Block
-from expstore.schema.columns import Array, Column, dtype_name
+from expstore.schema.columns import Column
 from expstore.schema.episodes import BUILT_IN, HIDDEN
+from expstore.schema.kinds.table import dtype_name
 from expstore.storage.log.state import State
 from expstore.storage.runs import metrics as run_metrics
 from expstore.storage.runs.run_log import RunLog

@@ -11,8 +11,9 @@ import pyarrow as pa
 
 from expstore.dataset.reading.selection import Selection
 from expstore.dataset.reading.transitions import whole_episodes
+from expstore.schema.arrays import Array
 from expstore.schema.block import Block
-from expstore.schema.columns import Array, Column
+from expstore.schema.columns import Column
 from expstore.schema.episodes import COPIED_EPISODE, COPIED_FROM
 
 DIGEST = np.dtype("V16")
@@ -64,12 +65,19 @@ def _bytes(
         return
     values, mask = np.ascontiguousarray(block[column.name]), block.mask(column.name)
     title, before = f"\0{column.name}\0{column}\0".encode(), np.append(0, np.cumsum(mask))
-    present, data = mask.tobytes(), None if column.is_string else values.reshape(-1).view("u1").data
+    present, data = (
+        mask.tobytes(),
+        values.reshape(-1).view("u1").data if column.kind.has_fixed_size else None,
+    )
     for (start, stop), (first, last) in zip(runs, before[np.array(runs)].tolist(), strict=True):
         if first == last:
             yield ()
         elif data is None:
-            yield title, present[start:stop], json.dumps(values[first:last].tolist()).encode()
+            yield (
+                title,
+                present[start:stop],
+                json.dumps(column.kind.to_words(values[first:last]).tolist()).encode(),
+            )
         else:
             yield (
                 title,

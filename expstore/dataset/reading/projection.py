@@ -8,9 +8,10 @@ from typing import Any
 
 from expstore.dataset.reading.selection import Selection
 from expstore.errors import ArgumentError, SchemaError
+from expstore.schema.arrays import Array, DType
 from expstore.schema.block import Block
 from expstore.schema.casting import row_value
-from expstore.schema.columns import Array, Column, Columns, DType, select
+from expstore.schema.columns import Column, Columns, select
 from expstore.support.notices import listed, warn
 
 
@@ -43,7 +44,7 @@ class Projection:
             return Projection(select(schema.readable, wanted), fills)
 
         unfilled = [
-            c for c in schema.values() if c.name not in fills and (strings or not c.is_string)
+            c for c in schema.values() if c.name not in fills and (strings or c.kind.has_fixed_size)
         ]
         names = {*fills, *(column.name for column in selection.without_nulls(unfilled))}
         following = [c.name for c in schema.observations("next_obs") if c.source in names]
@@ -100,11 +101,11 @@ class Projection:
 
 def warn_left_out(columns: Sequence[Column], *, strings: bool) -> None:
     """Say that arrays go without these columns: for their nulls, or as text unless `strings`."""
-    texts = [column.name for column in columns if column.is_string and not strings]
+    texts = [column.name for column in columns if not (strings or column.kind.has_fixed_size)]
     sparse = [column for column in columns if column.name not in texts]
     reasons = []
     if sparse:
-        filler = "" if sparse[0].is_string else 0
+        filler = 0 if sparse[0].kind.is_numeric else ""
         reasons.append(
             f"left out {listed(column.name for column in sparse)}, which only some steps have, "
             f"since an array cannot hold nulls: pass fill={{{sparse[0].name!r}: {filler!r}}} to "

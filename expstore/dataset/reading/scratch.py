@@ -7,7 +7,7 @@ import numpy as np
 
 from expstore.errors import StorageError
 from expstore.replay.memory.mapped import allocate
-from expstore.schema.columns import Array, DType
+from expstore.schema.arrays import Array, DType, has_fixed_size
 
 _IN_MEMORY_BYTES = 32 * 2**20
 
@@ -15,7 +15,7 @@ _IN_MEMORY_BYTES = 32 * 2**20
 def zeros(shape: tuple[int, ...], dtype: DType) -> Array:
     """A large one is mapped from a temporary file, which goes when the array does."""
     size = math.prod(shape) * dtype.itemsize
-    if dtype.kind == "T" or size <= _IN_MEMORY_BYTES:
+    if not has_fixed_size(dtype) or size <= _IN_MEMORY_BYTES:
         return np.zeros(shape, dtype)
     try:
         with tempfile.TemporaryFile() as file:

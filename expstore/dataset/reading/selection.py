@@ -12,8 +12,9 @@ import numpy as np
 import pyarrow as pa
 
 from expstore.errors import DamageError
+from expstore.schema.arrays import Array, content_bytes
 from expstore.schema.block import Block
-from expstore.schema.columns import EPISODE, Array, Column, Schema, T
+from expstore.schema.columns import EPISODE, Column, Schema, T
 from expstore.storage.log.state import State
 from expstore.storage.records.files import Shard
 from expstore.storage.shards.reader import RowFilter, read_blocks
@@ -193,9 +194,7 @@ class Selection:
         digest = hashlib.sha256(repr((files, details)).encode())
         digest.update(np.concatenate([self.ids, self.start, self.stop]).data)
         for values, present in self.derived.values():
-            digest.update(
-                repr(values.tolist()).encode() if values.dtype.kind == "T" else values.data
-            )
+            digest.update(content_bytes(values))
             digest.update(present.data)
         return digest.hexdigest()
 

@@ -10,7 +10,8 @@ from expstore.dataset.reading import scratch
 from expstore.dataset.reading.selection import Selection
 from expstore.dataset.reading.transitions import transitions
 from expstore.errors import SchemaError
-from expstore.schema.columns import Array, Column, Columns, select
+from expstore.schema.arrays import Array
+from expstore.schema.columns import Column, Columns, select
 from expstore.support.notices import listed, warn
 
 _PERCENTS = (1, 5, 25, 50, 75, 95, 99)
@@ -31,28 +32,28 @@ def statistics(selection: Selection, wanted: Columns) -> dict[str, dict[str, Any
 
 def _default_columns(selection: Selection) -> list[Column]:
     columns = [c for c in selection.schema.values() if c.name not in ("episode", "t")]
-    left_out = [c for c in columns if c.is_string or c.is_binary]
+    left_out = [c for c in columns if not c.kind.is_numeric or c.kind.is_packed]
     _warn_left_out([column for column in left_out if selection.has_values(column)])
     return [column for column in columns if column not in left_out]
 
 
 def _named_columns(selection: Selection, wanted: Columns) -> list[Column]:
     columns = select(selection.schema.readable, wanted)
-    texts = [column for column in columns if column.is_string]
+    texts = [column for column in columns if not column.kind.is_numeric]
     if texts and len(texts) == len(columns):
         raise SchemaError(f"column {texts[0].name!r} is text, which has no statistics")
     _warn_left_out(texts)
-    return [column for column in columns if not column.is_string]
+    return [column for column in columns if column.kind.is_numeric]
 
 
 def _warn_left_out(columns: list[Column]) -> None:
     reasons = []
-    if large := [column.name for column in columns if column.is_binary]:
+    if large := [column.name for column in columns if column.kind.is_packed]:
         reasons.append(
             f"left out {listed(large)}, since images and other large arrays are slow to read: "
             f"ask for them, as in stats(columns={large[:1]})"
         )
-    if texts := [column.name for column in columns if column.is_string]:
+    if texts := [column.name for column in columns if not column.kind.is_numeric]:
         reasons.append(
             f"left out {listed(texts)}, since text has no statistics: count its values with "
             "steps(), and name only the other columns here"
@@ -67,7 +68,9 @@ class _Tally:
         self._mean, self._squares = np.zeros(column.size), np.zeros(column.size)
         self._min, self._max = np.full(column.size, np.inf), np.full(column.size, -np.inf)
         # An exact quantile needs every value. Laid out so, only one element's are in use at a time.
-        self._values = scratch.zeros((column.size, 0 if column.is_binary else rows), column.dtype)
+        self._values = scratch.zeros(
+            (column.size, 0 if column.kind.is_packed else rows), column.dtype
+        )
 
     @np.errstate(invalid="ignore", over="ignore")
     def add(self, values: Array) -> None:
@@ -90,7 +93,7 @@ class _Tally:
         count, size = self._count, self.column.size
         found = {"mean": self._mean, "std": np.sqrt(self._squares / max(count, 1))}
         found |= {"min": self._min, "max": self._max}
-        if not self.column.is_binary:
+        if not self.column.kind.is_packed:
             quantiles = np.empty((size, len(_PERCENTS)))
             for element in range(size if count else 0):
                 values = self._values[element, :count].astype(np.float64)

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from expstore.dataset.reading.selection import Selection
+from expstore.schema.arrays import Array
 from expstore.schema.block import Block
-from expstore.schema.columns import EPISODE, Array, Column, Schema, T, select
+from expstore.schema.columns import EPISODE, Column, Schema, T, select
 from expstore.schema.successors import has_final, successors, with_next_obs
 
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from expstore.schema.arrays import Array, content_bytes
 from expstore.schema.block import Block
-from expstore.schema.columns import Array
 from expstore.schema.nesting import with_root
 from expstore.schema.successors import successors, without_implied_finals
 
@@ -40,5 +40,4 @@ def find_jumps(block: Block, parts: Sequence[str], earlier: Finals) -> tuple[Arr
 
 def _digest(block: Block, name: str, row: int) -> bytes:
     values = block.select([name]).slice(row, row + 1).values.get(name, np.empty(0))
-    data = repr(values.tolist()).encode() if values.dtype.kind == "T" else values.tobytes()
-    return hashlib.sha256(data).digest()
+    return hashlib.sha256(content_bytes(values)).digest()

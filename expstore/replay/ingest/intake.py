@@ -12,10 +12,11 @@ from expstore.errors import ArgumentError, SchemaError
 from expstore.replay.ingest.step_form import StepForm
 from expstore.replay.memory.layout import Layout
 from expstore.replay.memory.rows import Rows, Tails
+from expstore.schema.arrays import Array
 from expstore.schema.batch import Incoming
 from expstore.schema.block import Block
 from expstore.schema.casting import convert, declared_dtypes, row_value
-from expstore.schema.columns import BUILT_IN, DERIVED, Array, Column, Schema, select
+from expstore.schema.columns import BUILT_IN, DERIVED, Column, Schema, select
 from expstore.schema.flags import warn_of_ignored_flag
 from expstore.schema.limits import MAX_NESTING
 from expstore.schema.nesting import lookup, root_of, split_key, with_root

@@ -10,11 +10,13 @@ import numpy as np
 from expstore.replay.kernels.links import OPEN, TERMINAL
 from expstore.replay.memory.layout import batch_dtype
 from expstore.replay.memory.rows import Parcel, Rows
+from expstore.schema.arrays import Array, DType, has_fixed_size, is_numeric
 from expstore.schema.casting import convert, is_lossless
-from expstore.schema.columns import DTYPES, FLAGS, STRING, Array, Column, DType, Schema
+from expstore.schema.columns import FLAGS, Column, Schema
+from expstore.schema.kinds.table import DTYPES
 from expstore.schema.nesting import Path, lookup, name_of, split_key, with_root
 
-_NUMERIC = [dtype for dtype in DTYPES.values() if dtype != STRING]
+_NUMERIC = [dtype for dtype in DTYPES.values() if is_numeric(dtype)]
 _ARRAY = np.ndarray
 
 
@@ -53,7 +55,7 @@ class StepForm:
         self._values = {name: _one_row(column) for name, column in schema.items()}
         self._finals: dict[str, Array] = {}
         for name, default in defaults.items():
-            if default.dtype.kind == "T":
+            if not has_fixed_size(default.dtype):
                 # This form holds on to their numbers, even while no row does.
                 rows.vocabulary.keep(default)
             self._values[name][0] = rows.as_held(default).reshape(default.shape)

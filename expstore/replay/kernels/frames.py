@@ -26,7 +26,7 @@ from expstore.replay.kernels.machine import (
     store32,
     store64,
 )
-from expstore.schema.columns import Array
+from expstore.schema.arrays import Array
 
 HEAP = record(
     "address",

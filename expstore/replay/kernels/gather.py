@@ -12,7 +12,7 @@ from expstore.replay.kernels.machine import (
     load64,
     prefetch_span,
 )
-from expstore.schema.columns import Array
+from expstore.schema.arrays import Array
 
 # Where an output's bytes come from: the row, the last row of its n steps, that one's successor,
 # or three integers that `gather` works out, at these offsets.

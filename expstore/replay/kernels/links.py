@@ -22,7 +22,7 @@ from expstore.replay.kernels.machine import (
     record,
     store32,
 )
-from expstore.schema.columns import Array
+from expstore.schema.arrays import Array
 
 LINK_BYTES = 8
 BACK = 4

@@ -13,7 +13,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from expstore.replay.kernels.caching import cache_for
-from expstore.schema.columns import Array, DType
+from expstore.schema.arrays import Array, DType
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _BYTE, _INT32, _INT64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)

@@ -18,7 +18,7 @@ from expstore.replay.kernels.machine import (
     prefetch_span,
     stream,
 )
-from expstore.schema.columns import Array
+from expstore.schema.arrays import Array
 
 # Outputs this large would leave the caches before they are read anyway.
 _STREAMED_BYTES = 4 * 2**20

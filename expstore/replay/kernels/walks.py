@@ -20,7 +20,7 @@ from expstore.replay.kernels.machine import (
     prefetch_span,
     uniform,
 )
-from expstore.schema.columns import Array
+from expstore.schema.arrays import Array
 
 _ROWS_AHEAD = 8
 _FETCHED_EARLY = 32

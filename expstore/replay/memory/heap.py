@@ -10,7 +10,7 @@ from expstore.replay.kernels.diffs import HEADER_BYTES, STRETCH
 from expstore.replay.kernels.frames import FRAMES_PER_PAGE, HEAP
 from expstore.replay.memory.layout import Layout
 from expstore.replay.memory.mapped import MappedRows
-from expstore.schema.columns import Array
+from expstore.schema.arrays import Array
 
 _UNUSED = -1
 

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from expstore.replay.kernels.links import LINK_BYTES
-from expstore.schema.columns import DTYPES, EPISODE, Column, T, dtype_name
+from expstore.schema.columns import EPISODE, Column, T
+from expstore.schema.kinds.table import DTYPES, dtype_name
 
 _CACHE_LINE = 64
 # Below this, a frame's header and reference would be a noticeable share of it.
@@ -25,7 +26,7 @@ class Planes(NamedTuple):
 
 def planes_of(column: Column) -> Planes | None:
     """None for what is no picture. Cutting where there is no stack costs only a few bytes."""
-    if column.is_string or len(column.shape) < 2 or column.row_bytes < _SMALLEST_FRAME:
+    if not column.kind.is_numeric or len(column.shape) < 2 or column.row_bytes < _SMALLEST_FRAME:
         return None
     if column.path[0] == "reward":
         return None  # Kernels sum it where it lies.
@@ -51,7 +52,7 @@ class Layout:
                 held[column.name] = column
         self.fields = dict(sorted(held.items(), key=lambda item: item[1].path[0] != "obs"))
         self.observations = [name for name, c in self.fields.items() if c.path[0] == "obs"]
-        self.strings = [name for name, column in self.fields.items() if column.is_string]
+        self.held_as_words = [n for n, c in self.fields.items() if not c.kind.has_fixed_size]
         self.pictures = {
             name: planes
             for name, column in self.fields.items()
@@ -90,7 +91,7 @@ class Layout:
 
 def batch_dtype(column: Column) -> np.dtype[Any]:
     """What kernels see of a column's values."""
-    return np.dtype(np.int64) if column.is_string else column.dtype
+    return column.dtype if column.kind.has_fixed_size else np.dtype(np.int64)
 
 
 def batch_bytes(column: Column) -> int:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from expstore.errors import StorageError
-from expstore.schema.columns import Array
+from expstore.schema.arrays import Array
 from expstore.support.disk import UNSUPPORTED
 
 MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

@@ -15,8 +15,9 @@ from expstore.replay.memory.heap import Heap
 from expstore.replay.memory.layout import Layout
 from expstore.replay.memory.mapped import Extent, MappedRows
 from expstore.replay.memory.vocabulary import Vocabulary
+from expstore.schema.arrays import Array, has_fixed_size
 from expstore.schema.block import Block
-from expstore.schema.columns import FLAGS, Array, Column
+from expstore.schema.columns import FLAGS, Column
 from expstore.schema.nesting import with_root
 from expstore.schema.successors import JUMPS, has_final, successors
 from expstore.support.interrupts import uninterrupted
@@ -170,7 +171,7 @@ class Rows:
         """Add rows that have every field, continuing the episodes in `tails`, which it updates."""
         # Pages come free only between parcels, so these must be small beside the ring.
         step = max(self.capacity // 16, 16) if self.heaps else block.rows
-        if self.layout.strings:
+        if self.layout.held_as_words:
             # The same goes for words, though those cost too little to be worth small parcels.
             step = min(step, max(self.capacity, _SPARE_ROWS))
         for first in range(0, block.rows, step):
@@ -182,8 +183,10 @@ class Rows:
         """Forget the words that no row has. No parcel may be waiting with numbers of its own."""
         layout = self.layout
         steps, finals = self.filled()[:2]
-        cells = [steps[:, layout.span(name)] for name in layout.strings]
-        cells += [finals[:, layout.span(n)] for n in layout.strings if n in layout.observations]
+        cells = [steps[:, layout.span(name)] for name in layout.held_as_words]
+        cells += [
+            finals[:, layout.span(n)] for n in layout.held_as_words if n in layout.observations
+        ]
         references = np.concatenate([np.empty(0, np.uint8), *(c.ravel() for c in cells)])
         self.vocabulary = self.vocabulary.pruned(references.view(np.int64))
 
@@ -236,11 +239,9 @@ class Rows:
         return self.as_held(values)
 
     def as_held(self, values: Array) -> Array:
-        return (
-            self.vocabulary.encode(values)
-            if values.dtype.kind == "T"
-            else np.ascontiguousarray(values)
-        )
+        if has_fixed_size(values.dtype):
+            return np.ascontiguousarray(values)
+        return self.vocabulary.encode(values)
 
     def _encode(self, parcel: Parcel) -> None:
         header, places, done = self.header, parcel.places, 0

@@ -7,7 +7,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from expstore.schema.columns import STRING, Array
+from expstore.schema.arrays import Array
+from expstore.schema.kinds.kind import STRING
+from expstore.schema.kinds.table import kind_for
 
 # What a word's number and its places in the list and the dict take, beside the word itself.
 _BYTES_PER_ENTRY = 100
@@ -29,7 +31,7 @@ class Vocabulary:
         self.is_due_for_pruning = self.nbytes > self._limit
 
     def encode(self, strings: Array) -> Array:
-        words = strings.reshape(-1).tolist()
+        words = kind_for(strings.dtype, ()).to_words(strings).reshape(-1).tolist()
         for word in dict.fromkeys(words):
             if word not in self._numbers:
                 self._add(word)

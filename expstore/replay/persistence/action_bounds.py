@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from expstore.errors import SchemaError
-from expstore.schema.columns import Array
+from expstore.schema.arrays import Array
 
 
 class ActionBounds:

@@ -13,7 +13,7 @@ from expstore.replay.memory.mapped import Extent
 from expstore.replay.memory.rows import Rows, Tails
 from expstore.replay.persistence.action_bounds import ActionBounds
 from expstore.replay.persistence.unsaved import Unsaved
-from expstore.schema.columns import Array
+from expstore.schema.arrays import Array
 
 # The version of the tables' bytes and of their descriptions. Users keep ring files and pickles, so
 # a release that raises this must convert every earlier layout in `Contents.restore`.

@@ -16,7 +16,9 @@ from expstore.replay.kernels.painting import paint
 from expstore.replay.memory.layout import Layout, batch_bytes, batch_dtype
 from expstore.replay.memory.mapped import MEMORY_BYTES
 from expstore.replay.memory.rows import Rows
-from expstore.schema.columns import DTYPES, FLAGS, Array, Column
+from expstore.schema.arrays import Array
+from expstore.schema.columns import FLAGS, Column
+from expstore.schema.kinds.table import DTYPES
 from expstore.schema.nesting import Batch, leaves, name_of, nester
 
 IS_PADDING = Column(("is_padding",), DTYPES["bool"])
@@ -58,7 +60,7 @@ class Outputs:
         self._rows, count = rows, math.prod(shape)
         self.needs_next = any(column.path[0] == "next_obs" for column in columns)
         self.nest = nester(column.path for column in (*columns, *extra))
-        self._strings = [column.name for column in columns if column.is_string]
+        self._held_as_words = {c.name: c.kind for c in columns if not c.kind.has_fixed_size}
         self._zeros = np.zeros(rows.layout.stride, np.uint8)
 
         self._views: list[_View] = []
@@ -93,8 +95,8 @@ class Outputs:
         for picture in self._pictures:
             gather(header, picture.fields, picture.buffer, rows, lasts, self._zeros)
             picture.paint(flat)
-        for name in self._strings:
-            flat[name] = self._rows.vocabulary.decode(flat[name])
+        for name, kind in self._held_as_words.items():
+            flat[name] = kind.from_words(self._rows.vocabulary.decode(flat[name]))
         return flat
 
     def _place(self, column: Column, shape: tuple[int, ...]) -> int:
@@ -115,7 +117,7 @@ class Outputs:
     def _checked(self, out: Batch) -> Flat:
         given = {name_of(path): a for path, a in leaves(out)} if isinstance(out, Mapping) else {}
         names = [name for name, *_ in self._views]
-        if self._strings or given.keys() != set(names):
+        if self._held_as_words or given.keys() != set(names):
             raise ArgumentError(
                 "out must have the columns of a batch, with no strings: "
                 f"expected {names}, received {list(given)}"

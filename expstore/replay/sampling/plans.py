@@ -12,8 +12,10 @@ from expstore.errors import ArgumentError, NotHeldError, SchemaError
 from expstore.replay.kernels import walks
 from expstore.replay.memory.rows import Rows
 from expstore.replay.sampling.outputs import IS_PADDING, Flat, Outputs, check_fits
+from expstore.schema.arrays import Array
 from expstore.schema.casting import as_value
-from expstore.schema.columns import DTYPES, EPISODE, RING_INDEX, Array, Column, Columns, T, select
+from expstore.schema.columns import EPISODE, RING_INDEX, Column, Columns, T, select
+from expstore.schema.kinds.table import DTYPES
 from expstore.schema.nesting import Batch
 
 Pad = Literal["start", "end"] | None

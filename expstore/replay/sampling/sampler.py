@@ -11,7 +11,8 @@ from expstore.errors import ArgumentError, UsageError
 from expstore.replay.kernels import walks
 from expstore.replay.memory.rows import Rows
 from expstore.replay.sampling.plans import NSteps, Pad, Sequences, Steps, chosen_columns
-from expstore.schema.columns import Array, Column, Columns
+from expstore.schema.arrays import Array
+from expstore.schema.columns import Column, Columns
 from expstore.support.arguments import fraction, whole_number
 
 _Plan = TypeVar("_Plan", bound=Steps)

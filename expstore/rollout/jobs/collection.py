@@ -14,7 +14,7 @@ import numpy as np
 from expstore.rollout.jobs.play import SEED_RANGE, play
 from expstore.rollout.policy import Policy
 from expstore.rollout.recorders.recorder import Recorder
-from expstore.schema.columns import Array
+from expstore.schema.arrays import Array
 from expstore.store import Store, writable_state
 from expstore.writer.options import WriterOptions
 from expstore.writer.pipeline.commit_at_end import CommitAtEnd, Uploaded

@@ -10,8 +10,10 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from expstore.rollout.recorders.spaces import columns_of, parts_of
+from expstore.schema.arrays import Array, DType
 from expstore.schema.casting import as_value, check, column_for, convert
-from expstore.schema.columns import DTYPES, Array, Column, DType, Schema
+from expstore.schema.columns import Column, Schema
+from expstore.schema.kinds.table import DTYPES
 from expstore.schema.nesting import Path, lookup, name_of
 from expstore.schema.successors import same_bits
 
@@ -28,18 +30,21 @@ class Packer:
         self.column = column
         self._whole = Column(column.path, column.dtype, (lanes, *column.shape)) if lanes else column
         self._rounding = lookup(declared, column.name) is not None
+        self._has_fixed_size = column.kind.has_fixed_size
         self.pack = self._fastest()
 
     def unpack(self, packed: Sequence[Packed]) -> Array:
         column = self.column
         values = (
-            np.array(packed) if column.is_string else np.frombuffer(b"".join(packed), column.dtype)
+            np.frombuffer(b"".join(packed), column.dtype)
+            if self._has_fixed_size
+            else np.array(packed)
         )
         return values.reshape(-1, *column.shape)
 
     def _checked(self, value: Any) -> Packed:
         array = convert(self._whole, value, rounding=self._rounding, leading=0)
-        return array.copy() if self.column.is_string else array.tobytes()
+        return array.tobytes() if self._has_fixed_size else array.copy()
 
     def _fastest(self) -> Callable[[Any], Packed]:
         """What is plainly of the right type skips the checks."""
@@ -60,7 +65,7 @@ class Packer:
                     return value.astype(dtype).tobytes()
             return checked(value)
 
-        if self.column.is_string:
+        if not self._has_fixed_size:
             return checked
         if shape or dtype not in (np.int64, np.float64):
             return pack_array

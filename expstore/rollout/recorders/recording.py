@@ -14,8 +14,8 @@ from gymnasium.envs.registration import EnvSpec
 from expstore.errors import ExpstoreWarning, UsageError
 from expstore.rollout.recorders.step_columns import Extras, StepColumns
 from expstore.rollout.recorders.tape import Tape
+from expstore.schema.arrays import Array
 from expstore.schema.block import Block
-from expstore.schema.columns import Array
 from expstore.schema.episodes import checked_tags
 from expstore.schema.streams import Key, NewIds
 from expstore.writer.pipeline.live import LivePipeline

@@ -11,8 +11,9 @@ from gymnasium.envs.registration import EnvSpec
 
 from expstore.errors import SchemaError, UnsupportedError
 from expstore.schema.casting import as_value
-from expstore.schema.columns import STRING, Column
+from expstore.schema.columns import Column
 from expstore.schema.envs import keyed_env
+from expstore.schema.kinds.kind import STRING
 from expstore.schema.nesting import Path, name_of, split_key
 from expstore.storage.records.documents import Document
 

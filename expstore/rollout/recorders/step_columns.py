@@ -24,7 +24,8 @@ from expstore.rollout.recorders.packing import (
 from expstore.rollout.recorders.spaces import columns_of, describe_env
 from expstore.schema.block import Block
 from expstore.schema.casting import as_value, column_for
-from expstore.schema.columns import DERIVED, DTYPES, FLAGS, Column, Schema
+from expstore.schema.columns import DERIVED, FLAGS, Column, Schema
+from expstore.schema.kinds.table import DTYPES
 from expstore.schema.nesting import Path, leaves, lookup, name_of, split_key
 from expstore.writer.pipeline.live import LivePipeline
 

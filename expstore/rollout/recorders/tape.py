@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from expstore.rollout.recorders.step_columns import StepColumns
+from expstore.schema.arrays import Array
 from expstore.schema.block import Block
-from expstore.schema.columns import Array
 from expstore.schema.streams import Key, NewIds, Streams
 from expstore.schema.successors import without_implied_finals
 from expstore.support.interrupts import uninterrupted

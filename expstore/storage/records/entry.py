@@ -10,7 +10,8 @@ from msgspec import field
 from msgspec.structs import replace
 
 from expstore.errors import UnsupportedError
-from expstore.schema.columns import DTYPES, Column, dtype_name
+from expstore.schema.columns import Column
+from expstore.schema.kinds.table import DTYPES, dtype_name
 from expstore.schema.nesting import name_of, split_key
 from expstore.storage.paths import CHECKPOINTS, FILE_DIRECTORIES
 from expstore.storage.records.checkouts import check_not_a_pointer

@@ -8,8 +8,9 @@ from typing import Protocol
 
 import numpy as np
 
+from expstore.schema.arrays import Array
 from expstore.schema.block import Block
-from expstore.schema.columns import BUILT_IN, Array, Column, Schema
+from expstore.schema.columns import BUILT_IN, Column, Schema
 from expstore.schema.nesting import is_under, with_root
 from expstore.storage.records.files import Shard, Upload, new_upload
 from expstore.storage.shards.parquet import ParquetEncoder
@@ -102,4 +103,6 @@ def _is_compressed(column: Column, compress: Collection[str]) -> bool:
     names = [column.name]
     if column.path[0] == "final_obs":
         names += [with_root(column.name, root) for root in ("obs", "next_obs")]
-    return column.is_binary or any(is_under(name, prefix) for name in names for prefix in compress)
+    return column.kind.is_packed or any(
+        is_under(name, prefix) for name in names for prefix in compress
+    )

@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import io
 import json
-import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -13,8 +12,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from expstore.schema.arrays import Array
 from expstore.schema.block import Block
-from expstore.schema.columns import STRING, Array, Column, Schema
+from expstore.schema.columns import Column, Schema
+from expstore.schema.kinds.kind import Kind, MisfitError
 from expstore.schema.limits import MAX_BLOCK_BYTES, MAX_ROW_BYTES
 from expstore.storage.records.documents import MalformedError, parse_json
 from expstore.storage.shards.arrow import spread
@@ -22,15 +23,6 @@ from expstore.storage.shards.arrow import spread
 # Text takes many times the room of the arrays it spells, so it is handled in small pieces.
 _PIECE_BYTES = 2 * 2**20
 _READ_BYTES = 16 * 2**20
-_JSON_TYPES: dict[str, set[type]] = {
-    "b": {bool},
-    "i": {int},
-    "u": {int},
-    "f": {int, float, str},
-    "T": {str},
-}
-_NOT_FINITE = {"NaN": np.nan, "Infinity": np.inf, "-Infinity": -np.inf}
-_NAN_WITH_BITS = re.compile("NaN:[0-9a-fA-F]+")
 
 
 class JsonlEncoder:
@@ -58,9 +50,10 @@ class JsonlEncoder:
     def _members(self, block: Block, column: Column) -> pa.Array:
         values = np.ascontiguousarray(block[column.name])
         if column.name in self._compressed:
-            cells = _concat('"', pa.array(map(_compress, values[:, None]), pa.string()), '"')
+            compressed = (_compress(row, column.kind) for row in values[:, None])
+            cells = _concat('"', pa.array(compressed, pa.string()), '"')
         else:
-            cells = _spell(values.reshape(-1))
+            cells = column.kind.to_json(values.reshape(-1))
             for size in reversed(column.shape):
                 cells = _concat("[", _join(cells, size, ","), "]")
         members = _concat(json.dumps(column.name) + ":", cells)
@@ -76,37 +69,11 @@ def _join(texts: pa.Array, size: int, separator: str) -> pa.Array:
     return pc.binary_join(pa.ListArray.from_arrays(offsets, texts), separator)
 
 
-def _spell(values: Array) -> pa.Array:
-    if values.dtype.kind == "T":
-        return pa.array(map(json.dumps, values.tolist()), pa.string())
-    if values.dtype.kind != "f":
-        return pa.array(values).cast(pa.string())
-    # Printed as float64, because JSON readers parse as float64 and must not round twice.
-    finite = np.isfinite(values)
-    wide = np.where(finite, values, 0).astype(np.float64)
-    texts = pa.array(wide).cast(pa.string())
-    # Arrow prints whole numbers as integers, which would lose the sign of -0.0.
-    texts = pc.if_else(pc.match_substring_regex(texts, "[.e]"), texts, _concat(texts, ".0"))
-    if finite.all():
-        return texts
-    patterns, which = np.unique(values[~finite].view(f"u{values.itemsize}"), return_inverse=True)
-    tokens = pa.array([f'"{_token(bits, values.dtype)}"' for bits in patterns])
-    return pc.replace_with_mask(texts, pa.array(~finite), tokens.take(which))
-
-
-def _token(bits: Any, dtype: Any) -> str:
-    for token, value in _NOT_FINITE.items():
-        if bits == np.array(value, dtype).view(bits.dtype):
-            return token
-    return f"NaN:{int(bits):x}"
-
-
-def _compress(row: Array) -> bytes:
-    raw = (
-        json.dumps(row.tolist()[0], ensure_ascii=False).encode()
-        if row.dtype.kind == "T"
-        else row.tobytes()
-    )
+def _compress(row: Array, kind: Kind) -> bytes:
+    if kind.has_fixed_size:
+        raw = row.tobytes()
+    else:
+        raw = json.dumps(kind.to_words(row).tolist()[0], ensure_ascii=False).encode()
     return base64.b64encode(pa.compress(raw, "zstd", asbytes=True))
 
 
@@ -132,7 +99,7 @@ class Lines:
 def line_groups(data: bytes, schema: Schema, compressed: Collection[str]) -> Iterator[Lines]:
     columns = schema.stored.values()
     most = max(1, min(16_384, _READ_BYTES // sum(column.row_bytes for column in columns)))
-    if any(column.is_string and column.name in compressed for column in columns):
+    if any(not column.kind.has_fixed_size and column.name in compressed for column in columns):
         most = min(most, MAX_BLOCK_BYTES // MAX_ROW_BYTES)  # Any cell may be as large as a row.
     steps: list[dict[str, Any]] = []
     held = 0
@@ -158,32 +125,9 @@ def _parse(cells: list[Any], column: Column) -> Array:
         raise _misfit(column) from error
     if objects.shape != (len(cells), *column.shape):
         raise _misfit(column)
-    types = set(map(type, objects.flat))
-    if not types <= _JSON_TYPES[column.dtype.kind]:
-        raise _misfit(column)
-    if column.is_string or str not in types:
-        return _cast(objects, column)
-
-    flat = objects.reshape(-1)
-    tokens = {position: cell for position, cell in enumerate(flat) if type(cell) is str}
-    flat[list(tokens)] = 0.0
-    values = _cast(flat, column)
-    for position, token in tokens.items():
-        if token in _NOT_FINITE:
-            values[position] = _NOT_FINITE[token]
-        elif _NAN_WITH_BITS.fullmatch(token) and int(token[4:], 16) < 256**values.itemsize:
-            values.view(f"u{values.itemsize}")[position] = int(token[4:], 16)
-        else:
-            raise _misfit(column)
-    return values.reshape(objects.shape)
-
-
-def _cast(objects: Array, column: Column) -> Array:
-    """Refuses numbers that are out of the dtype's range, and text that is not Unicode."""
     try:
-        with np.errstate(over="raise"):
-            return objects.astype(column.dtype)
-    except (OverflowError, FloatingPointError, UnicodeEncodeError) as error:
+        return column.kind.from_json(objects)
+    except MisfitError as error:
         raise _misfit(column) from error
 
 
@@ -192,10 +136,10 @@ def _misfit(column: Column) -> MalformedError:
 
 
 def _decompress(cells: list[Any], column: Column) -> Array:
-    limit = MAX_ROW_BYTES if column.is_string else column.row_bytes
+    limit = column.row_bytes if column.kind.has_fixed_size else MAX_ROW_BYTES
     rows = [_inflate(_from_base64(cell), limit) for cell in cells]
-    if column.is_string:
-        return _parse([parse_json(row) for row in rows], column).astype(STRING, copy=False)
+    if not column.kind.has_fixed_size:
+        return _parse([parse_json(row) for row in rows], column)
     if any(len(row) != limit for row in rows):
         raise _misfit(column)
     return np.frombuffer(b"".join(rows), column.dtype).reshape(len(rows), *column.shape)

@@ -15,7 +15,7 @@ from expstore.schema.columns import Column
 from expstore.schema.limits import MAX_BLOCK_BYTES
 from expstore.storage.records.documents import MalformedError
 from expstore.storage.records.entry import FORMAT_VERSION, ColumnRecord
-from expstore.storage.shards.arrow import arrow_type, from_arrow, to_arrow
+from expstore.storage.shards.arrow import from_arrow, to_arrow
 
 _WIDTHS = {
     "BOOLEAN": 1,
@@ -35,7 +35,10 @@ class ParquetEncoder:
     def __init__(self, columns: Sequence[Column], sparse: Collection[str]) -> None:
         self._columns, self._sparse = columns, frozenset(sparse)
         self._schema = pa.schema(
-            {column.name: arrow_type(column, sparse=column.name in sparse) for column in columns},
+            {
+                column.name: column.kind.arrow_type(sparse=column.name in sparse)
+                for column in columns
+            },
             metadata=described(columns),
         )
         # Arrow's own pool would hold on to each size that this has outgrown.
@@ -78,17 +81,19 @@ def in_memory(data: bytes) -> pa.BufferReader:
 
 def _settings(columns: Sequence[Column]) -> dict[str, Any]:
     # pyarrow silently ignores a setting for a list column unless it names the innermost element.
-    leaves = {c.name + ".list.element" * (0 if c.is_binary else len(c.shape)): c for c in columns}
+    leaves = {
+        c.name + ".list.element" * (0 if c.kind.is_packed else len(c.shape)): c for c in columns
+    }
     # DuckDB cannot read float16 in the encoding that the wider floats get.
     floats = [
         leaf
         for leaf, c in leaves.items()
-        if c.dtype.kind == "f" and c.dtype.itemsize > 2 and not c.is_binary
+        if c.dtype.kind == "f" and c.dtype.itemsize > 2 and not c.kind.is_packed
     ]
     return {
         "compression": "zstd",
         # Pixels shrink by matching earlier frames in their page, which takes a longer search.
-        "compression_level": {leaf: 3 if c.is_binary else 1 for leaf, c in leaves.items()},
+        "compression_level": {leaf: 3 if c.kind.is_packed else 1 for leaf, c in leaves.items()},
         "column_encoding": dict.fromkeys(floats, "BYTE_STREAM_SPLIT")
         | dict.fromkeys(("episode", "t"), "DELTA_BINARY_PACKED"),
         # zstd removes repeats as well, and leaves the footer's sizes true to the decoded ones.
@@ -96,7 +101,9 @@ def _settings(columns: Sequence[Column]) -> dict[str, Any]:
         "write_statistics": ["episode"],
         "write_page_checksum": True,
         # Pages end only between batches. Numbers go quicker in large ones, and pixels are large.
-        "write_batch_size": 1024 if any(c.is_binary or c.is_string for c in columns) else 2**16,
+        "write_batch_size": 1024
+        if any(c.kind.is_packed or not c.kind.has_fixed_size for c in columns)
+        else 2**16,
     }
 
 
@@ -169,7 +176,7 @@ class RowGroup:
         for column in columns:
             chunks = table[column.name]
             array = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
-            array.validate(full=column.is_string)
+            array.validate(full=not column.kind.has_fixed_size)
             if len(array) != self.rows:
                 raise MalformedError(f"column {column.name!r} has a wrong number of rows")
             block.put(column.name, *from_arrow(array, column))

@@ -8,8 +8,9 @@ from contextlib import contextmanager
 from typing import Any, Protocol
 
 from expstore.errors import DamageError
+from expstore.schema.arrays import Array
 from expstore.schema.block import Block
-from expstore.schema.columns import EPISODE, Array, Column, Schema, T
+from expstore.schema.columns import EPISODE, Column, Schema, T
 from expstore.storage.folders.folder import Folder
 from expstore.storage.folders.parallel import fetch_ahead
 from expstore.storage.records.documents import MalformedError

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from expstore.schema.columns import Array
+from expstore.schema.arrays import Array
 from expstore.schema.episode_rows import table_of
 from expstore.schema.episodes import BUILT_IN, WIDENING
 from expstore.storage.folders.folder import Folder

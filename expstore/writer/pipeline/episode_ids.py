@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from expstore.schema.columns import Array
+from expstore.schema.arrays import Array
 from expstore.storage.log.commit import Committer
 from expstore.storage.log.log import Log
 from expstore.storage.records.entry import Entry

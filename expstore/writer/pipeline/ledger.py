@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from expstore.schema.arrays import Array, is_numeric
 from expstore.schema.block import Block
-from expstore.schema.columns import Array
 from expstore.schema.episode_rows import table_of
 from expstore.schema.episodes import (
     BUILT_IN,
@@ -21,6 +21,7 @@ from expstore.schema.episodes import (
     STARTED_AT,
     WIDENING,
 )
+from expstore.schema.kinds.table import kind_of
 from expstore.storage.shards.arrow import spread
 
 _CARRIED = ("episode", "partial_return", STARTED_AT, START_FACTS)
@@ -98,7 +99,7 @@ class Ledger:
                 return pa.nulls(summary.rows, kind)
             values = summary.select([name]).filter(present)[name]
             return spread(
-                pa.array(values.tolist() if values.dtype.kind == "T" else values).cast(kind),
+                kind_of(values).elements_to_arrow(values).cast(kind),
                 present,
             )
 
@@ -123,7 +124,7 @@ class Ledger:
 def _add_rewards(summary: Block, block: Block, run: Array) -> None:
     """Sum strictly in step order, so that a return's bits do not depend on rotation."""
     reward = block.values.get("reward")
-    if reward is None or reward.dtype.kind == "T" or reward[0].size != 1:
+    if reward is None or not is_numeric(reward.dtype) or reward[0].size != 1:
         return
     bins = np.append(np.flatnonzero(summary.mask("partial_return")), run[block.mask("reward")])
     with np.errstate(invalid="ignore"):
@@ -137,7 +138,10 @@ def _scalar_infos(block: Block) -> list[str]:
     return [
         name
         for name, values in block.values.items()
-        if name.startswith("info/") and values.ndim == 1 and values.dtype != np.uint64
+        if name.startswith("info/")
+        and values.ndim == 1
+        and values.dtype.kind in _INFO_TYPES
+        and values.dtype != np.uint64
     ]
 
 

@@ -15,7 +15,9 @@ from expstore.convert.containers import hdf5, hdf5_output
 from expstore.convert.export.outgoing import Outgoing
 from expstore.convert.own_exports import D4RL_NAMES, UNFINISHED
 from expstore.errors import SchemaError
-from expstore.schema.columns import DTYPES, Array, Column, DType
+from expstore.schema.arrays import Array, DType
+from expstore.schema.columns import Column
+from expstore.schema.kinds.table import DTYPES
 from expstore.schema.nesting import root_of, with_root
 
 # Makes the array of all rows for a name.

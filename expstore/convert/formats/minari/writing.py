@@ -23,8 +23,9 @@ from expstore.convert.formats.minari.spaces import (
 from expstore.convert.options import Notes
 from expstore.dataset.dataset import view_of
 from expstore.errors import SchemaError
+from expstore.schema.arrays import Array
 from expstore.schema.block import Block
-from expstore.schema.columns import Array, Column
+from expstore.schema.columns import Column
 from expstore.schema.episodes import BUILT_IN
 from expstore.schema.nesting import Path as ColumnPath
 from expstore.schema.nesting import is_under, name_of, with_root

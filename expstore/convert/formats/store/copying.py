@@ -23,8 +23,8 @@ from expstore.dataset.dataset import Dataset, narrowed, view_of
 from expstore.dataset.filters import Keep
 from expstore.dataset.reading.selection import Selection
 from expstore.errors import AccessDeniedError, ArgumentError, StoreNotFoundError
+from expstore.schema.arrays import Array
 from expstore.schema.block import Block
-from expstore.schema.columns import Array
 from expstore.schema.episode_rows import FROM_STEPS
 from expstore.schema.episodes import COPIED_EPISODE, COPIED_FROM, END_FACTS, START_FACTS
 from expstore.storage.folders.folder import Folder

@@ -1,0 +1,1 @@
+"""The kinds of step column. `table.py` lists them, and `kind.py` says what each must know."""

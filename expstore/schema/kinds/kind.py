@@ -1,0 +1,137 @@
+"""What a kind of column knows: how its values are checked, stored, and held in a ring.
+
+The methods here serve any NumPy dtype that Arrow has too. A kind overrides what differs for it.
+"""
+
+import json
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import pyarrow as pa
+
+from expstore.schema.arrays import Array, DType, has_fixed_size, is_numeric
+
+STRING: DType = np.dtypes.StringDType()
+
+
+class MisfitError(ValueError):
+    """Stored values are not of their column's kind. Whoever catches it names the column."""
+
+
+@dataclass(frozen=True)
+class Kind:
+    """The kind of one column, whose rows have this `dtype` and `shape`."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+
+    # The dtypes that the kind takes, by the names that the log and `dtypes=` use for them.
+    dtypes: ClassVar[dict[str, DType]] = {}
+    # A packed row is stored as one string of bytes, and not as a list of its elements.
+    is_packed: ClassVar[bool] = False
+
+    @classmethod
+    def suits(cls, dtype: DType, shape: tuple[int, ...]) -> bool:
+        """Whether a column with such rows can be of this kind."""
+        return any(dtype.kind == own.kind and dtype == own for own in cls.dtypes.values())
+
+    @property
+    def is_numeric(self) -> bool:
+        return is_numeric(self.dtype)
+
+    @property
+    def has_fixed_size(self) -> bool:
+        return has_fixed_size(self.dtype)
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    # Checking and measuring
+
+    def fault_of(self, rows: Array) -> str | None:
+        """Why these rows cannot be stored, in words that follow the column's name, if so."""
+        return None
+
+    def bytes_beside(self, rows: Array) -> Array:
+        """For each row, about how many bytes its values take outside the array."""
+        return np.zeros(len(rows), np.int64)
+
+    # Parquet and Polars
+
+    def arrow_type(self, *, sparse: bool = False) -> pa.DataType:
+        """A `sparse` column has a variable outer size, so that its nulls take no room.
+
+        Older pyarrow also cannot read nulls in a fixed-size list.
+        """
+        nested = self.element_type()
+        for axis in reversed(range(len(self.shape))):
+            is_variable = sparse and axis == 0
+            nested = pa.list_(nested) if is_variable else pa.list_(nested, self.shape[axis])
+        return nested
+
+    def element_type(self) -> pa.DataType:
+        return pa.from_numpy_dtype(self.dtype)
+
+    def elements_to_arrow(self, elements: Array) -> pa.Array:
+        return pa.array(elements)
+
+    def to_arrow(self, rows: Array) -> pa.Array:
+        """These C-contiguous rows as an array that may share their memory."""
+        return self._nested(rows, self.shape)
+
+    def to_sparse_arrow(self, rows: Array, present: Array) -> pa.Array:
+        """An array of the sparse type, with these rows where `present` is true and else nulls."""
+        return pa.Array.from_buffers(
+            self.arrow_type(sparse=True),
+            len(present),
+            sparse_buffers(present, self.shape[0]),
+            children=[self._nested(rows, self.shape[1:])],
+        )
+
+    def from_arrow(self, array: pa.Array) -> Array:
+        """The rows of an array of the dense type that has no nulls. Raises `MisfitError`."""
+        elements = array
+        for _ in self.shape:
+            elements = elements.flatten()
+        if elements.null_count:
+            raise MisfitError("has nulls inside its arrays")
+        values: Array = elements.to_numpy(zero_copy_only=False).astype(self.dtype, copy=False)
+        return values.reshape(len(array), *self.shape)
+
+    # JSONL, and rings for the values that have no fixed size
+
+    def to_words(self, values: Array) -> Array:
+        """A string for each element, from which `from_words` gives it back exactly."""
+        return values.astype(STRING, copy=False)
+
+    def from_words(self, words: Array) -> Array:
+        return words.astype(self.dtype, copy=False)
+
+    def to_json(self, elements: Array) -> pa.Array:
+        """The JSON text of each element."""
+        return pa.array(map(json.dumps, self.to_words(elements).tolist()), pa.string())
+
+    def from_json(self, parsed: Array) -> Array:
+        """The values of an object array of parsed JSON elements. Raises `MisfitError`."""
+        if set(map(type, parsed.flat)) - {str}:
+            raise MisfitError
+        try:
+            return self.from_words(parsed.astype(STRING))
+        except ValueError as error:
+            raise MisfitError from error
+
+    def _nested(self, rows: Array, shape: tuple[int, ...]) -> pa.Array:
+        array = self.elements_to_arrow(rows.reshape(-1))
+        for size in reversed(shape):
+            array = pa.FixedSizeListArray.from_arrays(array, size)
+        return array
+
+
+def sparse_buffers(present: Array, width: int) -> list[pa.Buffer]:
+    """Arrow's validity and offsets for cells of this width, or of none where a row is null."""
+    offsets = np.zeros(len(present) + 1, np.int32)
+    np.cumsum(present * width, out=offsets[1:])
+    return [pa.py_buffer(np.packbits(present, bitorder="little")), pa.py_buffer(offsets)]

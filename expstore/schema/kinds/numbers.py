@@ -1,0 +1,28 @@
+"""Bools, integers and floats, as scalars or as small arrays."""
+
+from typing import ClassVar
+
+import numpy as np
+import pyarrow as pa
+
+from expstore.schema.arrays import Array, DType
+from expstore.schema.kinds import json_numbers
+from expstore.schema.kinds.kind import Kind
+
+_NAMES = (
+    *("bool", "float16", "float32", "float64"),
+    *("int8", "int16", "int32", "int64"),
+    *("uint8", "uint16", "uint32", "uint64"),
+)
+
+
+class Numbers(Kind):
+    """Arrays are stored as nested lists, which every reader of Parquet and JSON can look into."""
+
+    dtypes: ClassVar[dict[str, DType]] = {name: np.dtype(name) for name in _NAMES}
+
+    def to_json(self, elements: Array) -> pa.Array:
+        return json_numbers.spell(elements)
+
+    def from_json(self, parsed: Array) -> Array:
+        return json_numbers.parse(parsed, self.dtype)

@@ -1,0 +1,36 @@
+"""The table of column kinds."""
+
+from functools import lru_cache
+
+from expstore.errors import SchemaError
+from expstore.schema.arrays import Array, DType
+from expstore.schema.kinds import numbers, packed, text
+from expstore.schema.kinds.kind import Kind
+
+# A column is of the first kind that suits its dtype and shape.
+KINDS: tuple[type[Kind], ...] = (
+    packed.PackedNumbers,
+    numbers.Numbers,
+    text.Text,
+)
+
+DTYPES = {name: dtype for kind in KINDS for name, dtype in kind.dtypes.items()}
+
+
+@lru_cache(maxsize=4096)
+def kind_for(dtype: DType, shape: tuple[int, ...]) -> Kind:
+    """The kind of a column whose rows have this dtype and shape."""
+    for kind in KINDS:
+        if kind.suits(dtype, shape):
+            return kind(dtype, shape)
+    raise SchemaError(f"no kind of column holds {dtype}")
+
+
+def kind_of(rows: Array) -> Kind:
+    """The kind of the column that these rows belong to."""
+    return kind_for(rows.dtype, rows.shape[1:])
+
+
+def dtype_name(dtype: DType) -> str:
+    """The name of a dtype, as the log and messages give it."""
+    return "string" if dtype.kind in "TU" else dtype.name

@@ -1,0 +1,31 @@
+"""Strings, as scalars or as arrays."""
+
+from typing import ClassVar
+
+import numpy as np
+import pyarrow as pa
+
+from expstore.schema.arrays import Array, DType
+from expstore.schema.kinds.kind import STRING, Kind
+from expstore.schema.limits import MAX_ROW_CHARACTERS
+
+
+class Text(Kind):
+    """Strings have no fixed size, so a ring holds each one once, and its number in the rows."""
+
+    dtypes: ClassVar[dict[str, DType]] = {"string": STRING}
+
+    def fault_of(self, rows: Array) -> str | None:
+        if len(rows) and self.bytes_beside(rows).max() > MAX_ROW_CHARACTERS:
+            return f"has a row of more than {MAX_ROW_CHARACTERS:,} characters"
+        return None
+
+    def bytes_beside(self, rows: Array) -> Array:
+        characters: Array = np.strings.str_len(rows).sum(axis=tuple(range(1, rows.ndim)))
+        return characters
+
+    def element_type(self) -> pa.DataType:
+        return pa.string()
+
+    def elements_to_arrow(self, elements: Array) -> pa.Array:
+        return pa.array(elements.tolist(), pa.string())
