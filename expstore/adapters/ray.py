@@ -103,7 +103,7 @@ class Sink(ray().data.Datasink):  # type: ignore[misc]
         steps = Steps(transaction, Options(dtypes=self._options.dtypes), Notes(strict=True), None)
         columns = {f.name: shaped(table[f.name].combine_chunks(), f) for f in table.schema}
         columns.pop("ring_index", None)
-        own = {child_path((), name): columns.pop(name) for name in _plain_columns(table)}
+        own = {child_path(name): columns.pop(name) for name in _plain_columns(table)}
         if ("agent",) in own and _has_one_agent_an_episode(table):
             # Other tasks may have other agents of these episodes, which only the tag tells apart.
             columns[AGENT] = own["agent",]

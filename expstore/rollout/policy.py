@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array,
 
 from expstore.errors import ArgumentError, SchemaError
 from expstore.schema.arrays import Array
+from expstore.schema.nesting import map_leaves
 
 Policy = Callable[[Any], Any]
 
@@ -78,8 +79,4 @@ def _as_act(result: Any) -> Act:
 
 
 def _lane_of(values: Any, lane: int) -> Any:
-    if isinstance(values, Mapping):
-        return {key: _lane_of(child, lane) for key, child in values.items()}
-    if isinstance(values, tuple):
-        return tuple(_lane_of(child, lane) for child in values)
-    return values[lane]
+    return map_leaves(lambda batch: batch[lane], values)

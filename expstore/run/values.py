@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from expstore.errors import ArgumentError, SchemaError, UnsupportedError, require
 from expstore.schema.arrays import Array, DType
 from expstore.schema.limits import MAX_FILE_BYTES, MAX_NESTING, MAX_ROW_BYTES
+from expstore.schema.nesting import Path, flatten, name_of
 from expstore.storage.records.documents import MalformedError, as_damage
 
 _LONGEST_NAME = 256
@@ -38,16 +39,17 @@ def checked_name(kind: str, name: object) -> str:
     return name
 
 
-def named(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def named(values: Mapping[str, Any]) -> list[tuple[str, Any]]:
     """The leaves of nested dicts, with their keys joined by slashes."""
-    if not isinstance(values, dict | Mapping) or prefix.count("/") > MAX_NESTING:
-        raise ArgumentError(f"expected a dict of names to values, got {type(values).__name__}")
-    for key, value in values.items():
-        name = prefix + checked_name("a value", key)
-        if type(value) is not float and isinstance(value, Mapping):
-            yield from named(value, name + "/")
-        else:
-            yield name, value
+    found = flatten(values, child_path=_child_path, nests=Mapping)
+    for path, value in found:
+        if not path or (len(path) > MAX_NESTING and isinstance(value, Mapping)):
+            raise ArgumentError(f"expected a dict of names to values, got {type(value).__name__}")
+    return [(name_of(path), value) for path, value in found]
+
+
+def _child_path(key: object, path: Path) -> Path:
+    return (*path, checked_name("a value", key))
 
 
 def number_or_array(name: str, value: Any) -> float | Array:
@@ -73,7 +75,7 @@ def encode_weights(arrays: Mapping[str, Any]) -> bytes:
     """As a safetensors file, which takes for granted that arrays are contiguous and distinct."""
     import safetensors.numpy
 
-    pairs = list(named(arrays))
+    pairs = named(arrays)
     if len(flat := dict(pairs)) < len(pairs) or "__metadata__" in flat:
         raise SchemaError("weights need different names, and none may be '__metadata__'")
     try:

@@ -1,7 +1,10 @@
 """Nested dicts and tuples, and their flat column names."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from math import inf
 from typing import Any
+
+import numpy as np
 
 from expstore.errors import SchemaError
 from expstore.schema.limits import MAX_NESTING
@@ -9,6 +12,9 @@ from expstore.schema.limits import MAX_NESTING
 # Where a leaf sits: a string is a dict's key and an integer is a tuple's position.
 Path = tuple[str | int, ...]
 Batch = dict[str, Any]
+Nests = type[Mapping[Any, Any]] | tuple[type[Mapping[Any, Any]], type[tuple[Any, ...]]]
+
+_PLAIN_LEAVES = frozenset({np.ndarray, float, int})
 
 
 def name_of(path: Path) -> str:
@@ -45,17 +51,62 @@ def split_key(key: object, parent: Path = ()) -> Path:
     return (*parent, *key.split("/"))
 
 
-def leaves(value: object, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    if len(path) > MAX_NESTING:
-        raise SchemaError(f"{name_of(path)!r} is nested deeper than {MAX_NESTING} levels")
-    if isinstance(value, Mapping):
-        for key, child in value.items():
-            yield from leaves(child, split_key(key, path))
-    elif isinstance(value, tuple):
-        for position, child in enumerate(value):
-            yield from leaves(child, (*path, position))
+def flatten(
+    value: object,
+    path: Path = (),
+    *,
+    child_path: Callable[[Any, Path], Path],
+    nests: Nests = (Mapping, tuple),
+    depth: float = MAX_NESTING,
+) -> list[tuple[Path, Any]]:
+    """Each value inside nested dicts and tuples, with its path.
+
+    Args:
+        value: What to take apart.
+        path: Where it sits.
+        child_path: Gives the path for a dict's key and the dict's path. It may refuse the key.
+        nests: The types that are taken apart. Any other value is a leaf.
+        depth: A value with a longer path than this is a leaf, whatever its type.
+    """
+    if len(path) > depth or not isinstance(value, nests):
+        return [(path, value)]
+    if isinstance(value, tuple):
+        children = [((*path, position), child) for position, child in enumerate(value)]
     else:
-        yield path, value
+        children = [(child_path(key, path), child) for key, child in value.items()]
+    found = []
+    for inner, child in children:
+        # Most values are of these types, and asking `Mapping` about one is slow.
+        if type(child) in _PLAIN_LEAVES:
+            found.append((inner, child))
+        else:
+            found += flatten(child, inner, child_path=child_path, nests=nests, depth=depth)
+    return found
+
+
+def leaves(batch: object) -> list[tuple[Path, Any]]:
+    """The columns of a batch. Raises `SchemaError` for a bad name, or for too deep a nesting."""
+    found = flatten(batch, child_path=split_key)
+    for path, _ in found:
+        if len(path) > MAX_NESTING:
+            raise SchemaError(f"{name_of(path)!r} is nested deeper than {MAX_NESTING} levels")
+    return found
+
+
+def flat_dict(record: Mapping[Any, Any]) -> dict[str, Any]:
+    """A parsed record whose nested dicts have become keys with slashes. Any key will do."""
+    found = flatten(record, child_path=lambda key, path: (*path, str(key)), nests=dict, depth=inf)
+    return {name_of(path): value for path, value in found}
+
+
+def map_leaves(change: Callable[[Any], Any], value: Any, depth: int = MAX_NESTING) -> Any:
+    """The same nesting of dicts and tuples, with each value inside changed."""
+    if depth >= 0 and type(value) not in _PLAIN_LEAVES:
+        if isinstance(value, Mapping):
+            return {key: map_leaves(change, child, depth - 1) for key, child in value.items()}
+        if isinstance(value, tuple):
+            return tuple(map_leaves(change, child, depth - 1) for child in value)
+    return change(value)
 
 
 def nester(paths: Iterable[Path]) -> Callable[[dict[str, Any]], Batch]:

@@ -12,7 +12,7 @@ from expstore.errors import UsageError
 from expstore.replay.persistence.contents import Contents
 from expstore.replay.persistence.unsaved import Handover, Unsaved
 from expstore.replay.sampling.plans import read
-from expstore.schema.nesting import Batch
+from expstore.schema.nesting import Batch, map_leaves
 from expstore.support.interrupts import uninterrupted
 from expstore.writer.resumable import Receipt, ResumableWriter
 
@@ -132,9 +132,7 @@ class Saver:
 
 
 def _rows(batch: Any, rows: slice) -> Any:
-    if isinstance(batch, dict):
-        return {key: _rows(part, rows) for key, part in batch.items()}
-    return tuple(_rows(part, rows) for part in batch) if isinstance(batch, tuple) else batch[rows]
+    return map_leaves(lambda column: column[rows], batch)
 
 
 def _refuse_gap(evicted: int) -> None:

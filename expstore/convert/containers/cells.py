@@ -17,7 +17,7 @@ from expstore.schema.arrays import Array
 from expstore.schema.casting import as_value
 from expstore.schema.kinds.kind import STRING
 from expstore.schema.limits import MAX_NESTING
-from expstore.schema.nesting import Path
+from expstore.schema.nesting import Path, flatten
 from expstore.support.strict_json import to_json
 
 _FROM_SPACES = ("obs", "next_obs", "action", "actions")
@@ -39,12 +39,9 @@ def leaves(path: Path, cells: Any) -> Iterator[Leaf]:
     """Dicts and tuples nest, both of whole columns and in each row."""
     if len(path) > MAX_NESTING:
         raise ValueError(f"column {path[0]!r} is nested deeper than {MAX_NESTING} levels")
-    if isinstance(cells, Mapping):
-        for key, child in cells.items():
-            yield from leaves(child_path(path, key), child)
-    elif isinstance(cells, tuple):
-        for position, child in enumerate(cells):
-            yield from leaves((*path, position), child)
+    if isinstance(cells, Mapping | tuple):
+        for inner, column in flatten(cells, path, child_path=child_path):
+            yield from leaves(inner, column)
     elif isinstance(cells, pa.Array | pa.ChunkedArray):
         yield from _of_arrow(path, cells)
     elif isinstance(cells, list):
@@ -55,7 +52,7 @@ def leaves(path: Path, cells: Any) -> Iterator[Leaf]:
         yield Leaf(path, as_value(str(path[0]), array).array, np.ones(len(array), bool))
 
 
-def child_path(path: Path, key: object) -> Path:
+def child_path(key: object, path: Path = ()) -> Path:
     """Any key makes a name, though it be a number, empty or unprintable."""
     text = "".join(c if c.isprintable() else "_" for c in str(key))
     return (*path, *(part or "_" for part in text.split("/")))
@@ -73,7 +70,7 @@ def _of_list(path: Path, cells: list[Any]) -> Iterator[Leaf]:
     if kinds == {dict}:
         for key in dict.fromkeys(key for cell in given for key in cell):
             yield from leaves(
-                child_path(path, key), [cell.get(key) if cell else None for cell in cells]
+                child_path(key, path), [cell.get(key) if cell else None for cell in cells]
             )
     elif kinds == {tuple} and len(set(map(len, given))) == 1:
         for at in range(len(given[0])):
@@ -129,7 +126,7 @@ def _of_arrow(path: Path, cells: Any) -> Iterator[Leaf]:
         array = array.dictionary_decode()
     if pa.types.is_struct(array.type):
         for member, child in zip(array.type, array.flatten(), strict=True):
-            yield from leaves(child_path(path, member.name), shaped(child, member))
+            yield from leaves(child_path(member.name, path), shaped(child, member))
     elif array.null_count < len(array):
         values = _dense(array.drop_null())
         if values is None:

@@ -16,6 +16,7 @@ from expstore.convert.formats.d4rl import reading as d4rl
 from expstore.convert.ingest.destination import Destination
 from expstore.convert.sources.files import File, reading
 from expstore.schema.episode_rows import Row
+from expstore.schema.nesting import flat_dict
 
 _STEPS = ("timesteps_total", "num_env_steps_sampled_lifetime", "training_iteration")
 _COLUMNS = {
@@ -50,7 +51,7 @@ def _read_results(results: Iterable[tuple[int, Any]], file: File, to: Destinatio
     is_training, seen = False, dict[object, int]()
     for line, result in results:
         with reading(f"{file.location}, line {line}"):
-            flat = dict(_flat(result))
+            flat = flat_dict(result)
             iteration, digest = flat.get("training_iteration"), hash(repr(result))
             if iteration in seen and seen[iteration] == digest:
                 to.notes.add("# result(s) that Tune wrote twice [was|were] dropped")
@@ -77,14 +78,6 @@ def _read_results(results: Iterable[tuple[int, Any]], file: File, to: Destinatio
         to.add_evals(f"{run}/{group}" if is_training else run, window.episodes)
     if is_training:
         to.notes.add("a result's config, and its values that are text, are not metrics")
-
-
-def _flat(value: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, child in value.items():
-        if isinstance(child, dict):
-            yield from _flat(child, f"{prefix}{key}/")
-        else:
-            yield f"{prefix}{key}", child
 
 
 def _grouped(flat: Mapping[str, Any], default: str) -> dict[str, dict[str, Any]]:

@@ -18,7 +18,7 @@ from expstore.convert.sources.files import File, reading
 from expstore.schema.columns import FLAGS
 from expstore.schema.episode_rows import Row
 from expstore.schema.episodes import BUILT_IN, as_scalar
-from expstore.schema.nesting import root_of
+from expstore.schema.nesting import flat_dict, root_of
 from expstore.storage.tables.metric_files import METRICS
 from expstore.support.strict_json import to_json
 
@@ -221,14 +221,11 @@ def _is_set(flag: str, value: Any) -> bool:
     return bool(value)
 
 
-def flat_tags(row: Mapping[str, Any], prefix: str = "") -> Row:
+def flat_tags(row: Mapping[str, Any]) -> Row:
     """Dicts become columns of their own, and what no tag can hold becomes JSON."""
     flat: Row = {}
-    for key, value in row.items():
-        name = f"{prefix}{key}"
-        if isinstance(value, dict):
-            flat |= flat_tags(value, f"{name}/")
-        elif name in ("started_at", "ended_at", "reset_seed") or value is None:
+    for name, value in flat_dict(dict(row)).items():
+        if name in ("started_at", "ended_at", "reset_seed") or value is None:
             flat[name] = value
         else:
             flat[name] = to_json(value).strip('"') if as_scalar(value) is None else value

@@ -18,8 +18,7 @@ from expstore.schema.block import Block
 from expstore.schema.casting import convert, declared_dtypes, row_value
 from expstore.schema.columns import BUILT_IN, DERIVED, Column, Schema, select
 from expstore.schema.flags import warn_of_ignored_flag
-from expstore.schema.limits import MAX_NESTING
-from expstore.schema.nesting import lookup, root_of, split_key, with_root
+from expstore.schema.nesting import lookup, map_leaves, root_of, split_key, with_root
 from expstore.schema.streams import Key, Streams, checked_stream
 from expstore.support.arguments import whole_number
 from expstore.support.interrupts import uninterrupted
@@ -131,7 +130,7 @@ class Intake:
     def _add_unfamiliar_step(self, step: Mapping[str, Any], stream: Key) -> None:
         if not isinstance(step, Mapping):
             raise ArgumentError(f"a step is a dict of values, got {type(step).__name__}")
-        self.add(_as_batch(step, MAX_NESTING), stream)
+        self.add(map_leaves(_with_row_axis, step), stream)
         if not (DERIVED - {"next_obs"}) & set(map(root_of, step)):
             if len(self._forms) >= _KEPT_FORMS:
                 self._forms.clear()
@@ -231,10 +230,5 @@ class Intake:
         self._forms: dict[tuple[Any, ...], StepForm] = {}
 
 
-def _as_batch(step: Any, depth: int) -> Any:
-    """The same nesting, with a row axis on each value."""
-    if depth >= 0 and isinstance(step, Mapping):
-        return {key: _as_batch(value, depth - 1) for key, value in step.items()}
-    if depth >= 0 and isinstance(step, tuple):
-        return tuple(_as_batch(value, depth - 1) for value in step)
-    return step[None] if isinstance(step, np.ndarray) else [step]
+def _with_row_axis(value: Any) -> Any:
+    return value[None] if isinstance(value, np.ndarray) else [value]

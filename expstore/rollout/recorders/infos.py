@@ -1,23 +1,21 @@
 """Taking info dicts apart. Envs put anything in them, so nothing here raises."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from expstore.schema.episodes import Scalar, as_scalar
 from expstore.schema.limits import MAX_NESTING
-from expstore.schema.nesting import Path, name_of
+from expstore.schema.nesting import Path, flatten, name_of
 
 
-def info_leaves(info: Any, path: Path = ("info",)) -> Iterator[tuple[Path, Any]]:
+def info_leaves(info: Any) -> list[tuple[Path, Any]]:
     """Every value but None. What is nested too deeply counts as one value."""
-    if isinstance(info, Mapping) and len(path) < MAX_NESTING:
-        for key, child in info.items():
-            yield from info_leaves(child, (*path, *str(key).split("/")))
-    elif isinstance(info, tuple) and len(path) < MAX_NESTING:
-        for position, child in enumerate(info):
-            yield from info_leaves(child, (*path, position))
-    elif info is not None:
-        yield path, info
+    found = flatten(info, ("info",), child_path=_child_path, depth=MAX_NESTING - 1)
+    return [(path, value) for path, value in found if value is not None]
+
+
+def _child_path(key: object, path: Path) -> Path:
+    return (*path, *str(key).split("/"))
 
 
 def scalars_of(info: Any) -> dict[str, Scalar]:

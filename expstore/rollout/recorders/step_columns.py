@@ -79,7 +79,7 @@ class StepColumns:
     def pack_annotations(self, columns: Mapping[str, Any]) -> list[Extras]:
         """For each lane. Raises `SchemaError` for a value that does not fit."""
         packed: list[Extras] = [{} for _ in range(self._lanes or 1)]
-        found = list(leaves(columns))
+        found = leaves(columns)
         for path, _ in found:
             if path[0] in _RESERVED:
                 raise SchemaError(f"{name_of(path)!r} is reserved; give the column another name")

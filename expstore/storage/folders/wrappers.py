@@ -13,6 +13,7 @@ from typing import Any
 from expstore.errors import StorageError
 from expstore.schema.limits import MAX_FILE_BYTES
 from expstore.storage.folders.folder import Details, Folder
+from expstore.support.replacing import replacing
 
 # The log, the checkpoints and the runs' states are JSON, and are always asked for anew. Every
 # other file has a random name and never changes, so a copy of it cannot go stale.
@@ -81,18 +82,17 @@ class CachedFolder(Folder):
 
     def _read_copy(self, path: str, start: int, end: int) -> bytes | None:
         copy = self._copy_of(path)
-        with suppress(FileNotFoundError), open(copy, "rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            file.seek(start)
-            return file.read(max(0, min(end, size) - start))
+        with suppress(FileNotFoundError), open(copy, "rb") as kept:
+            size = os.fstat(kept.fileno()).st_size
+            kept.seek(start)
+            return kept.read(max(0, min(end, size) - start))
         data = self._origin.read(path, 0, MAX_FILE_BYTES + 1)
         if data is None:
             return None
         os.makedirs(self._directory, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=self._directory) as aside:
-            with open(f"{aside}/copy", "wb") as written:
-                written.write(data)
-            os.replace(written.name, copy)
+        with replacing(copy) as (file, replace):
+            file.write(data)
+            replace()
         return data[start:end]
 
     def _copy_of(self, path: str) -> str:
