@@ -21,6 +21,12 @@ from tests.support.batches import ROOT
 
 PROTOCOLS = ("__len__", "__enter__", "__bool__")
 ADAPTERS = "adapters."
+CONSTRUCTED_CLASSES = ("Act", "RingBuffer", "Prioritized", "Mixture")
+# Users get these from a call, and never import them.
+RETURNED_CLASSES = (
+    *(Recorder, VectorRecorder, Batches, Schema, Column),
+    *(Compacted, Vacuumed, Repair, Imported, Exported),
+)
 
 
 def parameters(name, function):
@@ -60,21 +66,10 @@ def surface():
     for name in expstore.__all__:
         value = getattr(expstore, name)
         yield from [name, *members(value)] if inspect.isclass(value) else parameters(name, value)
-    for name in ("Act", "RingBuffer", "Prioritized", "Mixture"):
+    for name in CONSTRUCTED_CLASSES:
         yield from parameters(name, getattr(expstore, name))
     yield from parameters("writer_options", WriterOptions.checked)
-    for kind in (
-        Recorder,
-        VectorRecorder,
-        Compacted,
-        Vacuumed,
-        Repair,
-        Batches,
-        Imported,
-        Exported,
-        Schema,
-        Column,
-    ):
+    for kind in RETURNED_CLASSES:
         yield from members(kind)
     yield from (f"Schema is {base.__name__}" for base in Schema.__bases__)
     for name, kind in vars(expstore.errors).items():
@@ -85,6 +80,20 @@ def surface():
                 if base not in Exception.__mro__
             )
     yield from commands()
+
+
+def public_callables():
+    """The name and the value of each function, method and constructor that users call."""
+    exported = [getattr(expstore, name) for name in expstore.__all__]
+    for value in (*exported, *RETURNED_CLASSES):
+        if not inspect.isclass(value) or value.__name__ in CONSTRUCTED_CLASSES:
+            yield value.__name__, value
+        for base in getattr(value, "__mro__", ()):
+            for name, member in (
+                vars(base).items() if base.__module__.startswith("expstore") else ()
+            ):
+                if inspect.isfunction(member) and not name.startswith("_"):
+                    yield f"{base.__name__}.{name}", member
 
 
 def adapters_surface():

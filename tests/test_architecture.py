@@ -1,0 +1,83 @@
+"""Rules for the source that no linter has. import-linter checks the layers, and finds cycles."""
+
+import ast
+import inspect
+import re
+from collections import defaultdict
+
+import pytest
+
+from tests.support.api import public_callables
+from tests.support.batches import ROOT
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__") and name != "_"
+
+
+def defined_names(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            if isinstance(node.value, ast.Name) and node.value.id == "self":
+                yield node.attr
+
+
+def trespasses(sources):
+    """Each use of a private name that another folder defines and the user's folder does not.
+
+    A name that no folder defines belongs to a library, and is not this check's business.
+    """
+    trees = {path: ast.parse(text) for path, text in sources.items()}
+    owners = defaultdict(set)
+    for path, tree in trees.items():
+        for name in defined_names(tree):
+            owners[name].add(path.rpartition("/")[0])
+    for path, tree in trees.items():
+        folder = path.rpartition("/")[0]
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Attribute) and is_private(node.attr):
+                if owners[node.attr] and folder not in owners[node.attr]:
+                    yield f"{path}:{node.lineno} {node.attr}"
+            elif isinstance(node, ast.ImportFrom):
+                private = [alias.name for alias in node.names if is_private(alias.name)]
+                if node.module.replace(".", "/").rpartition("/")[0] != folder:
+                    yield from (f"{path}:{node.lineno} {name}" for name in private)
+
+
+def test_no_private_name_is_used_outside_its_package():
+    paths = ROOT.glob("expstore/**/*.py")
+    assert list(trespasses({str(p.relative_to(ROOT)): p.read_text() for p in paths})) == []
+
+
+@pytest.mark.parametrize(
+    "use", ["thing._secret", "thing._secret = 1", "from top.a.owner import _secret"]
+)
+def test_the_check_of_private_names_finds_a_use(use):
+    owner = {"top/a/owner.py": "def _secret(): ..."}
+    assert list(trespasses(owner | {"top/b/user.py": use})) == ["top/b/user.py:1 _secret"]
+    assert list(trespasses(owner | {"top/a/neighbour.py": use})) == []
+
+
+def gaps_in_docstring(function):
+    docstring = inspect.getdoc(function)
+    if not docstring:
+        return ["a docstring"]
+    signature = inspect.signature(function)
+    gaps = [
+        f"`{name}` under Args:"
+        for name in signature.parameters
+        if name != "self" and not re.search(rf"^ +\**{name}:", docstring, re.MULTILINE)
+    ]
+    returns_nothing = signature.return_annotation in (None, "None", signature.empty)
+    if not (inspect.isclass(function) or returns_nothing or "Returns:" in docstring):
+        gaps.append("Returns:")
+    return gaps
+
+
+def test_every_public_callable_documents_its_arguments_and_its_result():
+    gaps = {name: gaps_in_docstring(function) for name, function in public_callables()}
+    assert {name: lacking for name, lacking in gaps.items() if lacking} == {}
