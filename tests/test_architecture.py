@@ -12,7 +12,8 @@ from tests.support.batches import ROOT
 
 
 def is_private(name):
-    return name.startswith("_") and not name.endswith("__") and name != "_"
+    # A named tuple's `_replace` is public, in spite of its name.
+    return name.startswith("_") and not name.endswith("__") and name not in ("_", "_replace")
 
 
 def defined_names(tree):
@@ -22,7 +23,8 @@ def defined_names(tree):
         elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
             yield node.id
         elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
-            if isinstance(node.value, ast.Name) and node.value.id == "self":
+            is_own = isinstance(node.value, ast.Name) and node.value.id == "self"
+            if is_own:
                 yield node.attr
 
 
