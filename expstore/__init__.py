@@ -63,8 +63,8 @@ __all__ = [
     "to_json",
 ]
 
-# Loaded on first use, so that a process pays only for the libraries it needs.
-_HOMES = {
+# Each name is loaded from its module on first use, so a process pays only for what it needs.
+_MODULES = {
     "Act": "rollout.policy",
     "Dataset": "dataset.dataset",
     "Mixture": "replay.mixture",
@@ -92,18 +92,18 @@ _HOMES = {
 
 def _load(name: str) -> Any:
     errors.check_platform()
-    return getattr(importlib.import_module(f"expstore.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"expstore.{_MODULES[name]}"), name)
 
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
+        if name not in _MODULES:
             raise AttributeError(f"module 'expstore' has no attribute {name!r}")
         try:
             return globals().setdefault(name, _load(name))
         except errors.MissingExtraError:
-            # `help` and `import *` touch every name, so only a call is refused.
+            # `help` and `import *` touch every name, so the error waits until the name is called.
             return lambda *args, **options: _load(name)(*args, **options)
 
 

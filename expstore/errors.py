@@ -6,7 +6,7 @@ from types import ModuleType
 
 
 class ExpstoreError(Exception):
-    """Base of every error that expstore raises on purpose."""
+    """The base of every error that expstore raises on purpose."""
 
 
 class ArgumentError(ExpstoreError, ValueError, TypeError):
@@ -110,7 +110,7 @@ class WorkerError(ExpstoreError, RuntimeError):
 
 
 class ExpstoreWarning(UserWarning):
-    """Something was skipped, and the work went on."""
+    """Something was skipped or looks like a mistake, and the work went on."""
 
 
 def check_platform() -> None:

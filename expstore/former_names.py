@@ -1,7 +1,8 @@
 """The names that modules had in earlier releases.
 
 A pickle names the module of each class and function in it. Users keep pickles of rings, datasets
-and stores, so such a module must stay importable under its old name after it has moved.
+and stores, so such a module must stay importable under its old name after it has moved. So must
+the module of a public function or class, which a program may have imported directly.
 """
 
 import importlib
@@ -10,10 +11,18 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 PRESENT_NAMES = {
+    "expstore.analysis.auditing": "expstore.analysis.audit.auditing",
+    "expstore.analysis.reporting": "expstore.analysis.report.reporting",
+    "expstore.analysis.statistics": "expstore.analysis.stats.statistics",
+    "expstore.analysis.summary": "expstore.analysis.stats.summary",
+    "expstore.dataset.batches": "expstore.dataset.rings.batches",
+    "expstore.dataset.derived": "expstore.dataset.queries.derived",
     "expstore.dataset.feed": "expstore.dataset.rings.feed",
     "expstore.dataset.projection": "expstore.dataset.reading.projection",
     "expstore.dataset.tables": "expstore.dataset.queries.tables",
     "expstore.replay.sampler": "expstore.replay.sampling.sampler",
+    "expstore.rollout.recorder": "expstore.rollout.recorders.recorder",
+    "expstore.rollout.vector_recorder": "expstore.rollout.recorders.vector_recorder",
     "expstore.storage.folder": "expstore.storage.folders.folder",
     "expstore.storage.local": "expstore.storage.folders.local",
     "expstore.storage.locations": "expstore.storage.folders.locations",

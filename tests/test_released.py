@@ -4,12 +4,14 @@ If one of these fails, mend the code and not the frozen files. The pickles that 
 tested with the adapters.
 """
 
+import importlib
 import pickle
 import pkgutil
 
 import pytest
 
 import expstore
+from expstore.former_names import PRESENT_NAMES
 from expstore.replay.persistence import contents
 from tests.support import released
 from tests.support.released import RELEASE, answers
@@ -64,6 +66,12 @@ def test_a_pickle_of_a_store_on_s3_opens_whole(s3, s3_place, tmp_path, name):
     released.upload_store(RELEASE, s3_place.fs, root)
     places = {released.BUCKET: root, released.ENDPOINT: s3.endpoint}
     released.assert_pickle_is_whole(name, places, tmp_path)
+
+
+@pytest.mark.parametrize(("former", "present"), PRESENT_NAMES.items())
+def test_a_former_name_gives_the_module_itself(former, present):
+    assert importlib.import_module(former) is importlib.import_module(present)
+    assert importlib.import_module(present).__spec__.name == present
 
 
 def test_every_name_in_the_pickles_can_be_imported():

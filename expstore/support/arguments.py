@@ -26,7 +26,7 @@ def check_options(taker: str, given: Iterable[str], known: Sequence[str]) -> Non
 def naming_typos(
     *passed_on: str,
 ) -> Callable[[Callable[_Parameters, _Result]], Callable[_Parameters, _Result]]:
-    """A decorator that checks a function's keywords before anything else, with `check_options`.
+    """Make a decorator that checks a function's keywords before anything else, with `check_options`.
 
     `passed_on` names the options that the function takes as `**options`.
     """
@@ -50,14 +50,17 @@ def naming_typos(
 
 
 def whole_number(name: str, value: object, *, least: int = 1) -> int:
+    """The argument `name` as an int. Like the checks below, it raises `ArgumentError`."""
+    # This is far quicker than asking an abstract class, and samplers come here on every call.
     if type(value) is int and value >= least:
-        return value  # Far quicker than asking an abstract class, and samplers ask on every call.
+        return value
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise ArgumentError(f"{name} must be an integer of at least {least}, got {value!r}")
     return int(value)
 
 
 def fraction(name: str, value: object) -> float:
+    """The argument as a float from 0 to 1."""
     if type(value) is float and 0 <= value <= 1:
         return value
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) <= 1:
@@ -66,19 +69,21 @@ def fraction(name: str, value: object) -> float:
 
 
 def magnitude(name: str, value: object) -> float:
+    """The argument as a finite float that is not negative."""
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:
         raise ArgumentError(f"{name} must be a finite number of at least 0, got {value!r}")
     return float(value)
 
 
 def seconds(name: str, value: object) -> float:
+    """The argument as a number of seconds above zero."""
     if isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0:
         raise ArgumentError(f"{name} must be a positive number of seconds, got {value!r}")
     return float(value)
 
 
 def duration(name: str, value: object) -> float:
-    """In seconds. It may be zero."""
+    """The argument, a timedelta or a number, as seconds. It may be zero."""
     value = value.total_seconds() if isinstance(value, timedelta) else value
     if isinstance(value, bool) or not isinstance(value, Real) or not float(value) >= 0:
         raise ArgumentError(

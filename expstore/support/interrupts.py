@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-_HELD = (
+_HELD_SIGNALS = (
     signal.SIGINT,
     signal.SIGTERM,
     signal.SIGHUP,
@@ -23,8 +23,8 @@ def uninterrupted() -> Iterator[None]:
         yield
         return
     caught: list[tuple[int, Any]] = []
-    handlers = {number: signal.getsignal(number) for number in _HELD}
-    held: dict[int, Any] = {number: h for number, h in handlers.items() if callable(h)}
+    handlers = {number: signal.getsignal(number) for number in _HELD_SIGNALS}
+    held: dict[int, Any] = {number: call for number, call in handlers.items() if callable(call)}
     is_over = False
 
     def hold(number: int, frame: Any) -> None:
@@ -39,7 +39,8 @@ def uninterrupted() -> Iterator[None]:
             signal.signal(number, hold)
         yield
     finally:
-        with ExitStack() as deliveries:  # Makes each one, even if an earlier one raises.
+        # The stack calls each handler, even if an earlier one raises.
+        with ExitStack() as deliveries:
             is_over = True
             for number, frame in reversed(caught):
                 deliveries.callback(held[number], number, frame)

@@ -14,6 +14,8 @@ from expstore.support.termination import TerminationWatch
 
 
 class _Buffer(Protocol):
+    """A writer or a run. `disown` tells it that it is in a forked child, and must not save."""
+
     uri: str
 
     def save(self) -> object: ...
@@ -21,31 +23,32 @@ class _Buffer(Protocol):
     def disown(self) -> None: ...
 
 
-_open: set[_Buffer] = set()
+_open_buffers: set[_Buffer] = set()
 _termination = TerminationWatch(lambda: _at_exit(closing=False))
 
 
 def track(buffer: _Buffer) -> None:
     """Save this buffer when the process ends, unless it is forgotten first."""
-    _open.add(buffer)
+    _open_buffers.add(buffer)
     _watch_while_any_is_open()
 
 
 def forget(buffer: _Buffer) -> None:
-    _open.discard(buffer)
+    """Leave a closed buffer alone when the process ends."""
+    _open_buffers.discard(buffer)
     _watch_while_any_is_open()
 
 
 def _watch_while_any_is_open() -> None:
-    if not _open:
+    if not _open_buffers:
         _termination.turn_off()
     # Another thread may have opened one just now.
-    if _open:
+    if _open_buffers:
         _termination.turn_on()
 
 
 def _at_exit(*, closing: bool) -> None:
-    for buffer in list(_open):
+    for buffer in list(_open_buffers):
         try:
             buffer.save()
             if closing:
@@ -62,8 +65,8 @@ def _at_exit(*, closing: bool) -> None:
 
 def _disown_all() -> None:
     _termination.disown()
-    while _open:
-        _open.pop().disown()
+    while _open_buffers:
+        _open_buffers.pop().disown()
 
 
 # `atexit` alone is not enough. It does not run in multiprocessing's forked workers, and by then

@@ -8,8 +8,8 @@ from types import FrameType
 
 from expstore.errors import ExpstoreWarning
 
-# The others sit between the user's frame and ours, as in `with ExitStack()` or `with record()`.
-_NOT_THE_USERS = ("expstore", "contextlib", "functools", "gymnasium")
+# Frames of the last three sit between the user's frame and ours, as in `with ExitStack()` or `with record()`.
+_LIBRARY_PACKAGES = ("expstore", "contextlib", "functools", "gymnasium")
 _MOST_NAMES = 8
 
 
@@ -21,7 +21,7 @@ def warn(message: str) -> None:
     """
     level = 1
     frame: FrameType | None = sys._getframe()
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_USERS:
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARY_PACKAGES:
         level += 1
         frame = frame.f_back
     warnings.warn(message, ExpstoreWarning, stacklevel=level)

@@ -8,9 +8,9 @@ from numbers import Integral
 
 from expstore.errors import ArgumentError
 
-# Called with the amount of work that was just done.
+# This is called with the amount of work that was just done.
 Advance = Callable[[int], None]
-# Called with all the work that is done so far, and all that there is.
+# This is called with all the work that is done so far, and all that there is.
 ReportShare = Callable[[int, int], None]
 Progress = Advance | bool | None
 ShareProgress = ReportShare | bool | None
@@ -48,7 +48,7 @@ def reporting(progress: Progress, label: str, total: int | None = None) -> Itera
 
 @contextmanager
 def reporting_share(progress: ShareProgress, label: str) -> Iterator[ReportShare]:
-    """`reporting` for work whose total may change. Its bar counts in per cent."""
+    """Do as `reporting` does, for work whose total may change. The bar counts in per cent."""
     if callable(progress):
         yield progress
         return

@@ -9,10 +9,14 @@ from typing import Any
 
 
 def to_json(value: Any) -> str:
-    """Strictly valid JSON, in ASCII, of plain data, NumPy values, tensors and Polars frames.
+    """Write a result as strictly valid JSON.
 
-    NaN and the infinities become strings, bytes base64, a frame a list of its rows, and anything
-    else its text.
+    Args:
+        value: Plain data, NumPy values, tensors and Polars frames, nested in any way.
+
+    Returns:
+        ASCII text. NaN and the infinities become strings, bytes become base64, a frame becomes a
+        list of its rows, and anything else becomes its text.
     """
     return json.dumps(_plain(value), allow_nan=False).replace("\x7f", "\\u007f")
 
@@ -33,11 +37,10 @@ def _plain(value: Any) -> Any:
     for method in ("collect", "to_dicts", "to_list", "tolist"):
         if hasattr(value, method):
             converted = getattr(value, method)()
-            # Only NumPy's extended floats stay what they are.
-            is_same = type(converted) is type(value)
-            return _plain(
-                (float(value) if value.dtype.kind == "f" else str(value)) if is_same else converted
-            )
+            if type(converted) is not type(value):
+                return _plain(converted)
+            # Only NumPy's extended floats and complex numbers stay what they are.
+            return _plain(float(value)) if value.dtype.kind == "f" else str(value)
     return value.isoformat() if isinstance(value, date) else str(value)
 
 

@@ -29,7 +29,7 @@ class TerminationWatch:
         self._pipe: int | None = None
 
     def turn_on(self) -> None:
-        """It stays off outside a multiprocessing worker, and where the program handles SIGTERM."""
+        """Start watching, if this is a multiprocessing worker with no SIGTERM handler of its own."""
         if not _is_worker() or _is_handled_by_the_program():
             return
         if self._pipe is None:
