@@ -26,7 +26,7 @@ def check_options(taker: str, given: Iterable[str], known: Sequence[str]) -> Non
 def naming_typos(
     *passed_on: str,
 ) -> Callable[[Callable[_Parameters, _Result]], Callable[_Parameters, _Result]]:
-    """Make a decorator that checks a function's keywords before anything else, with `check_options`.
+    """Make a decorator that first checks a function's keywords, with `check_options`.
 
     `passed_on` names the options that the function takes as `**options`.
     """

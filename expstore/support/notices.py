@@ -8,7 +8,7 @@ from types import FrameType
 
 from expstore.errors import ExpstoreWarning
 
-# Frames of the last three sit between the user's frame and ours, as in `with ExitStack()` or `with record()`.
+# The last three may come between the user's frame and ours, as in `with record(...)`.
 _LIBRARY_PACKAGES = ("expstore", "contextlib", "functools", "gymnasium")
 _MOST_NAMES = 8
 

@@ -29,7 +29,7 @@ class TerminationWatch:
         self._pipe: int | None = None
 
     def turn_on(self) -> None:
-        """Start watching, if this is a multiprocessing worker with no SIGTERM handler of its own."""
+        """Start watching, if this is a multiprocessing worker that does not handle SIGTERM."""
         if not _is_worker() or _is_handled_by_the_program():
             return
         if self._pipe is None:
