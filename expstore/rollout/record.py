@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, overload
+from typing import Any, Unpack, overload
 
 import gymnasium as gym
 from gymnasium.vector import VectorEnv
@@ -14,7 +14,7 @@ from expstore.rollout.recorders.vector_recorder import VectorRecorder, autoreset
 from expstore.storage.folders.locations import Location
 from expstore.store import Store, as_store, writable_state
 from expstore.support.arguments import naming_typos
-from expstore.writer.options import WRITER_OPTIONS, WriterOptions
+from expstore.writer.options import WRITER_OPTIONS, WriterKeywords, WriterOptions
 from expstore.writer.pipeline.live import LivePipeline
 from expstore.writer.pipeline.policies import CommitAsYouGo
 
@@ -28,7 +28,7 @@ def record(
     *,
     keep_steps: bool = ...,
     infos: bool = ...,
-    **writer_options: Any,
+    **writer_options: Unpack[WriterKeywords],
 ) -> Recorder: ...
 @overload
 def record(
@@ -37,7 +37,7 @@ def record(
     *,
     keep_steps: bool = ...,
     infos: bool = ...,
-    **writer_options: Any,
+    **writer_options: Unpack[WriterKeywords],
 ) -> VectorRecorder: ...
 @naming_typos(*WRITER_OPTIONS)
 def record(
@@ -46,7 +46,7 @@ def record(
     *,
     keep_steps: bool = True,
     infos: bool = False,
-    **writer_options: Any,
+    **writer_options: Unpack[WriterKeywords],
 ) -> Recorder | VectorRecorder:
     """Wrap an Env or a VectorEnv so that each of its transitions goes to a store.
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, SupportsIndex, TypedDict
 
 from expstore.errors import ArgumentError
 from expstore.schema.arrays import DType
@@ -13,7 +13,7 @@ from expstore.schema.columns import Schema, warn_of_unknown_names
 from expstore.schema.episodes import Scalar, checked_tags
 from expstore.schema.limits import MAX_FILE_BYTES
 from expstore.schema.nesting import lookup, root_of, with_root
-from expstore.storage.records.files import SHARD_FORMATS
+from expstore.storage.records.files import SHARD_FORMATS, ShardFormat
 from expstore.support.arguments import check_options, seconds, whole_number
 from expstore.support.notices import did_you_mean
 
@@ -22,8 +22,22 @@ MAX_BYTES = 64 * 2**20
 MAX_SECONDS = 60.0
 
 
+class WriterKeywords(TypedDict, total=False):
+    """The options as users pass them to a function that takes `**writer_options`."""
+
+    format: ShardFormat
+    max_rows: SupportsIndex
+    max_bytes: SupportsIndex
+    max_seconds: float
+    compress: Iterable[str] | None
+    dtypes: Mapping[str, Any] | None
+    tags: Mapping[str, Any] | None
+
+
 @dataclass(frozen=True)
 class WriterOptions:
+    """The options once they have been checked. `Store.writer` says what each one means."""
+
     format: str
     max_rows: int
     max_bytes: int
@@ -36,8 +50,8 @@ class WriterOptions:
     def checked(
         *,
         format: str = "parquet",
-        max_rows: int = MAX_ROWS,
-        max_bytes: int = MAX_BYTES,
+        max_rows: SupportsIndex = MAX_ROWS,
+        max_bytes: SupportsIndex = MAX_BYTES,
         max_seconds: float = MAX_SECONDS,
         compress: str | Iterable[str] | None = None,
         dtypes: Mapping[str, Any] | None = None,

@@ -18,7 +18,7 @@ from contextlib import suppress
 from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
-from typing import Any
+from typing import Any, Literal
 
 import cloudpickle
 
@@ -33,6 +33,7 @@ _START = (
     "import sys, signal; signal.signal(signal.SIGINT, signal.SIG_IGN); sys.path[:] = sys.argv[2:]; "
     "from expstore.rollout.engines.processes import serve; serve(int(sys.argv[1]))"
 )
+Engine = Literal["local", "ray"]
 
 
 def check_engine(engine: str) -> None:
