@@ -1,4 +1,4 @@
-"""The `expstore` command: argument parsing and printing only."""
+"""The `expstore` command. It parses arguments and prints, and the library does the work."""
 
 from expstore.cli.app import main
 

@@ -10,8 +10,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from expstore import __version__
-from expstore.cli import convert, upkeep
-from expstore.cli import inspection as looking
+from expstore.cli import convert, inspection, upkeep
 from expstore.cli.collect import collect
 from expstore.cli.compare import compare
 from expstore.cli.demo import demo
@@ -22,17 +21,8 @@ from expstore.cli.query import query
 from expstore.errors import ExpstoreError, check_platform
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _command in (
-    demo,
-    collect,
-    info,
-    query,
-    compare,
-    looking.audit,
-    looking.report,
-    looking.show,
-    *upkeep.COMMANDS,
-):
+# `--help` lists the commands in this order, and shows their docstrings.
+for _command in (demo, collect, info, query, compare, *inspection.COMMANDS, *upkeep.COMMANDS):
     app.command()(_command)
 app.command("eval")(evaluate)
 app.command("import")(convert.import_)
@@ -51,7 +41,7 @@ def _root(
 
 
 class _Stopped(BaseException):
-    """A signal, raised so that writers flush on the way out."""
+    """A signal arrived. It is raised as an exception, so that writers flush on the way out."""
 
 
 def _stop(number: int, frame: object) -> NoReturn:
@@ -63,6 +53,7 @@ def _show_warning(message: object, *_: Any, **__: Any) -> None:
 
 
 def main() -> NoReturn:
+    """Run the command that `sys.argv` names, and exit."""
     signal.signal(signal.SIGINT, _stop)
     signal.signal(signal.SIGTERM, _stop)
     warnings.showwarning = _show_warning
@@ -98,5 +89,5 @@ def main() -> NoReturn:
 
 
 def _discard_output() -> None:
-    """Otherwise Python would try to flush it at exit, and complain again."""
+    """Send stdout nowhere, or Python would try to flush it at exit and complain again."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,4 +1,4 @@
-"""Arguments that several commands take."""
+"""The arguments that several commands take, and the functions that interpret them."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 StoreUri = Annotated[
     str, typer.Argument(metavar="STORE", help="A local path, or a URI as in s3://.")
 ]
+EnvId = Annotated[str, typer.Argument(metavar="ENV", help="A Gymnasium id, such as CartPole-v1.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 AtVersion = Annotated[
     str | None,
@@ -52,7 +53,7 @@ Tags = Annotated[
 
 
 def store_to_write(uri: str, storage_option: list[str] | None) -> Store | str:
-    """A bare URI is opened only once the other arguments have proved right."""
+    """The store, or its URI if that will do, so that none is created for a call that is refused."""
     options = storage_options_of(storage_option)
     return expstore.open(uri, "a", storage_options=options) if options else uri
 
@@ -64,14 +65,23 @@ def existing_store(
     version: str | None = None,
     writable: bool = False,
 ) -> Store:
+    """Open a store without ever creating one. `version` is a number or a snapshot's name."""
     options = storage_options_of(storage_option)
     at = int(version) if version and version.isdecimal() else version
     store = expstore.open(uri, version=at, storage_options=options)
-    # Only now, because mode "a" would make a store of a mistyped path.
+    # Mode "a" comes second, because it would make a store of a mistyped path.
     return expstore.open(uri, "a", storage_options=options) if writable else store
 
 
+def existing_dataset(
+    uri: str, storage_option: list[str] | None, version: str | None, where: str | None
+) -> Dataset:
+    """The episodes that STORE, `--version` and `--where` name together."""
+    return selected(existing_store(uri, storage_option, version=version), where)
+
+
 def selected(store: Store, where: str | None) -> Dataset:
+    """The episodes that meet an SQL condition, if there is one."""
     if where is None:
         return store
     from expstore.dataset.queries.tables import sql_condition
@@ -79,21 +89,32 @@ def selected(store: Store, where: str | None) -> Dataset:
     return store.where(sql_condition(where))
 
 
+def given(**options: object) -> dict[str, Any]:
+    """The options that are not None, as keywords for the library, which checks their values."""
+    return {name: value for name, value in options.items() if value is not None}
+
+
 def storage_options_of(items: list[str] | None) -> dict[str, Any]:
+    """Parse `--storage-option`. A credential stays text, even if it looks like a number."""
     pairs = pairs_of("--storage-option", items)
     return {
-        name: text if name in ("key", "secret", "token") else _value(text) for name, text in pairs
+        name: text if name in ("key", "secret", "token") else _json_or_text(text)
+        for name, text in pairs
     }
 
 
 def tags_of(items: list[str] | None) -> dict[str, Any]:
+    """Parse `--tag`. A value that is no number or Boolean stays text."""
     from expstore.schema.episodes import as_scalar
 
-    values = ((name, text, as_scalar(_value(text))) for name, text in pairs_of("--tag", items))
+    values = (
+        (name, text, as_scalar(_json_or_text(text))) for name, text in pairs_of("--tag", items)
+    )
     return {name: text if value is None else value for name, text, value in values}
 
 
 def pairs_of(flag: str, items: list[str] | None) -> Iterator[tuple[str, str]]:
+    """Split each NAME=VALUE that was given for a flag."""
     for item in items or ():
         name, equals, text = item.partition("=")
         if not name or not equals:
@@ -102,7 +123,7 @@ def pairs_of(flag: str, items: list[str] | None) -> Iterator[tuple[str, str]]:
         yield name, text
 
 
-def _value(text: str) -> Any:
+def _json_or_text(text: str) -> Any:
     try:
         value = json.loads(text)
     except ValueError:

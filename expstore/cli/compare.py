@@ -1,21 +1,18 @@
 """`expstore compare`."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import expstore
-from expstore.cli.arguments import AsJson, AtVersion, StorageOptions, StoreUri, existing_store
-from expstore.cli.output import complain, print_frame, say
+from expstore.cli import arguments
+from expstore.cli.output import complain, print_frame, print_json, say
 from expstore.errors import ArgumentError
-from expstore.support.strict_json import to_json
 
 
 def compare(
-    store: StoreUri,
+    store: arguments.StoreUri,
     by: Annotated[
         list[str] | None, typer.Option(help="What to compare: by default name. Repeatable.")
     ] = None,
@@ -34,30 +31,31 @@ def compare(
     profile: Annotated[bool, typer.Option("--profile", help="Add performance profiles.")] = False,
     reps: Annotated[int, typer.Option(help="Bootstrap resamplings.")] = 2000,
     seed: Annotated[int, typer.Option(help="Of the bootstrap.")] = 0,
-    version: AtVersion = None,
-    storage_option: StorageOptions = None,
-    as_json: AsJson = False,
+    version: arguments.AtVersion = None,
+    storage_option: arguments.StorageOptions = None,
+    as_json: arguments.AsJson = False,
 ) -> None:
     """Compare evaluations: mean, median, IQM and optimality gap, with 95% intervals."""
     from expstore.analysis.stats.reference_file import read_reference
 
-    opened = existing_store(store, storage_option, version=version)
+    opened = arguments.existing_store(store, storage_option, version=version)
     rows = opened.sql(f"SELECT * FROM evals WHERE {where}") if where else opened.evals().collect()
     if rows.is_empty():
         raise ArgumentError(f"{opened.uri} has no such evaluations; 'expstore eval' makes one")
     names = rows["name"].unique().sort()
     is_complete = opened.info()["evaluations"]
-    if partial := [name for name in names if not is_complete[name]]:
-        complain("warning", f"these evaluations are unfinished, so resume them first: {partial}")
+    if unfinished := [name for name in names if not is_complete[name]]:
+        complain("warning", f"these evaluations are unfinished, so resume them first: {unfinished}")
     groups = by or ["name"]
     if task is None and not rows["env_id"].has_nulls() and "env_id" not in groups:
         task = "env_id"
     common: dict[str, Any] = {"score": score, "task": task, "run": run, "reps": reps, "seed": seed}
     ranges = None
     if reference:
-        named = read_reference(reference)
+        by_text = read_reference(reference)
+        # The file's tasks are text, and the column's may be numbers.
         tasks: Any = rows[task].unique() if task and task in rows.columns else []
-        ranges = {name: named[str(name)] for name in tasks if str(name) in named}
+        ranges = {name: by_text[str(name)] for name in tasks if str(name) in by_text}
 
     tables = {"aggregate": expstore.aggregate(rows, by=groups, reference=ranges, **common)}
     if len(groups) == 1 and rows[groups[0]].n_unique() > 1:
@@ -67,10 +65,11 @@ def compare(
             rows, by=groups, reference=ranges, **common
         )
     if as_json:
-        print(to_json(tables))
+        print_json(tables)
         return
+    scored = f"Normalised {score}" if reference else score
     titles = {
-        "aggregate": f"{'Normalised ' * bool(reference)}{score}, with 95% intervals over {run}",
+        "aggregate": f"{scored}, with 95% intervals over {run}",
         "improvement": "Probability of improvement",
         "profile": "Share of runs above each threshold",
     }

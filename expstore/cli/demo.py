@@ -32,7 +32,7 @@ def demo(
     """Collect, query and sample CartPole episodes."""
     import polars as pl
 
-    collect = expstore.collect  # Says what to install, before a store is made.
+    collect = expstore.collect  # This import is tried before a store is made.
     opened = expstore.open(store, "a")
     say(f"1. Collect CartPole-v1 with two policies, into shards of {_SHARD_ROWS:,} steps", "bold")
     for name, policy in (("random", None), ("balance", _balance)):
@@ -61,11 +61,10 @@ def demo(
     started = time.perf_counter()
     for _ in range(_BATCHES):
         ring.sample(256)
-    each = (time.perf_counter() - started) / _BATCHES
-    print_table(
-        ["batch", "dtype", "shape"], [(k, str(v.dtype), str(v.shape)) for k, v in batch.items()]
-    )
-    say(f"{len(ring):,} steps in {size_text(ring.nbytes)}; {each * 1e6:.1f} microseconds a batch")
+    microseconds = (time.perf_counter() - started) / _BATCHES * 1e6
+    forms = [(name, str(array.dtype), str(array.shape)) for name, array in batch.items()]
+    print_table(["batch", "dtype", "shape"], forms)
+    say(f"{len(ring):,} steps in {size_text(ring.nbytes)}; {microseconds:.1f} microseconds a batch")
 
     say()
     say("Explore the store:", "bold")

@@ -4,42 +4,34 @@ from typing import Annotated, Any
 
 import typer
 
-from expstore.cli.arguments import (
-    AsJson,
-    AtVersion,
-    StorageOptions,
-    StoreUri,
-    Where,
-    existing_store,
-    selected,
-)
-from expstore.cli.output import print_table, progress_bar, say, size_text
-from expstore.support.strict_json import to_json
+from expstore.cli import arguments
+from expstore.cli.output import print_json, print_table, progress_bar, say, size_text
 
 
 def info(
-    store: StoreUri,
-    where: Where = None,
+    store: arguments.StoreUri,
+    where: arguments.Where = None,
     fingerprint: Annotated[
         bool, typer.Option("--fingerprint", help="Add a digest of the content, reading all of it.")
     ] = False,
-    version: AtVersion = None,
-    storage_option: StorageOptions = None,
-    as_json: AsJson = False,
+    version: arguments.AtVersion = None,
+    storage_option: arguments.StorageOptions = None,
+    as_json: arguments.AsJson = False,
 ) -> None:
     """Show what a store holds."""
-    dataset = selected(existing_store(store, storage_option, version=version), where)
+    dataset = arguments.existing_dataset(store, storage_option, version, where)
     summary = dataset.info()
     if fingerprint:
         with progress_bar("reading"):
             summary["fingerprint"] = dataset.fingerprint()
     if as_json:
-        print(to_json(summary))
+        print_json(summary)
     else:
         print_info(summary)
 
 
 def print_info(summary: dict[str, Any]) -> None:
+    """Print the result of `Dataset.info` for people to read."""
     outcomes = ", ".join(f"{count:,} {outcome}" for outcome, count in summary["outcomes"].items())
     returns = ", ".join(
         f"{name} {value:.6g}" for name, value in summary["returns"].items() if value is not None
@@ -66,8 +58,5 @@ def print_info(summary: dict[str, Any]) -> None:
         if text:
             say(f"{label:<10}{text}")
     say()
-    columns = summary["columns"].items()
-    print_table(
-        ["column", "dtype", "shape"],
-        [(name, c["dtype"], str(tuple(c["shape"]))) for name, c in columns],
-    )
+    forms = [(name, c["dtype"], str(tuple(c["shape"]))) for name, c in summary["columns"].items()]
+    print_table(["column", "dtype", "shape"], forms)

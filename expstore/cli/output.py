@@ -1,4 +1,7 @@
-"""Printing. Stored text is never read as markup, and never reaches a terminal as escapes."""
+"""What commands put out: text, tables, progress bars and files.
+
+Stored text is never read as markup, and never reaches a terminal as escape codes.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +20,7 @@ from rich.text import Text
 
 from expstore.errors import ArgumentError, ExpstoreError, StorageError
 from expstore.support.progress import Advance, ReportShare, reporting, reporting_share
+from expstore.support.strict_json import to_json
 
 if TYPE_CHECKING:
     import polars as pl
@@ -26,48 +30,57 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
 def printable(text: str) -> str:
+    """The text with each control character spelt out, as in a Python string."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def say(text: str = "", style: str = "", *, stderr: bool = False) -> None:
+    """Print one line, in a style that Rich knows."""
     Console(stderr=stderr, soft_wrap=True).print(Text(printable(text), style))
 
 
 def complain(kind: str, message: object) -> None:
-    """One line on stderr."""
+    """Print "kind: message" on stderr, as one line."""
     line = printable(" ".join(_COLOUR.sub("", str(message)).split()))
     style = "bold red" if kind == "error" else "yellow"
     Console(stderr=True, soft_wrap=True).print(Text.assemble((f"{kind}: ", style), line))
 
 
+def print_json(value: object) -> None:
+    print(to_json(value))
+
+
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    """A table too wide for the terminal is printed in several parts, so that no cell is cut."""
-    console, rows = Console(), list(rows)
+    """Print a table. One too wide for the terminal comes in parts, so that no cell is cut."""
+    rows = list(rows)
+    console = Console()
     if not console.is_terminal:
         console.width = 10**6
-    columns: list[Column] = []
-    cells: list[list[Text]] = []
-    used = 0
+    part: list[tuple[Column, list[Text]]] = []
+    part_width = 0
     for at, name in enumerate(headers):
-        header, texts = Text(printable(name)), [Text(_cell(row[at])) for row in rows]
-        width = max(text.cell_len for text in (header, *texts)) + 3
-        if columns and used + width > console.width:
-            console.print(_table(columns, cells), "")
-            columns, cells, used = [], [], 0
+        header = Text(printable(name))
+        cells = [Text(_cell(row[at])) for row in rows]
+        width = max(text.cell_len for text in (header, *cells)) + 3
+        if part and part_width + width > console.width:
+            console.print(_table(part), "")
+            part = []
+            part_width = 0
         is_numeric = any(type(row[at]) in (int, float) for row in rows)
-        columns.append(Column(header, justify="right" if is_numeric else "left", overflow="fold"))
-        cells.append(texts)
-        used += width
-    console.print(_table(columns, cells))
+        column = Column(header, justify="right" if is_numeric else "left", overflow="fold")
+        part.append((column, cells))
+        part_width += width
+    console.print(_table(part))
 
 
 def print_frame(frame: pl.DataFrame) -> None:
     print_table(frame.columns, frame.iter_rows())
 
 
-def _table(columns: list[Column], cells: list[list[Text]]) -> Table:
+def _table(part: list[tuple[Column, list[Text]]]) -> Table:
+    columns = [column for column, _ in part]
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for row in zip(*cells, strict=True):
+    for row in zip(*(cells for _, cells in part), strict=True):
         table.add_row(*row)
     return table
 
@@ -86,7 +99,7 @@ def _cell(value: Any) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def size_text(size: float) -> str:
@@ -104,7 +117,7 @@ def check_is_free(output: Path, overwrite: bool) -> None:
 
 @contextmanager
 def written(output: Path) -> Iterator[Path]:
-    """A temporary file that becomes `output`, so that a failure leaves no half of a result."""
+    """Yield a temporary path that then becomes `output`, so a failure leaves no half a file."""
     from expstore.convert.export.workspace import tidy_up, workspace_for
 
     for message in tidy_up(output.parent):
@@ -122,10 +135,10 @@ def written(output: Path) -> Iterator[Path]:
 
 
 def progress_bar(label: str, total: int | None = None) -> AbstractContextManager[Advance]:
-    """On stderr, and only on a terminal. Yields a function to call with the work just done."""
+    """A bar on stderr, if that is a terminal. It yields a function for the work just done."""
     return reporting(sys.stderr.isatty(), label, total)
 
 
 def share_bar(label: str) -> AbstractContextManager[ReportShare]:
-    """A `progress_bar` in per cent. Yields a function to call with the work done, and all of it."""
+    """A `progress_bar` in per cent. Its function takes the work done so far, and the total."""
     return reporting_share(sys.stderr.isatty(), label)

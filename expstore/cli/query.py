@@ -9,16 +9,7 @@ from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
-from expstore.cli.arguments import (
-    AsJson,
-    AtVersion,
-    Overwrite,
-    StorageOptions,
-    StoreUri,
-    Where,
-    existing_store,
-    selected,
-)
+from expstore.cli import arguments
 from expstore.cli.output import (
     check_is_free,
     complain,
@@ -33,12 +24,13 @@ from expstore.support.strict_json import to_json
 if TYPE_CHECKING:
     import polars as pl
 
-_FORMATS = ("table", "csv", "json", "parquet")
+_FILE_FORMATS = ("csv", "json", "parquet")
+_FORMATS = ("table", *_FILE_FORMATS)
 _TABLE_ROWS = 100
 
 
 def query(
-    store: StoreUri,
+    store: arguments.StoreUri,
     sql: Annotated[
         str, typer.Argument(metavar="SQL", help="Over steps, episodes, evals, metrics.")
     ],
@@ -51,19 +43,19 @@ def query(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Write to this file.")
     ] = None,
-    overwrite: Overwrite = False,
-    where: Where = None,
-    version: AtVersion = None,
-    storage_option: StorageOptions = None,
-    as_json: AsJson = False,
+    overwrite: arguments.Overwrite = False,
+    where: arguments.Where = None,
+    version: arguments.AtVersion = None,
+    storage_option: arguments.StorageOptions = None,
+    as_json: arguments.AsJson = False,
 ) -> None:
     """Run SQL on a store, and print the result or write it to a file."""
     format = _chosen_format("json" if as_json else format, output)
     if output:
         check_is_free(output, overwrite)
-    opened = selected(existing_store(store, storage_option, version=version), where)
+    dataset = arguments.existing_dataset(store, storage_option, version, where)
     with progress_bar("querying"):
-        frame = opened.sql(sql)
+        frame = dataset.sql(sql)
 
     if output:
         _save(frame, format, output)
@@ -79,7 +71,7 @@ def query(
 
 def _chosen_format(format: str | None, output: Path | None) -> str:
     chosen = format or (output.suffix.removeprefix(".").lower() if output else "table")
-    allowed = _FORMATS[1:] if output else _FORMATS
+    allowed = _FILE_FORMATS if output else _FORMATS
     if chosen not in allowed:
         raise ArgumentError(
             f"unknown format {chosen!r}; pass --format with one of {', '.join(allowed)}"

@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from expstore.cli.arguments import AsJson, AtVersion, StorageOptions, StoreUri, existing_store
+from expstore.cli import arguments
 from expstore.cli.output import (
     counted,
     print_frame,
+    print_json,
     print_table,
     progress_bar,
     say,
     size_text,
 )
 from expstore.errors import ArgumentError, UsageError
-from expstore.support.strict_json import to_json
 
 if TYPE_CHECKING:
     from expstore.upkeep.repairing import Repair
@@ -27,93 +27,90 @@ if TYPE_CHECKING:
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would go, and change nothing.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-_LISTED = 20
+_SECONDS_PER_UNIT = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_LISTED_IDS = 20
 
 
 def log(
-    store: StoreUri,
+    store: arguments.StoreUri,
     limit: Annotated[int, typer.Option(help="Show the last so many commits; 0 shows all.")] = 20,
-    storage_option: StorageOptions = None,
-    as_json: AsJson = False,
+    storage_option: arguments.StorageOptions = None,
+    as_json: arguments.AsJson = False,
 ) -> None:
     """List a store's commits."""
-    commits = existing_store(store, storage_option).log(limit or None)
+    commits = arguments.existing_store(store, storage_option).log(limit or None)
     if as_json:
-        print(to_json(commits.to_dicts()))
+        print_json(commits.to_dicts())
     else:
         print_frame(commits)
 
 
 def snapshot(
-    store: StoreUri,
+    store: arguments.StoreUri,
     name: Annotated[
         str | None, typer.Argument(metavar="[NAME]", help="Without one, list them.")
     ] = None,
     drop: Annotated[bool, typer.Option("--drop", help="Forget this snapshot.")] = False,
-    storage_option: StorageOptions = None,
-    as_json: AsJson = False,
+    storage_option: arguments.StorageOptions = None,
+    as_json: arguments.AsJson = False,
 ) -> None:
     """Name the newest version, so that vacuum keeps it."""
     if drop and name is None:
         raise ArgumentError("give the name of the snapshot to drop")
-    opened = existing_store(store, storage_option, writable=name is not None)
+    opened = arguments.existing_store(store, storage_option, writable=name is not None)
     if name is not None:
-        (opened.drop_snapshot if drop else opened.snapshot)(name)
+        change = opened.drop_snapshot if drop else opened.snapshot
+        change(name)
     if as_json:
-        print(to_json(opened.snapshots()))
+        print_json(opened.snapshots())
     else:
         print_table(["snapshot", "version"], opened.snapshots().items())
 
 
 def delete(
-    store: StoreUri,
+    store: arguments.StoreUri,
     where: Annotated[
         str, typer.Argument(metavar="CONDITION", help="SQL, as in 'episode_return < 10'.")
     ],
     dry_run: DryRun = False,
     yes: Yes = False,
-    storage_option: StorageOptions = None,
-    as_json: AsJson = False,
+    storage_option: arguments.StorageOptions = None,
+    as_json: arguments.AsJson = False,
 ) -> None:
     """Delete the episodes that match. Earlier versions keep them until vacuum."""
     import polars as pl
 
     from expstore.dataset.queries.tables import sql_condition
 
-    opened = existing_store(store, storage_option, writable=not dry_run)
+    opened = arguments.existing_store(store, storage_option, writable=not dry_run)
     condition = sql_condition(where)
     matches = opened.where(condition)
     ids = matches.episodes().collect()["episode"]
-    say(
-        f"matching: {counted(len(ids), 'episode')} with {counted(len(matches), 'step')}",
-        stderr=as_json,
-    )
+    amount = f"{counted(len(ids), 'episode')} with {counted(len(matches), 'step')}"
+    say(f"matching: {amount}", stderr=as_json)
     deleted = 0
-    if len(ids) and not dry_run and _agrees("Delete them?", yes):
-        # Only those that were shown, whatever has been written since.
+    if len(ids) and not dry_run and _user_agrees("Delete them?", yes):
+        # Episodes that were written since were not agreed to, even if they match.
         deleted = opened.delete(condition & pl.col("episode").is_in(ids.implode()))
         say(f"deleted {counted(deleted, 'episode')} in version {opened.version}", stderr=as_json)
     if as_json:
-        print(to_json({"matched": len(ids), "deleted": deleted, "version": opened.version}))
+        print_json({"matched": len(ids), "deleted": deleted, "version": opened.version})
 
 
 def compact(
-    store: StoreUri,
+    store: arguments.StoreUri,
     max_rows: Annotated[int | None, typer.Option(help="Of a merged shard.")] = None,
     max_bytes: Annotated[int | None, typer.Option(help="Of a merged shard.")] = None,
-    storage_option: StorageOptions = None,
-    as_json: AsJson = False,
+    storage_option: arguments.StorageOptions = None,
+    as_json: arguments.AsJson = False,
 ) -> None:
     """Merge small shards into large Parquet ones. Deleted steps are dropped."""
-    opened = existing_store(store, storage_option, writable=True)
-    limits = {"max_rows": max_rows, "max_bytes": max_bytes}
+    opened = arguments.existing_store(store, storage_option, writable=True)
+    limits = arguments.given(max_rows=max_rows, max_bytes=max_bytes)
     with progress_bar("compacting") as advance:
-        done = opened.compact(
-            **{k: v for k, v in limits.items() if v is not None}, progress=advance
-        )
+        done = opened.compact(**limits, progress=advance)
     if as_json:
-        print(to_json(asdict(done)))
+        print_json(asdict(done))
     elif done.shards_removed:
         say(
             f"{counted(done.shards_removed, 'shard')} ({size_text(done.bytes_removed)}) became "
@@ -124,11 +121,11 @@ def compact(
 
 
 def vacuum(
-    store: StoreUri,
+    store: arguments.StoreUri,
     older_than: Annotated[str, typer.Option(metavar="AGE", help="As in 30m, 12h or 7d.")] = "7d",
     dry_run: DryRun = False,
-    storage_option: StorageOptions = None,
-    as_json: AsJson = False,
+    storage_option: arguments.StorageOptions = None,
+    as_json: arguments.AsJson = False,
 ) -> None:
     """Remove unneeded files. Those are the ones replaced, or never committed, over AGE ago."""
     age = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)([smhd])", "0s" if older_than == "0" else older_than)
@@ -136,52 +133,53 @@ def vacuum(
         raise ArgumentError(
             f"--older-than takes a number and a unit, as in 12h or 7d; got {older_than!r}"
         )
-    opened = existing_store(store, storage_option, writable=not dry_run)
+    opened = arguments.existing_store(store, storage_option, writable=not dry_run)
     with progress_bar("vacuuming"):
-        done = opened.vacuum(float(age[1]) * _UNITS[age[2]], dry_run=dry_run)
+        done = opened.vacuum(float(age[1]) * _SECONDS_PER_UNIT[age[2]], dry_run=dry_run)
     if as_json:
-        print(to_json(asdict(done) | {"dry_run": dry_run}))
+        print_json(asdict(done) | {"dry_run": dry_run})
         return
-    for file in done.files if dry_run else ():
-        say(file)
+    if dry_run:
+        for file in done.files:
+            say(file)
     verb = "would remove" if dry_run else "removed"
     say(f"{verb} {counted(len(done.files), 'file')} ({size_text(done.bytes)})")
 
 
 def verify(
-    store: StoreUri,
-    version: AtVersion = None,
-    storage_option: StorageOptions = None,
-    as_json: AsJson = False,
+    store: arguments.StoreUri,
+    version: arguments.AtVersion = None,
+    storage_option: arguments.StorageOptions = None,
+    as_json: arguments.AsJson = False,
 ) -> None:
     """Check every file against the log. It exits with 1 if any is damaged."""
-    opened = existing_store(store, storage_option, version=version)
+    opened = arguments.existing_store(store, storage_option, version=version)
     opened.verify(progress=sys.stderr.isatty())
     if as_json:
-        print(to_json({"version": opened.version, "steps": len(opened), "sound": True}))
+        print_json({"version": opened.version, "steps": len(opened), "sound": True})
     else:
         say(f"version {opened.version} is sound: {counted(len(opened), 'step')}")
 
 
 def repair(
-    store: StoreUri,
+    store: arguments.StoreUri,
     dry_run: DryRun = False,
     yes: Yes = False,
     accept_missing: Annotated[
         bool,
         typer.Option("--accept-missing", help="Go ahead even if the store looks partly copied."),
     ] = False,
-    storage_option: StorageOptions = None,
-    as_json: AsJson = False,
+    storage_option: arguments.StorageOptions = None,
+    as_json: arguments.AsJson = False,
 ) -> None:
     """Drop damaged files in a new commit. It first shows what goes with them."""
-    opened = existing_store(store, storage_option, writable=not dry_run)
+    opened = arguments.existing_store(store, storage_option, writable=not dry_run)
     is_agreed = False
 
     def confirm(plan: Repair) -> bool:
         nonlocal is_agreed
-        _show(plan, stderr=as_json)
-        is_agreed = _agrees("Repair the store?", yes)
+        _print_plan(plan, stderr=as_json)
+        is_agreed = _user_agrees("Repair the store?", yes)
         return is_agreed
 
     plan = opened.repair(
@@ -191,31 +189,31 @@ def repair(
         accept_missing=accept_missing,
     )
     if dry_run or not plan:
-        _show(plan, stderr=as_json)
+        _print_plan(plan, stderr=as_json)
     if is_agreed:
         say(f"repaired; the store is at version {opened.version}", stderr=as_json)
     if as_json:
-        print(to_json(asdict(plan) | {"repaired": is_agreed}))
+        print_json(asdict(plan) | {"repaired": is_agreed})
 
 
-def _show(plan: Repair, *, stderr: bool) -> None:
-    lines = list(plan.damaged) if plan else ["nothing is damaged"]
-    if plan.episodes:
-        lines.append(
-            f"to delete, with {counted(plan.steps, 'step')} in all: {_some(plan.episodes)}"
-        )
-    if plan.rebuilt:
-        lines.append(f"to keep, but perhaps without tags, seeds and times: {_some(plan.rebuilt)}")
+def _print_plan(plan: Repair, *, stderr: bool) -> None:
+    lines = plan.damaged if plan else ["nothing is damaged"]
     for line in lines:
         say(line, stderr=stderr)
+    if plan.episodes:
+        episodes = _episodes_text(plan.episodes)
+        say(f"to delete, with {counted(plan.steps, 'step')} in all: {episodes}", stderr=stderr)
+    if plan.rebuilt:
+        episodes = _episodes_text(plan.rebuilt)
+        say(f"to keep, but perhaps without tags, seeds and times: {episodes}", stderr=stderr)
 
 
-def _some(ids: list[int]) -> str:
-    listed = ", ".join(map(str, ids[:_LISTED])) + (", ..." if len(ids) > _LISTED else "")
+def _episodes_text(ids: list[int]) -> str:
+    listed = ", ".join(map(str, ids[:_LISTED_IDS])) + (", ..." if len(ids) > _LISTED_IDS else "")
     return f"{counted(len(ids), 'episode')} ({listed})"
 
 
-def _agrees(question: str, yes: bool) -> bool:
+def _user_agrees(question: str, yes: bool) -> bool:
     if not yes and not sys.stdin.isatty():
         raise UsageError(
             "nothing was changed, as there is no terminal to ask on; pass --yes to go ahead"

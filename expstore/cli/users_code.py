@@ -12,7 +12,8 @@ from expstore.errors import ArgumentError, ExpstoreError, WorkerError
 
 
 @contextmanager
-def users_code() -> Iterator[None]:
+def running_users_code() -> Iterator[None]:
+    """Turn a failure of the user's policy or env into a `WorkerError`, which prints as one line."""
     try:
         yield
     except ExpstoreError:
@@ -25,7 +26,8 @@ def users_code() -> Iterator[None]:
         ) from error
 
 
-def load(kind: str, name: str | None) -> Any:
+def load_attribute(kind: str, name: str | None) -> Any:
+    """Import "module:attribute", perhaps from the working directory. `kind` is for the error."""
     if name is None:
         return None
     sys.path.insert(0, os.getcwd())
