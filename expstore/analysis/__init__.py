@@ -1,1 +1,1 @@
-"""Statistics over results."""
+"""What is learnt from a store's contents: audits, the HTML report, and statistics of scores."""

@@ -1,13 +1,12 @@
-"""Some of a dataset's episodes, for what need not look at all of them."""
-
-from __future__ import annotations
+"""A sample of a dataset's episodes, for work that need not read them all."""
 
 import numpy as np
 
 from expstore.dataset.dataset import Dataset, narrowed, view_of
 from expstore.dataset.filters import Keep
 
-_MOST_STEPS, _MOST_BYTES = 200_000, 128 * 2**20
+_MOST_STEPS = 200_000
+_MOST_BYTES = 128 * 2**20
 # Neighbours share a shard, so a few stretches are far cheaper to read than as many single episodes.
 _STRETCHES = 16
 

@@ -110,19 +110,19 @@ def show(
     dataset = arguments.existing_dataset(store, storage_option, version, where)
     id = pictures.best_episode(dataset) if episode is None else episode
     length = len(dataset.episode(id, "t")["t"])
-    column = pictures.picture_column(dataset, id)
-    output = output or Path(f"episode-{id}.{'gif' if column else 'png'}")
+    shown = pictures.EpisodePictures(dataset, id)
+    output = output or Path(f"episode-{id}.{'gif' if shown.cameras else 'png'}")
     kind = output.suffix.removeprefix(".").lower()
     if kind not in ("gif", "png", "svg"):
         raise ArgumentError(f"--output must end in .gif, .png or .svg, got {output}")
     check_is_free(output, overwrite)
     with progress_bar("drawing"), written(output) as path:
         if kind != "gif":
-            figure, lacking = pictures.plot(dataset, id)
+            figure, lacking = shown.plot()
             path.write_bytes(charts.encoded(figure, kind))
             if lacking:
                 warn(f"the plot lacks {listed(lacking)}; 'expstore query' prints any column")
-        elif data := column and pictures.animation(dataset, id, column):
+        elif data := shown.animation():
             path.write_bytes(data)
         else:
             raise NotFoundError(f"episode {id} has no pixels; plot it with --output FILE.png")

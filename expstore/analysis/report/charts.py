@@ -1,7 +1,5 @@
 """The report's figures. Each is drawn from a summary, so its size does not grow with the data."""
 
-from __future__ import annotations
-
 import io
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +12,9 @@ import polars as pl
 from expstore.errors import require
 from expstore.schema.arrays import Array
 
-_INK, _BLUE = "#39414d", "#2b6cb0"
+_INK = "#39414d"
+_BLUE = "#2b6cb0"
+_PALE_BLUE = "#bcd3ee"
 _STYLE = {
     "font.size": 9,
     "svg.fonttype": "none",
@@ -31,10 +31,11 @@ _STYLE = {
     "date.converter": "concise",
     **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), _INK),
 }
-_WIDTH = 10.5
-_POINTS = 200
-# The most that one panel has.
-LINES = 8
+_WIDTH_INCHES = 10.5
+_MOST_POINTS = 200
+MOST_LINES = 8  # In one panel.
+# Larger values are not drawn, since the arithmetic of an axis would overflow.
+_HUGE = 1e300
 
 
 @contextmanager
@@ -46,9 +47,10 @@ def _styled() -> Iterator[None]:
 
 
 def _grid(panels: int, across: int, height: float) -> tuple[Any, list[Any]]:
+    """A figure and its panels, in rows of `across` panels that are `height` inches high."""
     down = max(1, -(-panels // across))
     figures = require("matplotlib.figure", extra="report")
-    figure = figures.Figure((_WIDTH, height * down), layout="constrained")
+    figure = figures.Figure((_WIDTH_INCHES, height * down), layout="constrained")
     return figure, [figure.add_subplot(down, across, number + 1) for number in range(panels)]
 
 
@@ -58,6 +60,7 @@ def _label(value: object) -> str:
 
 
 def encoded(figure: Any, format: str) -> bytes:
+    """The figure as a file in this format. An SVG has no date, so that it is reproducible."""
     file = io.BytesIO()
     with _styled():
         figure.savefig(file, format=format, metadata={"Date": None} if format == "svg" else None)
@@ -66,15 +69,16 @@ def encoded(figure: Any, format: str) -> bytes:
 
 def _finite(name: str) -> pl.Expr:
     values = pl.col(name).cast(pl.Float64)
-    return pl.when(values.abs() < 1e300).then(values)
+    return pl.when(values.abs() < _HUGE).then(values)
 
 
 @_styled()
 def histograms(columns: Mapping[str, Array], across: int = 4, height: float = 1.5) -> Any:
+    """A panel for each column. A narrow range of whole numbers gets a bar for each."""
     figure, panels = _grid(len(columns), across, height)
     for axes, (name, given) in zip(panels, columns.items(), strict=True):
         values = given.astype(np.float64)
-        values = values[np.abs(values) < 1e300]
+        values = values[np.abs(values) < _HUGE]
         low, high = (values.min(), values.max()) if len(values) else (0.0, 0.0)
         if high - low <= 60 and abs(low) < 1e9 and (values % 1 == 0).all():
             axes.bar(*np.unique(values, return_counts=True), color=_BLUE)
@@ -90,10 +94,15 @@ def histograms(columns: Mapping[str, Array], across: int = 4, height: float = 1.
 
 @_styled()
 def by_tag(episodes: pl.DataFrame, title: str) -> Any:
-    """Boxes from the first quartile to the third, with whiskers to the 5th and 95th percentiles."""
+    """Box plots of returns and lengths, for each value of the column `tag`."""
     groups = episodes.sort("tag").partition_by("tag")
     figure, panels = _grid(2, 2, 0.8 + 0.3 * len(groups))
     shares = {"whislo": 0.05, "q1": 0.25, "med": 0.5, "q3": 0.75, "whishi": 0.95}
+    colours = {
+        "patch_artist": True,
+        "boxprops": {"facecolor": _PALE_BLUE},
+        "medianprops": {"color": _BLUE, "lw": 2},
+    }
     for axes, name in zip(panels, ("return", "length"), strict=True):
         values = _finite(f"episode_{name}")
         summary = {key: values.quantile(q, "linear").fill_null(np.nan) for key, q in shares.items()}
@@ -102,30 +111,20 @@ def by_tag(episodes: pl.DataFrame, title: str) -> Any:
             | {"label": f"{_label(group['tag'][0])} ({len(group):,})"}
             for group in groups
         ]
-        looks = {"boxprops": {"facecolor": "#bcd3ee"}, "medianprops": {"color": _BLUE, "lw": 2}}
-        axes.bxp(
-            boxes,
-            orientation="horizontal",
-            showfliers=False,
-            patch_artist=True,
-            widths=0.6,
-            **looks,
-        )
+        axes.bxp(boxes, orientation="horizontal", showfliers=False, widths=0.6, **colours)
         axes.set(title=f"{name} by {_label(title)}")
         axes.invert_yaxis()
     panels[1].set_yticks([])
     return figure
 
 
-def _binned(frame: pl.DataFrame, x: str, y: str, points: int = _POINTS) -> pl.DataFrame:
+def _binned(frame: pl.DataFrame, x: str, y: str, points: int = _MOST_POINTS) -> pl.DataFrame:
+    """A curve of at most so many points. Each has a bin's mean `y`, with `low` and `high`."""
     rows = frame.select(x=x, y=_finite(y)).drop_nulls().sort("x")
-    bins = rows.group_by(
-        pl.int_range(pl.len(), dtype=pl.Int64).alias("bin") * points // pl.len(),
-        maintain_order=True,
-    )
-    y_values = pl.col("y")
-    return bins.agg(
-        pl.col("x").last(), y_values.mean(), low=y_values.quantile(0.1), high=y_values.quantile(0.9)
+    bin_number = pl.int_range(pl.len(), dtype=pl.Int64).alias("bin") * points // pl.len()
+    values = pl.col("y")
+    return rows.group_by(bin_number, maintain_order=True).agg(
+        pl.col("x").last(), values.mean(), low=values.quantile(0.1), high=values.quantile(0.9)
     )
 
 
@@ -135,7 +134,7 @@ def returns_over_time(episodes: pl.DataFrame) -> Any:
     finished = episodes.drop_nulls("episode_return").with_row_index("_number")
     # Of episodes that run side by side the short ones end first, so their ends would mislead.
     is_timed = not finished["started_at"].has_nulls()
-    points = int(np.clip(len(finished) // 10, 20, _POINTS))
+    points = int(np.clip(len(finished) // 10, 20, _MOST_POINTS))
     curve = _binned(finished, "started_at" if is_timed else "_number", "episode_return", points)
     x = curve["x"].to_numpy()
     axes.fill_between(x, curve["low"], curve["high"], color=_BLUE, alpha=0.2, lw=0)
@@ -148,13 +147,13 @@ def returns_over_time(episodes: pl.DataFrame) -> Any:
 
 @_styled()
 def intervals(estimates: pl.DataFrame) -> Any:
-    """From `aggregate`, by name."""
+    """Two metrics with their intervals, from the result of `aggregate(..., by="name")`."""
     metrics = {"iqm": "interquartile mean", "mean": "mean"}
     figure, panels = _grid(2, 2, 0.8 + 0.28 * estimates["name"].n_unique())
     for axes, (metric, title) in zip(panels, metrics.items(), strict=True):
         rows = estimates.filter(metric=metric)
         places = np.arange(len(rows))
-        axes.hlines(places, rows["low"], rows["high"], color="#bcd3ee", lw=8)
+        axes.hlines(places, rows["low"], rows["high"], color=_PALE_BLUE, lw=8)
         axes.plot(rows["value"], places, "|", color=_BLUE, ms=12, mew=2)
         axes.set_yticks(places, list(map(_label, rows["name"])))
         axes.set(title=title, ylim=(len(rows) - 0.5, -0.5))
@@ -164,19 +163,20 @@ def intervals(estimates: pl.DataFrame) -> Any:
 
 @_styled()
 def curves(metrics: Sequence[pl.DataFrame]) -> Any:
-    """A panel for each frame, with a line for each of its first runs."""
+    """A panel for each frame of one metric's rows, with a line for each of its first runs."""
     figure, panels = _grid(len(metrics), 3, 2.0)
     colours: dict[str, str] = {}
     lines = {}
     for axes, rows in zip(panels, metrics, strict=True):
         x = "time" if rows["step"].has_nulls() else "step"
-        for run in rows.partition_by("run")[:LINES]:
-            curve, name = _binned(run, x, "value"), run["run"][0]
+        for run in rows.partition_by("run")[:MOST_LINES]:
+            name = run["run"][0]
+            curve = _binned(run, x, "value")
             colour = colours.setdefault(name, f"C{len(colours)}")
             marker = "." if len(curve) < 15 else None
             [lines[name]] = axes.plot(curve["x"].to_numpy(), curve["y"], colour, marker=marker)
         axes.set(title=_label(f"{rows['group'][0]}/{rows['name'][0]}"), xlabel=x)
-    shown = list(lines)[:LINES]
+    shown = list(lines)[:MOST_LINES]
     figure.legend(
         [lines[n] for n in shown], list(map(_label, shown)), loc="outside upper left", ncols=4
     )
@@ -185,20 +185,17 @@ def curves(metrics: Sequence[pl.DataFrame]) -> Any:
 
 @_styled()
 def over_steps(episode: Mapping[str, Array]) -> Any:
-    t, names = episode["t"], [name for name in episode if name != "t"]
+    """A panel for each column of an episode, with a line for each of its first elements."""
+    t = episode["t"]
+    names = [name for name in episode if name != "t"]
     figure, panels = _grid(len(names), min(max(len(names), 1), 3), 2.2)
     stride = len(t) // 1000 + 1
     for axes, name in zip(panels, names, strict=True):
-        values = episode[name].reshape(len(t), -1)[::stride, :LINES].astype(np.float64)
+        values = episode[name].reshape(len(t), -1)[::stride, :MOST_LINES].astype(np.float64)
         style = "default" if episode[name].dtype.kind == "f" else "steps-post"
-        axes.plot(
-            t[::stride],
-            np.where(np.abs(values) < 1e300, values, np.nan),
-            lw=1,
-            drawstyle=style,
-            marker="." if len(t) < 3 else None,
-        )
-        cut = f" (first {LINES})" if episode[name][0].size > LINES else ""
+        drawable = np.where(np.abs(values) < _HUGE, values, np.nan)
+        axes.plot(t[::stride], drawable, lw=1, drawstyle=style, marker="." if len(t) < 3 else None)
+        cut = f" (first {MOST_LINES})" if episode[name][0].size > MOST_LINES else ""
         axes.set(title=_label(name) + cut, xlabel="t")
         if values.shape[1] > 1:
             axes.legend(list(map(str, range(values.shape[1]))), ncols=4, fontsize=7, handlelength=1)

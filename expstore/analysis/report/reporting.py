@@ -1,6 +1,8 @@
-"""`expstore.report`."""
+"""`expstore.report`.
 
-from __future__ import annotations
+Each section of the page is a generator of exhibits. It also appends to `left_out` a sentence for
+whatever it does not show, and the page ends with those.
+"""
 
 import base64
 import warnings
@@ -13,7 +15,9 @@ import polars as pl
 
 from expstore.analysis.audit.auditing import audit
 from expstore.analysis.audit.findings import Findings
-from expstore.analysis.report import charts, pictures
+from expstore.analysis.report import charts
+from expstore.analysis.report.charts import MOST_LINES
+from expstore.analysis.report.pictures import EpisodePictures
 from expstore.analysis.sample import sample_of
 from expstore.analysis.stats.statistics import aggregate
 from expstore.dataset.dataset import Dataset, frozen, view_of
@@ -26,29 +30,45 @@ from expstore.storage.folders.locations import Location
 from expstore.store import as_dataset
 from expstore.support.notices import listed
 
-_TAGS, _TAG_VALUES, _ELEMENTS, _EVALUATIONS, _METRICS, _FINDINGS = 4, 16, 24, 24, 12, 5
-# Resampled scores in all, which bounds the time that intervals take.
+_MOST_TAGS = 4
+_MOST_TAG_VALUES = 16
+_MOST_ELEMENTS = 24
+_MOST_ENVS = 4
+_MOST_EVALUATIONS = 24
+_MOST_METRICS = 12
+_FINDINGS_PER_CHECK = 5
+# A chart resamples about this many scores in all, which bounds the time that its intervals take.
 _RESAMPLED = 5 * 10**7
 _NO_DISTRIBUTION = ("episode", "t", "terminated", "truncated")
 
 
 class Exhibit(NamedTuple):
-    image: str
+    image: str  # A data URI.
     caption: str
 
 
 def report(dataset: Dataset | Location) -> str:
-    """One HTML page about a store or a selection, which needs no network and runs no script.
+    """Describe a dataset in one HTML page, which needs no network and runs no script.
 
     Distributions and findings come from a sample of a large dataset, and the page says so. It
     ends with a list of whatever else it leaves out or cannot draw.
+
+    Args:
+        dataset: A store, a selection of one, or a store's URI.
+
+    Returns:
+        The text of the page.
+
+    Raises:
+        MissingExtraError: The `report` extra is not installed.
     """
     jinja = require("jinja2", extra="report")
     dataset = frozen(as_dataset(dataset))
-    info, episodes, sample = dataset.info(), dataset.episodes().collect(), sample_of(dataset)
+    info = dataset.info()
+    episodes = dataset.episodes().collect()
+    sample = sample_of(dataset)
     findings = audit(sample) if len(sample) else Findings().table()
     scope = "all steps" if sample is dataset else f"a sample of {len(sample):,} steps"
-    # Each section adds a sentence for whatever it does not show.
     left_out: list[str] = []
     sections = {
         "Returns and lengths": _returns(episodes, info["tags"], left_out),
@@ -62,22 +82,24 @@ def report(dataset: Dataset | Location) -> str:
     page: str = template.render(
         info=info,
         name=info["store"].rpartition("/")[2],
-        sections={title: shown for title, found in sections.items() if (shown := list(found))},
+        sections={title: shown for title, section in sections.items() if (shown := list(section))},
         left_out=left_out,
         scope=scope,
         counts=findings["check"].value_counts().sort("check").rows(),
-        findings=findings.group_by("check", maintain_order=True).head(_FINDINGS).to_dicts(),
+        findings=findings.group_by("check", maintain_order=True)
+        .head(_FINDINGS_PER_CHECK)
+        .to_dicts(),
     )
     return page
 
 
-def _embedded(data: bytes, kind: str) -> str:
+def _data_uri(data: bytes, kind: str) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
 
 
 def _exhibit(figure: Any, caption: str) -> Exhibit:
-    # As an image, even an SVG can run nothing.
-    return Exhibit(_embedded(charts.encoded(figure, "svg"), "svg+xml"), caption)
+    # An SVG that is embedded as an image can run no script.
+    return Exhibit(_data_uri(charts.encoded(figure, "svg"), "svg+xml"), caption)
 
 
 def _returns(episodes: pl.DataFrame, tags: list[str], left_out: list[str]) -> Iterator[Exhibit]:
@@ -101,36 +123,40 @@ def _returns(episodes: pl.DataFrame, tags: list[str], left_out: list[str]) -> It
         caption = "The mean of neighbouring episodes, and their 10th to 90th percentile."
         yield _exhibit(charts.returns_over_time(finished), caption)
     varying = [tag for tag in (*tags, "env_id") if finished[tag].n_unique() > 1]
-    drawn = [tag for tag in varying if finished[tag].n_unique() <= _TAG_VALUES][:_TAGS]
+    drawn = [tag for tag in varying if finished[tag].n_unique() <= _MOST_TAG_VALUES][:_MOST_TAGS]
     if others := [tag for tag in varying if tag not in drawn]:
         left_out.append(
-            f"Returns by {listed(others)}: there is room for {_TAGS} tags of up to {_TAG_VALUES} "
-            "values. Group episodes() by them."
+            f"Returns by {listed(others)}: there is room for {_MOST_TAGS} tags of up to "
+            f"{_MOST_TAG_VALUES} values. Group episodes() by them."
         )
     for tag in drawn:
         caption = "Quartiles, with whiskers to the 5th and 95th percentile; episodes in brackets."
-        # Under a plain name, since Polars would take one like "*" for a pattern.
+        # The tag gets a plain name, since Polars would take one like "*" for a pattern.
         shown = finished.select("episode_return", "episode_length", tag=finished[tag])
         yield _exhibit(charts.by_tag(shown, tag), caption)
 
 
 def _extremes(dataset: Dataset, episodes: pl.DataFrame) -> Iterator[Exhibit]:
     has_steps = pl.col("episode").is_in(pl.Series(view_of(dataset).selection.ids).implode())
-    ranked = episodes.filter(has_steps, pl.col("episode_return").is_not_nan())
+    ranked = episodes.select("episode", "episode_return", "episode_length")
+    ranked = ranked.filter(has_steps, pl.col("episode_return").is_not_nan())
+    if ranked.is_empty():
+        return
     returns = ranked["episode_return"]
-    places = {returns.arg_min(): "Worst", returns.arg_max(): "Best"} if len(ranked) else {}
-    for place, title in reversed(places.items()):
-        id, total, length = ranked.select("episode", "episode_return", "episode_length").row(
-            place or 0
-        )
+    # An episode that is both is shown once, as the best.
+    titles = {returns.arg_min(): "Worst", returns.arg_max(): "Best"}
+    for place, title in reversed(titles.items()):
+        id, total, length = ranked.row(place or 0)
         caption = f"{title}: episode {id}, with a return of {total:.6g} in {length:,} steps."
-        column = pictures.picture_column(dataset, id)
-        if column and (strip := pictures.filmstrip(dataset, id, column)):
-            others = pictures.other_pictures(dataset, id, column)
-            cut = f" Only {column.name!r}, and not {listed(others)}." if others else ""
-            yield Exhibit(_embedded(strip, "png"), caption + cut)
+        shown = EpisodePictures(dataset, id)
+        if strip := shown.filmstrip():
+            if shown.other_cameras:
+                caption += (
+                    f" Only {shown.cameras[0].name!r}, and not {listed(shown.other_cameras)}."
+                )
+            yield Exhibit(_data_uri(strip, "png"), caption)
         else:
-            figure, lacking = pictures.plot(dataset, id)
+            figure, lacking = shown.plot()
             yield _exhibit(figure, caption + (f" Without {listed(lacking)}." if lacking else ""))
 
 
@@ -154,8 +180,8 @@ def _distributions(sample: Dataset, scope: str, left_out: list[str]) -> Iterator
                 names = (f"{column.name}{list(at) or ''}" for at in np.ndindex(column.shape))
                 panels |= dict(zip(names, values.T, strict=True))
         if panels:
-            cut = f" The first {_ELEMENTS} of {len(panels):,}." if len(panels) > _ELEMENTS else ""
-            shown = dict(list(panels.items())[:_ELEMENTS])
+            shown = dict(list(panels.items())[:_MOST_ELEMENTS])
+            cut = f" The first {len(shown)} of {len(panels):,}." if len(panels) > len(shown) else ""
             yield _exhibit(charts.histograms(shown), f"From {scope}.{cut}")
 
 
@@ -174,14 +200,14 @@ def _evaluations(evals: pl.LazyFrame, left_out: list[str]) -> Iterator[Exhibit]:
     rows = _finite_rows(results, "episode_return", what, left_out)
     # Returns compare only within an env.
     groups = rows.sort("env_id", "name").partition_by("env_id")
-    for group in groups[:_TAGS]:
+    for group in groups[:_MOST_ENVS]:
         means = group.group_by("name").agg(pl.col("episode_return").mean())
-        best = means.sort("episode_return", "name", descending=True)["name"][:_EVALUATIONS]
+        best = means.sort("episode_return", "name", descending=True)["name"][:_MOST_EVALUATIONS]
         shown = group.filter(pl.col("name").is_in(best.implode()))
         reps = int(np.clip(_RESAMPLED // len(shown), 100, 2000))
-        # It warns of an evaluation of one episode, which here simply has no interval.
+        # `aggregate` warns of an evaluation of one episode, which here simply has no interval.
         with warnings.catch_warnings(action="ignore", category=ExpstoreWarning):
-            found = aggregate(
+            estimates = aggregate(
                 shown, score="episode_return", task=None, run="index", by="name", reps=reps
             )
         order = pl.col("name").cast(pl.Enum(best))
@@ -189,9 +215,9 @@ def _evaluations(evals: pl.LazyFrame, left_out: list[str]) -> Iterator[Exhibit]:
         caption = f"Returns on {env}, with 95% bootstrap intervals over episodes."
         if len(means) > len(best):
             caption += f" The best {len(best)} of {len(means):,} evaluations."
-        if len(groups) > _TAGS:
+        if len(groups) > _MOST_ENVS:
             caption += f" One of {len(groups):,} envs; 'expstore compare' covers them all."
-        yield _exhibit(charts.intervals(found.sort(order)), caption)
+        yield _exhibit(charts.intervals(estimates.sort(order)), caption)
 
 
 def _readable_metrics(dataset: Dataset, left_out: list[str]) -> pl.LazyFrame:
@@ -207,10 +233,10 @@ def _metrics(metrics: pl.LazyFrame, left_out: list[str]) -> Iterator[Exhibit]:
     rows = _finite_rows(metrics.drop("values").collect(), "value", what, left_out)
     is_score = pl.col("name").str.contains("(?i)return|reward|loss|score|success")
     names = rows.group_by("group", "name").agg(varies=pl.col("value").n_unique() > 1)
-    chosen = names.sort(~pl.col("varies"), ~is_score, "group", "name").head(_METRICS)
+    chosen = names.sort(~pl.col("varies"), ~is_score, "group", "name").head(_MOST_METRICS)
     frames = [rows.filter(group=group, name=name) for group, name, _ in chosen.rows()]
     if frames:
         cut = f" {len(frames)} of {len(names):,} metrics." if len(names) > len(frames) else ""
-        if (runs := pl.concat(frames)["run"].n_unique()) > charts.LINES:
-            cut += f" At most {charts.LINES} of the {runs:,} runs in each; metrics() has them all."
+        if (runs := pl.concat(frames)["run"].n_unique()) > MOST_LINES:
+            cut += f" At most {MOST_LINES} of the {runs:,} runs in each; metrics() has them all."
         yield _exhibit(charts.curves(frames), f"Neighbouring values are averaged.{cut}")
