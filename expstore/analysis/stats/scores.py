@@ -1,6 +1,4 @@
-"""From a table of results to one score for each task and run, and resampling those."""
-
-from __future__ import annotations
+"""Reducing a table of results to one score for each task and run, and resampling those."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,16 +13,16 @@ from expstore.support.caching import cached_property
 from expstore.support.notices import did_you_mean
 
 Frame = pl.DataFrame | pl.LazyFrame
-# For each task, the scores that become 0 and 1: as a dict, or as a frame of three columns.
+# A reference gives each task the scores that become 0 and 1, as a dict or a frame of three columns.
 Reference = Mapping[Any, tuple[float, float]] | pl.DataFrame
 
-_NAMED = 5
+_MOST_EXAMPLES = 5
 _RESAMPLED_AT_ONCE = 2**20
 
 
 @dataclass(frozen=True)
 class Scores:
-    """The runs of each task in turn, with `counts` of them for each."""
+    """One group's scores. `values` has the runs of each task in turn, and `counts` how many."""
 
     values: Array
     counts: Array
@@ -39,13 +37,14 @@ class Scores:
         return list(map(slice, self.starts, self.starts + self.counts))
 
     def task_means(self, samples: Array) -> Array:
-        """From (..., runs) to (..., tasks)."""
+        """Average samples of shape (..., runs) within each task, which gives (..., tasks)."""
         means: Array = np.add.reduceat(samples, self.starts, axis=-1, dtype=float) / self.counts
         return means
 
     def resampled(self, reps: int, random: np.random.Generator) -> Iterator[Array]:
-        """Positions in `values`, as (some reps, runs): each task draws from its own runs."""
-        starts, counts = np.repeat(self.starts, self.counts), np.repeat(self.counts, self.counts)
+        """Yield positions in `values` as (some reps, runs). Each task draws from its own runs."""
+        starts = np.repeat(self.starts, self.counts)
+        counts = np.repeat(self.counts, self.counts)
         step = max(1, _RESAMPLED_AT_ONCE // len(starts))
         for done in range(0, reps, step):
             draws = random.random((min(step, reps - done), len(starts)))
@@ -60,33 +59,36 @@ def grouped_scores(
     by: str | Sequence[str] | None,
     reference: Reference | None,
 ) -> tuple[pl.DataFrame, list[Scores]]:
-    """The distinct values of `by`, sorted, and the scores of each."""
+    """The groups' labels, which are the sorted distinct values of `by`, and each group's scores."""
     groups = [by] if isinstance(by, str) else list(by or ())
-    keys = [*groups, *([] if task is None else [task]), run]
-    rows = _checked(frame, score, keys)
+    keys = [*groups, run] if task is None else [*groups, task, run]
+    rows = _checked_rows(frame, score, keys)
+    # Summing in sorted order makes a mean independent of the order of the rows.
     means = rows.group_by(keys).agg(pl.col(score).cast(pl.Float64).sort().mean()).sort(keys)
     tasks = means[task].unique().sort().to_list() if task is not None else [None]
-    low, high = _ranges(reference, tasks, task)
+    low, high = _zero_and_one(reference, tasks, task)
 
-    labels, found = [], []
-    for part in means.partition_by(groups) if groups else [means]:
-        labels.append(part.head(1).select(groups))
+    parts = means.partition_by(groups) if groups else [means]
+    labels = [part.head(1).select(groups) for part in parts]
+    scores = []
+    for label, part in zip(labels, parts, strict=True):
         counts = dict(part.group_by(task).len().rows()) if task is not None else {None: len(part)}
         if missing := [name for name in tasks if name not in counts]:
             raise ArgumentError(
-                f"{labels[-1].row(0, named=True)} has no score for {task} {missing[:_NAMED]}; "
+                f"{label.row(0, named=True)} has no score for {task} {missing[:_MOST_EXAMPLES]}; "
                 "add them, or filter those tasks out for all"
             )
         runs = np.array([counts[name] for name in tasks])
         values = (part[score].to_numpy() - np.repeat(low, runs)) / np.repeat(high - low, runs)
-        found.append(Scores(values, runs))
-    return pl.concat(labels), found
+        scores.append(Scores(values, runs))
+    return pl.concat(labels), scores
 
 
-def _checked(frame: Frame, score: str, keys: list[str]) -> pl.DataFrame:
+def _checked_rows(frame: Frame, score: str, keys: list[str]) -> pl.DataFrame:
     if not isinstance(frame, pl.DataFrame | pl.LazyFrame):
         raise ArgumentError(f"expected a Polars frame, got {type(frame).__name__}")
-    schema, names = frame.collect_schema(), [*keys, score]
+    schema = frame.collect_schema()
+    names = [*keys, score]
     for name in names:
         if not isinstance(name, str) or name not in schema:
             hint = did_you_mean(str(name), schema)
@@ -103,12 +105,15 @@ def _checked(frame: Frame, score: str, keys: list[str]) -> pl.DataFrame:
         raise ArgumentError(
             f"{len(bad):,} of {len(rows):,} rows have a missing, NaN or infinite "
             f"{' or '.join(name for name in keys if bad[name].has_nulls()) or score}, such as "
-            f"{bad.head(_NAMED).to_dicts()}; mend them, or filter them out"
+            f"{bad.head(_MOST_EXAMPLES).to_dicts()}; mend them, or filter them out"
         )
     return rows
 
 
-def _ranges(reference: Reference | None, tasks: list[Any], task: str | None) -> tuple[Array, Array]:
+def _zero_and_one(
+    reference: Reference | None, tasks: list[Any], task: str | None
+) -> tuple[Array, Array]:
+    """The score of each task that becomes 0, and the one that becomes 1."""
     if reference is None:
         return np.zeros(len(tasks)), np.ones(len(tasks))
     if task is None:
@@ -122,7 +127,7 @@ def _ranges(reference: Reference | None, tasks: list[Any], task: str | None) -> 
             "a reference is a dict of task to (low, high), or a frame of those three columns"
         )
     if missing := [name for name in tasks if name not in reference]:
-        raise ArgumentError(f"the reference has no scores for {task} {missing[:_NAMED]}")
+        raise ArgumentError(f"the reference has no scores for {task} {missing[:_MOST_EXAMPLES]}")
     for name in tasks:
         pair = np.asarray(reference[name])
         if pair.shape != (2,) or pair.dtype.kind not in "iuf" or not 0 < np.ptp(pair) < np.inf:
