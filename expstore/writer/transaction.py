@@ -62,9 +62,9 @@ class Transaction:
 
     def add(self, block: Block, unfinished: Iterable[int] = ()) -> None:
         """Add steps that have their `episode` and `t`, and name episodes that will get no more."""
-        with self._pipeline.accepting():
-            self._pipeline.append(block)
-            self._pipeline.leave_unfinished(unfinished)
+        self._pipeline.admit()
+        self._pipeline.append(block)
+        self._pipeline.leave_unfinished(unfinished)
 
     def add_episodes(self, tables: Iterable[pa.Table]) -> None:
         """Add rows of the episodes table that have no steps."""

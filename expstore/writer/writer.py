@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, Self
 
@@ -51,7 +50,8 @@ class Writer:
     def _write(self, batch: Mapping[str, Any], stream: Any, tags: Mapping[str, Any]) -> None:
         incoming = Incoming(batch)
         keys = incoming.streams(stream)
-        with self._accepting(incoming):
+        with self._pipeline.lock:
+            self._admit(incoming)
             if incoming.rows:
                 try:
                     episode, t = self._streams.assign(keys, incoming.done())
@@ -81,7 +81,8 @@ class Writer:
                 "the batch holds more than one episode, or one that ends before its last row; "
                 "use write() for several"
             )
-        with self._accepting(incoming):
+        with self._pipeline.lock:
+            self._admit(incoming)
             episode = int(self._pipeline.policy.ids.take(1)[0])
             self._append(incoming, np.full(incoming.rows, episode), np.arange(incoming.rows), facts)
             if not done[-1]:
@@ -120,14 +121,17 @@ class Writer:
     def __repr__(self) -> str:
         return f"<Writer {self._pipeline.uri}{', closed' if self._pipeline.is_closed else ''}>"
 
-    def _accepting(self, incoming: Incoming) -> AbstractContextManager[None]:
+    def _admit(self, incoming: Incoming) -> None:
+        """Do all that can fail or wait, so that the batch is appended whole or not at all."""
+        pipeline = self._pipeline
+        pipeline.admit()
         if not incoming.rows:
-            return self._pipeline.accepting()
+            return
         if not self._has_warned_of_flag and (name := incoming.ignored_flag):
             self._has_warned_of_flag = True
             warn_of_ignored_flag(name)
-        columns = partial(incoming.new_columns, declared=self._pipeline.options.dtypes)
-        return self._pipeline.accepting(columns, episodes=incoming.rows)
+        pipeline.policy.define(partial(incoming.new_columns, declared=pipeline.options.dtypes))
+        pipeline.policy.ids.reserve(incoming.rows)
 
     def _append(
         self, incoming: Incoming, episode: Array, t: Array, tags: Mapping[str, Scalar | None]

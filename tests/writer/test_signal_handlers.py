@@ -1,14 +1,17 @@
 """A handler that flushes waits for the writer's thread, which must not wait for the handler."""
 
+import inspect
+import itertools
 import os
 import signal
 import sys
+import threading
 from contextlib import contextmanager
 
 import pytest
 
 import expstore
-from tests.support.batches import steps
+from tests.support.batches import assert_holds, steps
 from tests.support.envs import Counting, stored_transitions
 
 PACKAGE = os.path.dirname(expstore.__file__) + os.sep
@@ -66,3 +69,46 @@ def test_a_handler_may_flush_at_every_line_of_a_recording(memory_place):
     # The handler of a signal that `uninterrupted` delayed is traced too, so a later handler can
     # interrupt it and write its row first.
     assert sorted(other_store.read()["reward"]) == flushes
+
+
+@pytest.mark.slow
+def test_a_handler_may_flush_at_every_line_of_a_write(memory_place):
+    store = memory_place.open("a")
+    with store.writer() as writer:
+        writer.write(steps(3))
+        with signal_at_every_line(writer.flush):
+            writer.write(steps(4, 3))
+    assert_holds(store.read(), steps(7))
+
+
+def interrupt_at_call(number):
+    """A trace function that raises Ctrl-C as a function starts, where CPython checks for one."""
+    calls = itertools.count()
+
+    def trace(frame, *_):
+        is_generator = frame.f_code.co_flags & inspect.CO_GENERATOR  # Its finalizer cannot raise.
+        if not is_generator and next(calls) == number:
+            raise KeyboardInterrupt
+
+    return trace
+
+
+def test_ctrl_c_in_a_write_leaves_the_writer_to_other_threads(memory_place):
+    with memory_place.open("a").writer() as writer:
+        writer.write(steps(1))
+        previous_trace = sys.gettrace()
+        for number in itertools.count():
+            sys.settrace(interrupt_at_call(number))
+            try:
+                writer.write(steps(1))
+            except KeyboardInterrupt:
+                # A notebook keeps the traceback, and so every frame, as this block does.
+                other = threading.Thread(target=writer.end, daemon=True)
+                other.start()
+                other.join(10)
+                assert not other.is_alive(), number
+            else:
+                break
+            finally:
+                sys.settrace(previous_trace)
+        assert number > 20

@@ -42,7 +42,8 @@ class Tape:
 
     def hand_over(self) -> None:
         """Drain, once there is room. Raises what failed in the background."""
-        with self._pipeline.accepting():
+        with self._pipeline.lock:
+            self._pipeline.admit()
             self._drain()
 
     def leave_unfinished(self, streams: Iterable[Key]) -> None:

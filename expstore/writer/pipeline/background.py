@@ -38,7 +38,7 @@ class Background:
         self._changed = threading.Condition()
         self._is_paused = self._is_broken = self.is_stopped = False
         # Not yet raised to the user.
-        self.failure: Exception | None = None
+        self.failure: BaseException | None = None
         self._thread = threading.Thread(target=self._run, name="expstore-writer", daemon=True)
         self._thread.start()
 
@@ -72,7 +72,7 @@ class Background:
                     lambda: len(self._chunks) < length or self._is_paused or self.failure
                 )
 
-    def take_failure(self) -> Exception | None:
+    def take_failure(self) -> BaseException | None:
         with self._changed:
             failure = self.failure
             if not self._is_broken:
@@ -110,7 +110,7 @@ class Background:
                 self._encode(self._chunks[0])
                 is_encoded = True
                 self._publish(self._rotation.sealed)
-            except Exception as error:  # noqa: BLE001 (the user's next call raises it)
+            except BaseException as error:  # noqa: BLE001 (the user's next call raises it)
                 with self._changed:
                     # Uploads can be repeated, but a half-encoded shard cannot be trusted.
                     self.failure, self._is_paused, self._is_broken = error, True, not is_encoded

@@ -37,8 +37,8 @@ class EpisodeIds:
     def take(self, episodes: int) -> Array:
         """The next so many ids."""
         self.reserve(episodes)
-        taken = self._unused[:episodes]
-        self._unused = self._unused[episodes:]
+        # This is one statement, so that a signal handler that writes cannot get the same ids.
+        taken, self._unused = self._unused[:episodes], self._unused[episodes:]
         return np.arange(taken.start, taken.stop)
 
     def _use(self, ids: range) -> None:

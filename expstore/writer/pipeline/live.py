@@ -39,7 +39,7 @@ class LivePipeline(Pipeline):
     def is_closed(self) -> bool:
         return self._closed.is_set()
 
-    def save(self) -> Exception | None:
+    def save(self) -> BaseException | None:
         """Flush when there may be no later chance. Returns a failure that this has overcome."""
         with self.lock:
             if self.is_closed or self._is_inherited:
@@ -53,8 +53,9 @@ class LivePipeline(Pipeline):
         with self.lock:
             was_open = not (self.is_closed or self._is_inherited)
             earlier_failure = self.save()
-            self.background.stop(UsageError("this writer is closed; make a new one to write more"))
+            # This comes first, or an interrupted close would leave `save` to flush, and to fail.
             self._closed.set()
+            self.background.stop(UsageError("this writer is closed; make a new one to write more"))
             # The threads may outlive this call a little, and must not keep an env alive.
             self.drains.clear()
             lifetime.forget(self)

@@ -9,7 +9,7 @@ from expstore.schema.block import Block
 from expstore.support.interrupts import uninterrupted
 from expstore.writer.options import WriterOptions
 from expstore.writer.pipeline.background import Background, Chunk
-from expstore.writer.pipeline.policies import CommitPolicy, NeededColumns
+from expstore.writer.pipeline.policies import CommitPolicy
 from expstore.writer.pipeline.rotation import Rotation
 
 # This many rows make a good row group. Starting on it early leaves less for a flush to wait for.
@@ -21,8 +21,8 @@ _BYTES_PER_ARRAY = 200
 class Pipeline:
     """Gathers blocks of steps into chunks, which a background thread encodes and publishes.
 
-    Callers append inside `with pipeline.accepting(...)`. All that can fail or wait happens as that
-    block is entered, so rows are accepted whole or not at all.
+    A caller holds `lock`, calls `admit`, gets its columns and ids from `policy`, and then calls
+    `append`. All that can fail comes before `append`, so rows are accepted whole or not at all.
 
     Args:
         policy: Decides when columns and shards are committed.
@@ -52,19 +52,17 @@ class Pipeline:
         self._chunk = Chunk(policy.schema)
         self._rows_since_seal = 0
 
-    @contextmanager
-    def accepting(self, columns: NeededColumns | None = None, episodes: int = 0) -> Iterator[None]:
-        """Hold the lock, with room for more rows, `columns` defined, and ids for `episodes`.
+    def admit(self) -> None:
+        """Wait until there is room for more rows. If this raises, the caller must append none."""
+        self.raise_failure()
+        self.background.wait_for_room()
+        self.raise_failure()
 
-        Raises whatever has failed in the background, and then the caller must append nothing.
-        """
+    @contextmanager
+    def accepting(self) -> Iterator[None]:
+        """Hold `lock`, and `admit` rows."""
         with self.lock:
-            self.raise_failure()
-            self.background.wait_for_room()
-            self.raise_failure()
-            if columns:
-                self.policy.define(columns)
-            self.policy.ids.reserve(episodes)
+            self.admit()
             yield
 
     def append(self, block: Block) -> None:
@@ -76,15 +74,20 @@ class Pipeline:
             self.raise_failure()
         if not block.rows:
             return
-        chunk = self._chunk
         size = block.nbytes + _BYTES_PER_ARRAY * len(block.values)
-        chunk.blocks.append(block)
-        chunk.nbytes += size
-        chunk.rows += block.rows
+        # A signal handler may flush between any two lines, and so replace the chunk. Rows that
+        # went to one held in a local variable would be lost.
+        self._chunk.blocks.append(block)
+        self._chunk.nbytes += size
+        self._chunk.rows += block.rows
         self._rows_since_seal += block.rows
         # A large block makes a good row group as it is, and joining it to others is a copy.
-        is_full = max(chunk.nbytes, 3 * size) >= self.chunk_bytes or chunk.rows >= _CHUNK_ROWS
-        if is_full or self._rows_since_seal >= self.options.max_rows:
+        is_full = max(self._chunk.nbytes, 3 * size) >= self.chunk_bytes
+        if (
+            is_full
+            or self._chunk.rows >= _CHUNK_ROWS
+            or self._rows_since_seal >= self.options.max_rows
+        ):
             self._submit(seals=False)
 
     def leave_unfinished(self, episodes: Iterable[int]) -> None:
