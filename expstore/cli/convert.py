@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import asdict
 from pathlib import PurePosixPath
-from typing import Annotated
+from typing import Annotated, Any, cast, get_args
 
 import typer
 
@@ -24,10 +24,11 @@ from expstore.cli.arguments import (
     tags_of,
 )
 from expstore.cli.output import counted, say, share_bar
+from expstore.convert.formats.registry import ExportFormat, all_formats
 from expstore.errors import ArgumentError
 from expstore.support.strict_json import to_json
 
-_SUFFIXES = {".hdf5": "d4rl", ".h5": "d4rl", ".npz": "npz", ".csv": "csv"}
+_EXPORT_FORMATS = " or ".join(", ".join(get_args(ExportFormat)).rsplit(", ", 1))
 _NOUNS = {"steps": "step", "episodes": "episode", "evals": "eval row", "metrics": "metric row"}
 
 
@@ -76,18 +77,18 @@ def import_(
         done = expstore.import_data(
             source,
             store_to_write(store, storage_option),
-            format=format,
+            format=cast(Any, format),
             rename=dict(pairs_of("--map", rename)),
-            table=table,
+            table=cast(Any, table),
             name=name,
             policy=policy,
-            done_as=done_as,
+            done_as=cast(Any, done_as),
             time_limit=time_limit,
             dtypes=dict(pairs_of("--dtype", dtype)),
             tags=tags_of(tag),
             strict=strict,
             again=again,
-            decimal=decimal,
+            decimal=cast(Any, decimal),
             encoding=encoding,
             max_unpacked=max_unpacked,
             storage_options=storage_options_of(source_option or storage_option),
@@ -108,7 +109,7 @@ def export(
     target: Annotated[str, typer.Argument(metavar="TARGET", help="A file or folder, at any URI.")],
     format: Annotated[
         str | None,
-        typer.Option(help="minari, d4rl, npz, rllib, parquet, csv or expstore; or by the suffix."),
+        typer.Option(help=f"{_EXPORT_FORMATS}; or by the suffix."),
     ] = None,
     table: Annotated[
         str | None, typer.Option(metavar="steps|episodes|evals|metrics", help="For Parquet or CSV.")
@@ -124,19 +125,17 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Write a store, or some of its episodes, in another format or to another store."""
-    format = format or _SUFFIXES.get(PurePosixPath(target).suffix.lower())
-    if format is None:
-        raise ArgumentError("pass --format: minari, d4rl, npz, rllib, parquet, csv or expstore")
+    format = format or _format_by_suffix(target)
     dataset = selected(existing_store(store, storage_option, version=version), where)
     target_options = storage_options_of(target_option or storage_option)
-    # This one lets a store be read, and would forbid writing the target.
+    # This option lets a store be read, and would forbid writing the target.
     target_options.pop("follow_symlinks", None)
     with share_bar("exporting") as report:
         done = expstore.export_data(
             dataset,
             target,
-            format=format,
-            table=table,
+            format=cast(Any, format),
+            table=cast(Any, table),
             overwrite=overwrite,
             storage_options=target_options,
             progress=report,
@@ -146,6 +145,14 @@ def export(
         return
     _print_notes(done.notes)
     say(f"exported {counted(done.rows, _NOUNS[done.table])} to {done.target}")
+
+
+def _format_by_suffix(target: str) -> str:
+    suffix = PurePosixPath(target).suffix.lower()
+    for format in all_formats():
+        if format.exporter and suffix in format.exporter.suffixes:
+            return format.name
+    raise ArgumentError(f"pass --format: {_EXPORT_FORMATS}")
 
 
 def _print_notes(notes: list[str]) -> None:

@@ -1,1 +1,6 @@
-"""Importing and exporting. Each outside format has a module; the others are what they share."""
+"""Importing and exporting.
+
+An import lists a source's files (`sources`), finds the format of each (`probe`, `detection`), reads
+those that are new (`incremental`) into rows (`containers`, `formats`, `ingest`), and commits them
+(`committing`). An export gives the steps to a format, and publishes what that writes (`export`).
+"""

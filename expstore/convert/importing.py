@@ -4,48 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from copy import deepcopy
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, SupportsIndex
 
-from expstore.convert import detection
-from expstore.convert.detection import Part
-from expstore.convert.formats.store import copying as stores
-from expstore.convert.incremental import Reading
+from expstore.convert.committing import Imported, commit_import
+from expstore.convert.detection import Part, find_parts
+from expstore.convert.formats.declaration import Format
+from expstore.convert.formats.registry import ImportFormat, OtherImportName, import_format
+from expstore.convert.formats.store import STORE
+from expstore.convert.formats.store.copying import copy_dataset
+from expstore.convert.formats.store.reading import remote_store
+from expstore.convert.incremental import IncrementalRead
 from expstore.convert.ingest.destination import Destination
-from expstore.convert.ingest.steps import TooNarrow
-from expstore.convert.options import MAX_UNPACKED, Notes, Options, check_choice, check_encoding
+from expstore.convert.options import DecimalMark, DoneAs, Notes, Options, Table, check_encoding
 from expstore.convert.sources.files import Limit, list_files
 from expstore.dataset.dataset import Dataset, view_of
 from expstore.errors import SourceError
-from expstore.schema.arrays import DType
 from expstore.schema.casting import declared_dtypes
 from expstore.schema.episodes import checked_tags
 from expstore.storage.folders.locations import Location, folder_at
-from expstore.storage.log.state import State
-from expstore.store import Store, newest_writable_state, open
+from expstore.store import Store, open
 from expstore.support.arguments import naming_typos, whole_number
-from expstore.support.notices import warn
-from expstore.support.progress import ReportShare, ShareProgress, reporting_share
-from expstore.writer.options import WriterOptions
-from expstore.writer.pipeline.commit_at_end import CommitAtEnd
-from expstore.writer.transaction import Transaction
-
-
-@dataclass(frozen=True)
-class Imported:
-    """The rows that an import added to each table, and all that it decided or left out."""
-
-    formats: list[str]
-    steps: int
-    episodes: int
-    evals: int
-    metrics: int
-    # Lines, rows and files that could not be read.
-    skipped: int
-    notes: list[str]
-    version: int
+from expstore.support.progress import ShareProgress, reporting_share
 
 
 @naming_typos()
@@ -53,42 +33,57 @@ def import_data(
     source: Location | Dataset,
     store: Store | Location,
     *,
-    format: str | None = None,
+    format: ImportFormat | OtherImportName | None = None,
     rename: Mapping[str, str] | None = None,
-    table: str | None = None,
+    table: Table | None = None,
     name: str | None = None,
     policy: str | None = None,
-    done_as: str | None = None,
-    time_limit: int | None = None,
+    done_as: DoneAs | None = None,
+    time_limit: SupportsIndex | None = None,
     dtypes: Mapping[str, Any] | None = None,
     tags: Mapping[str, Any] | None = None,
     strict: bool = False,
     again: bool = False,
-    decimal: str | None = None,
+    decimal: DecimalMark | None = None,
     encoding: str | None = None,
-    max_unpacked: int = MAX_UNPACKED,
+    max_unpacked: SupportsIndex = 2**30,
     storage_options: Mapping[str, Any] | None = None,
     progress: ShareProgress = None,
 ) -> Imported:
-    """Add a file, folder, glob, zip or dataset to a store, in one durable commit.
+    """Add outside data to a store, in one durable commit. No file's code is ever run.
 
-    Each file's format is detected from its content, and `format` takes only those of one format.
-    Files that were imported before are left out, unless `again`. No file's code is ever run.
+    A line or row that cannot be read is skipped with an `ExpstoreWarning`. After an error,
+    nothing has been imported.
 
-    `rename` maps the source's column names to ours, or to "" to leave one out. `table` says which
-    table a file is for, where its names do not. `name` is for its evaluation or run. `policy`
-    takes one of RLlib's. An episode that is only "done" ends as `done_as` says, "terminated" or
-    "truncated", and is truncated at `time_limit` steps. `dtypes` and `tags` are a writer's.
-    `decimal` and `encoding` are for text that does not show them. `storage_options` are the
-    source's, but for `single_writer`, which is the store's; pass an open store to give it others.
-    `progress` is True for a bar, or is called with the work done and all there is.
+    Args:
+        source: A file, folder, glob or zip at any URI, or a dataset.
+        store: An open store, or its location. It is created if needed.
+        format: Take only files of this format. Each file's format is told from its content.
+        rename: Our name for each of the source's columns, or "" to leave one out.
+        table: Which table a file is for, where the names of its columns do not say.
+        name: The name of the evaluation or run that the source holds.
+        policy: Take only this one of RLlib's policies.
+        done_as: How an episode ends if the source says only that it is "done".
+        time_limit: Such an episode is truncated if it has this many steps.
+        dtypes: As in `Store.writer`.
+        tags: As in `Store.writer`.
+        strict: Raise `SourceError` where a line or row would be skipped.
+        again: Also take files that were imported before, which are otherwise left out.
+        decimal: The decimal mark, for text that does not show it.
+        encoding: The encoding, for text that does not show it.
+        max_unpacked: The most bytes that a file may unpack to at once.
+        storage_options: The source's, except `single_writer`, which is the store's. Pass an open
+            store to give it others.
+        progress: True for a bar, or a function to call with the work done and all there is.
 
-    A line or row that cannot be read is skipped with an `ExpstoreWarning`, or if `strict` raises
-    `SourceError`, as does a file that is ambiguous or unpacks to more than `max_unpacked` bytes
-    at once. Steps that do not fit the store raise `SchemaError`. Then nothing is imported.
+    Returns:
+        The number of rows added to each table, and notes on what was decided or left out.
+
+    Raises:
+        SourceError: A file is unreadable or ambiguous, or unpacks to more than `max_unpacked`.
+        SchemaError: The steps do not fit the store.
     """
-    format = detection.OTHER_NAMES.get(str(format), format)
-    check_choice("format", format, detection.FORMATS)
+    wanted = None if format is None else import_format(format)
     check_encoding(encoding)
     limit = Limit(whole_number("max_unpacked", max_unpacked))
     options = Options(
@@ -99,7 +94,7 @@ def import_data(
         name=name,
         policy=policy,
         done_as=done_as,
-        time_limit=time_limit,
+        time_limit=None if time_limit is None else whole_number("time_limit", time_limit),
         decimal=decimal,
         again=again,
     )
@@ -110,93 +105,34 @@ def import_data(
             folder = folder_at(source, storage_options)
             if isinstance(store, Store):
                 folder.timeout = view_of(store).state.log.timeout
-            if format in (None, "expstore"):
-                remote = stores.remote_store(folder, source, storage_options)
+            if wanted in (None, STORE):
+                remote = remote_store(folder, source, storage_options)
                 source = source if remote is None else remote
         if isinstance(source, Dataset):
-            formats = ["expstore"]
-            fill: Callable[[Destination], None] = partial(copy_dataset, source, report)
+            formats = [STORE.name]
+            fill: Callable[[Destination], None] = partial(copy_dataset, source, report=report)
         else:
             files = list_files(folder, storage_options, limit, encoding, notes, stack)
-            parts = _of_format(detection.find_parts(files, options, notes), format, notes)
-            formats = sorted({part.format for part in parts})
-            fill = Reading(parts, report)
-        return run_import(_opened(store, storage_options), formats, fill, options, notes)
+            parts = find_parts(files, options, notes)
+            if wanted:
+                parts = _only_of_format(parts, wanted, notes)
+            formats = _format_names(parts)
+            fill = IncrementalRead(parts, report).fill
+        if not isinstance(store, Store):
+            # Nothing is written to a source, so this one of its options is meant for the store.
+            single_writer = (storage_options or {}).get("single_writer", False)
+            store = open(store, "a", storage_options={"single_writer": single_writer})
+        return commit_import(store, formats, fill, options, notes)
 
 
-def _opened(store: Store | Location, source_options: Mapping[str, Any] | None) -> Store:
-    """Nothing is written to a source, so `single_writer` among its options is for the store."""
-    if isinstance(store, Store):
-        return store
-    single_writer = (source_options or {}).get("single_writer", False)
-    return open(store, "a", storage_options={"single_writer": single_writer})
+def _format_names(parts: list[Part]) -> list[str]:
+    return sorted({part.format.name for part in parts})
 
 
-def _of_format(parts: list[Part], format: str | None, notes: Notes) -> list[Part]:
-    # Any file of rows is a table, whoever wrote it.
-    chosen = [
-        p for p in parts if format in (None, p.format) or (format, p.format) == ("table", "rllib")
-    ]
+def _only_of_format(parts: list[Part], wanted: Format, notes: Notes) -> list[Part]:
+    chosen = [part for part in parts if wanted.name in (part.format.name, part.format.counts_as)]
     if not chosen:
-        found = ", ".join(sorted({part.format for part in parts}))
-        raise SourceError(f"the source's format is {found}, not {format}")
+        present = ", ".join(_format_names(parts))
+        raise SourceError(f"the source's format is {present}, not {wanted.name}")
     notes.add("# file(s) of other formats [was|were] ignored", len(parts) - len(chosen))
     return chosen
-
-
-def copy_dataset(dataset: Dataset, report: ReportShare, to: Destination) -> None:
-    done, total = 0, len(dataset)
-
-    def advance(rows: int) -> None:
-        nonlocal done
-        report(done := done + rows, total)
-
-    stores.copy(dataset, to, advance)
-
-
-class _Overtaken(Exception):  # noqa: N818 (it is no error, but a reason to start again)
-    """Another process has imported something, perhaps the same."""
-
-
-def run_import(
-    store: Store,
-    formats: list[str],
-    fill: Callable[[Destination], None],
-    options: Options,
-    first_notes: Notes,
-) -> Imported:
-    widened: dict[str, DType | None] = {}
-    while True:
-        state, notes = newest_writable_state(store), deepcopy(first_notes)
-        try:
-            with Transaction(CommitAtEnd(state), WriterOptions.checked()) as transaction:
-                to = Destination(transaction, options, notes, widened)
-                fill(to)
-                to.finish()
-                for message in notes.messages():
-                    warn(message)
-                declared = WriterOptions.checked(dtypes=options.dtypes)
-                declared.warn_of_unknown_columns(transaction.schema)
-                if to.imports or any(to.added.values()) or options.replaces:
-                    transaction.commit(to.imports, partial(_check_first, to))
-        except TooNarrow as request:
-            widened[request.name] = request.dtype
-        except _Overtaken:
-            continue
-        else:
-            for finish in to.afterwards:
-                finish()
-            return Imported(
-                formats,
-                **to.added,
-                skipped=notes.skipped,
-                notes=notes.lines(),
-                version=store.version,
-            )
-
-
-def _check_first(to: Destination, newest: State) -> None:
-    since = newest.imports.keys() - to.transaction.state.imports.keys()
-    names = {source.name for source in to.imports.values()}
-    if since & to.imports.keys() or any(newest.imports[key].name in names for key in since):
-        raise _Overtaken

@@ -1,4 +1,9 @@
-"""Reading only what a store has not had. Content is known by its digest, wherever it lies."""
+"""Reading only what a store has not imported yet. Content is known by its digest, wherever it lies.
+
+A *series* is the parts whose episodes continue one another. The log has an import record for each
+part, and one for each series. The latter says how much of the series was imported, so that one
+that has grown since adds only the rest.
+"""
 
 from __future__ import annotations
 
@@ -6,144 +11,163 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
-from itertools import groupby
+from itertools import compress, groupby
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from expstore.convert import detection
 from expstore.convert.detection import Part
 from expstore.convert.ingest.destination import Destination
-from expstore.convert.sources.files import PIECE_BYTES, File, reading
+from expstore.convert.sources.files import PIECE_BYTES, reading
 from expstore.errors import SourceError
 from expstore.storage.records.documents import Document, checksum
 from expstore.storage.records.entry import ImportRecord
 from expstore.support.progress import ReportShare
 
 
-class Reading:
-    """A *source* is the parts whose episodes continue one another. Each is read twice."""
+class _Plan(NamedTuple):
+    """What to read of a series."""
+
+    parts: list[Part]
+    # How much of these parts an earlier import took, as `Destination.end` gave it.
+    imported_before: Document
+    # The key of the series' new import record, if it gets one.
+    record_key: str | None = None
+
+
+class IncrementalRead:
+    """Goes through each part twice: first for its digest, and then to read it if it is new."""
 
     def __init__(self, parts: list[Part], report: ReportShare) -> None:
-        self._sources = [list(group) for _, group in groupby(parts, key=detection.series_of)]
-        self._report, self._done, self._total = report, 0, 2 * sum(map(_size, parts))
+        self._all_series = [list(series) for _, series in groupby(parts, key=Part.series)]
+        self._has_many_parts = len(parts) > 1
+        self._report = report
+        self._done_bytes = 0
+        self._total_bytes = 2 * sum(part.size for part in parts)
 
-    def __call__(self, to: Destination) -> None:
-        self._done, at_place = 0, defaultdict[str, dict[str, ImportRecord]](dict)
-        for key, record in to.earlier.items():
-            at_place[record.place][key] = record
-        to.has_many_sources = len(self._sources) > 1
-        has_many_files = sum(map(len, self._sources)) > 1
-        for parts in self._sources:
-            start = self._done
+    def fill(self, destination: Destination) -> None:
+        """Put all that is new into the destination, with the import records that say so."""
+        self._done_bytes = 0
+        records_at = defaultdict[str, dict[str, ImportRecord]](dict)
+        for key, record in destination.earlier.items():
+            records_at[record.place][key] = record
+        destination.has_many_sources = len(self._all_series) > 1
+        for series in self._all_series:
+            start = self._done_bytes
+            location = series[0].file.location
             # The same two last names may be the same log, copied from another machine.
-            place = checksum("/".join(parts[0].file.location.split("/")[-2:]).encode())[:16]
-            new, had, own_key = self._what_is_new(parts, place, at_place[place], to)
-            to.begin(had)
-            for part in new:
-                file = part.file
-                origin = (
-                    {"source_file": file.name}
-                    if has_many_files and part.format != "expstore"
-                    else {}
-                )
-                to.tags, file.reached = (
-                    {**origin, **to.options.tags},
-                    partial(self._advance, self._done),
-                )
-                with reading(file.location):
-                    part.read(file, to)
-                file.reached(_size(part))
-            with reading(parts[0].file.location):
-                had = to.end()
-            if own_key:
-                to.imports[own_key] = replace(to.imports[own_key], had=had)
-            self._advance(start, 2 * sum(map(_size, parts)))
-        if to.imports:
-            _check_options_applied(to)
+            place = checksum("/".join(location.split("/")[-2:]).encode())[:16]
+            plan = self._plan(series, place, records_at[place], destination)
+            destination.begin(plan.imported_before)
+            for part in plan.parts:
+                self._read(part, destination)
+            with reading(location):
+                imported = destination.end()
+            if plan.record_key:
+                record = destination.imports[plan.record_key]
+                destination.imports[plan.record_key] = replace(record, had=imported)
+            self._advance(start, 2 * sum(part.size for part in series))
+        if destination.imports:
+            _check_options_applied(destination)
 
-    def _what_is_new(
-        self, parts: list[Part], place: str, before: dict[str, ImportRecord], to: Destination
-    ) -> tuple[list[Part], Document, str | None]:
-        """The parts to read, what to leave out of them, and the key of the record to complete."""
-        if parts[0].format == "expstore":
-            return parts, {}, None
-        suffix = "" if to.options.policy is None else f"/{to.options.policy}"
-        own, starts = self._digests(parts, {record.size or 0 for record in before.values()})
-        size, keys = max(starts), [digest + suffix for digest in own]
-        is_new = [to.earlier.keys().isdisjoint(pair) for pair in zip(own, keys, strict=True)]
-        if starts[size] + suffix in to.imports and size:
-            to.notes.add("# source(s) [is|are] the same as another in this import, and came in too")
-        for part, key, is_unknown in zip(parts, keys, is_new, strict=True):
-            if is_unknown:
-                to.imports[key] = ImportRecord(name=part.file.base)
+    def _read(self, part: Part, destination: Destination) -> None:
+        file = part.file
+        destination.tags = destination.options.tags
+        if self._has_many_parts and not part.format.tracks_own_imports:
+            destination.tags = {"source_file": file.name, **destination.tags}
+        file.reached = partial(self._advance, self._done_bytes)
+        with reading(file.location):
+            part.reader.read(file, destination)
+        file.reached(part.size)
 
-        known = [key for _, d in sorted(starts.items()) if (key := d + suffix) in before]
-        record = ImportRecord(name=parts[0].file.base, size=size, place=place)
-        if any(is_new) and (known or all(is_new)):
-            if known:
-                to.notes.add("# source(s) had grown since an earlier import, and added the rest")
-                # Only one source may continue it.
-                to.imports[known[-1]] = ImportRecord(name=before[known[-1]].name)
-            elif before and not suffix:
-                to.notes.add("# source(s) had changed since an earlier import, and came in whole")
-            to.imports[starts[size] + suffix] = record
-            return parts, before[known[-1]].had if known else {}, starts[size] + suffix
-        to.notes.add(
-            "# file(s) had been imported before, and added nothing; see --again",
-            is_new.count(False),
-        )
-        return (
-            [part for part, is_unknown in zip(parts, is_new, strict=True) if is_unknown],
-            {},
-            None,
-        )
+    def _plan(
+        self,
+        series: list[Part],
+        place: str,
+        records_here: dict[str, ImportRecord],
+        destination: Destination,
+    ) -> _Plan:
+        """Decide what to read, and add its import records. `records_here` are those of `place`."""
+        if series[0].format.tracks_own_imports:
+            return _Plan(series, {})
+        notes = destination.notes
+        records = destination.imports
+        policy = destination.options.policy
+        # A file may be imported once for each policy, unless it was imported for all.
+        suffix = "" if policy is None else f"/{policy}"
+        earlier_sizes = {record.size or 0 for record in records_here.values()}
+        digests, digests_by_size = self._digests(series, earlier_sizes)
+        size = max(digests_by_size)
+        series_key = digests_by_size[size] + suffix
+        if size and series_key in records:
+            notes.add("# source(s) [is|are] the same as another in this import, and came in too")
+        is_new = [destination.earlier.keys().isdisjoint((d, d + suffix)) for d in digests]
+        for part, digest in compress(zip(series, digests, strict=True), is_new):
+            records[digest + suffix] = ImportRecord(name=part.file.base)
 
-    def _digests(self, parts: list[Part], sizes: set[int]) -> tuple[list[str], dict[int, str]]:
-        """Of each part; and of them all together, up to these sizes and to the end."""
-        whole, position, own, starts = hashlib.sha256(), 0, [], {}
-        for part in parts:
-            # A part that is alone is the whole.
-            digest = hashlib.sha256() if parts[1:] else None
+        prefix_keys = [digests_by_size[size] + suffix for size in sorted(digests_by_size)]
+        grown_from = next((key for key in reversed(prefix_keys) if key in records_here), None)
+        imported_before: Document = {}
+        if grown_from and any(is_new):
+            notes.add("# source(s) had grown since an earlier import, and added the rest")
+            imported_before = records_here[grown_from].had
+            # Only one series may continue it, so its record loses its size and its place.
+            records[grown_from] = ImportRecord(name=records_here[grown_from].name)
+        elif not all(is_new):
+            note = "# file(s) had been imported before, and added nothing; see --again"
+            notes.add(note, is_new.count(False))
+            return _Plan(list(compress(series, is_new)), {})
+        elif records_here and policy is None:
+            notes.add("# source(s) had changed since an earlier import, and came in whole")
+        records[series_key] = ImportRecord(name=series[0].file.base, size=size, place=place)
+        return _Plan(series, imported_before, series_key)
+
+    def _digests(self, series: list[Part], sizes: set[int]) -> tuple[list[str], dict[int, str]]:
+        """The digest of each part, and those of the series up to these sizes and up to its end."""
+        whole = hashlib.sha256()
+        position = 0
+        of_parts = []
+        by_size = {}
+        for part in series:
+            # A part that is alone is the whole, and need not be hashed twice.
+            of_part = hashlib.sha256() if len(series) > 1 else None
             with reading(part.file.location):
                 for piece in _content(part):
-                    stop, cut = position + len(piece), 0
+                    stop = position + len(piece)
+                    hashed = 0
                     for size in sorted(size for size in sizes if position < size <= stop):
-                        whole.update(piece[cut : (cut := size - position)])
-                        starts[size] = whole.hexdigest()[:32]
-                    whole.update(piece[cut:])
-                    if digest:
-                        digest.update(piece)
+                        whole.update(piece[hashed : size - position])
+                        hashed = size - position
+                        by_size[size] = whole.hexdigest()[:32]
+                    whole.update(piece[hashed:])
+                    if of_part:
+                        of_part.update(piece)
                     position = stop
-                    self._advance(self._done, len(piece))
-            own.append((digest or whole).hexdigest()[:32])
-        return own, starts | {position: whole.hexdigest()[:32]}
+                    self._advance(self._done_bytes, len(piece))
+            of_parts.append((of_part or whole).hexdigest()[:32])
+        return of_parts, by_size | {position: whole.hexdigest()[:32]}
 
     def _advance(self, start: int, position: int) -> None:
-        self._done = max(self._done, min(start + position, self._total))
-        self._report(self._done, self._total)
-
-
-def _size(part: Part) -> int:
-    return sum(file.size for file in (part.file, *part.others))
+        self._done_bytes = max(self._done_bytes, min(start + position, self._total_bytes))
+        self._report(self._done_bytes, self._total_bytes)
 
 
 def _content(part: Part) -> Iterator[bytes]:
-    if rows := detection.REWRITTEN.get(part.read):
-        yield from (repr(row).encode() for row in rows(part.file))
+    if part.reader.stable_rows:
+        yield from (repr(row).encode() for row in part.reader.stable_rows(part.file))
         return
     # A dataset's first file only describes it.
-    files: tuple[File, ...] = part.others or (part.file,)
-    for file in files:
+    for file in part.members or (part.file,):
         with file.open() as stream:
             yield from iter(partial(stream.read, PIECE_BYTES), b"")
 
 
-def _check_options_applied(to: Destination) -> None:
-    wanted = to.options.policy
-    if wanted is not None and wanted not in to.policies:
-        raise SourceError(f"there is no policy {wanted!r}; there are {list(to.policies)}")
-    for old, new in to.options.rename.items():
-        if to.steps.seen and not to.steps.has_seen(old) and not to.steps.has_seen(new):
-            raise SourceError(
-                f"there is no column {old!r} to map; there are {sorted(to.steps.seen)}"
-            )
+def _check_options_applied(destination: Destination) -> None:
+    """A policy or a column that the user named and the source lacks is probably a typo."""
+    policy = destination.options.policy
+    if policy is not None and policy not in destination.policies:
+        raise SourceError(f"there is no policy {policy!r}; there are {list(destination.policies)}")
+    steps = destination.steps
+    for old, new in destination.options.rename.items():
+        if steps.seen and not steps.has_seen(old) and not steps.has_seen(new):
+            raise SourceError(f"there is no column {old!r} to map; there are {sorted(steps.seen)}")

@@ -7,54 +7,57 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import SupportsInt
+from typing import Literal, SupportsInt, get_args
 
 from expstore.errors import ArgumentError, SourceError
 from expstore.schema.arrays import DType
 from expstore.schema.episodes import Scalar
-from expstore.support.arguments import whole_number
 from expstore.writer.evals.attempts import checked_eval_name
 
-TABLES = ("steps", "episodes", "evals", "metrics")
-MAX_UNPACKED = 2**30
-_LISTED = 100
+Table = Literal["steps", "episodes", "evals", "metrics"]
+DoneAs = Literal["terminated", "truncated"]
+DecimalMark = Literal[".", ","]
+TABLES: tuple[Table, ...] = get_args(Table)
+_MOST_WARNINGS = 100
 
 
 @dataclass(frozen=True)
 class Options:
+    """The options that an import's readers act on. `import_data` says what each means."""
+
     rename: Mapping[str, str] = field(default_factory=dict)
     dtypes: Mapping[str, DType] = field(default_factory=dict)
     tags: Mapping[str, Scalar | None] = field(default_factory=dict)
     table: str | None = None
     name: str | None = None
     policy: str | None = None
-    done_as: str | None = None
+    done_as: DoneAs | None = None
     time_limit: int | None = None
-    decimal: str | None = None
+    decimal: DecimalMark | None = None
     again: bool = False
-    # A copy takes the place of what the store has.
+    # Set when exporting to a store: the copy takes the place of what that store has.
     replaces: bool = False
 
     def __post_init__(self) -> None:
         check_choice("table", self.table, TABLES)
-        check_choice("done_as", self.done_as, ("terminated", "truncated"))
-        check_choice("decimal", self.decimal, (".", ","))
-        if self.time_limit is not None:
-            whole_number("time_limit", self.time_limit)
+        check_choice("done_as", self.done_as, get_args(DoneAs))
+        check_choice("decimal", self.decimal, get_args(DecimalMark))
         if self.name is not None:
             checked_eval_name(self.name)
-        names = (*self.rename, *self.rename.values()) if isinstance(self.rename, Mapping) else [0]
-        if not all(isinstance(name, str) for name in names):
+        if not isinstance(self.rename, Mapping) or not all(
+            isinstance(name, str) for pair in self.rename.items() for name in pair
+        ):
             raise ArgumentError(f"rename must be a dict of column names, got {self.rename!r}")
 
     def outcome(self, length: int | None) -> str:
-        """Of an episode of which the source says only that it is done."""
+        """The outcome of an episode of which the source says only that it is done."""
         if self.time_limit and length and length >= self.time_limit:
             return "truncated"
         return self.done_as or ("terminated" if self.time_limit and length else "done")
 
 
 def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    """Raise `ArgumentError` unless the value is None or one of the choices."""
     if value is not None and value not in choices:
         raise ArgumentError(f"{name} must be one of {', '.join(choices)}; got {value!r}")
 
@@ -76,26 +79,34 @@ class Notes:
         self.warnings: list[str] = []
 
     def skip(self, where: str, reason: str) -> None:
-        """Something that cannot be read is left out, unless the import is strict."""
+        """Record that something unreadable is left out, or raise `SourceError` if strict."""
         if self._strict:
             raise SourceError(f"{where}: {reason}")
         self.skipped += 1
-        if len(self.warnings) < _LISTED:
+        if len(self.warnings) < _MOST_WARNINGS:
             self.warnings.append(f"{where}: skipped, as {reason}")
 
     def add(self, text: str, count: SupportsInt = 1) -> None:
-        """Counts add up for the same text, and fill in `# step(s) [has|have] ...`."""
+        """Add a note, unless `count` is 0. A text that is added again is listed once.
+
+        In a text like `# step(s) [has|have] ...`, the sum of its counts fills in the number and
+        chooses between the singular and the plural.
+        """
         if int(count):
             self._counts[text] += int(count)
 
     def messages(self) -> list[str]:
+        """The warnings about what was skipped."""
         more = self.skipped - len(self.warnings)
-        return self.warnings + [f"{more:,} more were skipped"] * bool(more)
+        return [*self.warnings, f"{more:,} more were skipped"] if more else list(self.warnings)
 
     def lines(self) -> list[str]:
-        return [_counted(t, count) if t[0] == "#" else t for t, count in self._counts.items()]
+        """The notes, with their counts filled in."""
+        return [_filled_in(text, count) for text, count in self._counts.items()]
 
 
-def _counted(text: str, count: int) -> str:
+def _filled_in(text: str, count: int) -> str:
+    if not text.startswith("#"):
+        return text
     chosen = re.sub(r"\[(\w+)\|(\w+)\]", r"\1" if count == 1 else r"\2", text[1:])
-    return f"{count:,}{chosen}".replace("(s)", "s" * (count != 1))
+    return f"{count:,}{chosen}".replace("(s)", "" if count == 1 else "s")

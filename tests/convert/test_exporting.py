@@ -88,7 +88,7 @@ def test_d4rl_is_what_its_readers_expect(mixed, tmp_path):
 def test_a_parquet_folder_is_safe_to_glob(store, tmp_path, monkeypatch):
     import duckdb
 
-    monkeypatch.setattr("expstore.convert.formats.parquet_export._FILE_BYTES", 5)
+    monkeypatch.setattr("expstore.convert.export.parquet_parts._FILE_BYTES", 5)
     with store.writer(max_rows=2, format="jsonl") as writer:
         writer.write(steps(2, ends="truncated"))
         writer.write(steps(2, 2, ends="truncated") | {"late": np.ones((2, 2))})

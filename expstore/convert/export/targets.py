@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from expstore.convert.export.request import ExportRequest
 from expstore.convert.export.workspace import tidy_up, workspace_for
-from expstore.convert.options import Notes
 from expstore.convert.sources import remote
 from expstore.errors import ExpstoreError, StorageError, TargetExistsError
 from expstore.storage.folders.folder import Folder
@@ -21,22 +21,25 @@ _LITTER = re.compile(r"(.*/)?(\.DS_Store|\._[^/]+|Thumbs\.db|desktop\.ini)")
 
 
 @contextmanager
-def staged(
-    target: Folder, own_names: str | None, notes: Notes, *, overwrite: bool
-) -> Iterator[Path]:
-    """A local path to write to: a file, or a folder for files whose paths match `own_names`."""
+def staged(request: ExportRequest, folder_files: str | None) -> Iterator[Path]:
+    """Give a local path to write to, and put what was written there in the target's place.
+
+    The path is for a file if `folder_files` is None. Otherwise it is an empty folder, and
+    `folder_files` is a pattern for the paths of the files that may be overwritten in the target.
+    """
+    target = request.target
     is_local = isinstance(target, LocalFolder)
     place = Path(os.path.realpath(target.root)) if is_local else Path(tempfile.gettempdir(), "-")
     errors = target.translated("write", "") if is_local else _errors_of_temporary(target)
     for message in tidy_up(place.parent):
-        notes.add(message)
-    _replaceable(target, own_names, overwrite)
+        request.notes.add(message)
+    _replaceable(target, folder_files, request.overwrite)
     try:
         with _parents_made(place), workspace_for(place) as workspace:
-            if own_names is not None:
+            if folder_files is not None:
                 workspace.new.mkdir()
             yield workspace.new
-            old = _replaceable(target, own_names, overwrite)
+            old = _replaceable(target, folder_files, request.overwrite)
             if is_local:
                 workspace.publish()
             else:
@@ -72,22 +75,22 @@ def _parents_made(path: Path) -> Iterator[None]:
                 parent.rmdir()
 
 
-def _replaceable(target: Folder, own_names: str | None, overwrite: bool) -> list[str]:
+def _replaceable(target: Folder, folder_files: str | None, overwrite: bool) -> list[str]:
     """The files that are there now. Only those that an export writes are ever replaced."""
     is_folder = _is_folder(target)
-    if is_folder and own_names is None:
+    if is_folder and folder_files is None:
         raise TargetExistsError(f"{target.uri} is a folder; give the name of a file to write")
     with target.translated("list", ""):
         found = _files_at(target)
     names = {path: path.removeprefix(target.root + "/") for path in found}
-    if own_names is not None and is_folder:
+    if folder_files is not None and is_folder:
         found = [path for path in found if not _LITTER.fullmatch(names[path])]
     if found and not overwrite:
         raise TargetExistsError(
             f"{target.uri} exists; choose another target, or pass overwrite (--overwrite)"
         )
-    for path in found if own_names is not None else ():
-        if not re.fullmatch(own_names or "", names[path]):
+    for path in found if folder_files is not None else ():
+        if not re.fullmatch(folder_files or "", names[path]):
             raise TargetExistsError(
                 f"{target.uri} is not an earlier export in this format, as there is {path}; "
                 "choose another target"

@@ -1,1 +1,1 @@
-"""The outside formats, a module or a package each."""
+"""The outside formats. Each declares a `declaration.Format`, which `registry` lists."""

@@ -7,17 +7,24 @@ import re
 import numpy as np
 
 from expstore.convert.containers import pickles
+from expstore.convert.formats.declaration import Format, Reader
 from expstore.convert.ingest.destination import Destination
+from expstore.convert.probe import Probe
 from expstore.convert.sources.files import File
 
 
-def trial_of(file: File) -> str | None:
+def _is_pool(probe: Probe) -> bool:
+    # Checkpoints are pickles too, but only a pool is gzipped and has this name in it.
+    return probe.is_alone or (probe.file.is_packed and b"observations" in probe.file.read())
+
+
+def _series_of(file: File) -> tuple[str, int] | None:
     """Each of a trial's checkpoints has the steps since the one before."""
     trial = re.sub(r"(^|/)checkpoint[_-][0-9]+$", "", file.folder)
-    return trial if trial != file.folder or re.search("[0-9]", file.base) else None
+    return (trial, 0) if trial != file.folder or re.search("[0-9]", file.base) else None
 
 
-def read(file: File, to: Destination) -> None:
+def _read(file: File, to: Destination) -> None:
     pool = pickles.load(file.read())
     # Its samplers hand out a list of such dicts, one for each episode.
     for part in pool if isinstance(pool, list) else [pool]:
@@ -29,3 +36,8 @@ def read(file: File, to: Destination) -> None:
         to.steps.add(columns, to.tags)
         if isinstance(pool, list):
             to.steps.trajectories.end()
+
+
+SOFTLEARNING = Format(
+    "softlearning", readers=(Reader("pickle", _read, _is_pool),), series_of=_series_of
+)

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import math
-import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 
-from expstore.convert.containers import hdf5
+from expstore.convert.containers import hdf5, npz
 from expstore.convert.containers.chunks import CHUNK_BYTES, CHUNK_ROWS
 from expstore.convert.ingest.destination import Destination
 from expstore.convert.names import ENDS
 from expstore.convert.own_exports import UNFINISHED, Paths, d4rl_paths
-from expstore.convert.sources.files import File, Stream
+from expstore.convert.sources.files import File
 from expstore.schema.nesting import name_of, root_of
 
 
@@ -25,7 +23,7 @@ def read_hdf5(file: File, to: Destination) -> None:
 
 
 def read_npz(file: File, to: Destination) -> None:
-    with npz_arrays(file) as arrays:
+    with npz.opened(file) as arrays:
         read_arrays(arrays, file, to)
 
 
@@ -112,35 +110,4 @@ def _with_our_flags(columns: dict[str, Any], to: Destination) -> dict[str, Any]:
     return columns
 
 
-@contextmanager
-def npz_arrays(file: File) -> Iterator[dict[str, _Npy]]:
-    with file.seekable() as stream, zipfile.ZipFile(stream) as archive, ExitStack() as stack:
-        yield {
-            name.removesuffix(".npy"): _Npy(name, stack.enter_context(archive.open(name)), file)
-            for name in archive.namelist()
-        }
-
-
-class _Npy:
-    """An array that is read from start to end, where `np.load` would take it all at once."""
-
-    def __init__(self, name: str, stream: Stream, file: File) -> None:
-        formats = np.lib.format
-        is_old = formats.read_magic(stream) == (1, 0)
-        header = formats.read_array_header_1_0 if is_old else formats.read_array_header_2_0
-        self.shape, is_fortran, self.dtype = header(stream)
-        self._name, self._stream, self._file = name, stream, file
-        self._whole = self._next(self.shape[::-1]).T if is_fortran else None
-
-    def __getitem__(self, rows: slice) -> Any:
-        if self._whole is not None:
-            return self._whole[rows]
-        return self._next((len(range(self.shape[0])[rows]), *self.shape[1:]))
-
-    def _next(self, shape: tuple[int, ...]) -> Any:
-        if self.dtype.hasobject:
-            raise ValueError(f"{self._name} holds pickled objects, which are not loaded")
-        self._file.limit.check(size := math.prod(shape) * self.dtype.itemsize)
-        if len(data := self._stream.read(size)) < size:
-            raise ValueError(f"{self._name} is cut short")
-        return np.frombuffer(data, self.dtype).reshape(shape)
+npz_arrays = npz.opened

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from expstore.convert.containers import hdf5, hdf5_output
-from expstore.convert.export.outgoing import Outgoing
+from expstore.convert.export.steps import ExportSteps
 from expstore.convert.own_exports import D4RL_NAMES, UNFINISHED
 from expstore.errors import SchemaError
 from expstore.schema.arrays import Array, DType
@@ -24,7 +24,7 @@ from expstore.schema.nesting import root_of, with_root
 Allocate = Callable[[str, Column], Any]
 
 
-def write_hdf5(steps: Outgoing, path: Path) -> None:
+def write_hdf5(steps: ExportSteps, path: Path) -> None:
     # A dataset writes when it is freed, so these must last until the file has closed them.
     datasets: list[Any] = []
     with hdf5_output.created(path) as output:
@@ -41,7 +41,7 @@ def write_hdf5(steps: Outgoing, path: Path) -> None:
         _fill(steps, allocate, output.writing)
 
 
-def write_npz(steps: Outgoing, path: Path) -> None:
+def write_npz(steps: ExportSteps, path: Path) -> None:
     """A zip takes one array after another, so each is first put together in a file of its own."""
     files: dict[str, Path] = {}
 
@@ -75,7 +75,7 @@ class _NpyFile:
             file.write(np.ascontiguousarray(values, self._dtype).data)
 
 
-def _text_dtype(steps: Outgoing, column: Column) -> str:
+def _text_dtype(steps: ExportSteps, column: Column) -> str:
     source = steps.selection.schema[column.source]
     finals = [source.under("final_obs")] if source.path[0] == "obs" else []
     held = [source, *finals]
@@ -87,7 +87,7 @@ def _text_dtype(steps: Outgoing, column: Column) -> str:
 
 
 def _fill(
-    steps: Outgoing, allocate: Allocate, writing: Callable[[], AbstractContextManager[None]]
+    steps: ExportSteps, allocate: Allocate, writing: Callable[[], AbstractContextManager[None]]
 ) -> None:
     columns = steps.without_nulls()
     names = {

@@ -16,6 +16,7 @@ from expstore.convert.containers import hdf5, text
 from expstore.convert.containers.cells import leaves, shaped
 from expstore.convert.formats.minari.spaces import from_minari
 from expstore.convert.ingest.destination import Destination
+from expstore.convert.probe import Probe
 from expstore.convert.sources.files import File, natural_order, reading
 from expstore.errors import require
 from expstore.schema.envs import keyed_env, leaves_of
@@ -27,15 +28,24 @@ from expstore.support.strict_json import to_json
 
 METADATA, MAIN_DATA = "metadata.json", "main_data.hdf5"
 RESET_INFO = "reset_info"
-EPISODE_NAME = re.compile("episode_[0-9]+")
+_EPISODE_NAME = re.compile("episode_[0-9]+")
 _DERIVED = re.compile(r"id|seed|total_steps|rewards_(sum|mean|std|max|min)")
 _JPEG = b"\xff\xd8\xff"
 # An episode's arrays by where they sit, and its attributes.
 Episode = tuple[dict[Path, Any], Mapping[str, Any]]
 
 
-def is_metadata(document: Any) -> bool:
+def is_metadata(probe: Probe) -> bool:
+    file = probe.file
+    if file.base != METADATA or b'"total_episodes"' not in file.read():
+        return False
+    with reading(file.location):
+        document = text.document(file)
     return isinstance(document, dict) and {"total_episodes", "total_steps"} <= document.keys()
+
+
+def has_episodes(probe: Probe) -> bool:
+    return any(map(_EPISODE_NAME.fullmatch, probe.names))
 
 
 def files_of(metadata: File) -> list[File]:
@@ -94,7 +104,7 @@ def _add_episodes(
 
 
 def _from_hdf5(root: Any, file: File, to: Destination) -> Iterator[Episode]:
-    for name in sorted(filter(EPISODE_NAME.fullmatch, root), key=natural_order):
+    for name in sorted(filter(_EPISODE_NAME.fullmatch, root), key=natural_order):
         if (group := hdf5.member(root, name, file, to.notes)) is not None:
             found = hdf5.datasets(group, file, to.notes)
             file.limit.check(sum(dataset.nbytes for dataset in found.values()))

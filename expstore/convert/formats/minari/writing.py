@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from expstore.convert.containers import hdf5, hdf5_output
-from expstore.convert.export.outgoing import Outgoing
-from expstore.convert.formats.minari import ids as minari_ids
+from expstore.convert.export.steps import ExportSteps
+from expstore.convert.formats.minari import ids
 from expstore.convert.formats.minari.reading import MAIN_DATA, METADATA, RESET_INFO
 from expstore.convert.formats.minari.spaces import (
     nested_as_columns,
@@ -30,10 +30,9 @@ from expstore.schema.episodes import BUILT_IN
 from expstore.schema.nesting import Path as ColumnPath
 from expstore.schema.nesting import is_under, name_of, with_root
 from expstore.schema.successors import same_bits
-from expstore.storage.folders.folder import Folder
 from expstore.storage.records.documents import Document
 
-OWN_NAMES = f"data/({MAIN_DATA}|{METADATA})"
+WRITTEN_FILES = f"data/({MAIN_DATA}|{METADATA})"
 # Minari opens only datasets that name one of its releases.
 _VERSION = "0.5.3"
 # Earlier ones take every image for a JPEG.
@@ -48,8 +47,8 @@ _NAMES = {
 }
 
 
-def write(steps: Outgoing, path: Path, target: Folder) -> None:
-    dataset_id = minari_ids.dataset_id(target, steps.notes)
+def write(steps: ExportSteps, path: Path) -> None:
+    dataset_id = ids.dataset_id(steps.target, steps.notes)
     at_reset = [column for column in steps.columns if column.path[0] == RESET_INFO]
     steps.columns = [column for column in steps.columns if column not in at_reset]
     columns = steps.without_nulls()
@@ -110,7 +109,7 @@ def _version_for(columns: list[Column], notes: Notes) -> str:
 
 
 def _write_episode(
-    root: Any, position: int, episode: Block, columns: list[Column], steps: Outgoing
+    root: Any, position: int, episode: Block, columns: list[Column], steps: ExportSteps
 ) -> None:
     group = root.create_group(f"episode_{position}")
     group.attrs.update(_attributes(steps, position, episode))
@@ -122,7 +121,7 @@ def _write_episode(
 
 
 def _arrays(
-    episode: Block, columns: list[Column], steps: Outgoing
+    episode: Block, columns: list[Column], steps: ExportSteps
 ) -> Iterator[tuple[ColumnPath, Array]]:
     for column in columns:
         root, *rest = column.path
@@ -147,7 +146,7 @@ def _arrays(
             yield place, np.concatenate([first[:1], values])
 
 
-def _attributes(steps: Outgoing, position: int, episode: Block) -> dict[str, Any]:
+def _attributes(steps: ExportSteps, position: int, episode: Block) -> dict[str, Any]:
     row, rewards = steps.episodes.slice(position, 1).to_pylist()[0], episode["reward"]
     tags = {k: v for k, v in row.items() if k not in BUILT_IN.names and not k.startswith("info/")}
     if taken := tags.keys() & {"id", "seed", "total_steps", *(f"rewards_{n}" for n in _SUMMARIES)}:
@@ -158,7 +157,7 @@ def _attributes(steps: Outgoing, position: int, episode: Block) -> dict[str, Any
     return {name: value for name, value in (tags | summary | own).items() if value is not None}
 
 
-def _described_env(steps: Outgoing, columns: list[Column]) -> Document:
+def _described_env(steps: ExportSteps, columns: list[Column]) -> Document:
     envs = steps.dataset.envs()
     is_known = len(envs) == 1 and not steps.episodes["_env"].null_count
     described = {}

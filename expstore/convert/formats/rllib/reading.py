@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from itertools import chain
 from typing import Any
 
@@ -18,6 +18,7 @@ from expstore.convert.ingest.destination import Destination
 from expstore.convert.names import POLICY
 from expstore.convert.options import Notes
 from expstore.convert.own_exports import Paths
+from expstore.convert.probe import Probe
 from expstore.convert.sources.files import File, Limit, reading
 from expstore.errors import SourceError
 from expstore.schema.nesting import name_of
@@ -27,8 +28,8 @@ Columns = dict[str, Any]
 _FILE_NAME = re.compile(r"output-.*_worker-([0-9]+)_([0-9]+)\.json")
 
 
-def is_record(names: Iterable[str]) -> bool:
-    keys = set(names)
+def has_records(probe: Probe) -> bool:
+    keys = set(probe.names)
     return (
         keys in ({"item"}, {"value"})
         or "policy_batches" in keys
@@ -36,7 +37,12 @@ def is_record(names: Iterable[str]) -> bool:
     )
 
 
-def worker_of(file: File) -> tuple[int, int]:
+def series_of(file: File) -> tuple[str, int]:
+    """A worker's episodes go on from one of its files into the next."""
+    return file.folder, _worker_and_number(file)[0]
+
+
+def _worker_and_number(file: File) -> tuple[int, int]:
     """The worker that wrote a JsonWriter's file and the file's number, or else -1 for both."""
     match = _FILE_NAME.match(file.base)
     return (int(match[1]), int(match[2])) if match else (-1, -1)
@@ -95,7 +101,7 @@ class _Intake:
     """Gathers small batches that have the same columns, since each conversion has a fixed cost."""
 
     def __init__(self, file: File, to: Destination) -> None:
-        if worker_of(file)[1] == 0:
+        if _worker_and_number(file)[1] == 0:
             to.steps.trajectories.end()  # Another run, whose ids may be those of the last.
         self._file, self._to = file, to
         self._batches: list[Columns] = []

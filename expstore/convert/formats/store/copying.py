@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import re
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -17,104 +17,23 @@ from expstore.convert.formats.store.runs import copy_runs
 from expstore.convert.ingest import lineage
 from expstore.convert.ingest.destination import Destination
 from expstore.convert.ingest.lineage import SOURCE_CLAIM
-from expstore.convert.sources import remote
-from expstore.convert.sources.files import File
 from expstore.dataset.dataset import Dataset, narrowed, view_of
 from expstore.dataset.filters import Keep
 from expstore.dataset.reading.selection import Selection
-from expstore.errors import AccessDeniedError, ArgumentError, StoreNotFoundError
+from expstore.errors import ArgumentError
 from expstore.schema.arrays import Array
 from expstore.schema.block import Block
 from expstore.schema.episode_rows import FROM_STEPS
 from expstore.schema.episodes import COPIED_EPISODE, COPIED_FROM, END_FACTS, START_FACTS
-from expstore.storage.folders.folder import Folder
-from expstore.storage.folders.locations import Location
-from expstore.storage.log.log import Log
-from expstore.storage.log.state import State
-from expstore.storage.paths import LOG, entry_path
 from expstore.storage.records.entry import ImportRecord
 from expstore.storage.tables import metric_files
-from expstore.store import Store, open
-
-_OURS = re.compile(r"(_log|_checkpoints|steps|episodes|evals|metrics|runs)/")
-
-
-def is_first_entry(file: File) -> bool:
-    return f"/{file.name}".endswith(f"/{entry_path(0)}")
+from expstore.store import Store
+from expstore.support.progress import ReportShare
 
 
-def files_of(first: File) -> Iterator[File]:
-    root = first.name.removesuffix(entry_path(0))
-    return (f for n, f in first.others.items() if n.startswith(root) and _OURS.match(n, len(root)))
-
-
-class _Listed(Folder):
-    """A store among a source's files, which may be in an archive."""
-
-    is_remote = False
-
-    def __init__(self, first: File) -> None:
-        root = first.name.removesuffix(entry_path(0))
-        super().__init__("", "", first.location.removesuffix(entry_path(0)), {}, False)
-        self._files = {f"/{file.name.removeprefix(root)}": file for file in files_of(first)}
-
-    def _list(self, path: str, after: str) -> list[str]:
-        inside = (name[len(path) + 2 :] for name in self._files if name.startswith(f"/{path}/"))
-        return list({name.partition("/")[0] for name in inside})
-
-    def _read(self, full: str, start: int, end: int) -> bytes:
-        if full not in self._files:
-            raise FileNotFoundError(full)
-        with self._files[full].open() as stream:
-            stream.seek(start)
-            return stream.read(max(0, min(end, self._files[full].size) - start))
-
-
-def opened(first: File, timeout: float) -> Store:
-    if first.on_the_web and not first.is_packed:
-        # fsspec misreads the links to some runs, so the files that it found may not be all.
-        address, options = first.on_the_web
-        return open(address.removesuffix(entry_path(0)), storage_options=options, timeout=timeout)
-    return Store(State.load(Log(_Listed(first), timeout)), writable=False)
-
-
-def remote_store(
-    folder: Folder, source: Location, options: Mapping[str, Any] | None
-) -> Store | None:
-    """The source as an open store, if it is a remote one and nothing else.
-
-    Opened, its reads overlap, and do not depend on a web server's listings.
-    """
-    if not folder.is_remote:
-        return None
-    if not folder.lists_everything:
-        return _on_the_web(folder, source, options)
-    try:
-        names = [name for name in folder.names() if not name.startswith(".")]
-    except AccessDeniedError:
-        return None  # It may be one file, which can be read without the right to list.
-    is_store = LOG in names and all(_OURS.fullmatch(f"{name}/") for name in names)
-    return open(source, storage_options=options, timeout=folder.timeout) if is_store else None
-
-
-def _on_the_web(
-    folder: Folder, source: Location, options: Mapping[str, Any] | None
-) -> Store | None:
-    entry = remote.entry_at(folder, folder.root)
-    if entry and remote.is_surely_a_file(entry):
-        return None  # A server may answer anything for a path below a file.
-    try:
-        return open(source, storage_options=options, timeout=folder.timeout)
-    except StoreNotFoundError:
-        return None
-
-
-def read(first: File, to: Destination) -> None:
-    copy(opened(first, to.transaction.state.log.timeout), to)
-
-
-def copy(dataset: Dataset, to: Destination, progress: Callable[[int], None] | None = None) -> None:
-    """A whole store brings its evaluations and metrics, and a selection only its episodes."""
+def copy_dataset(dataset: Dataset, to: Destination, report: ReportShare | None = None) -> None:
+    """Copy a selection's episodes, or a whole store with its evaluations, metrics and runs."""
+    total = len(dataset) if report else 0
     state = view_of(dataset).state
     origin = lineage.origin_of(state)
     if origin == lineage.origin_of(to.transaction.state):
@@ -128,7 +47,9 @@ def copy(dataset: Dataset, to: Destination, progress: Callable[[int], None] | No
     if len(view_of(new).episodes):
         # Of two processes that copy from it at once, the second then starts again.
         to.imports[uuid.uuid4().hex] = ImportRecord(name=f"store {origin}")
-        _copy_episodes(new, origin, to, progress)
+        for done in accumulate(_copy_episodes(new, origin, to)):
+            if report:
+                report(done, total)
     if not isinstance(dataset, Store):
         return
     copy_evals(state, origin, to)
@@ -179,9 +100,8 @@ def _not_yet_copied(dataset: Dataset, origin: str, to: Destination) -> Dataset:
     return narrowed(dataset, Keep(ids[~is_held]))
 
 
-def _copy_episodes(
-    dataset: Dataset, origin: str, to: Destination, progress: Callable[[int], None] | None
-) -> None:
+def _copy_episodes(dataset: Dataset, origin: str, to: Destination) -> Iterator[int]:
+    """Copy the episodes under new ids. Yields the number of steps of each block that is done."""
     view = view_of(dataset)
     episodes = view.episodes
     selection = view.selection
@@ -213,8 +133,7 @@ def _copy_episodes(
         ends_done = is_last & is_done.to_numpy()[at]
         _put_facts(block, END_FACTS, ends_done, [{"outcome": "done"}] * int(ends_done.sum()))
         transaction.add(block, new_ids[at[is_last & ~block.done]].tolist())
-        if progress:
-            progress(block.rows)
+        yield block.rows
     to.added["steps"] += selection.rows
     to.added["episodes"] += len(episodes)
 

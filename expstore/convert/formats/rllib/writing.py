@@ -1,72 +1,27 @@
-"""Writing folders of Parquet files that all have one schema: plain ones, and RLlib's."""
+"""Writing steps as Parquet files that RLlib reads as offline data, with a step in each row."""
 
 from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterable, Mapping
-from itertools import count
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from expstore.convert.export.outgoing import Outgoing
+from expstore.convert.export.parquet_parts import write_parts
+from expstore.convert.export.steps import ExportSteps
 from expstore.convert.own_exports import RLLIB_NAMES
 from expstore.errors import SchemaError
 from expstore.schema.arrays import Array
 from expstore.schema.block import Block
 from expstore.schema.kinds.kind import STRING
 from expstore.schema.nesting import nester
-from expstore.storage.shards.arrow import to_arrow
-from expstore.storage.shards.parquet import described
-
-OWN_NAMES = r"part-[0-9]{5,}\.parquet"
-_FILE_BYTES = 128 * 2**20
 
 
-def write_tables(tables: Iterable[pa.Table], empty: pa.Table, folder: Path) -> None:
-    """At least one file, so that a glob finds the columns."""
-    remaining = iter(tables)
-    table: pa.Table | None = next(remaining, empty)
-    for number in count():
-        with (
-            pa.OSFile(str(folder / f"part-{number:05}.parquet"), "wb") as file,
-            pq.ParquetWriter(
-                file, empty.schema, compression="zstd", use_dictionary=False
-            ) as writer,
-        ):
-            while table is not None and file.tell() < _FILE_BYTES:
-                writer.write_table(table)
-                table = next(remaining, None)
-        if table is None:
-            return
-
-
-def write_plain(steps: Outgoing, folder: Path) -> None:
-    columns = [column for column in steps.columns if column.name != "has_next"]
-    stored = [column for column in columns if column.name in steps.selection.schema]
-    full = {column.name for column in steps.selection.without_nulls(stored)}
-
-    def table(block: Block) -> pa.Table:
-        for name in block.names_under("next_obs"):
-            block.nullify(name, ~block["has_next"])
-        # Hugging Face's `datasets` has no type for bytes of a fixed size, which is the dense form.
-        arrays = {
-            column.name: to_arrow(
-                block, column, sparse=column.kind.is_packed or column.name not in full
-            )
-            for column in columns
-        }
-        return pa.table(arrays, metadata=described(columns))
-
-    steps.note_lost_tags()
-    write_tables(map(table, steps.pieces(columns)), table(Block(0)), folder)
-
-
-def write_rllib(steps: Outgoing, folder: Path) -> None:
+def write(steps: ExportSteps, folder: Path) -> None:
     columns = steps.without_nulls()
     roots = {column.path[0] for column in columns}
     if missing := {"obs", "action", "reward"} - roots:
@@ -83,7 +38,7 @@ def write_rllib(steps: Outgoing, folder: Path) -> None:
         return pa.Table.from_arrays(arrays, schema=pa.schema(fields))
 
     steps.note_lost_tags()
-    write_tables(map(table, steps.pieces(columns)), table(Block(0)), folder)
+    write_parts(map(table, steps.pieces(columns)), table(Block(0)), folder)
 
 
 def _members(parts: Mapping[str, Any]) -> tuple[list[pa.Field], list[pa.Array]]:

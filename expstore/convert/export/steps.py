@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from expstore.convert.options import Notes
-from expstore.dataset.dataset import Dataset, view_of
+from expstore.convert.export.request import ExportRequest
+from expstore.dataset.dataset import frozen, view_of
 from expstore.dataset.reading.transitions import whole_episodes
 from expstore.errors import SchemaError
 from expstore.schema.arrays import Array
@@ -19,20 +19,21 @@ from expstore.support.caching import cached_property
 _PIECE_BYTES = 256 * 2**20
 
 
-class Outgoing:
-    def __init__(
-        self, dataset: Dataset, notes: Notes, progress: Callable[[int, int], None]
-    ) -> None:
-        self.dataset, self.notes, self._progress = dataset, notes, progress
-        view = view_of(dataset)
-        episodes = view.episodes
+class ExportSteps:
+    """The steps to export, as the store had them when the export began."""
+
+    def __init__(self, request: ExportRequest) -> None:
+        self.dataset = frozen(request.dataset)
+        self.target = request.target
+        self.notes = request.notes
+        self._report = request.report
+        view = view_of(self.dataset)
         self.selection = view.selection
-        # In the order of the selection's ids.
-        self.episodes = episodes.filter(episodes["_has_steps"])
-        notes.add(
-            "# episode(s) without steps [was|were] left out", len(episodes) - len(self.episodes)
-        )
         self.rows = self.selection.rows
+        # These rows are in the order of the selection's ids.
+        self.episodes = view.episodes.filter(view.episodes["_has_steps"])
+        without_steps = len(view.episodes) - len(self.episodes)
+        self.notes.add("# episode(s) without steps [was|were] left out", without_steps)
 
     @cached_property
     def columns(self) -> list[Column]:
@@ -62,7 +63,8 @@ class Outgoing:
         done = 0
         for block in whole_episodes(self.selection, columns):
             yield block
-            self._progress(done := done + block.rows, self.rows)
+            done += block.rows
+            self._report(done, self.rows)
 
     def pieces(self, columns: Sequence[Column]) -> Iterator[Block]:
         """`blocks`, cut small enough for Arrow's 32-bit offsets, however long an episode is."""

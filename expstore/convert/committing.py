@@ -1,0 +1,85 @@
+"""Running an import as one transaction, and starting it again when that is the way forward."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import partial
+
+from expstore.convert.ingest.destination import Destination
+from expstore.convert.ingest.steps import TooNarrow
+from expstore.convert.options import Notes, Options
+from expstore.schema.arrays import DType
+from expstore.storage.log.state import State
+from expstore.store import Store, newest_writable_state
+from expstore.support.notices import warn
+from expstore.writer.options import WriterOptions
+from expstore.writer.pipeline.commit_at_end import CommitAtEnd
+from expstore.writer.transaction import Transaction
+
+
+@dataclass(frozen=True)
+class Imported:
+    """The rows that an import added to each table, and all that it decided or left out."""
+
+    formats: list[str]
+    steps: int
+    episodes: int
+    evals: int
+    metrics: int
+    # The number of lines, rows and files that could not be read.
+    skipped: int
+    notes: list[str]
+    version: int
+
+
+class _Overtaken(Exception):  # noqa: N818 (it is no error, but a reason to start again)
+    """Another process has imported something, perhaps the same."""
+
+
+def commit_import(
+    store: Store,
+    formats: list[str],
+    fill: Callable[[Destination], None],
+    options: Options,
+    first_notes: Notes,
+) -> Imported:
+    """Commit what `fill` puts into a destination. It is called anew for each attempt."""
+    widened: dict[str, DType | None] = {}
+    while True:
+        state = newest_writable_state(store)
+        notes = deepcopy(first_notes)
+        try:
+            with Transaction(CommitAtEnd(state), WriterOptions.checked()) as transaction:
+                destination = Destination(transaction, options, notes, widened)
+                fill(destination)
+                destination.finish()
+                for message in notes.messages():
+                    warn(message)
+                declared = WriterOptions.checked(dtypes=options.dtypes)
+                declared.warn_of_unknown_columns(transaction.schema)
+                if destination.imports or any(destination.added.values()) or options.replaces:
+                    transaction.commit(destination.imports, partial(_check_is_first, destination))
+        except TooNarrow as request:
+            widened[request.name] = request.dtype
+        except _Overtaken:
+            continue
+        else:
+            for finish in destination.afterwards:
+                finish()
+            return Imported(
+                formats,
+                **destination.added,
+                skipped=notes.skipped,
+                notes=notes.lines(),
+                version=store.version,
+            )
+
+
+def _check_is_first(destination: Destination, newest: State) -> None:
+    ours = destination.imports
+    names = {record.name for record in ours.values()}
+    since = newest.imports.keys() - destination.transaction.state.imports.keys()
+    if any(key in ours or newest.imports[key].name in names for key in since):
+        raise _Overtaken

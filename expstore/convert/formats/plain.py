@@ -1,0 +1,63 @@
+"""Our own tables as plain Parquet and CSV, for tools that know nothing of episodes."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import polars as pl
+import pyarrow as pa
+
+from expstore.convert.containers import csv_output
+from expstore.convert.export.parquet_parts import PART_NAMES, write_parts
+from expstore.convert.export.steps import ExportSteps
+from expstore.convert.formats.declaration import Exporter, Format
+from expstore.schema.block import Block
+from expstore.storage.shards.arrow import to_arrow
+from expstore.storage.shards.parquet import described
+
+
+def _write_parquet_steps(steps: ExportSteps, folder: Path) -> None:
+    columns = [column for column in steps.columns if column.name != "has_next"]
+    stored = [column for column in columns if column.name in steps.selection.schema]
+    full = {column.name for column in steps.selection.without_nulls(stored)}
+
+    def table(block: Block) -> pa.Table:
+        for name in block.names_under("next_obs"):
+            block.nullify(name, ~block["has_next"])
+        # Hugging Face's `datasets` has no type for bytes of a fixed size, which is the dense form.
+        arrays = {
+            column.name: to_arrow(
+                block, column, sparse=column.kind.is_packed or column.name not in full
+            )
+            for column in columns
+        }
+        return pa.table(arrays, metadata=described(columns))
+
+    steps.note_lost_tags()
+    write_parts(map(table, steps.pieces(columns)), table(Block(0)), folder)
+
+
+def _write_parquet_table(frame: pl.DataFrame, folder: Path) -> None:
+    write_parts([], frame.to_arrow(), folder)
+
+
+def _write_csv(frame: pl.DataFrame, path: Path) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        csv_output.write_csv(frame, file)
+
+
+PARQUET = Format(
+    "parquet",
+    exporter=Exporter(
+        _write_parquet_steps,
+        _write_parquet_table,
+        tables=("steps", "episodes", "evals", "metrics"),
+        folder_files=PART_NAMES,
+    ),
+)
+CSV = Format(
+    "csv",
+    exporter=Exporter(
+        write_table=_write_csv, tables=("episodes", "evals", "metrics"), suffixes=(".csv",)
+    ),
+)
