@@ -11,8 +11,8 @@ import polars as pl
 from expstore.convert import names, own_exports
 from expstore.convert.containers import chunks
 from expstore.convert.containers.chunks import Chunk, as_list
+from expstore.convert.containers.column_types import Numerals, is_missing
 from expstore.convert.containers.delimited import Delimited
-from expstore.convert.containers.numerals import Numerals, is_missing
 from expstore.convert.ingest.destination import Destination
 from expstore.convert.sources.files import File, reading
 from expstore.schema.columns import FLAGS
