@@ -2,7 +2,6 @@
 
 import json
 import re
-import sys
 import warnings
 
 import numpy as np
@@ -51,6 +50,8 @@ SAVED = {
     "JSON vectors": with_vectors("[%s, %s]"),
     "NumPy vectors": with_vectors("[ %s\n  %s]").replace("NaN", "nan"),
     "tuples": with_vectors("(%s, %s)"),
+    "a space before a quote": with_vectors("[%s,\n %s]").replace(',"', ', "'),
+    "empty cells past the header's": CLEAN.replace("b\n", "b,,\n"),
 }
 
 
@@ -315,10 +316,7 @@ def test_evaluations_that_were_rewritten_replace_and_others_get_a_new_name(store
     assert means.select("run", "value").rows() == [("logs", 1.5), ("logs", 3.5), ("logs-2", 5.5)]
 
 
-@pytest.mark.parametrize("has_msgspec", [True, False])
-def test_json_numbers_are_exact_with_either_parser(tmp_path, store, monkeypatch, has_msgspec):
-    if not has_msgspec:
-        monkeypatch.setitem(sys.modules, "msgspec", None)
+def test_json_numbers_are_exact(tmp_path, store):
     numbers = np.random.default_rng(0).integers(2**64, size=2000, dtype=np.uint64).view(float)
     numbers = np.append(numbers[np.isfinite(numbers)], [np.nan, -np.inf, -0.0, 5e-324])
     lines = (json.dumps({"obs": number, "seen": 2**63 - 1}) for number in numbers.tolist())

@@ -19,6 +19,8 @@ from expstore.storage.shards.arrow import from_arrow
 
 CHUNK_BYTES = 8 * 2**20
 CHUNK_ROWS = 2**15
+# Text takes several times its size once it is Python objects.
+TEXT_BYTES = CHUNK_BYTES // 4
 _CORE = ("obs", "action", "reward", "terminated", "truncated", "done")
 
 
@@ -45,7 +47,7 @@ def json_groups(file: File, skip: text.Skip) -> Iterator[tuple[list[int], list[A
     records: list[Any] = []
     held, follows_gap = 0, False
     for number, size, record in text.records(file, lambda *gap: gaps.append(gap)):
-        if records and (gaps or held >= CHUNK_BYTES // 4):
+        if records and (gaps or held >= TEXT_BYTES):
             yield numbers, records, follows_gap
             numbers, records, held, follows_gap = [], [], 0, False
         follows_gap |= bool(gaps)

@@ -1,80 +1,80 @@
-"""The types of a text table's columns, and their values."""
+"""Deciding what each column of a text table holds, and parsing its cells."""
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable
+from itertools import product
 from typing import Any
 
 import polars as pl
 
 from expstore.convert.containers.csv_output import FORMULA_START
-from expstore.convert.containers.delimited import Rows
+from expstore.convert.containers.delimited import Delimited
 
 _MISSING = ["na", "n/a", "#n/a", "null", "none", "<na>"]
 _TRUTH = {"true": 1, "false": 0}
-# As spreadsheets in other languages write them, and people.
+# People also write flags like this, and so do German and French spreadsheets.
 _FLAG_WORDS = _TRUTH | {"yes": 1, "no": 0, "t": 1, "f": 0, "y": 1, "n": 0}
 _FLAG_WORDS |= {"wahr": 1, "falsch": 0, "vrai": 1, "faux": 0}
-_SPACES = "[ \u00a0\u202f']"
-# 1,234 is a thousand or one.
-_EITHER = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"
+_GROUPING = "[ \u00a0\u202f']"
+_MINUS = "\u2212"
+# 1,234 may be about a thousand or about one.
+_AMBIGUOUS = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"
 
 
-class Numerals:
-    """A first pass over the rows, since any one of them may decide a column's type."""
+class ColumnTypes:
+    """The result of a first pass over a table, since any row may decide a type or the mark."""
 
-    def __init__(self, rows: Iterable[Rows], delimiter: str, decimal: str | None) -> None:
-        # The types that each column could have, with either decimal mark.
-        self._types: dict[str, dict[str, set[str]]] = {".": {}, ",": {}}
+    def __init__(self, table: Delimited, decimal: str | None) -> None:
+        # These are the types that each column could have, by its name and the decimal mark.
+        self._types: dict[tuple[str, str], set[str]] = {}
+        # These have the first number in which a mark must be the decimal one, and may be.
         proofs: dict[str, str] = {}
         doubts: dict[str, str] = {}
         self.last_line = 0
-        for numbers, frame, _ in rows:
-            self.last_line = max(numbers, default=self.last_line)
-            for cells in frame:
-                for mark, types in self._types.items():
-                    found = _types_of(cells, mark)
-                    types[cells.name] = types.get(cells.name, found) & found
-                    marked = (
-                        cells.str.contains(mark, literal=True) & _floats(cells, mark).is_not_null()
-                    )
-                    if marked.any():
-                        is_either = cells.str.contains(_EITHER)
-                        for seen, mask in (
-                            (proofs, marked & ~is_either),
-                            (doubts, marked & is_either),
-                        ):
-                            for row in mask.arg_true().head(1):
-                                seen.setdefault(mark, f"{cells[row]!r} in line {numbers[row]}")
-        self.mark = decimal or _decimal_mark(proofs, doubts, delimiter)
+        for lines, frame, _ in table.pieces(skip=lambda *_: None):
+            self.last_line = max(lines, default=self.last_line)
+            for cells, mark in product(frame, decimal or ".,"):
+                plain = _plain(cells, mark)
+                types = _possible_types(cells, plain)
+                self._types.setdefault((cells.name, mark), types).intersection_update(types)
+                has_mark = cells.str.contains(mark, literal=True) & _floats(plain).is_not_null()
+                is_ambiguous = cells.str.contains(_AMBIGUOUS)
+                for examples, is_example in ((proofs, ~is_ambiguous), (doubts, is_ambiguous)):
+                    for row in (has_mark & is_example).arg_true().head(1):
+                        examples.setdefault(mark, f"{cells[row]!r} in line {lines[row]}")
+        self._mark = decimal or _decimal_mark(proofs, doubts, table.delimiter)
 
     def values(self, cells: pl.Series) -> Any:
-        """As an Arrow array, or a list if the cells are vectors."""
-        types = self._types[self.mark][cells.name]
+        """The cells in their column's type: as an Arrow array, or a list if they are vectors."""
+        types = self._types[cells.name, self._mark]
         if "bool" in types:
             return self.flags(cells).cast(pl.Boolean).to_arrow()
         if "int" in types:
-            return _plain(cells, self.mark).cast(pl.Int64, strict=False).to_arrow()
-        if "float" in types and "long" not in types:
+            return _plain(cells, self._mark).cast(pl.Int64, strict=False).to_arrow()
+        # Digits that make no integer are a name, such as 007 or a very long id.
+        if "float" in types and "digits" not in types:
             return self.floats(cells).to_arrow()
         if "vector" in types:
             return [cell and _vector(cell) for cell in cells]
         return cells.str.replace(f"^'({FORMULA_START})", "$1").to_arrow()
 
     def floats(self, cells: pl.Series) -> pl.Series:
-        return _floats(cells, self.mark)
+        """The cells as floats, with null for any that is no number."""
+        return _floats(_plain(cells, self._mark))
 
     def flags(self, cells: pl.Series) -> pl.Series:
+        """As `floats`, but the words for true and false are 1 and 0."""
         words = cells.str.to_lowercase().replace_strict(_FLAG_WORDS, default=None)
         return self.floats(cells).fill_null(words.cast(pl.Float64))
 
     def is_numeric(self, name: str) -> bool:
-        return bool(self._types[self.mark][name] & {"bool", "int", "float", "vector"})
+        return bool(self._types[name, self._mark] & {"bool", "int", "float", "vector"})
 
 
 def is_missing(cells: pl.Series) -> pl.Series:
+    """Whether each cell is empty, or has a word such as NA."""
     return cells.str.to_lowercase().is_in(_MISSING).fill_null(True)
 
 
@@ -86,68 +86,65 @@ def _decimal_mark(proofs: dict[str, str], doubts: dict[str, str], delimiter: str
             f"it has decimal points, as {proofs['.']}, and decimal commas, as {proofs[',']}; "
             "choose one with --decimal"
         )
-    usual = "," if delimiter == ";" else "."
-    if unusual := [doubt for mark, doubt in doubts.items() if mark != usual]:
+    usual, unusual = ",." if delimiter == ";" else ".,"
+    if unusual in doubts:
         raise ValueError(
-            f"{unusual[0]} may have a decimal mark or a thousands separator; "
+            f"{doubts[unusual]} may have a decimal mark or a thousands separator; "
             "pass --decimal . or --decimal ,"
         )
     return usual
 
 
-def _types_of(cells: pl.Series, mark: str) -> set[str]:
-    given = cells.filter(~is_missing(cells))
-    plain = _plain(given, mark)
-    is_whole = plain.cast(pl.Int64, strict=False).null_count() == 0
-    has_digits_alone = bool(given.str.contains(r"^\d+$").all())
-    # 007 is a name, and so is a number too long for an integer.
-    is_code = has_digits_alone and bool(given.str.contains(r"^0\d").any())
+def _possible_types(cells: pl.Series, plain: pl.Series) -> set[str]:
+    is_given = ~is_missing(cells)
+    cells, plain = cells.filter(is_given), plain.filter(is_given)
+    are_digits = cells.str.contains(r"^\d+$").all()
+    are_codes = are_digits and cells.str.contains(r"^0\d").any()
     checks = {
-        "bool": given.str.to_lowercase().is_in(list(_TRUTH)).all(),
-        "int": is_whole and not is_code,
-        "long": has_digits_alone,
-        "float": plain.cast(pl.Float64, strict=False).null_count() == 0,
-        "vector": given.str.contains(r"(?s)^(array\()?[\[(].*[\])]$").all(),
+        "bool": cells.str.to_lowercase().is_in(list(_TRUTH)).all(),
+        "int": not (are_codes or plain.cast(pl.Int64, strict=False).has_nulls()),
+        "digits": are_digits,
+        "float": not _floats(plain).has_nulls(),
+        "vector": cells.str.contains(r"(?s)^(array\()?[\[(].*[\])]$").all(),
     }
     return {name for name, holds in checks.items() if holds}
 
 
 def _plain(cells: pl.Series, mark: str) -> pl.Series:
-    """With a decimal point and no grouping, or null where the other mark groups no thousands."""
-    if mark == "." and not cells.str.contains(f",|\u2212|{_SPACES}").any():
+    """Each cell with a decimal point and no grouping, or null if the other mark is out of place."""
+    if mark == "." and not cells.str.contains(f",|{_MINUS}|{_GROUPING}").any():
         return cells
     other = r"\." if mark == "," else ","
-    cell = pl.first().str.replace("\u2212", "-")
-    thousands = rf"(({other}|{_SPACES})\d{{3}})+"
+    cell = pl.first().str.replace(_MINUS, "-")
+    thousands = rf"(({other}|{_GROUPING})\d{{3}})+"
     is_grouped = cell.str.contains(rf"^[-+]?[1-9]\d{{0,2}}{thousands}([{mark}]\d*)?$")
-    ungrouped = pl.when(is_grouped).then(cell.str.replace_all(f"{other}|{_SPACES}", ""))
+    ungrouped = pl.when(is_grouped).then(cell.str.replace_all(f"{other}|{_GROUPING}", ""))
     plain = ungrouped.when(~cell.str.contains(other)).then(cell).str.replace(",", ".")
     return cells.to_frame().select(plain).to_series()
 
 
-def _floats(cells: pl.Series, mark: str) -> pl.Series:
-    return _plain(cells, mark).cast(pl.Float64, strict=False)
+def _floats(plain: pl.Series) -> pl.Series:
+    return plain.cast(pl.Float64, strict=False)
 
 
 def _vector(cell: str) -> Any:
-    """JSON, or what Python or NumPy print. Anything else stays text."""
+    """Parse JSON, or a list or array as Python and NumPy print it. Anything else stays text."""
     try:
         return json.loads(cell)
     except ValueError:
         body = re.sub(r"np\.\w+\((.*?)\)", r"\1", re.sub(r"^array\(|, *dtype=\w+\)$", "", cell))
-        body = body.removesuffix(")") if body.startswith("[") else body
-    body = body.replace(",", ".") if ";" in body else body
-    tokens = re.findall(r"[\[\]()]|[^\s,;\[\]()]+", body)
+    if body.startswith("["):
+        body = body.removesuffix(")")
+    if ";" in body:
+        body = body.replace(",", ".")
+    tokens = re.findall(r"[\[\]]|[^\s,;\[\]]+", body.replace("(", "[").replace(")", "]"))
     try:
-        spelt = ",".join(
-            {"(": "[", ")": "]"}.get(t) or (t if t in "[]" else _number(t)) for t in tokens
-        )
-        return json.loads(spelt.replace("[,", "[").replace(",]", "]"))
+        return json.loads(",".join(map(_as_json, tokens)).replace("[,", "[").replace(",]", "]"))
     except ValueError:
         return cell
 
 
-def _number(token: str) -> str:
-    if token.lower() in _TRUTH:
+def _as_json(token: str) -> str:
+    if token.lower() in ("[", "]", *_TRUTH):
         return token.lower()
     return str(int(token)) if re.fullmatch(r"[-+]?\d+", token) else json.dumps(float(token))

@@ -1,4 +1,4 @@
-"""CSV and TSV as people and spreadsheets save them."""
+"""CSV and TSV as people and spreadsheets save them: with a title, empty rows or torn ones."""
 
 from __future__ import annotations
 
@@ -12,108 +12,110 @@ import polars as pl
 
 from expstore.convert import names, own_exports
 from expstore.convert.containers import text
-from expstore.convert.containers.chunks import CHUNK_BYTES, CHUNK_ROWS
+from expstore.convert.containers.chunks import CHUNK_ROWS, TEXT_BYTES
 from expstore.convert.containers.csv_output import FORMULA_START
 from expstore.convert.sources.files import File
+from expstore.support.csv_rows import csv_rows
 
-_DELIMITERS = ",;\t|"
-_LONGEST_TITLE = 50
-# Lines, their cells, and whether rows that could not be read came just before.
-Rows = tuple[list[int], pl.DataFrame, bool]
+_MOST_TITLE_LINES = 50
+# A piece of a table: each row's line, the cells as text, and whether a torn row came just before.
+Piece = tuple[list[int], pl.DataFrame, bool]
 
 
 class Delimited:
-    """The header is the line with the most names that we know, with whichever delimiter."""
+    """A text table. `header` has its columns' names, and `title` the text above them."""
 
     def __init__(self, file: File, rename: Mapping[str, str]) -> None:
         self.file = file
-        start = list(islice(text.lines(file), _LONGEST_TITLE))
-        given = {names.tidy(name) for pair in rename.items() for name in pair}
-
-        def rank(candidate: tuple[int, str, list[str]]) -> tuple[int, ...]:
-            number, _, cells = candidate
-            known = names.recognised(names.mapped(cells, rename).values())
-            known += len(given.intersection(map(names.tidy, cells)))
-            return known, len(list(filter(None, cells))), -number
-
-        candidates = [
-            (number, delimiter, next(csv.reader([line], delimiter=delimiter), []))
-            for number, line in enumerate(start, start=1)
-            for delimiter in _DELIMITERS
-            if len(line) <= csv.field_size_limit() and not line.lstrip('"').startswith("#{")
-        ]
-        self._line, self.delimiter, cells = max(candidates, key=rank, default=(0, ",", []))
-        self.title = "".join(start[: max(0, self._line - 1)]).strip()
-        self._cells = [cell.strip() for cell in cells]
+        top = list(islice(text.lines(file), _MOST_TITLE_LINES))
+        self._header_line, self.delimiter, cells = _find_header(top, rename)
+        self.title = "".join(top[: max(0, self._header_line - 1)]).strip()
+        self._header_cells = [cell.strip() for cell in cells]
         # An unnamed column is a row number, or one that a spreadsheet has only formatted.
-        self._used = [at for at, cell in enumerate(self._cells) if cell not in ("", "Unnamed: 0")]
-        self.header = [
-            re.sub(f"^(#+ *|'(?={FORMULA_START}))", "", self._cells[at]) for at in self._used
-        ]
-        self._is_own_export = own_exports.table_of(self.header) is not None
+        self._named = {
+            at: re.sub(f"^(#+ *|'(?={FORMULA_START}))", "", cell)
+            for at, cell in enumerate(self._header_cells)
+            if cell not in ("", "Unnamed: 0")
+        }
+        self.header = list(self._named.values())
+        self.is_own_export = own_exports.table_of(self.header) is not None
+        # Reading fills in these two. Monitors' files that were joined have a title each, by line.
         self.has_unnamed_values = False
-        # By line: the monitors' own first lines, of files that were joined.
         self.later_titles: dict[int, str] = {}
 
     def name_of(self, header: str) -> str:
         """People spell a header in many ways, but our own exports have each tag's exact name."""
-        return header if self._is_own_export else names.tidy(header)
+        return header if self.is_own_export else names.tidy(header)
 
-    def rows(self, skip: text.Skip) -> Iterator[Rows]:
+    def pieces(self, skip: text.Skip) -> Iterator[Piece]:
+        """A row with too few or too many cells is torn. It goes to `skip`, and ends a piece."""
         if len(set(map(self.name_of, self.header))) < len(self.header):
             raise ValueError(f"two of its columns have the same name: {self.header}")
-        numbers: list[int] = []
+        width = len(self._header_cells)
+        last_named = max(self._named)
+        lines: list[int] = []
         rows: list[list[str]] = []
-        held, follows_gap = 0, False
-        for number, cells in self._records():
-            is_whole = self._used[-1] < len(cells) and not any(cells[len(self._cells) :])
-            if rows and (not is_whole or held >= CHUNK_BYTES // 4 or len(rows) >= CHUNK_ROWS):
-                yield numbers, self._frame(rows), follows_gap
-                numbers, rows, held, follows_gap = [], [], 0, False
-            if is_whole:
-                numbers.append(number)
-                rows.append(cells)
-                held += sum(map(len, cells))
-            else:
+        size = 0
+        follows_gap = False
+        for line, cells in self._rows():
+            is_torn = len(cells) <= last_named or any(cells[width:])
+            if rows and (is_torn or size >= TEXT_BYTES or len(rows) >= CHUNK_ROWS):
+                yield lines, self._frame(rows), follows_gap
+                lines, rows = [], []
+                size = 0
+                follows_gap = False
+            if is_torn:
                 follows_gap = True
-                skip(
-                    f"{self.file.location}, line {number}",
-                    f"it has {len(cells)} fields, and the header {len(self._cells)}",
-                )
-        yield numbers, self._frame(rows), follows_gap
+                reason = f"it has {len(cells)} fields, and the header {width}"
+                skip(f"{self.file.location}, line {line}", reason)
+            else:
+                lines.append(line)
+                rows.append(cells)
+                size += len("".join(cells))
+        yield lines, self._frame(rows), follows_gap
 
     def ends_abruptly(self) -> bool:
+        """Whether the last line has no line ending, so that its last cell may be cut short."""
         return not deque(text.lines(self.file), 1)[0].endswith(("\n", "\r"))
 
-    def _records(self) -> Iterator[tuple[int, list[str]]]:
-        is_at_end = False
-
-        def lines() -> Iterator[str]:
-            nonlocal is_at_end
-            yield from islice(text.lines(self.file), self._line, None)
-            is_at_end = True
-
-        reader = csv.reader(lines(), delimiter=self.delimiter, skipinitialspace=True)
-        limit, number = csv.field_size_limit(self.file.limit.most), self._line + 1
+    def _rows(self) -> Iterator[tuple[int, list[str]]]:
+        """The line and cells of each row that is not empty, a title, or the header again."""
+        header = self._header_cells
+        body = islice(text.lines(self.file), self._header_line, None)
+        usual_limit = csv.field_size_limit(self.file.limit.most)
         try:
-            for cells in reader:
+            for line, cells, is_cut in csv_rows(body, self.delimiter, self._header_line + 1):
                 first = cells[0].strip() if cells else ""
-                if is_at_end and self._line + reader.line_num > number:
-                    raise ValueError(f"line {number} opens a quote that is never closed")
-                if re.match("# ?{", first):
-                    self.later_titles[number] = ",".join(cells)
-                elif first == self._cells[0] and [cell.strip() for cell in cells] == self._cells:
-                    pass
-                elif "".join(cells).strip():
-                    yield number, cells[:-1] if is_at_end else cells
-                number = self._line + reader.line_num + 1
+                is_header = first == header[0] and [cell.strip() for cell in cells] == header
+                if first.startswith(("#{", "# {")):
+                    self.later_titles[line] = ",".join(cells)
+                elif not is_header and (first or "".join(cells).strip()):
+                    yield line, cells[:-1] if is_cut else cells
         finally:
-            csv.field_size_limit(limit)
+            csv.field_size_limit(usual_limit)
 
     def _frame(self, rows: list[list[str]]) -> pl.DataFrame:
-        columns = list(zip(*rows, strict=False)) or [()] * len(self._cells)
-        unnamed = set(range(len(columns))).difference(self._used)
-        self.has_unnamed_values |= any(any(columns[at]) for at in unnamed)
-        named = zip(self.header, self._used, strict=True)
-        frame = pl.DataFrame([pl.Series(name, columns[at], pl.String) for name, at in named])
-        return frame.select(pl.all().str.strip_chars().replace("", None))
+        columns = dict(enumerate(zip(*rows, strict=False)))
+        named = [pl.Series(n, columns.pop(at, ()), pl.String) for at, n in self._named.items()]
+        self.has_unnamed_values |= any(map(any, columns.values()))
+        return pl.DataFrame(named).select(pl.all().str.strip_chars().replace("", None))
+
+
+def _find_header(lines: list[str], rename: Mapping[str, str]) -> tuple[int, str, list[str]]:
+    """The line and delimiter that give the most names that we know, and the cells that result."""
+    renamed = {names.tidy(name) for pair in rename.items() for name in pair}
+
+    def rank(candidate: tuple[int, str, list[str]]) -> tuple[int, ...]:
+        number, _, cells = candidate
+        known = names.recognised(names.mapped(cells, rename).values())
+        known += len(renamed.intersection(map(names.tidy, cells)))
+        return known, len(list(filter(None, cells))), -number
+
+    candidates = [
+        (number, delimiter, next(csv.reader([line], delimiter=delimiter), []))
+        for number, line in enumerate(lines, start=1)
+        for delimiter in ",;\t|"
+        # A monitor's title is a line of JSON, with more commas than its header has.
+        if len(line) <= csv.field_size_limit() and not line.lstrip('"').startswith("#{")
+    ]
+    return max(candidates, key=rank, default=(0, ",", []))

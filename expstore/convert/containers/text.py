@@ -9,18 +9,21 @@ from contextlib import closing, suppress
 from itertools import chain
 from typing import Any
 
+import msgspec
+
 from expstore.convert.sources.files import PIECE_BYTES, File
 
-# Told where something cannot be read, and why.
+# A reader calls this with the place of something that it cannot read, and the reason.
 Skip = Callable[[str, str], None]
 
 
 def encoding_of(file: File) -> str:
+    """The encoding that the user gave, or else the UTF that the first bytes show."""
     return file.encoding or json.detect_encoding(file.head)
 
 
 def lines(file: File) -> Generator[str]:
-    """With their endings, which may be LF, CRLF or CR."""
+    """Each line with its ending, which may be LF, CRLF or CR."""
     with file.open() as stream, io.TextIOWrapper(stream, encoding_of(file), newline="") as text:
         position = 0
         while line := text.readline(file.limit.most + 1):
@@ -32,20 +35,20 @@ def lines(file: File) -> Generator[str]:
 
 
 def records(file: File, skip: Skip) -> Generator[tuple[int, int, Any]]:
-    """The line, size and value of each of JSON Lines, of an array's items, or of one document."""
-    loads = _quickest_loads()
+    """The line, size and value of each record: a line of JSON, an array's item, or a document."""
     with closing(lines(file)) as source:
         numbered = ((n, line) for n, line in enumerate(source, start=1) if not line.isspace())
-        first = next(numbered, (1, ""))
-        if _may_open_a_document(first[1]):
-            with suppress(json.JSONDecodeError):  # Then it is a torn first line.
-                document = json.loads(file.read().decode(encoding_of(file)))
-                items = document if isinstance(document, list) else [document]
-                yield from ((first[0], file.size // len(items), item) for item in items)
+        start, first = next(numbered, (1, ""))
+        if first.lstrip().startswith("[") or not first.rstrip().endswith("}"):
+            # If the file is not one document after all, then its first line is torn.
+            with suppress(json.JSONDecodeError):
+                whole = document(file)
+                items = whole if isinstance(whole, list) else [whole]
+                yield from ((start, file.size // len(items), item) for item in items)
                 return
-        for number, line in chain([first], numbered):
+        for number, line in chain([(start, first)], numbered):
             try:
-                value = loads(line)
+                value = _loads(line)
                 if not isinstance(value, dict):
                     raise json.JSONDecodeError("Expecting an object", line, 0)
             except json.JSONDecodeError as error:
@@ -54,25 +57,14 @@ def records(file: File, skip: Skip) -> Generator[tuple[int, int, Any]]:
                 yield number, len(line), value
 
 
-def _quickest_loads() -> Callable[[str], Any]:
-    """msgspec, from the `convert` extra, reads numbers several times as fast, and as exactly."""
-    try:
-        import msgspec
-    except ModuleNotFoundError:
-        return json.loads
-
-    def loads(line: str) -> Any:
-        try:
-            return msgspec.json.decode(line)
-        except (msgspec.DecodeError, UnicodeError):
-            return json.loads(line)  # It takes a bare NaN, and words the errors.
-
-    return loads
-
-
-def _may_open_a_document(line: str) -> bool:
-    return line.lstrip().startswith("[") or not line.rstrip().endswith("}")
-
-
 def document(file: File) -> Any:
+    """The whole file as one JSON value."""
     return json.loads(file.read().decode(encoding_of(file)))
+
+
+def _loads(line: str) -> Any:
+    """msgspec reads numbers several times as fast, but only `json` takes a bare NaN."""
+    try:
+        return msgspec.json.decode(line)
+    except (msgspec.DecodeError, UnicodeError):
+        return json.loads(line)

@@ -11,7 +11,7 @@ import polars as pl
 from expstore.convert import names, own_exports
 from expstore.convert.containers import chunks
 from expstore.convert.containers.chunks import Chunk, as_list
-from expstore.convert.containers.column_types import Numerals, is_missing
+from expstore.convert.containers.column_types import ColumnTypes, is_missing
 from expstore.convert.containers.delimited import Delimited
 from expstore.convert.ingest.destination import Destination
 from expstore.convert.sources.files import File, reading
@@ -47,7 +47,7 @@ def read_delimited(file: File, to: Destination) -> None:
     if table.title:
         to.notes.add(f"the lines above the header were left out: {table.title[:60]!r}")
     roles = {header: ours[name] for header, name in given.items()}
-    if kind != "steps" and own_exports.table_of(table.header):
+    if kind != "steps" and table.is_own_export:
         # All its other columns are tags, whatever their names suggest.
         roles = {header: role for header, role in roles.items() if role in BUILT_IN.names}
     else:
@@ -68,26 +68,26 @@ def typed_chunks(
 
     If `is_lenient`, it is taken for a torn row instead.
     """
-    numerals = Numerals(table.rows(lambda *_: None), table.delimiter, to.options.decimal)
-    for numbers, frame, follows_gap in table.rows(to.notes.skip):
+    types = ColumnTypes(table, to.options.decimal)
+    for numbers, frame, follows_gap in table.pieces(to.notes.skip):
         columns, is_torn = {}, pl.repeat(False, len(frame), eager=True)
         for cells in frame:
             role = roles.get(cells.name)
             if role in _VECTORS:
                 _check_not_abridged(cells, numbers)
             # An observation or an action may be a word, unless most are numbers.
-            is_number = role in _NUMBERS and not numerals.is_numeric(cells.name)
+            is_number = role in _NUMBERS and not types.is_numeric(cells.name)
             if is_number and role in _VECTORS:
-                is_number = 2 * numerals.floats(cells).count() >= cells.count()
+                is_number = 2 * types.floats(cells).count() >= cells.count()
             if role not in _FLAGS and not is_number:
-                columns[cells.name] = numerals.values(cells)
+                columns[cells.name] = types.values(cells)
                 continue
-            values = numerals.flags(cells) if role in _FLAGS else numerals.floats(cells)
+            values = types.flags(cells) if role in _FLAGS else types.floats(cells)
             columns[cells.name] = values.to_arrow()
             for row in (values.is_null() & ~is_missing(cells) & ~is_torn).arg_true():
                 expected = "true or false" if role in _FLAGS else "a number"
                 reason = f"{cells.name!r} is {cells[row]!r}, which is not {expected}"
-                is_cut = numbers[row] == numerals.last_line and cells.name == frame.columns[-1]
+                is_cut = numbers[row] == types.last_line and cells.name == frame.columns[-1]
                 if not (is_lenient or (is_cut and table.ends_abruptly())):
                     raise ValueError(f"line {numbers[row]}: {reason}")
                 to.notes.skip(f"{table.file.location}, line {numbers[row]}", reason)
