@@ -7,12 +7,13 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from expstore.convert import own_exports
 
-# Keys of trajectories and marks on steps that only importing has. No column starts with a slash.
+# Only an import has these columns. They cannot clash, as no stored name starts with a slash.
 POLICY = "/policy"
 AGENT = "/agent"
 DONE = "/done"
 ENDS = "/ends"
 
+# Each of our names has its aliases here, with the likeliest first.
 _FOR_STEPS = {
     "obs": "observation observations state states",
     "next_obs": "new_obs next_observation next_observations next_state next_states obs_next",
@@ -49,11 +50,12 @@ _ALIASES = {
     "evals": _inverted(_FOR_EPISODES),
     "metrics": {name: name for name in _METRICS},
 }
+# This matches an element of a vector, such as `obs_0`, `obs.0`, `obs[0]` or `obs0`.
 _ELEMENT = re.compile(r"(.*?[^\d_.\[])[_.\[]?(\d+)\]?")
 
 
 def tidy(header: str) -> str:
-    """`Episode Return`, `episode-return` and `EPISODE_RETURN ` are one name."""
+    """The one spelling of `Episode Return`, `episode-return` and `EPISODE_RETURN `."""
     root, slash, rest = header.strip().partition("/")
     return re.sub(r"[\s-]+", "_", root.strip()).lower() + slash + rest
 
@@ -61,11 +63,13 @@ def tidy(header: str) -> str:
 def mapped(headers: Iterable[str], rename: Mapping[str, str]) -> dict[str, str]:
     """Each header with the user's name for it, less those that were mapped to nothing."""
     headers = list(headers)
-    present, wanted = {tidy(header) for header in headers}, {}
+    present = set(map(tidy, headers))
     present |= {match[1] for match in map(_ELEMENT.fullmatch, present) if match}
+    wanted = {}
     for old, new in rename.items():
         # Whichever way round the user thought of it, only one side is in the file.
-        old, new = (new, old) if tidy(old) not in present and tidy(new) in present else (old, new)
+        if tidy(old) not in present and tidy(new) in present:
+            old, new = new, old
         wanted[tidy(old)] = new
     names = {header: _mapped(header, wanted) for header in headers}
     return {header: name for header, name in names.items() if name}
@@ -84,40 +88,39 @@ def _mapped(header: str, wanted: Mapping[str, str]) -> str:
 
 
 def canonical(names: Iterable[str], table: str) -> dict[str, str]:
-    """Our name for each. Of several aliases for one, the first in our list has it."""
+    """Our name for each column. If several are aliases of one name, the likeliest gets it."""
     names = list(names)
     if table != "steps" and own_exports.table_of(names):
         return {name: name for name in names}
-    aliases, found = _ALIASES[table], {}
-    roots = {name: tidy(name).partition("/") for name in names}
-    claims: dict[str, str] = {}
-    for root in sorted(
-        {root for root, _, _ in roots.values()} & aliases.keys(), key=list(aliases).index
-    ):
-        claims.setdefault(aliases[root], root)
-    for name, (root, slash, rest) in roots.items():
-        is_ours = root in aliases and claims[aliases[root]] == root
-        found[name] = f"{aliases[root]}{slash}{rest}" if is_ours else name
-    if len(set(found.values())) < len(found):
-        raise ValueError(f"two of its columns have the same name: {list(found)}")
-    return found
+    aliases = _ALIASES[table]
+    parts = {name: tidy(name).partition("/") for name in names}
+    roots = {root for root, _, _ in parts.values()}
+    winners = {aliases[alias]: alias for alias in reversed(aliases) if alias in roots}
+    ours = {
+        name: aliases[root] + slash + rest if root in winners.values() else name
+        for name, (root, slash, rest) in parts.items()
+    }
+    if len(set(ours.values())) < len(ours):
+        raise ValueError(f"two of its columns have the same name: {list(ours)}")
+    return ours
 
 
-def rivals(found: Mapping[str, str], table: str) -> Iterator[tuple[str, list[str]]]:
+def rivals(chosen: Mapping[str, str], table: str) -> Iterator[tuple[str, list[str]]]:
     """Each alias that `canonical` chose over others, and those others."""
-    for name, ours in found.items():
-        others = [n for n in found if n != name and _ALIASES[table].get(tidy(n)) == ours]
+    for name, ours in chosen.items():
+        others = [n for n in chosen if n != name and _ALIASES[table].get(tidy(n)) == ours]
         if others and tidy(name) != ours:
             yield name, others
 
 
 def vectors(names: Iterable[str]) -> dict[str, list[str]]:
     """The columns that are elements of one vector, as `obs_0` and `obs_1` are of `obs`."""
-    names, groups = list(names), dict[str, list[tuple[int, str]]]()
+    names = list(names)
+    groups: dict[str, list[tuple[int, str]]] = {}
     for name in names:
         if "/" not in name and (match := _ELEMENT.fullmatch(tidy(name))):
             groups.setdefault(match[1], []).append((int(match[2]), name))
-    found = {}
+    elements = {}
     for base, members in groups.items():
         positions = sorted(position for position, _ in members)
         is_ours = _ALIASES["steps"].get(base) in ("obs", "next_obs", "action")
@@ -125,19 +128,19 @@ def vectors(names: Iterable[str]) -> dict[str, list[str]]:
         if is_ours and not is_whole:
             raise ValueError(f"the columns of {base!r} are numbered {positions}, with a gap")
         if is_whole and base not in names and (is_ours or len(members) > 1):
-            found[base] = [name for _, name in sorted(members)]
-    return found
+            elements[base] = [name for _, name in sorted(members)]
+    return elements
 
 
 def recognised(names: Iterable[str]) -> int:
-    """How many of these mean something, in any table."""
+    """How many of these names mean something to us, in any table."""
     roots = (tidy(name).partition("/")[0] for name in names)
     bases = (match[1] if (match := _ELEMENT.fullmatch(root)) else root for root in roots)
     return sum(any(base in aliases for aliases in _ALIASES.values()) for base in bases)
 
 
 def table_for(names: Collection[str]) -> str:
-    """Raises `ValueError` if the names do not tell."""
+    """The table that has such columns. Raises `ValueError` if the names do not tell."""
     if own_table := own_exports.table_of(names):
         return own_table
     tidied = {tidy(name).partition("/")[0] for name in names}

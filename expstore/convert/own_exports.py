@@ -12,7 +12,7 @@ from expstore.schema.columns import FLAGS, Column
 from expstore.schema.episodes import BUILT_IN, HIDDEN
 from expstore.schema.nesting import Path
 
-# For each column of a file that we wrote, where it belongs in a store.
+# This says where in a store each column of a file that we wrote belongs.
 Paths = Mapping[str, Path]
 
 D4RL_NAMES = {
@@ -24,7 +24,7 @@ D4RL_NAMES = {
     "truncated": "timeouts",
     "info": "infos",
 }
-# Our addition to D4RL's layout, for the episodes that `timeouts` only cuts off from the next.
+# We add this array to D4RL's layout, for the episodes that `timeouts` only cuts off from the next.
 UNFINISHED = "unfinished"
 RLLIB_NAMES = {
     "episode": "eps_id",
@@ -40,7 +40,7 @@ _EPISODE_COLUMNS = frozenset(BUILT_IN.names) - set(HIDDEN)
 
 
 def parquet_paths(names: Collection[str], described: Iterable[Column]) -> Paths:
-    """For steps whose footer describes them. Empty for any other Parquet file.
+    """The paths of the steps in a Parquet file. They are empty unless we exported it.
 
     Tools keep a footer when they add columns, so a column that it lacks is somebody else's.
     """
@@ -54,13 +54,13 @@ def parquet_paths(names: Collection[str], described: Iterable[Column]) -> Paths:
 
 
 def d4rl_paths(names: Collection[str]) -> Paths:
-    """For the arrays of an HDF5 or npz file. Empty unless it has those that only we write."""
+    """The paths of the arrays in an HDF5 or npz file. They are empty unless we exported it."""
     is_ours = {"episode", "t", "terminals", "timeouts", UNFINISHED} <= set(names)
     return _restored(names, D4RL_NAMES) if is_ours else {}
 
 
 def table_of(names: Iterable[str]) -> str | None:
-    """Which of "episodes" and "evals" these columns are the whole of, whatever the tags are."""
+    """Whether these columns are our export of "episodes" or of "evals". None if neither."""
     names = list(names)
     if not _EPISODE_COLUMNS.issubset(names) or names[:2] == ["episode", "t"]:
         return None

@@ -25,18 +25,22 @@ _TENSOR = b"ray.data.arrow_tensor"
 
 
 class Leaf(NamedTuple):
-    """`values` has the rows that are `present`. Values that make no regular array stay a list."""
+    """A column with no more nesting in it.
+
+    `values` has only the rows that are `present`. It is a list if they make no regular array.
+    """
 
     path: Path
     values: Array | list[Any]
     present: Array
 
     def as_text(self) -> Array:
+        """The values as strings, with JSON for any that is not one."""
         return np.array([v if isinstance(v, str) else to_json(v) for v in self.values], STRING)
 
 
 def leaves(path: Path, cells: Any) -> Iterator[Leaf]:
-    """Dicts and tuples nest, both of whole columns and in each row."""
+    """Take a column apart. It may be a dict or tuple of columns, or have one in each row."""
     if len(path) > MAX_NESTING:
         raise ValueError(f"column {path[0]!r} is nested deeper than {MAX_NESTING} levels")
     if isinstance(cells, Mapping | tuple):
@@ -53,57 +57,53 @@ def leaves(path: Path, cells: Any) -> Iterator[Leaf]:
 
 
 def child_path(key: object, path: Path = ()) -> Path:
-    """Any key makes a name, though it be a number, empty or unprintable."""
+    """The path for any key, even one that is a number, empty or unprintable."""
     text = "".join(c if c.isprintable() else "_" for c in str(key))
     return (*path, *(part or "_" for part in text.split("/")))
 
 
 def _of_list(path: Path, cells: list[Any]) -> Iterator[Leaf]:
-    kinds = set(map(type, cells))
-    given, present = cells, np.ones(len(cells), bool)
-    if type(None) in kinds:
-        kinds.remove(type(None))
+    types = set(map(type, cells))
+    given = cells
+    present = np.ones(len(cells), bool)
+    if type(None) in types:
+        types.remove(type(None))
         present = np.array([cell is not None for cell in cells])
         given = [cell for cell in cells if cell is not None]
-    if not kinds:
+    if not types:
         return
-    if kinds == {dict}:
+    if types == {dict}:
         for key in dict.fromkeys(key for cell in given for key in cell):
-            yield from leaves(
-                child_path(key, path), [cell.get(key) if cell else None for cell in cells]
-            )
-    elif kinds == {tuple} and len(set(map(len, given))) == 1:
+            members = [cell.get(key) if cell else None for cell in cells]
+            yield from leaves(child_path(key, path), members)
+    elif types == {tuple} and len(set(map(len, given))) == 1:
         for at in range(len(given[0])):
             yield from leaves((*path, at), [cell[at] if cell else None for cell in cells])
     else:
-        values = _regular(given, kinds)
-        is_spaced = path[0] in _FROM_SPACES and kinds == {list} and len(set(map(len, given))) == 1
-        if (
-            isinstance(values, list)
-            and is_spaced
-            and not isinstance(_regular([given[0]], kinds), np.ndarray)
-        ):
-            # A Tuple space's values, which JSON and msgpack have made lists of.
+        values = _regular(given, types)
+        may_be_tuples = path[0] in _FROM_SPACES and types == {list} and isinstance(values, list)
+        is_one_length = may_be_tuples and len(set(map(len, given))) == 1
+        if is_one_length and isinstance(_regular(given[:1], types), list):
+            # These are a Tuple space's values, of which JSON and msgpack have made lists.
             yield from _of_list(path, [cell and tuple(cell) for cell in cells])
         elif isinstance(values, list) or values.size:
             yield Leaf(path, values, present)
 
 
-def _regular(cells: list[Any], kinds: set[type]) -> Array | list[Any]:
-    if kinds == {float}:
+def _regular(cells: list[Any], types: set[type]) -> Array | list[Any]:
+    """The cells as one array, or as they are if they differ in shape or type."""
+    if types == {float}:
         return np.array(cells)
-    if kinds <= {date, datetime}:
+    if types <= {date, datetime}:
         return np.array([cell.isoformat() for cell in cells], STRING)
-    try:
-        if kinds == {bytes}:
+    with suppress(pa.ArrowException, OverflowError, UnicodeError):
+        if types == {bytes}:
             return np.array([cell.decode() for cell in cells], STRING)
-        if kinds <= {bool, int, list}:
-            # Far quicker than `as_value`, and as careful with large integers.
+        if types <= {bool, int, list}:
+            # Arrow is far quicker than `as_value`, and as careful with large integers.
             values = _dense(pa.array(cells))
             if values is not None:
                 return values
-    except (pa.ArrowException, OverflowError, UnicodeError):
-        pass  # The slower way below has the last word.
     try:
         return as_value("", cells).array
     except ValueError:
@@ -136,7 +136,9 @@ def _of_arrow(path: Path, cells: Any) -> Iterator[Leaf]:
 
 
 def _dense(array: pa.Array) -> Array | None:
-    shape, kind = [len(array)], array.type
+    """The array in NumPy, or None unless it is numbers or text in lists of equal lengths."""
+    shape = [len(array)]
+    kind = array.type
     while (
         pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
     ):
@@ -157,10 +159,11 @@ def _dense(array: pa.Array) -> Array | None:
 
 
 def shaped(array: pa.Array, field: pa.Field, shape: Sequence[int] | None = None) -> pa.Array:
-    """Tensors of Ray, Arrow and Minari are flat lists, with their shape somewhere else."""
+    """Give a tensor its shape back. Ray, Arrow and Minari keep that apart from a flat list."""
     metadata = field.metadata or {}
     if isinstance(array, pa.ExtensionArray):
-        shape, array = getattr(array.type, "shape", None), array.storage
+        shape = getattr(array.type, "shape", None)
+        array = array.storage
     elif metadata.get(b"ARROW:extension:name", b"").startswith(_TENSOR):
         described = metadata[b"ARROW:extension:metadata"]
         if not described.startswith(b"["):
@@ -170,7 +173,8 @@ def shaped(array: pa.Array, field: pa.Field, shape: Sequence[int] | None = None)
         shape = json.loads(b"[%s]" % metadata[b"shape"])
     if shape is None or len(shape) == 1 or not hasattr(array.type, "value_type"):
         return array
-    present, flat = array.is_valid().to_numpy(zero_copy_only=False), array.flatten()
+    present = array.is_valid().to_numpy(zero_copy_only=False)
+    flat = array.flatten()
     if len(flat) != present.sum() * math.prod(shape):
         raise ValueError(f"column {field.name!r} does not have the shape {list(shape)}")
     for size in reversed(shape):

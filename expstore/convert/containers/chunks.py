@@ -21,19 +21,22 @@ CHUNK_BYTES = 8 * 2**20
 CHUNK_ROWS = 2**15
 # Text takes several times its size once it is Python objects.
 TEXT_BYTES = CHUNK_BYTES // 4
-_CORE = ("obs", "action", "reward", "terminated", "truncated", "done")
+_SCALARS = ("reward", "terminated", "truncated", "done")
+_CORE = ("obs", "action", *_SCALARS)
 
 
 class Chunk(NamedTuple):
+    """Neighbouring rows of a source, as columns."""
+
     columns: dict[str, Any]
-    # What rows are counted in, as in "file.csv, line", and each row's number.
+    # Messages name a row by `place`, such as "file.csv, line", and its entry in `numbers`.
     place: str
     numbers: Sequence[int]
-    # Rows that could not be read came just before.
+    # This is true if rows that could not be read came just before.
     follows_gap: bool = False
-    # No episode goes on after it.
+    # This is true if no episode goes on after the chunk.
     is_whole: bool = False
-    # Given if we exported these steps ourselves.
+    # Only steps that we exported ourselves have these.
     own_paths: own_exports.Paths | None = None
 
     def where(self, row: int) -> str:
@@ -45,11 +48,14 @@ def json_groups(file: File, skip: text.Skip) -> Iterator[tuple[list[int], list[A
     gaps: list[tuple[str, str]] = []
     numbers: list[int] = []
     records: list[Any] = []
-    held, follows_gap = 0, False
+    held = 0
+    follows_gap = False
     for number, size, record in text.records(file, lambda *gap: gaps.append(gap)):
         if records and (gaps or held >= TEXT_BYTES):
             yield numbers, records, follows_gap
-            numbers, records, held, follows_gap = [], [], 0, False
+            numbers, records = [], []
+            held = 0
+            follows_gap = False
         follows_gap |= bool(gaps)
         while gaps:
             skip(*gaps.pop(0))
@@ -63,6 +69,7 @@ def json_groups(file: File, skip: text.Skip) -> Iterator[tuple[list[int], list[A
 
 
 def json_chunks(file: File, skip: text.Skip) -> Iterator[Chunk]:
+    """A record may be a row, or else the columns of a whole episode or table."""
     place = f"{file.location}, line"
     for numbers, records, follows_gap in json_groups(file, skip):
         if records and _as_columns(records[0]):
@@ -78,13 +85,14 @@ def json_chunks(file: File, skip: text.Skip) -> Iterator[Chunk]:
 
 
 def _as_columns(record: dict[str, Any]) -> dict[str, Any] | None:
-    """If it is a whole table or episode: lists, or dicts by row number as pandas writes them."""
+    """The record's columns, which are lists or pandas' dicts by row number. None if it is a row."""
     cells = list(record.values())
     if cells and all(isinstance(c, dict) and c and all(map(str.isdecimal, c)) for c in cells):
         return {name: list(column.values()) for name, column in record.items()}
     ours = {name: record[theirs] for theirs, name in names.canonical(record, "steps").items()}
     core = [ours[name] for name in _CORE if name in ours]
-    scalars = [ours[name] for name in _CORE[2:] if name in ours]
+    # An observation or an action may be a list in a single row too, but these may not.
+    scalars = [ours[name] for name in _SCALARS if name in ours]
     if not core:
         core = scalars = cells
     if not scalars or not all(isinstance(column, list) for column in core):
@@ -113,11 +121,13 @@ def _described(parquet: pq.ParquetFile) -> list[Column]:
 
 
 def parquet_chunks(file: File) -> Iterator[Chunk]:
+    """The rows in batches of about `CHUNK_BYTES`, with any pictures that we packed unpacked."""
     with file.seekable() as stream:
         parquet = pq.ParquetFile(
             stream, buffer_size=PIECE_BYTES, pre_buffer=False, page_checksum_verification=True
         )
-        footer, first = parquet.metadata, 0
+        footer = parquet.metadata
+        first = 0
         described = _described(parquet)
         images = {column.name: column for column in described if column.kind.is_packed}
         own_paths = own_exports.parquet_paths(parquet.schema_arrow.names, described)
@@ -145,4 +155,5 @@ def _with_nulls(values: Any, present: Any) -> Any:
 
 
 def as_list(cells: Any) -> list[Any]:
+    """A chunk's column as Python values."""
     return list(cells.to_pylist() if isinstance(cells, pa.Array) else cells)

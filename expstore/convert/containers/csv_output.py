@@ -12,11 +12,13 @@ from expstore.support.strict_json import to_json
 if TYPE_CHECKING:
     import polars as pl
 
-# A quote before these keeps them from being run. Importing takes it off again.
+# A spreadsheet runs text that starts so, unless a quote comes first. Importing takes that off.
 FORMULA_START = r"'*[ ]*[=+\-@\t\r]"
 
 
 def write_csv(frame: pl.DataFrame, file: TextIO, shown: Callable[[str], str] = str) -> None:
+    """Write the header and the rows. `shown` has the last word on each cell of text."""
+
     def cell(value: Any) -> Any:
         if isinstance(value, str):
             return shown(f"'{value}" if re.match(FORMULA_START, value) else value)

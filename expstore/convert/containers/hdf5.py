@@ -16,11 +16,13 @@ MAGIC = b"\x89HDF\r\n\x1a\n"
 
 
 def h5py() -> Any:
+    """The library, which is an optional dependency."""
     return require("h5py", extra="convert")
 
 
 @contextmanager
 def opened(file: File) -> Iterator[Any]:
+    """The file's root group, for reading."""
     with file.seekable() as stream, h5py().File(stream, "r") as root:
         yield root
 
@@ -30,33 +32,34 @@ def member(group: Any, name: str, file: File, notes: Notes) -> Any:
     library = h5py()
     # A soft link's path may pass through a link to another file.
     if isinstance(group.get(name, getlink=True), library.HardLink):
-        found = group[name]
-        if isinstance(found, library.Group):
-            return found
-        if isinstance(found, library.Dataset) and not (found.is_virtual or found.external):
+        child = group[name]
+        if isinstance(child, library.Group):
+            return child
+        if isinstance(child, library.Dataset) and not (child.is_virtual or child.external):
             # Chunks that were never written take no room, and read as a fill value.
-            file.limit.check(found.nbytes, found.id.get_storage_size())
-            return found
+            file.limit.check(child.nbytes, child.id.get_storage_size())
+            return child
     notes.skip(f"{file.location}, {group.name.rstrip('/')}/{name}", "it is a link, not data")
     return None
 
 
 def datasets(group: Any, file: File, notes: Notes) -> dict[str, Any]:
     """Every dataset under a group, by its path from there."""
-    found, seen, waiting = {}, {group.id}, [("", group)]
+    by_path = {}
+    seen = {group.id}
+    waiting = [("", group)]
     for prefix, parent in waiting:
         for name in parent:
+            path = prefix + name
             child = member(parent, name, file, notes)
             if isinstance(child, h5py().Dataset):
-                found[prefix + name] = child
+                by_path[path] = child
             elif child is not None:
                 if child.id in seen or prefix.count("/") >= MAX_NESTING:
-                    raise ValueError(
-                        f"its group {prefix + name!r} is nested in a loop, or too deep"
-                    )
+                    raise ValueError(f"its group {path!r} is nested in a loop, or too deep")
                 seen.add(child.id)
-                waiting.append((f"{prefix}{name}/", child))
-    return found
+                waiting.append((f"{path}/", child))
+    return by_path
 
 
 def storable(values: Any) -> Any:

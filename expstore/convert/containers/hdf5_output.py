@@ -40,7 +40,7 @@ class Hdf5Output:
 
 @contextmanager
 def created(path: Path, **options: Any) -> Iterator[Hdf5Output]:
-    """The options are those of `h5py.File`."""
+    """Create a file, which must not exist yet. The options are those of `h5py.File`."""
     with path.open("x+b", buffering=0) as raw:
         file = _UnfailingFile(raw.fileno())
         with closing(Hdf5Output(file, options)) as output:

@@ -19,8 +19,8 @@ import numpy as np
 from expstore.schema.arrays import Array, DType
 
 _PLAIN_DTYPE = re.compile(r"[<>|=]?([biuf][1248]|[SU][0-9]+|O[48]?)")
-# The bytes of each opcode's argument, or a negative code for one whose size varies.
-_ARGUMENTS = {ord(opcode.code): opcode.arg.n if opcode.arg else 0 for opcode in pickletools.opcodes}
+# The size of an opcode's argument is a negative code if it varies.
+_SIZES = {ord(opcode.code): opcode.arg.n if opcode.arg else 0 for opcode in pickletools.opcodes}
 _LENGTH_BYTES = {
     pickletools.TAKEN_FROM_ARGUMENT1: 1,
     pickletools.TAKEN_FROM_ARGUMENT4: 4,
@@ -31,6 +31,7 @@ _STOP, _PUT, _LONG_BINPUT = pickle.STOP + pickle.PUT + pickle.LONG_BINPUT
 
 
 def plain_dtype(code: str | bytes) -> DType:
+    """The dtype for a code such as "<f4". Raises `ValueError` unless it is a simple one."""
     text = code.decode() if isinstance(code, bytes) else code
     if not _PLAIN_DTYPE.fullmatch(text):
         raise ValueError(f"it holds an array of type {text!r}, which is not numbers or text")
@@ -38,6 +39,8 @@ def plain_dtype(code: str | bytes) -> DType:
 
 
 class _DType:
+    """A pickle gets this stand-in where it asks for a dtype, and can set only its byte order."""
+
     def __init__(self, code: str, *_: object) -> None:
         self.dtype = plain_dtype(code)
 
@@ -52,9 +55,12 @@ def _real(stand_in: Any) -> DType:
 
 
 class _Array(np.ndarray[Any, Any]):
+    """An array that checks a pickle's state before NumPy sees it."""
+
     def __setstate__(self, state: Any) -> None:
         *_, shape, stand_in, is_fortran, data = state
-        dtype, count = _real(stand_in), math.prod(shape)
+        dtype = _real(stand_in)
+        count = math.prod(shape)
         if len(data) != (count if dtype.hasobject else count * dtype.itemsize):
             raise ValueError("an array's data does not match its shape")
         super().__setstate__((1, shape, dtype, is_fortran, data))
@@ -79,7 +85,7 @@ def _bytes(data: Any = b"", encoding: str = "latin1") -> bytes:
 
 _ADMITTED: dict[str, Callable[..., Any] | None] = {
     "numpy.dtype": _DType,
-    "numpy.ndarray": None,  # Only ever an argument of `_reconstruct`.
+    "numpy.ndarray": None,  # It is only ever an argument of `_reconstruct`.
     "numpy.core.multiarray._reconstruct": lambda *_: _Array(0),
     "numpy.core.multiarray.scalar": _scalar,
     "numpy.core.numeric._frombuffer": _from_buffer,
@@ -107,15 +113,16 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _check_memo(data: bytes) -> None:
-    """A place in the memo is the only way to make the unpickler allocate more than it is given.
+    """Refuse a huge index into the memo, for which the unpickler would allocate a huge table.
 
-    `pickletools.genops` would find them too, but copies every array on its way.
+    `pickletools.genops` would find such an index too, but copies every array on its way.
     """
     at = 0
-    while at < len(data) and (code := data[at]) in _ARGUMENTS:
+    while at < len(data) and (code := data[at]) in _SIZES:
         if code == _STOP:
             return
-        start, size, place = at + 1, _ARGUMENTS[code], 0
+        start = at + 1
+        size = _SIZES[code]
         if size >= 0:
             at = start + size
         elif width := _LENGTH_BYTES.get(size):
@@ -124,17 +131,15 @@ def _check_memo(data: bytes) -> None:
             at = data.find(b"\n", start) + 1 or len(data)
             if code in pickle.GLOBAL + pickle.INST:
                 at = data.find(b"\n", at) + 1 or len(data)
-        if code == _LONG_BINPUT:
-            place = int.from_bytes(data[start:at], "little")
-        elif code == _PUT:
-            place = int(data[start:at])
-        if place > len(data):
+        if code == _LONG_BINPUT and int.from_bytes(data[start:at], "little") > len(data):
+            break
+        if code == _PUT and int(data[start:at]) > len(data):
             break
     raise ValueError("its pickle is damaged")
 
 
 def load(data: bytes) -> Any:
-    """Raises `ValueError`, naming anything that is not admitted."""
+    """Unpickle the data. Raises `ValueError` if it is damaged, or needs anything not admitted."""
     _check_memo(data)
     try:
         return _Unpickler(io.BytesIO(data), encoding="latin1").load()

@@ -35,7 +35,7 @@ from expstore.support.caching import cached_property
 Stream = IO[bytes]
 PIECE_BYTES = 2**20
 ZIP, _GZIP = b"PK\x03\x04", b"\x1f\x8b"
-# Real data may shrink this much, and anything may unpack to the limit.
+# Real data may shrink this much, so a stream that has shrunk no more may exceed the limit.
 _HIGHEST_RATIO = 500
 _DEEPEST_ARCHIVE = 2
 _PARSER_ERRORS = (
@@ -52,7 +52,7 @@ class Limit:
     most: int
 
     def check(self, size: int, packed: int = 0) -> None:
-        """With `packed`, the bytes are streamed, and refused only if they shrank too well."""
+        """Raise `ValueError` if `size` is too large. For a stream, also give its packed size."""
         if size > max(self.most, packed * _HIGHEST_RATIO):
             raise ValueError(
                 f"it unpacks to more than the limit of {self.most:,} bytes; "
@@ -62,21 +62,24 @@ class Limit:
 
 @dataclass
 class File:
-    # Inside the source, with slashes. It is a label, and never used as a path on any disk.
+    """One file of a source. If it was zipped or gzipped, `size` and `open` are of its content."""
+
+    # The path inside the source is only a label, and is never used on any disk.
     name: str
+    # Messages call the file by this.
     location: str
     size: int
     open: Callable[[], AbstractContextManager[Stream]]
     limit: Limit
     encoding: str | None
     is_packed: bool = False
-    # Told by its reader how many of its bytes are done.
+    # Its reader calls this with the number of bytes that are done.
     reached: Callable[[int], None] = lambda position: None
-    # Finds a file in the same folder, though the source may not include it.
+    # This finds a file in the same folder, even if the source does not include it.
     find_outside: Callable[[str], File | None] = lambda name: None
-    # For a file on a web server, its address and the storage options.
+    # A file on a web server has its address and the storage options here.
     on_the_web: tuple[str, Mapping[str, Any] | None] | None = field(default=None, repr=False)
-    # Every file of the source by name.
+    # These are all the files of the source, by name.
     others: dict[str, File] = field(default_factory=dict, repr=False)
 
     @property
@@ -96,20 +99,23 @@ class File:
 
     @cached_property
     def head(self) -> bytes:
+        """The first bytes, from which a format is recognised."""
         with self.open() as stream:
             return stream.read(1024)
 
     def beside(self, name: str) -> File | None:
+        """The file of that name in the same folder, if there is one."""
         return self.others.get(posixpath.join(self.folder, name)) or self.find_outside(name)
 
     def read(self) -> bytes:
+        """The whole content. Raises `ValueError` if it is over the limit."""
         self.limit.check(self.size)
         with self.open() as stream:
             return stream.read()
 
     @contextmanager
     def seekable(self) -> Iterator[Stream]:
-        """For formats that jump about, which a compressed stream could do only by starting over."""
+        """Open the file for jumping about, which a packed stream can do only by starting over."""
         with self.open() as stream:
             if not self.is_packed:
                 yield stream
@@ -149,7 +155,7 @@ def list_files(
     notes: Notes,
     stack: ExitStack,
 ) -> list[File]:
-    """In natural order, so that file 10 follows file 9. Archives stay open until `stack` ends."""
+    """The source's files, in natural order. Archives stay open until `stack` ends."""
     with folder.translated("read", ""):
         sizes = _sizes(folder, notes)
     if not sizes:
@@ -163,11 +169,11 @@ def list_files(
         name = path.removeprefix(top).lstrip("/")
         # The paths of a web server are whole addresses already.
         location = protocol + path if folder.lists_everything else without_credentials(path)
-        found = File(name, location, size, partial(_open, folder, path), limit, encoding)
-        found.find_outside = partial(_neighbour, folder, path, found)
-        found.on_the_web = None if folder.lists_everything else (path, options)
+        outer = File(name, location, size, partial(_open, folder, path), limit, encoding)
+        outer.find_outside = partial(_neighbour, folder, path, outer)
+        outer.on_the_web = None if folder.lists_everything else (path, options)
         with reading(location):
-            for file in _unpacked(found, stack):
+            for file in _unpacked(outer, stack):
                 file.others = files
                 if files.setdefault(file.name, file) is not file:
                     raise ValueError(f"it holds {file.base!r} twice")
@@ -175,6 +181,7 @@ def list_files(
 
 
 def natural_order(name: str) -> list[Any]:
+    """A key for sorting, by which file 10 follows file 9."""
     return [int(part) if at % 2 else part for at, part in enumerate(re.split("([0-9]+)", name))]
 
 
@@ -237,7 +244,7 @@ def _is_hidden(path: str) -> bool:
 def _open(folder: Folder, path: str) -> Iterator[Stream]:
     with folder.translated("read", ""):
         if isinstance(folder, MemoryFolder):
-            # There, all who open a file share one position in it.
+            # In memory, all who open a file would share one position in it.
             stream: Any = io.BytesIO(folder.fs.cat_file(path))
         elif folder.is_remote:
             stream = remote.RemoteFile(folder, path)
@@ -248,6 +255,7 @@ def _open(folder: Folder, path: str) -> Iterator[Stream]:
 
 
 def _unpacked(file: File, stack: ExitStack, depth: int = 0) -> Iterator[File]:
+    """The files in a gzip or zip file. Any other file, and an npz, stands for itself."""
     if depth > _DEEPEST_ARCHIVE or not file.head.startswith((_GZIP, ZIP)):
         yield file
     elif file.head.startswith(_GZIP):

@@ -1,4 +1,4 @@
-"""Sources and targets that are not on a local disk. Requests are retried and bounded as a store's.
+"""Sources and targets that are not on a local disk, with a store's retries and timeouts.
 
 Paths are whole here, as fsspec has them, since a source may be one file or a glob. fsspec's `glob`
 and its general `find` are not used, because they pass over any folder that they fail to list.
@@ -22,7 +22,7 @@ from expstore.storage.folders.buckets import BucketFolder
 from expstore.storage.folders.folder import Folder, without_credentials
 from expstore.storage.folders.waiting import answer_to
 
-# What fsspec says of a file or a folder: its `name`, `type` and `size`, and perhaps more.
+# fsspec describes a file or a folder by its `name`, `type` and `size`, and perhaps more.
 Entry = dict[str, Any]
 WILDCARD = re.compile(r"[*?\[]")
 _REQUEST_BYTES = 8 * 2**20
@@ -31,7 +31,7 @@ _LISTING_BYTES = 256 * 2**20
 
 
 def entry_at(folder: Folder, path: str) -> Entry | None:
-    """None if there is nothing at the path."""
+    """What is at the path, or None if there is nothing."""
 
     def ask() -> Entry | None:
         try:
@@ -54,9 +54,9 @@ def is_surely_a_file(entry: Entry) -> bool:
 
 def sizes_at(folder: Folder, top: str) -> dict[str, int]:
     """The size of the file at `top`, or of every file below it."""
-    own = entry_at(folder, top)
-    if own and is_surely_a_file(own):
-        return {top: _size(top, own)}
+    top_entry = entry_at(folder, top)
+    if top_entry and is_surely_a_file(top_entry):
+        return {top: _size(top, top_entry)}
     entries = _entries_below(folder, top, math.inf)
     if entries is None:
         return {}
@@ -67,8 +67,8 @@ def sizes_at(folder: Folder, top: str) -> dict[str, int]:
             # A web server's listing has no sizes, and the size of a link is not its file's.
             is_sized = entry["type"] == "file" and entry["size"] is not None
             sizes[path] = _size(path, entry if is_sized else entry_at(folder, path))
-    if not sizes and own and own["type"] == "file":
-        return {top: _size(top, own)}
+    if not sizes and top_entry and top_entry["type"] == "file":
+        return {top: _size(top, top_entry)}
     return sizes
 
 
@@ -81,6 +81,7 @@ def matches(folder: Folder, pattern: str) -> list[str]:
 
 
 def upload(folder: Folder, file: Path, path: str) -> None:
+    """Copy a local file to the path, in place of anything that is there."""
     size = file.stat().st_size
     ping = partial(folder.start_request, "cat_file", path, start=0, end=1)
 
@@ -138,9 +139,9 @@ def _size(path: str, entry: Entry | None) -> int:
 def _entries_below(folder: Folder, top: str, depth: float) -> list[Entry] | None:
     """The files and folders that are at most `depth` levels down, or None if `top` is missing."""
     if isinstance(folder, BucketFolder) and depth == math.inf:
-        found = _listing(folder, "find", top, withdirs=True)
+        by_path = _listing(folder, "find", top, withdirs=True)
         # For a file, Azure's client gives a list of its name.
-        return list(found.values()) if isinstance(found, dict) else []
+        return list(by_path.values()) if isinstance(by_path, dict) else []
     listing = _listing(folder, "ls", top)
     if listing is None:
         return None
@@ -163,7 +164,7 @@ def _entries_below(folder: Folder, top: str, depth: float) -> list[Entry] | None
 
 
 def _listing(folder: Folder, method: str, path: str, **options: Any) -> Any:
-    """None if there is no such folder."""
+    """The answer of one of fsspec's methods for listing, or None if there is no such folder."""
 
     def ask() -> Any:
         try:
