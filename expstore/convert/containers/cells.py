@@ -110,6 +110,11 @@ def _regular(cells: list[Any], types: set[type]) -> Array | list[Any]:
         return cells
 
 
+def are_numbers(value: Any) -> bool:
+    """Whether a value from JSON is a list of one or more numbers."""
+    return isinstance(value, list) and bool(value) and set(map(type, value)) <= {int, float}
+
+
 def as_floats(cells: Any) -> Any:
     """An array in place of a list of equally long lists of floats. Anything else stays."""
     first = cells[0] if type(cells) is list and cells else None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -157,3 +157,9 @@ def _with_nulls(values: Any, present: Any) -> Any:
 def as_list(cells: Any) -> list[Any]:
     """A chunk's column as Python values."""
     return list(cells.to_pylist() if isinstance(cells, pa.Array) else cells)
+
+
+def rows_of(columns: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """Each row of a chunk's columns, as Python values by name."""
+    for cells in zip(*map(as_list, columns.values()), strict=True):
+        yield dict(zip(columns, cells, strict=True))

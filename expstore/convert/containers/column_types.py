@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import json
 import re
-from itertools import product
+from collections.abc import Iterator, Mapping
+from itertools import compress, product
 from typing import Any
 
 import polars as pl
 
+from expstore.convert.containers.chunks import Chunk, as_list
 from expstore.convert.containers.csv_output import FORMULA_START
 from expstore.convert.containers.delimited import Delimited
+from expstore.convert.options import Notes, Options
 
+_FLAGS = ("terminated", "truncated", "done", "has_next")
+_VECTORS = ("obs", "next_obs", "action")
+_NUMBERS = (*_VECTORS, "reward", "episode_return", "episode_length", "value")
 _MISSING = ["na", "n/a", "#n/a", "null", "none", "<na>"]
 _TRUTH = {"true": 1, "false": 0}
 # People also write flags like this, and so do German and French spreadsheets.
@@ -21,9 +27,54 @@ _GROUPING = "[ \u00a0\u202f']"
 _MINUS = "\u2212"
 # 1,234 may be about a thousand or about one.
 _AMBIGUOUS = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"
+# NumPy prints only the ends of a long array.
+_ABRIDGED = r"(?s)^(array\()?\[.*[\d.\]]\s*,?\s+\.\.\.,?\s+[-\d\[]"
 
 
-class ColumnTypes:
+def typed_chunks(
+    table: Delimited, roles: Mapping[str, str], options: Options, notes: Notes, *, is_lenient: bool
+) -> Iterator[Chunk]:
+    """The table's rows, with each column in its type.
+
+    `roles` has our name for each header, which says whether it must hold numbers or flags. Other
+    text there raises `ValueError`, or if `is_lenient` is taken for a torn row and skipped.
+    """
+    types = _ColumnTypes(table, options.decimal)
+    place = f"{table.file.location}, line"
+    for lines, frame, follows_gap in table.pieces(notes.skip):
+        columns = {}
+        is_sound = [True] * len(frame)
+        for cells in frame:
+            name = table.name_of(cells.name)
+            role = roles.get(cells.name)
+            if role in _VECTORS and (abridged := cells.str.contains(_ABRIDGED)).any():
+                raise ValueError(
+                    f"line {lines[abridged.arg_true()[0]]}: {cells.name!r} was saved with '...' in "
+                    "place of some of its values; save the table again with .tolist() on each array"
+                )
+            if role in _FLAGS:
+                values, expected = types.flags(cells), "true or false"
+            elif types.has_stray_text(cells, role):
+                values, expected = types.floats(cells), "a number"
+            else:
+                columns[name] = types.values(cells)
+                continue
+            columns[name] = values.to_arrow()
+            for row in (values.is_null() & ~_is_missing(cells)).arg_true():
+                reason = f"{cells.name!r} is {cells[row]!r}, which is not {expected}"
+                is_last_cell = lines[row] == types.last_line and cells.name == table.header[-1]
+                if not (is_lenient or (is_last_cell and table.ends_abruptly())):
+                    raise ValueError(f"line {lines[row]}: {reason}")
+                if is_sound[row]:
+                    notes.skip(f"{place} {lines[row]}", reason)
+                is_sound[row] = False
+        if not all(is_sound):
+            columns = {name: list(compress(as_list(c), is_sound)) for name, c in columns.items()}
+            lines = list(compress(lines, is_sound))
+        yield Chunk(columns, place, lines, follows_gap)
+
+
+class _ColumnTypes:
     """The result of a first pass over a table, since any row may decide a type or the mark."""
 
     def __init__(self, table: Delimited, decimal: str | None) -> None:
@@ -69,12 +120,15 @@ class ColumnTypes:
         words = cells.str.to_lowercase().replace_strict(_FLAG_WORDS, default=None)
         return self.floats(cells).fill_null(words.cast(pl.Float64))
 
-    def is_numeric(self, name: str) -> bool:
-        return bool(self._types[name, self._mark] & {"bool", "int", "float", "vector"})
+    def has_stray_text(self, cells: pl.Series, role: str | None) -> bool:
+        """Whether the column should hold only numbers, and does not."""
+        if role not in _NUMBERS or self._types[cells.name, self._mark] - {"digits"}:
+            return False
+        # An observation or an action may be a word, unless most are numbers.
+        return role not in _VECTORS or 2 * self.floats(cells).count() >= cells.count()
 
 
-def is_missing(cells: pl.Series) -> pl.Series:
-    """Whether each cell is empty, or has a word such as NA."""
+def _is_missing(cells: pl.Series) -> pl.Series:
     return cells.str.to_lowercase().is_in(_MISSING).fill_null(True)
 
 
@@ -96,7 +150,7 @@ def _decimal_mark(proofs: dict[str, str], doubts: dict[str, str], delimiter: str
 
 
 def _possible_types(cells: pl.Series, plain: pl.Series) -> set[str]:
-    is_given = ~is_missing(cells)
+    is_given = ~_is_missing(cells)
     cells, plain = cells.filter(is_given), plain.filter(is_given)
     are_digits = cells.str.contains(r"^\d+$").all()
     are_codes = are_digits and cells.str.contains(r"^0\d").any()

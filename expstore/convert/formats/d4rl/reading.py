@@ -108,6 +108,3 @@ def _with_our_flags(columns: dict[str, Any], to: Destination) -> dict[str, Any]:
         columns[ENDS] = columns.pop(UNFINISHED)
         columns["truncated"] = np.where(columns[ENDS], False, columns["truncated"])
     return columns
-
-
-npz_arrays = npz.opened

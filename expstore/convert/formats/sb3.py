@@ -1,0 +1,117 @@
+"""What Stable-Baselines3 and baselines log: a Monitor's episodes, and `evaluations.npz`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from statistics import fmean
+from typing import Any
+
+from expstore.convert.containers import chunks, npz, text
+from expstore.convert.containers.chunks import Chunk, rows_of
+from expstore.convert.containers.column_types import typed_chunks
+from expstore.convert.containers.delimited import Delimited
+from expstore.convert.formats.declaration import Format, Reader
+from expstore.convert.formats.gym_monitor import episode_times
+from expstore.convert.formats.table import flat_tags
+from expstore.convert.ingest.destination import Destination
+from expstore.convert.probe import Probe
+from expstore.convert.sources.files import File, reading
+
+# A monitor logs each episode's return, length, and seconds since the start, which are numbers.
+_ROLES = {"r": "episode_return", "l": "episode_length", "t": "value"}
+_EVALUATION_COLUMNS = {
+    "results": "episode_return",
+    "ep_lengths": "episode_length",
+    "successes": "info/is_success",
+}
+
+
+def _is_monitor_csv(probe: Probe) -> bool:
+    has_title = probe.start.startswith("#") and "t_start" in probe.start[:200]
+    return has_title or _ROLES.keys() <= {name.lower() for name in probe.names}
+
+
+def _read_monitor_csv(file: File, destination: Destination) -> None:
+    table = Delimited(file, {})
+    roles = {name: _ROLES[name.lower()] for name in table.header if name.lower() in _ROLES}
+    # A monitor that has only just started has written its title and no header.
+    if roles:
+        source = typed_chunks(table, roles, destination.options, destination.notes, is_lenient=True)
+        _read_monitor(_parsed_title(table.title), source, destination, table.later_titles)
+
+
+def _parsed_title(title: str) -> dict[str, Any]:
+    # The line was JSON, but a spreadsheet cuts it at its commas and doubles its quotes.
+    start = re.search(r"t_start\W+([0-9]+(?:\.[0-9]+)?)", title)
+    env = re.search(r'env_id"*: *"+([^"]+)"', title)
+    return {"t_start": start and float(start[1]), "env_id": env and env[1]}
+
+
+def _read_monitor_json(file: File, destination: Destination) -> None:
+    _, _, title = next(text.records(file, destination.notes.skip))
+    _read_monitor(title, chunks.json_chunks(file, destination.notes.skip), destination, {})
+
+
+def _read_monitor(
+    title: dict[str, Any], source: Iterable[Chunk], destination: Destination, titles: dict[int, str]
+) -> None:
+    """`titles` has, by line, the titles of any further files that were joined to this one."""
+    notes = destination.notes
+    origin = title.get("t_start")
+    previous_t = 0.0
+    for chunk in source:
+        for number, row in enumerate(rows_of(chunk.columns)):
+            if row.get("t_start") is not None:
+                continue
+            while titles and min(titles) < chunk.numbers[number]:
+                title = _parsed_title(titles.pop(min(titles)))
+                origin = title["t_start"]
+                previous_t = 0.0
+            where = chunk.where(number)
+            total, length, t = (row.pop(name, None) for name in _ROLES)
+            if total is None or length is None or t is None or length % 1:
+                notes.skip(where, "it lacks one of r, l and t")
+                continue
+            if t < previous_t and origin:
+                notes.add("'t' starts again in a file, so times from there on are not known")
+                origin = None
+            extras = {f"info/{name}": v for name, v in row.items() if name not in title}
+            episode = flat_tags(extras) | {"episode_return": total, "episode_length": length}
+            if origin:
+                episode |= episode_times(origin + previous_t, origin + t, notes)
+            episode["env_id"] = None if title.get("env_id") == "None" else title.get("env_id")
+            with reading(where):
+                destination.add_episode(where, episode)
+            previous_t = t
+
+
+def _is_evaluations(probe: Probe) -> bool:
+    return {"timesteps", "results"} <= set(probe.names)
+
+
+def _evaluations(file: File) -> Iterator[tuple[int, dict[str, list[Any]]]]:
+    """Each evaluation's step, and its episodes' columns."""
+    with npz.opened(file) as arrays:
+        columns = {_EVALUATION_COLUMNS.get(n, f"info/{n}"): array[:] for n, array in arrays.items()}
+    for at, step in enumerate(columns.pop("info/timesteps").tolist()):
+        yield step, {name: values[at].ravel().tolist() for name, values in columns.items()}
+
+
+def _read_evaluations(file: File, destination: Destination) -> None:
+    run = destination.name_for(file, of_folder=file.base == "evaluations.npz")
+    for step, columns in _evaluations(file):
+        destination.add_evals(run, (row | {"step": step} for row in rows_of(columns)))
+        place = {"run": run, "group": "evaluation", "step": step}
+        for name, values in columns.items():
+            destination.add_metric(place | {"name": f"{name}_mean", "value": fmean(values)})
+
+
+SB3 = Format(
+    "sb3",
+    readers=(
+        Reader("json", _read_monitor_json, lambda probe: "t_start" in probe.names),
+        Reader("delimited", _read_monitor_csv, _is_monitor_csv),
+        Reader("npz", _read_evaluations, _is_evaluations, stable_rows=_evaluations),
+    ),
+)
