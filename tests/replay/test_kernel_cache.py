@@ -13,7 +13,7 @@ import expstore
 from expstore.replay.kernels import caching
 
 KERNEL = """
-from expstore.replay.kernels.machine import kernel
+from expstore.replay.kernels.primitives import kernel
 
 @kernel
 def double(number):

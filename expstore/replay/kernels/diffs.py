@@ -10,7 +10,7 @@ A frame is known by its *reference*, the offset in its heap at which its header 
 
 from typing import Any
 
-from expstore.replay.kernels.machine import (
+from expstore.replay.kernels.primitives import (
     copy,
     helper,
     load8,

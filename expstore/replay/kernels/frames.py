@@ -13,7 +13,7 @@ import numpy as np
 from expstore.replay.kernels import diffs
 from expstore.replay.kernels.diffs import HEADER_BYTES, NO_FRAME, decode, parent_of, size_of
 from expstore.replay.kernels.links import FIRST_FINAL, RING, final_at, row_at
-from expstore.replay.kernels.machine import (
+from expstore.replay.kernels.primitives import (
     as_pointer,
     copy,
     equal,

@@ -3,7 +3,7 @@
 import numpy as np
 
 from expstore.replay.kernels.links import FIRST_FINAL, NO_SUCCESSOR, final_at, geometry, row_at
-from expstore.replay.kernels.machine import (
+from expstore.replay.kernels.primitives import (
     address_of,
     copy,
     helper,

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 
-from expstore.replay.kernels.machine import (
+from expstore.replay.kernels.primitives import (
     as_pointer,
     equal,
     helper,

@@ -11,7 +11,7 @@ import numpy as np
 
 from expstore.replay.kernels.gather import PADDING
 from expstore.replay.kernels.links import RING, row_at, slot_of
-from expstore.replay.kernels.machine import address_of, helper, kernel, prefetch, uniform
+from expstore.replay.kernels.primitives import address_of, helper, kernel, prefetch, uniform
 from expstore.replay.kernels.walks import all_are_valid, is_valid, preceding
 from expstore.schema.arrays import Array
 

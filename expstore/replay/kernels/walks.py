@@ -11,7 +11,7 @@ import numpy as np
 
 from expstore.replay.kernels.gather import PADDING
 from expstore.replay.kernels.links import BACK, NO_SUCCESSOR, RING, row_at
-from expstore.replay.kernels.machine import (
+from expstore.replay.kernels.primitives import (
     as_pointer,
     helper,
     kernel,

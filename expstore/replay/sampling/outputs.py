@@ -11,8 +11,8 @@ import numpy as np
 
 from expstore.errors import ArgumentError, TooLargeError
 from expstore.replay.kernels import gather as sources
+from expstore.replay.kernels.decoding import paint
 from expstore.replay.kernels.gather import FROM_FACTS, FROM_LAST, FROM_NEXT, FROM_ROW, gather
-from expstore.replay.kernels.painting import paint
 from expstore.replay.memory.layout import Layout, batch_bytes, batch_dtype
 from expstore.replay.memory.mapped import MEMORY_BYTES
 from expstore.replay.memory.rows import Rows

@@ -7,7 +7,7 @@ import numpy as np
 
 from expstore.replay.kernels.diffs import HEADER_BYTES, NO_FRAME, decode, parent_of, size_of
 from expstore.replay.kernels.frames import HEAP
-from expstore.replay.kernels.machine import (
+from expstore.replay.kernels.primitives import (
     address_of,
     as_pointer,
     copy,
