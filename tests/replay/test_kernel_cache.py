@@ -10,10 +10,10 @@ from numba.core import caching as numba_caching
 from numba.core import config
 
 import expstore
-from expstore.replay.kernels import caching
+from expstore.replay.kernels import compiling
 
 KERNEL = """
-from expstore.replay.kernels.primitives import kernel
+from expstore.replay.kernels.compiling import kernel
 
 @kernel
 def double(number):
@@ -42,7 +42,7 @@ def read_only(tmp_path, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(config, "CACHE_DIR", "")
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
-    caching._warn_once.cache_clear()
+    compiling._warn_once.cache_clear()
     yield tmp_path
     monkeypatch.undo()
     config.reload_config()

@@ -1,8 +1,9 @@
-"""Turning pictures into references to frames.
+"""Encoding pictures as references to frames.
 
-A picture is a number of planes along its first or last axis, and each plane is one frame. A plane
-that has the same bits as one of the picture before it shares that frame, which is all there is to
-detecting a stack.
+A *picture* is one row of a large array column. It is cut into *planes* along its first or last
+axis, and each plane's pixels are kept as a *frame* in the column's *heap*. The row holds only a
+reference for each plane. A plane that has the same bits as one of the picture before it shares that
+frame, and so a stack of the last few observations takes no more room than one.
 """
 
 from typing import Any
@@ -11,14 +12,13 @@ import numba
 import numpy as np
 
 from expstore.replay.kernels import diffs
+from expstore.replay.kernels.compiling import helper, kernel
 from expstore.replay.kernels.diffs import HEADER_BYTES, NO_FRAME, decode, parent_of, size_of
 from expstore.replay.kernels.links import FIRST_FINAL, RING, final_at, row_at
 from expstore.replay.kernels.primitives import (
     as_pointer,
     copy,
     equal,
-    helper,
-    kernel,
     load32,
     load64,
     move,
@@ -28,13 +28,14 @@ from expstore.replay.kernels.primitives import (
 )
 from expstore.schema.arrays import Array
 
+# A heap's header, which is all that kernels know of it.
 HEAP = record(
     "address",
-    "offset",  # Of a picture's references in a row.
-    "has_finals",
+    "offset",  # Where a row has the picture's references.
+    "has_finals",  # Whether the column is part of `obs`, so that finals hold it too.
     "planes",
     "frame_bytes",
-    "item_bytes",  # Of one plane's part of a pixel, if the planes are interleaved, or else 0.
+    "item_bytes",  # One plane's bytes of a pixel if the planes are interleaved, or else 0.
     "record_bytes",  # The most that a frame takes.
     "page_bytes",
     "cursor",  # Where the next frame goes, in the page that ends at `page_end`.
@@ -42,13 +43,13 @@ HEAP = record(
     "free_pages",
     "needed_until",  # The address of an integer for each page: the last row that needs it.
     "free",  # The address of a stack of `free_pages` page numbers.
-    # The address of spaces of `scratch_bytes`: 2 * planes to work in, and as many for the planes
-    # of the last two pictures, whose references are at `recent`. The newer's start at `turn`.
+    # The address of 4 * planes buffers of `scratch_bytes`. The first half are to work in, and the
+    # second half have the planes of the last two pictures.
     "scratch",
     "scratch_bytes",
-    "recent",
-    "turn",
-    "canvas",  # The address of one more, with the pixels of the frame `remembered`.
+    "recent",  # The address of those two pictures' references.
+    "turn",  # The position among them at which the newer picture starts.
+    "canvas",  # The address of one more buffer, with the pixels of the frame `remembered`.
     "remembered",
 )
 FRAMES_PER_PAGE = 24
@@ -58,16 +59,21 @@ FRAMES_PER_PAGE = 24
 def encode(header: Array, heap_header: Array, addresses: Array, places: Array, first: int) -> int:
     """Keep the pictures of rows that are about to be appended at `places`, from the `first` on.
 
-    `addresses` has those of the pictures and of their references, each for the rows and for their
-    finals. Returns the row at which pages ran out, or else -1.
+    `places` are as in `links.append`. `addresses` has two pairs: where the pictures are, and where
+    their references go. A pair has a *side* for the rows and one for their finals. Returns the row
+    at which pages ran out, or else -1.
     """
-    pictures, frames, previous, endings = addresses[0], addresses[1], places[0], places[1]
-    ring, heap = header.view(RING)[0], heap_header.view(HEAP)[0]
-    picture_bytes, frames_bytes = heap.planes * heap.frame_bytes, heap.planes * 8
+    pictures, frames = addresses[0], addresses[1]
+    previous, endings = places[0], places[1]
+    ring = header.view(RING)[0]
+    heap = heap_header.view(HEAP)[0]
+    picture_bytes = heap.planes * heap.frame_bytes
+    frames_bytes = heap.planes * 8
     for number in range(first, len(previous)):
         if heap.free_pages <= 2 * heap.planes // FRAMES_PER_PAGE:
             return number
-        # With no row of its own before it, the newest row is the most likely to look like it.
+        # `known` becomes the address of the references of the picture that this one follows. If the
+        # row continues no other, the newest row is the most likely to look like it.
         before = previous[number] if previous[number] >= ring.start else ring.stop + number - 1
         if before >= ring.stop:
             ending = endings[before - ring.stop] if heap.has_finals else -1
@@ -118,9 +124,10 @@ def _recent_pixels(heap: Any, slot: int) -> int:
 
 @helper
 def _find(heap: Any, pixels: int, frames: int, count: int, first: int) -> int:
-    """Which of the references at `frames` has these pixels, if any.
+    """The one of the `count` references at `frames` that has these pixels, or `NO_FRAME`.
 
-    Trying the same plane `first` gives equal pictures equal references, which links rely on.
+    The search starts at position `first`. Starting at the same plane gives equal pictures equal
+    references, which `links` relies on to tell that the data does not jump.
     """
     fingerprint = -1
     for turn in range(count):
@@ -146,13 +153,15 @@ def _find(heap: Any, pixels: int, frames: int, count: int, first: int) -> int:
 def _write(heap: Any, pixels: int, neighbour: int) -> int:
     """Keep a new frame, as a keyframe, a keyframe's child or its grandchild.
 
-    Frames drift away from a parent. One gets no more children once the next would cost more than
-    the mean of the family so far, itself included: from there on, starting afresh is cheaper.
+    `neighbour` is the same plane of the picture before. Frames drift away from a parent, so it gets
+    no more children once the next would cost more than the mean of it and its children so far.
+    From there on, starting afresh is cheaper. Returns the new frame's reference.
     """
     if heap.cursor + heap.record_bytes > heap.page_end:
         heap.free_pages -= 1
         heap.cursor = load64(heap.free + 8 * heap.free_pages) * heap.page_bytes
-        heap.page_end, heap.remembered = heap.cursor + heap.page_bytes, NO_FRAME
+        heap.page_end = heap.cursor + heap.page_bytes
+        heap.remembered = NO_FRAME
     frame: int = heap.cursor + HEADER_BYTES
     data = heap.address + frame
 
@@ -178,8 +187,9 @@ def _write(heap: Any, pixels: int, neighbour: int) -> int:
 
 @helper
 def _fingerprint(pixels: int, count: int) -> int:
-    """Tells most different frames apart without decoding them."""
-    words, total = numba.carray(as_pointer(pixels), count, np.uint32), np.uint32(0)
+    """A hash of `count` words, which tells most frames apart without decoding them."""
+    words = numba.carray(as_pointer(pixels), count, np.uint32)
+    total = np.uint32(0)
     for n in range(count):
         mixed = np.uint32(words[n] ^ (words[n] >> np.uint32(15)))
         total = np.uint32(total + np.uint32(mixed * np.uint32(2 * n + 1)))
@@ -188,12 +198,16 @@ def _fingerprint(pixels: int, count: int) -> int:
 
 @helper
 def _extract(heap: Any, picture: int, plane: int, pixels: int) -> None:
-    size, planes, item = heap.frame_bytes, heap.planes, heap.item_bytes
+    """Copy one plane of the picture at the address `picture` to `pixels`."""
+    size = heap.frame_bytes
+    planes = heap.planes
+    item = heap.item_bytes
     if not item:
         copy(pixels, picture + plane * size, size)
     elif item == 1 and planes == 4:
         source = numba.carray(as_pointer(picture), size, np.uint32)
-        target, shift = numba.carray(as_pointer(pixels), size, np.uint8), np.uint32(8 * plane)
+        target = numba.carray(as_pointer(pixels), size, np.uint8)
+        shift = np.uint32(8 * plane)
         for n in range(size):
             target[n] = source[n] >> shift
     else:

@@ -2,25 +2,21 @@
 
 import numpy as np
 
+from expstore.replay.kernels.compiling import helper, kernel
 from expstore.replay.kernels.links import FIRST_FINAL, NO_SUCCESSOR, final_at, geometry, row_at
-from expstore.replay.kernels.primitives import (
-    address_of,
-    copy,
-    helper,
-    kernel,
-    load32,
-    load64,
-    prefetch_span,
-)
+from expstore.replay.kernels.primitives import address_of, copy, load32, load64, prefetch_bytes
 from expstore.schema.arrays import Array
 
-# Where an output's bytes come from: the row, the last row of its n steps, that one's successor,
-# or three integers that `gather` works out, at these offsets.
-FROM_ROW, FROM_LAST, FROM_NEXT, FROM_FACTS = range(4)
-INDEX, HAS_NEXT, IS_PADDING = 0, 8, 16
+# An output's bytes come from one of four *sources*: the row, the last row of its n steps, that
+# one's successor, or three integers that `gather` computes for the row.
+FROM_ROW, FROM_LAST, FROM_NEXT, FROM_COMPUTED = range(4)
+# These are the offsets of the three integers, by the names of their columns.
+COMPUTED = {"ring_index": 0, "has_next": 8, "is_padding": 16}
+# This index stands for no row.
 PADDING = -1
 
-# Enough rows to keep memory busy while we wait for the first, and few enough to stay in cache.
+# Rows are copied a *tile* at a time. It has enough of them to keep memory busy while the first is
+# awaited, and few enough to stay in cache.
 _TILE = 32
 _PREFETCHED_BYTES = 512
 
@@ -31,46 +27,56 @@ def gather(
 ) -> None:
     """Fill the outputs from the rows with these indices, or from `zeros` for `PADDING`.
 
+    `lasts` has the index of the last row of each one's n steps.
     A field is (source, offset in the source, size, offset of its output from `out`).
     """
     ring = geometry(header)
     row_bytes = min(ring.stride, _PREFETCHED_BYTES)
     obs_bytes = min(ring.final_stride, _PREFETCHED_BYTES)
-    sources, facts = np.empty((4, _TILE), np.int64), np.empty((_TILE, 3), np.int64)
+    sources = np.empty((4, _TILE), np.int64)  # The address of each source, for each row of a tile.
+    computed = np.empty((_TILE, 3), np.int64)
     for n in range(_TILE):
-        sources[FROM_FACTS, n] = address_of(facts) + n * 24
+        sources[FROM_COMPUTED, n] = address_of(computed) + n * 24
     per_field = _TILE // max(len(fields), 1) + 1
 
     fetched = min(_TILE, len(rows))
     for n in range(fetched):
-        prefetch_span(row_at(ring, rows[n]), row_bytes)
+        prefetch_bytes(row_at(ring, rows[n]), row_bytes)
 
     for done in range(0, len(rows), _TILE):
-        tile_rows, tile_lasts = rows[done : done + _TILE], lasts[done : done + _TILE]
+        tile_rows = rows[done : done + _TILE]
+        tile_lasts = lasts[done : done + _TILE]
         for n in range(len(tile_rows)):
-            index, last_index = tile_rows[n], tile_lasts[n]
-            facts[n, 0], facts[n, 1], facts[n, 2] = max(index, 0), 0, index == PADDING
+            index = tile_rows[n]
+            last_index = tile_lasts[n]
+            computed[n, 0] = max(index, 0)
+            computed[n, 1] = 0
+            computed[n, 2] = index == PADDING
             if index == PADDING:
                 row = last = following = address_of(zeros)
             else:
-                row, last = row_at(ring, index), row_at(ring, last_index)
+                row = row_at(ring, index)
+                last = row_at(ring, last_index)
                 link = load32(last)
                 if link <= FIRST_FINAL:
                     following = final_at(ring, link)
                 else:
                     following = row_at(ring, last_index + max(link, 0))
-                prefetch_span(following, obs_bytes)
-                facts[n, 1] = link != NO_SUCCESSOR
-            sources[FROM_ROW, n], sources[FROM_LAST, n] = row, last
+                prefetch_bytes(following, obs_bytes)
+                computed[n, 1] = link != NO_SUCCESSOR
+            sources[FROM_ROW, n] = row
+            sources[FROM_LAST, n] = last
             sources[FROM_NEXT, n] = following
 
         horizon = min(done + 3 * _TILE, len(rows))
         for field in range(len(fields)):
             # The next two tiles are fetched a little at a time, so that copying hides the wait.
             for index in rows[fetched : min(fetched + per_field, horizon)]:
-                prefetch_span(row_at(ring, index), row_bytes)
+                prefetch_bytes(row_at(ring, index), row_bytes)
                 fetched += 1
-            source, offset, size = fields[field, 0], fields[field, 1], fields[field, 2]
+            source = fields[field, 0]
+            offset = fields[field, 1]
+            size = fields[field, 2]
             target = address_of(out) + fields[field, 3] + done * size
             table = address_of(sources) + source * _TILE * 8
             _move_all(target, table, offset, size, len(tile_rows))
@@ -80,7 +86,7 @@ def gather(
 def _move_all(target: int, sources: int, offset: int, size: int, count: int) -> None:
     """Pack `size` bytes from `offset` past each address in a table.
 
-    As `move` would, but choosing the way only once.
+    This does what `move` would do for each, but chooses the way only once.
     """
     if size == 8:
         _move_ends(target, sources, offset, 8, count, 8)
@@ -103,8 +109,10 @@ def _move_all(target: int, sources: int, offset: int, size: int, count: int) -> 
 
 @helper
 def _move_ends(target: int, sources: int, offset: int, size: int, count: int, end: int) -> None:
+    """Copy each value as its first and its last `end` bytes, which may overlap."""
     for n in range(count):
-        source, place = load64(sources + 8 * n) + offset, target + n * size
+        source = load64(sources + 8 * n) + offset
+        place = target + n * size
         copy(place, source, end)
         if size > end:
             copy(place + size - end, source + size - end, end)

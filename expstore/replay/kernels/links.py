@@ -1,9 +1,11 @@
 """Adding rows to a ring, and the links that chain an episode's rows together.
 
-A row starts with two 32-bit links. The second is the distance back to the row that it continues,
-or 0. The first stands in for `next_obs`: if positive, it is the distance to the episode's next
-row. An observation that no following row holds goes to a table of finals, whose rows are laid out
-like the start of a step's.
+A row starts with two 32-bit links. The *forward link* stands in for `next_obs`: if it is positive,
+it is the distance to the episode's next row, whose `obs` that is. The *back link* is the distance
+to the row that this one continues, or 0.
+
+A *final* is a `next_obs` that no following row holds, as at an episode's end or where the data
+jumps. Finals have a table of their own, whose rows are laid out like the start of a step's.
 """
 
 from typing import Any, NamedTuple
@@ -11,11 +13,10 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 
+from expstore.replay.kernels.compiling import helper, kernel
 from expstore.replay.kernels.primitives import (
     as_pointer,
     equal,
-    helper,
-    kernel,
     load32,
     load64,
     move,
@@ -25,28 +26,30 @@ from expstore.replay.kernels.primitives import (
 from expstore.schema.arrays import Array
 
 LINK_BYTES = 8
-BACK = 4
+BACK = 4  # The offset of the back link in a row.
 MAX_ROWS = 2**31 - 4
 
-# The forward links that are no distance.
-REPEATS_OBS = 0  # Terminated with no `next_obs` given, so any will do.
-NO_SUCCESSOR = -1
-FIRST_FINAL = -2  # Final number n is FIRST_FINAL - n.
+# These forward links are not distances.
+REPEATS_OBS = 0  # The row is terminated and was given no `next_obs`, so its own `obs` will do.
+NO_SUCCESSOR = -1  # The row's `next_obs` is unknown.
+FIRST_FINAL = -2  # The link to final number n is FIRST_FINAL - n.
 
-# How an incoming row ends, unless with the final of some number.
-OPEN, TERMINAL = -1, -2
+# An incoming row's *ending* is the number of its final among those that come with it, or else:
+OPEN = -1  # A later row may continue it.
+TERMINAL = -2  # It is terminated.
 
+# A ring's *header*, which is all that kernels know of it.
 RING = record(
     "steps",  # The address of the table of steps.
-    "stride",
+    "stride",  # The bytes of a row in that table.
     "finals",  # The address of the table of finals.
     "final_stride",
-    "t_offset",
+    "t_offset",  # Where a row has its `t`.
     "capacity",
     "start",  # It holds the rows from `start` to `stop`. Row i is in slot i % capacity.
     "stop",
     "lap",  # `start`, rounded down to a multiple of the capacity.
-    "without_successor",
+    "without_successor",  # How many rows have the link NO_SUCCESSOR.
     "finals_made",
     "finals_free",
     "free_final",  # The head of a list that runs through the free finals' own links.
@@ -54,7 +57,7 @@ RING = record(
 
 
 class Geometry(NamedTuple):
-    """What locates rows. Unlike the header, it need not be read again after each store."""
+    """A copy of the header's fields that locate rows, which can stay in registers."""
 
     steps: int
     stride: int
@@ -80,12 +83,14 @@ def slot_of(ring: Any, index: int) -> int:
 
 @helper
 def row_at(ring: Any, index: int) -> int:
+    """The address of a row. `ring` is a header's record, or its `Geometry`."""
     address: int = ring.steps + slot_of(ring, index) * ring.stride
     return address
 
 
 @helper
 def final_at(ring: Any, link: int) -> int:
+    """The address of the final that a forward link names."""
     address: int = ring.finals + (FIRST_FINAL - link) * ring.final_stride
     return address
 
@@ -95,7 +100,8 @@ def append(header: int, field_table: int, field_count: int, place_table: int, co
     """Add rows. It takes addresses, since passing arrays would cost more than adding one step.
 
     A field is (address of its values, address of its finals or 0, size, offset in a row). The
-    places are the index of the row before each, or -1, and then the ending of each.
+    *places* are, for each row, the index of the row that it continues or -1, and then for each row
+    its ending.
     """
     ring = numba.carray(as_pointer(header), 1, RING)[0]
     fields = numba.carray(as_pointer(field_table), (field_count, 4), np.int64)
@@ -116,7 +122,8 @@ def append(header: int, field_table: int, field_count: int, place_table: int, co
         if ending >= 0:
             link = _claim_final(ring)
             for field in range(len(fields)):
-                finals, size = fields[field, 1], fields[field, 2]
+                finals = fields[field, 1]
+                size = fields[field, 2]
                 if finals:
                     move(final_at(ring, link) + fields[field, 3], finals + ending * size, size)
         else:
@@ -152,6 +159,7 @@ def _evict(ring: Any) -> None:
 
 @helper
 def _release(ring: Any, link: int) -> None:
+    """Account for a forward link that is about to be replaced or evicted."""
     ring.without_successor -= link == NO_SUCCESSOR
     if link <= FIRST_FINAL:
         store32(final_at(ring, link), ring.free_final)

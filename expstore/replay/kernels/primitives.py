@@ -1,136 +1,108 @@
-"""How kernels are compiled, and the operations on plain addresses that they are made of."""
+"""The operations that kernels are made of. An address is a plain integer."""
 
-import zlib
+import functools
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any
 
-import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from expstore.replay.kernels.caching import cache_for
+from expstore.replay.kernels.compiling import helper
 from expstore.schema.arrays import Array, DType
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-_BYTE, _INT32, _INT64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
-
-# Changes whenever any kernel does.
-_REVISION = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
-
-
-def kernel(function: _Function) -> _Function:
-    """For functions that Python calls."""
-    # Numba names a cache after the function, and would not notice a changed helper in another file.
-    function.__qualname__ += f"_{_REVISION:08x}"
-    compiled = numba.njit(nogil=True, error_model="numpy")(function)
-    # This is all that `cache=True` does, but that raises wherever its cache cannot be written.
-    compiled._cache = cache_for(function)
-    return cast(_Function, compiled)
-
-
-def helper(function: _Function) -> _Function:
-    """For functions that only kernels call."""
-    unwrapped = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return cast(_Function, numba.njit(error_model="numpy", forceinline=True, **unwrapped)(function))
+_BYTE, _INT32, _INT64 = map(ir.IntType, (8, 32, 64))
 
 
 def record(*names: str) -> DType:
-    """Named integers. Kernels take them as plain arrays, which Numba accepts much faster."""
+    """A dtype of named integers. Kernels take it as a plain array, which Numba accepts faster."""
     return np.dtype([(name, np.int64) for name in names])
 
 
-def _pointer(builder: Any, address: Any, kind: Any = _BYTE) -> Any:
-    return builder.inttoptr(address, kind.as_pointer())
+def _operation(result: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Make an operation on integers from a function that emits its LLVM instructions.
+
+    Kernels call the operation without `builder`, and get a value of the Numba type `result`.
+    """
+
+    def decorate(emit: Callable[..., Any]) -> Any:
+        @functools.wraps(emit)
+        def typed(_: Any, *arguments: Any) -> Any:
+            signature = result(*[types.int64] * len(arguments))
+            return signature, lambda context, builder, signature, values: emit(builder, *values)
+
+        return intrinsic(typed)
+
+    return decorate
 
 
-def _loader(kind: Any) -> Any:
-    def load(_: Any, address: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            value = builder.load(_pointer(builder, arguments[0], kind), align=1)
-            return (builder.zext if kind is _BYTE else builder.sext)(value, _INT64)
-
-        return types.int64(types.int64), emit
-
-    return intrinsic(load)
+def _pointer(builder: Any, address: Any, pointee: Any = _BYTE) -> Any:
+    return builder.inttoptr(address, pointee.as_pointer())
 
 
-def _storer(kind: Any) -> Any:
-    def store(_: Any, address: Any, value: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-            pointer = _pointer(builder, arguments[0], kind)
-            builder.store(builder.trunc(arguments[1], kind), pointer, align=1)
-
-        return types.void(types.int64, types.int64), emit
-
-    return intrinsic(store)
+def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
 
-def _copy(_: Any, target: Any, source: Any, size: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        pointers = [_pointer(builder, address) for address in arguments[:2]]
-        cgutils.raw_memcpy(builder, *pointers, arguments[2], 1)
+def _load_and_store(integer: Any) -> tuple[Any, Any]:
+    @_operation(types.int64)
+    def load(builder: Any, address: Any) -> Any:
+        value = builder.load(_pointer(builder, address, integer), align=1)
+        return (builder.zext if integer is _BYTE else builder.sext)(value, _INT64)
 
-    return types.void(types.int64, types.int64, types.int64), emit
+    @_operation(types.void)
+    def store(builder: Any, address: Any, value: Any) -> None:
+        builder.store(builder.trunc(value, integer), _pointer(builder, address, integer), align=1)
 
-
-def _equal(_: Any, left: Any, right: Any, size: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pointers = [_pointer(builder, address) for address in arguments[:2]]
-        kind = ir.FunctionType(_INT32, [pointers[0].type, pointers[1].type, _INT64])
-        memcmp = cgutils.get_or_insert_function(builder.module, kind, "memcmp")
-        return builder.icmp_signed("==", builder.call(memcmp, [*pointers, arguments[2]]), _INT32(0))
-
-    return types.boolean(types.int64, types.int64, types.int64), emit
+    return load, store
 
 
-def _prefetch(_: Any, address: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        pointer = _pointer(builder, arguments[0])
-        kind = ir.FunctionType(ir.VoidType(), [pointer.type, _INT32, _INT32, _INT32])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        # For reading, as data, into the second level of cache: that can wait for far more lines
-        # at once than the first, which nearly halves the time of a gather.
-        builder.call(function, [pointer, _INT32(0), _INT32(2), _INT32(1)])
-
-    return types.void(types.int64), emit
+# A byte is unsigned, and the wider integers are signed. No address needs to be aligned.
+load8, store8 = _load_and_store(_BYTE)
+load32, store32 = _load_and_store(_INT32)
+load64, store64 = _load_and_store(_INT64)
+# This is for `numba.carray`, since only loops over arrays are vectorised.
+as_pointer = _operation(types.voidptr)(lambda builder, address: _pointer(builder, address))
 
 
-def _stream_line(_: Any, target: Any, source: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        pointers = [_pointer(builder, address, ir.VectorType(_INT64, 8)) for address in arguments]
-        store = builder.store(builder.load(pointers[1], align=1), pointers[0], align=64)
-        store.set_metadata("nontemporal", builder.module.add_metadata([_INT32(1)]))
-
-    return types.void(types.int64, types.int64), emit
+@_operation(types.void)
+def copy(builder: Any, target: Any, source: Any, size: Any) -> None:
+    cgutils.raw_memcpy(builder, _pointer(builder, target), _pointer(builder, source), size, 1)
 
 
-def _fence(_: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        builder.fence("seq_cst")
-
-    return types.void(), emit
-
-
-def _as_pointer(_: Any, address: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return _pointer(builder, arguments[0])
-
-    return types.voidptr(types.int64), emit
+@_operation(types.boolean)
+def equal(builder: Any, left: Any, right: Any, size: Any) -> Any:
+    """Whether the `size` bytes at two addresses are the same."""
+    order = _call(
+        builder, "memcmp", _INT32, _pointer(builder, left), _pointer(builder, right), size
+    )
+    return builder.icmp_signed("==", order, _INT32(0))
 
 
-# load(address) -> int, unsigned for a byte and signed otherwise; store(address, value)
-load8, load32, load64 = map(_loader, (_BYTE, _INT32, _INT64))
-store8, store32, store64 = map(_storer, (_BYTE, _INT32, _INT64))
-copy = intrinsic(_copy)  # copy(target, source, size)
-equal = intrinsic(_equal)  # equal(left, right, size) -> bool
-prefetch = intrinsic(_prefetch)  # prefetch(address), which never faults
-stream_line = intrinsic(_stream_line)  # stream_line(aligned target, source), of 64 bytes
-fence = intrinsic(_fence)
-as_pointer = intrinsic(_as_pointer)  # For `numba.carray`: only loops over arrays are vectorised.
+@_operation(types.void)
+def prefetch(builder: Any, address: Any) -> None:
+    """Start to bring a cache line in. Any address will do, since this never faults."""
+    # The flags ask for reading, the second level of cache, and data. That level can wait for far
+    # more lines at once than the first, which nearly halves the time of a gather.
+    flags = map(_INT32, (0, 2, 1))
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), _pointer(builder, address), *flags)
+
+
+@_operation(types.void)
+def _copy_line_past_cache(builder: Any, aligned_target: Any, source: Any) -> None:
+    line = ir.VectorType(_INT64, 8)
+    value = builder.load(_pointer(builder, source, line), align=1)
+    store = builder.store(value, _pointer(builder, aligned_target, line), align=64)
+    store.set_metadata("nontemporal", builder.module.add_metadata([_INT32(1)]))
+
+
+@_operation(types.void)
+def fence(builder: Any) -> None:
+    """Wait until every earlier store can be seen by other threads."""
+    builder.fence("seq_cst")
 
 
 @helper
@@ -140,9 +112,10 @@ def address_of(array: Array) -> int:
 
 @helper
 def move(target: int, source: int, size: int) -> None:
-    """Copies of a constant size compile to a few instructions, where others call `memcpy`.
+    """As `copy`, but quicker for small sizes.
 
-    A size between two constants is covered from both ends, with an overlap.
+    A copy of a constant size compiles to a few instructions, where any other calls `memcpy`. A size
+    between two constants is covered from both ends, with an overlap.
     """
     if size == 8:
         copy(target, source, 8)
@@ -158,25 +131,25 @@ def move(target: int, source: int, size: int) -> None:
 
 
 @helper
-def stream(target: int, source: int, size: int) -> None:
-    """A copy past the caches, which need not read the target first. A `fence` must follow."""
+def copy_past_cache(target: int, source: int, size: int) -> None:
+    """As `copy`, but the target is never read into the caches. A `fence` must follow."""
     head = min(-target & 63, size)
     tail = head + (size - head & -64)
     copy(target, source, head)
     for offset in range(head, tail, 64):
-        stream_line(target + offset, source + offset)
+        _copy_line_past_cache(target + offset, source + offset)
     copy(target + tail, source + tail, size - tail)
 
 
 @helper
-def prefetch_span(address: int, size: int) -> None:
+def prefetch_bytes(address: int, size: int) -> None:
     for line in range(address & -64, address + size, 64):
         prefetch(line)
 
 
 @helper
 def uniform(random: Array) -> float:
-    """In [0, 1), from the SplitMix64 generator whose state is `random[0]`."""
+    """A number in [0, 1), from the SplitMix64 generator whose state is `random[0]`."""
     random[0] += np.uint64(0x9E3779B97F4A7C15)
     bits = random[0]
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)

@@ -1,29 +1,33 @@
 """Drawing rows in proportion to their weights.
 
-`sums` is a tree with eight children a node, one cache line of them: those of node i start at
-8 * (i + 1). Its leaves, one for each slot of the ring, come after the `len(least)` inner nodes.
-`least` has the smallest positive weight under each inner node.
+A row's *weight* is its priority to the power of alpha. `sums` is a tree whose leaves are the
+weights of the ring's slots, and whose inner nodes are the sums of their children. A node has eight
+children, which fill a cache line, and those of node i start at 8 * (i + 1). The leaves come after
+the `len(least)` inner nodes. `least` has the smallest positive weight under each inner node.
 
-A row that was drawn and found invalid is *hidden*: its leaf is negated, and counts as zero.
+A row that was drawn and is no valid anchor (see `walks`) is *hidden*, so that it is not drawn
+again: its leaf is negated, and counts as zero.
 """
 
 import numpy as np
 
+from expstore.replay.kernels.compiling import helper, kernel
 from expstore.replay.kernels.gather import PADDING
 from expstore.replay.kernels.links import RING, row_at, slot_of
-from expstore.replay.kernels.primitives import address_of, helper, kernel, prefetch, uniform
+from expstore.replay.kernels.primitives import address_of, prefetch, uniform
 from expstore.replay.kernels.walks import all_are_valid, is_valid, preceding
 from expstore.schema.arrays import Array
 
 FAN_OUT = 8
-# Low enough that no sum of weights overflows.
+# This is low enough that no sum of weights overflows.
 MAX_WEIGHT = 1e290
 
 
 @helper
 def _mend(sums: Array, least: Array, nodes: Array) -> None:
-    """Recompute the ancestors of `nodes`, which are all on one level, and are overwritten."""
-    are_leaves, count = True, len(nodes)
+    """Recompute the ancestors of the leaves in `nodes`, level by level. It overwrites `nodes`."""
+    are_leaves = True
+    count = len(nodes)
     while count and nodes[0] >= FAN_OUT:
         for n in range(count):
             parent = (nodes[n] >> 3) - 1
@@ -34,25 +38,31 @@ def _mend(sums: Array, least: Array, nodes: Array) -> None:
             parent = (nodes[n] >> 3) - 1
             if parents and nodes[parents - 1] == parent:
                 continue
-            first, total, smallest = np.uint64(FAN_OUT * (parent + 1)), 0.0, np.inf
+            first = np.uint64(FAN_OUT * (parent + 1))
+            total = 0.0
+            smallest = np.inf
             for child in range(FAN_OUT):
                 node = first + np.uint64(child)
                 total += max(sums[node], 0.0)
                 weight = abs(sums[node]) if are_leaves else least[node]
                 smallest = min(smallest, weight if weight > 0 else np.inf)
-            sums[parent], least[parent], nodes[parents] = total, smallest, parent
+            sums[parent] = total
+            least[parent] = smallest
+            nodes[parents] = parent
             parents += 1
-        are_leaves, count = False, parents
+        are_leaves = False
+        count = parents
 
 
 @kernel
 def mend(sums: Array, least: Array, leaves: Array) -> None:
+    """Recompute the ancestors of these leaves."""
     _mend(sums, least, leaves)
 
 
 @kernel
 def weigh(priorities: Array, alpha: float, weights: Array) -> int:
-    """Returns the position of a priority that is negative or not finite, or else -1."""
+    """Fill `weights`. Returns the position of a negative or non-finite priority, or else -1."""
     for n in range(len(priorities)):
         if not 0 <= priorities[n] < np.inf:
             return n
@@ -71,11 +81,14 @@ def update(header: Array, sums: Array, least: Array, indices: Array, weights: Ar
         if not (0 <= indices[n] < ring.stop and 0 <= weights[n] <= MAX_WEIGHT):
             return -1.0
         prefetch(address_of(sums) + 8 * (len(least) + slot_of(ring, indices[n])))
-    nodes, count, largest = np.empty(len(indices), np.int64), 0, 0.0
+    nodes = np.empty(len(indices), np.int64)
+    count = 0
+    largest = 0.0
     for n in range(len(indices)):
         if indices[n] >= ring.start:
             nodes[count] = len(least) + slot_of(ring, indices[n])
-            sums[nodes[count]], largest = weights[n], max(largest, weights[n])
+            sums[nodes[count]] = weights[n]
+            largest = max(largest, weights[n])
             count += 1
     _mend(sums, least, nodes[:count])
     return largest
@@ -83,16 +96,18 @@ def update(header: Array, sums: Array, least: Array, indices: Array, weights: Ar
 
 @kernel
 def admit(header: Array, sums: Array, least: Array, seen: int, weight: float, span: int) -> None:
-    """Give the rows from `seen` on this weight, and show the older ones that they make valid."""
+    """Give the new rows, from `seen` on, this weight, and unhide the `span` rows before each."""
     ring = header.view(RING)[0]
     first = max(seen, ring.start)
     nodes = np.empty(max(ring.stop - first, span), np.int64)
     for index in range(first, ring.stop):
-        older, count = preceding(ring, index), 0
+        older = preceding(ring, index)
+        count = 0
         while older != PADDING and older < first and count < span:
             nodes[count] = len(least) + slot_of(ring, older)
             sums[nodes[count]] = abs(sums[nodes[count]])
-            older, count = preceding(ring, older), count + 1
+            older = preceding(ring, older)
+            count = count + 1
         _mend(sums, least, nodes[:count])
     for index in range(first, ring.stop):
         nodes[index - first] = len(least) + slot_of(ring, index)
@@ -111,25 +126,31 @@ def draw(
     anchors: Array,
     ratios: Array,
 ) -> int:
-    """Fill `anchors` with valid ones, and `ratios` with the least weight over each one's own.
+    """Fill `anchors` with valid rows, and `ratios` with the least weight divided by each one's.
 
     Returns how many rows it hid, or -1 if no valid row has any weight.
     """
     ring = header.view(RING)[0]
-    nodes, rests = np.empty(len(anchors), np.int64), np.empty(len(anchors))
+    nodes = np.empty(len(anchors), np.int64)
+    rests = np.empty(len(anchors))  # How far into its node's weight each draw has fallen.
     filled = hidden = 0
     while filled < len(anchors):
-        total, smallest, count = 0.0, np.inf, len(anchors) - filled
+        total = 0.0
+        smallest = np.inf
+        count = len(anchors) - filled
         for node in range(FAN_OUT):
-            total, smallest = total + sums[node], min(smallest, least[node])
+            total = total + sums[node]
+            smallest = min(smallest, least[node])
         if total == 0:
             return -1
         for n in range(count):
-            nodes[n], rests[n] = -1, uniform(random) * total
+            nodes[n] = -1
+            rests[n] = uniform(random) * total
         while nodes[0] < len(least):
             _descend(sums, nodes[:count], rests)
 
-        invalid, is_checked = 0, not all_are_valid(ring, span, needs_next)
+        invalid = 0
+        is_checked = not all_are_valid(ring, span, needs_next)
         for n in range(count):
             index = ring.lap + nodes[n] - len(least)
             anchors[filled + n] = index + ring.capacity if index < ring.start else index
@@ -138,10 +159,12 @@ def draw(
         for n in range(count):
             node = nodes[n]
             if is_checked and not is_valid(ring, drawn[n], span, needs_next):
-                sums[node], nodes[invalid] = -abs(sums[node]), node
+                sums[node] = -abs(sums[node])
+                nodes[invalid] = node
                 invalid += 1
             else:
-                anchors[filled], ratios[filled] = drawn[n], smallest / sums[node]
+                anchors[filled] = drawn[n]
+                ratios[filled] = smallest / sums[node]
                 filled += 1
         _mend(sums, least, nodes[:invalid])
         hidden += invalid
@@ -152,12 +175,15 @@ def draw(
 def _descend(sums: Array, nodes: Array, rests: Array) -> None:
     """Take every draw down one level, to a child that has weight however the sums were rounded."""
     for n in range(len(nodes)):
-        first, rest = FAN_OUT * (nodes[n] + 1), rests[n]
-        chosen, before, total = 0, 0.0, 0.0
+        first = FAN_OUT * (nodes[n] + 1)
+        rest = rests[n]
+        chosen = 0
+        before = total = 0.0
         for child in range(FAN_OUT):
             weight = max(sums[np.uint64(first + child)], 0.0)
             is_reached = (weight > 0) & (total <= rest)
             chosen, before = (child, total) if is_reached else (chosen, before)
             total += weight
-        nodes[n], rests[n] = first + chosen, rest - before
+        nodes[n] = first + chosen
+        rests[n] = rest - before
         prefetch(address_of(sums) + 8 * FAN_OUT * (first + chosen + 1))

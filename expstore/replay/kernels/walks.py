@@ -1,7 +1,8 @@
 """Choosing rows, and following their links.
 
-An *anchor* is the row that was drawn. It is valid for a `span` if that many linked rows start at
-it, and, with `needs_next`, the last of them has a successor.
+An *anchor* is a row that was drawn. It is *valid* for a `span` if that many linked rows start at
+it, and, with `needs_next`, the last of them has a successor. A *path* is the indices of the linked
+rows that a walk from an anchor meets.
 """
 
 from typing import Any
@@ -9,17 +10,10 @@ from typing import Any
 import numba
 import numpy as np
 
+from expstore.replay.kernels.compiling import helper, kernel
 from expstore.replay.kernels.gather import PADDING
 from expstore.replay.kernels.links import BACK, NO_SUCCESSOR, RING, row_at
-from expstore.replay.kernels.primitives import (
-    as_pointer,
-    helper,
-    kernel,
-    load32,
-    prefetch,
-    prefetch_span,
-    uniform,
-)
+from expstore.replay.kernels.primitives import as_pointer, load32, prefetch, prefetch_bytes, uniform
 from expstore.schema.arrays import Array
 
 _ROWS_AHEAD = 8
@@ -47,12 +41,14 @@ def all_are_valid(ring: Any, span: int, needs_next: bool) -> bool:
 def draw(
     header: Array, random: Array, span: int, needs_next: bool, anchors: Array, patience: int
 ) -> int:
-    """Fill `anchors` uniformly with valid ones, by drawing again in place of the others.
+    """Fill `anchors` uniformly with valid rows, by drawing again in place of the others.
 
-    Each miss takes one from `patience`, whose rest is returned. If that is negative, it gave up.
+    Each miss takes one from `patience`. Returns what is left, which is negative if it gave up.
     """
     ring = header.view(RING)[0]
-    start, length, filled = ring.start, ring.stop - ring.start, 0
+    start = ring.start
+    length = ring.stop - ring.start
+    filled = 0
     while filled < len(anchors) and patience >= 0:
         for n in range(filled, len(anchors)):
             anchors[n] = start + int(uniform(random) * length)
@@ -66,21 +62,22 @@ def draw(
                 filled += 1
             else:
                 patience -= 1
-    # These arrive while Python makes the batch's arrays.
+    # These rows reach the cache while Python makes the batch's arrays.
     for n in range(min(len(anchors), _FETCHED_EARLY)):
-        prefetch_span(row_at(ring, anchors[n]), min(ring.stride, 256))
+        prefetch_bytes(row_at(ring, anchors[n]), min(ring.stride, 256))
     return patience
 
 
 @kernel
 def draw_from(choices: Array, random: Array, anchors: Array) -> None:
+    """Fill `anchors` uniformly from a list of valid rows."""
     for n in range(len(anchors)):
         anchors[n] = choices[int(uniform(random) * len(choices))]
 
 
 @kernel
 def measure_spans(header: Array, needs_next: bool, spans: Array) -> None:
-    """The longest span for which each row, oldest first, is valid."""
+    """Fill `spans` with the longest span for which each row, oldest first, is valid."""
     ring = header.view(RING)[0]
     for age in range(len(spans) - 1, -1, -1):
         link = load32(row_at(ring, ring.start + age))
@@ -101,15 +98,17 @@ def _following(ring: Any, index: int, needs_next: bool) -> int:
 
 @helper
 def preceding(ring: Any, index: int) -> int:
+    """The row that this one continues, or `PADDING` if the ring holds none."""
     back: int = load32(row_at(ring, index) + BACK)
     return index - back if back and index - back >= ring.start else PADDING
 
 
 @kernel
 def walk(header: Array, anchors: Array, backwards: bool, needs_next: bool, paths: Array) -> None:
-    """Fill each of `paths` with the linked rows from its anchor on, or up to it, and `PADDING`.
+    """Fill each of `paths` with the linked rows that start at its anchor, or that end there.
 
-    All walks take each step together, so that their waits for memory overlap.
+    A path that runs out of rows is filled up with `PADDING`. All walks take each step together, so
+    that their waits for memory overlap.
     """
     ring = header.view(RING)[0]
     length = paths.shape[1]
@@ -130,7 +129,7 @@ def walk(header: Array, anchors: Array, backwards: bool, needs_next: bool, paths
 
 @kernel
 def path_ends(paths: Array, gamma: float, lasts: Array, discounts: Array) -> None:
-    """The last row of each path, and gamma to the power of its length."""
+    """Find the last row of each path, and gamma to the power of its length."""
     for n in range(len(paths)):
         discount = 1.0
         for step in range(paths.shape[1]):
@@ -147,8 +146,8 @@ def discounted_sums(header: Array, paths: Array, offset: int, gamma: float, sums
     width = sums.shape[1]
     for n in range(len(paths)):
         for part in range(width):
-            # Adding to -0.0 changes no number, not even its sign.
-            total, discount = -0.0, 1.0
+            total = -0.0  # Adding to this changes no number, not even its sign.
+            discount = 1.0
             for step in range(paths.shape[1]):
                 if paths[n, step] != PADDING:
                     field = as_pointer(row_at(ring, paths[n, step]) + offset)

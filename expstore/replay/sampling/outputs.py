@@ -10,9 +10,15 @@ from typing import Any
 import numpy as np
 
 from expstore.errors import ArgumentError, TooLargeError
-from expstore.replay.kernels import gather as sources
-from expstore.replay.kernels.decoding import paint
-from expstore.replay.kernels.gather import FROM_FACTS, FROM_LAST, FROM_NEXT, FROM_ROW, gather
+from expstore.replay.kernels.decoding import decode_pictures
+from expstore.replay.kernels.gather import (
+    COMPUTED,
+    FROM_COMPUTED,
+    FROM_LAST,
+    FROM_NEXT,
+    FROM_ROW,
+    gather,
+)
 from expstore.replay.memory.layout import Layout, batch_bytes, batch_dtype
 from expstore.replay.memory.mapped import MEMORY_BYTES
 from expstore.replay.memory.rows import Rows
@@ -26,11 +32,6 @@ Flat = dict[str, Array]
 # A column's name, shape and dtype, and where in a buffer it starts.
 _View = tuple[str, tuple[int, ...], Any, int]
 
-_FACTS = {
-    "ring_index": sources.INDEX,
-    "has_next": sources.HAS_NEXT,
-    IS_PADDING.name: sources.IS_PADDING,
-}
 _ALIGNMENT = 64
 # A fresh buffer's page faults can cost more than the copy into it.
 _REUSED_BUFFERS = 4
@@ -164,12 +165,12 @@ class _Picture:
 
     def paint(self, flat: Flat) -> None:
         outs = [flat[name].reshape(-1).view(np.uint8) for name in self._names]
-        paint(self._heap.header, self._frames, outs[0], outs[-1])
+        decode_pictures(self._heap.header, self._frames, outs[0], outs[-1])
 
 
 def _source(layout: Layout, column: Column) -> tuple[int, int]:
-    if column is IS_PADDING or (column.name in _FACTS and column.name not in layout.fields):
-        return FROM_FACTS, _FACTS[column.name]
+    if column is IS_PADDING or (column.name in COMPUTED and column.name not in layout.fields):
+        return FROM_COMPUTED, COMPUTED[column.name]
     if column.path[0] == "next_obs":
         return FROM_NEXT, layout.offsets[column.source]
     return FROM_LAST if column.name in FLAGS else FROM_ROW, layout.offsets[column.name]

@@ -1,20 +1,44 @@
-"""Keeping compiled kernels on disk where that is possible, and doing without where it is not."""
+"""Compiling kernels, and keeping them on disk wherever that is possible."""
 
 import functools
 import os
 import stat
 import tempfile
+import zlib
 from collections.abc import Callable
-from typing import Any
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar, cast
 
+import numba
 from numba.core import config
 from numba.core.caching import FunctionCache, NullCache
 
 from expstore.support.notices import warn
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+# This changes whenever any file of this package does.
+_REVISION = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
+
+
+def kernel(function: _Function) -> _Function:
+    """Compile a function that Python calls, when it is first called."""
+    # Numba names a cache after the function, and would not notice a changed helper in another file.
+    function.__qualname__ += f"_{_REVISION:08x}"
+    compiled = numba.njit(nogil=True, error_model="numpy")(function)
+    # This is all that `cache=True` does, but that raises wherever its cache cannot be written.
+    compiled._cache = _cache_for(function)
+    return cast(_Function, compiled)
+
+
+def helper(function: _Function) -> _Function:
+    """Compile a function into each kernel that calls it. Python cannot call it."""
+    unwrapped = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return cast(_Function, numba.njit(error_model="numpy", forceinline=True, **unwrapped)(function))
+
 
 class _Cache(FunctionCache):  # type: ignore[misc]
-    """A full disk or a spent quota costs only the time to compile again."""
+    """Numba's cache, except that a full disk or a spent quota is only a warning."""
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         try:
@@ -23,16 +47,11 @@ class _Cache(FunctionCache):  # type: ignore[misc]
             _warn_once(error.strerror)
 
 
-def cache_for(function: Callable[..., Any]) -> Any:
+def _cache_for(function: Callable[..., Any]) -> Any:
     """Numba's cache for a function: in one of Numba's own places, or else in a temporary folder."""
-    try:
+    with suppress(RuntimeError):
         return _Cache(function)
-    except RuntimeError:
-        # Numba can write neither to the package nor under the home folder, as in a container.
-        return _temporary_cache(function)
-
-
-def _temporary_cache(function: Callable[..., Any]) -> Any:
+    # Numba can write neither to the package nor under the home folder, as in a container.
     configured = config.CACHE_DIR
     try:
         config.CACHE_DIR = _private_folder()
