@@ -1,1 +1,1 @@
-"""From batches to committed shards. Nothing here imports Polars or Numba."""
+"""Turning batches into committed shards. Nothing here imports Polars or Numba."""

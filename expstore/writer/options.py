@@ -58,6 +58,7 @@ class WriterOptions:
         tags: Mapping[str, Any] | None = None,
         **unknown: object,
     ) -> WriterOptions:
+        """The user's options, with defaults for the rest. Raises `ArgumentError` for a bad one."""
         check_options("a writer", unknown, WRITER_OPTIONS)
         if format not in SHARD_FORMATS:
             hint = did_you_mean(str(format), SHARD_FORMATS)
@@ -67,13 +68,13 @@ class WriterOptions:
             max_rows=whole_number("max_rows", max_rows),
             max_bytes=min(whole_number("max_bytes", max_bytes), MAX_FILE_BYTES // 2),
             max_seconds=seconds("max_seconds", max_seconds),
-            compress=_names(compress),
+            compress=_compressed_names(compress),
             dtypes=declared_dtypes(dtypes),
             tags=checked_tags(tags),
         )
 
     def warn_of_unknown_columns(self, schema: Schema) -> None:
-        """Name what `dtypes` or `compress` has and `schema` lacks.
+        """Warn of the names in `dtypes` or `compress` that `schema` lacks.
 
         Call it once all rows are written, since a column may first appear in any of them.
         """
@@ -90,14 +91,11 @@ class WriterOptions:
 WRITER_OPTIONS = tuple(field.name for field in fields(WriterOptions))
 
 
-def _names(compress: object) -> tuple[str, ...]:
+def _compressed_names(compress: Any) -> tuple[str, ...]:
     if compress is None:
         return ()
-    names = (
-        tuple(compress)
-        if isinstance(compress, Iterable) and not isinstance(compress, str)
-        else (compress,)
-    )
+    is_list = isinstance(compress, Iterable) and not isinstance(compress, str)
+    names = tuple(compress) if is_list else (compress,)
     if not all(isinstance(name, str) for name in names):
         raise ArgumentError(f"compress must be a list of column names, got {compress!r}")
     return tuple(map(str, names))

@@ -15,7 +15,7 @@ class ResumableWriter(Writer):
     """The writer that `RingBuffer.save_latest` uses."""
 
     def write_tagged(self, batch: Mapping[str, Any], tags: Mapping[str, Any]) -> None:
-        """`write`, with these tags for the episodes that start in the batch."""
+        """Do as `write` does, with these tags for the episodes that start in the batch."""
         self._write(batch, 0, tags)
 
     def claimed_ids(self) -> list[range]:
@@ -42,5 +42,5 @@ class ResumableWriter(Writer):
         ids = ids_of_version(version)
         appends = [change for change in state.changes(after=version) if not change.removed]
         shards = [shard for change in appends for shard in change.steps]
-        own = [shard for shard in shards if any(first in ids for first, _ in shard.episodes)]
-        return sum(shard.rows for shard in own)
+        written = [shard for shard in shards if any(first in ids for first, _ in shard.episodes)]
+        return sum(shard.rows for shard in written)

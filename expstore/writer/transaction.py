@@ -1,4 +1,4 @@
-"""Any amount of steps, episodes, evals and metrics, for one commit."""
+"""Writing any amount of steps, episodes, evals and metrics in one commit."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Self
@@ -11,12 +11,11 @@ from expstore.errors import UsageError
 from expstore.schema.arrays import Array
 from expstore.schema.block import Block
 from expstore.schema.columns import Column, Schema
-from expstore.schema.episode_rows import Row, tables_of
+from expstore.schema.episode_rows import Row
 from expstore.storage.log.state import State
 from expstore.storage.records.entry import AttemptRecord, EvaluationRecord, ImportRecord, new_id
 from expstore.storage.tables import episode_files, metric_files
-from expstore.storage.tables.eval_files import EVALS, KEYS
-from expstore.writer.evals.attempts import checked_eval_name
+from expstore.writer.evals.attempts import checked_eval_name, encode_evals
 from expstore.writer.options import WriterOptions
 from expstore.writer.pipeline.commit_at_end import CommitAtEnd, Uploaded
 from expstore.writer.pipeline.pipeline import Pipeline
@@ -58,6 +57,7 @@ class Transaction:
         self._policy.define(lambda schema: columns, envs)
 
     def new_ids(self, episodes: int) -> Array:
+        """Ids for so many episodes, which no other writer has."""
         return self._policy.ids.take(episodes)
 
     def add(self, block: Block, unfinished: Iterable[int] = ()) -> None:
@@ -72,22 +72,21 @@ class Transaction:
             self._uploaded.episodes.append(upload.store(self._folder))
 
     def add_evals(self, name: str, rows: Sequence[Row]) -> None:
-        """The rows replace the evaluation that had this name when the transaction began, if any."""
+        """Add an evaluation, in place of any that had this name when the transaction began."""
         attempt = AttemptRecord(id=new_id(), settings={}, is_complete=True)
-        keys = {"name": checked_eval_name(name), "_attempt": attempt.id}
-        ids = iter(self.new_ids(len(rows)).tolist())
-        for upload in episode_files.encode(
-            tables_of([row | keys for row in rows], ids, KEYS), EVALS
-        ):
+        checked_eval_name(name)
+        for upload in encode_evals(name, attempt, rows, iter(self.new_ids(len(rows)).tolist())):
             self._uploaded.evals.append(upload.store(self._folder))
         self._uploaded.evaluations[name] = EvaluationRecord(shown=attempt, pending=None)
 
     def add_metrics(self, table: pa.Table) -> None:
+        """Add rows of the metrics table."""
         runs = table["run"].unique().to_pylist()
         for upload in metric_files.encode(table, "metrics"):
             self._uploaded.metrics.append(replace(upload.store(self._folder), runs=runs))
 
     def delete(self, episodes: Array) -> None:
+        """Delete the episodes with these ids."""
         if len(episodes):
             self.add_episodes([episode_files.tombstones(np.sort(episodes))])
 

@@ -12,14 +12,14 @@ from numpy.typing import ArrayLike
 from expstore.errors import SchemaError
 from expstore.schema.arrays import Array
 from expstore.schema.batch import Incoming
-from expstore.schema.episodes import START_FACTS, Scalar, checked_tags
+from expstore.schema.episodes import START_FACTS, checked_tags
 from expstore.schema.flags import warn_of_ignored_flag
 from expstore.schema.streams import Streams, checked_streams
 from expstore.writer.pipeline.live import LivePipeline
 
 
 class Writer:
-    """Appends steps to a store. Made by `Store.writer`; threads may share one.
+    """Appends steps to a store. `Store.writer` makes one, and threads may share it.
 
     Rows are durable once `flush()` or `close()` returns. A writer also flushes when its `with`
     block ends, however it ends, when the interpreter exits normally, and when the multiprocessing
@@ -35,15 +35,20 @@ class Writer:
         self._has_warned_of_flag = False
 
     def write(self, batch: Mapping[str, Any], *, stream: ArrayLike = 0) -> None:
-        """Append a copy of `batch`: a dict of arrays, maybe nested, with one leading row axis.
+        """Append a copy of some steps. This blocks while the background is behind.
 
-        `stream` is an integer or a string, or one for each row. A row continues its stream's
-        episode, which lasts until a row is terminated or truncated. If the batch has an
-        `episode` column, that is the stream. A column such as `done` ends no episode, and the
-        writer warns once if a batch has that in place of a flag.
+        A row continues its stream's episode, which lasts until a row is terminated or truncated.
+        A column such as `done` ends no episode, and the writer warns once if a batch has that in
+        place of a flag.
 
-        Blocks while the background is behind. Raises `SchemaError` if a column is ragged or does
-        not fit the store's; then nothing is written and the writer stays usable.
+        Args:
+            batch: A dict of arrays, maybe nested, each of shape `[rows, ...]`.
+            stream: What tells interleaved episodes apart, such as an env's number: an integer or a
+                string, or one for each row. If the batch has an `episode` column, that is it.
+
+        Raises:
+            SchemaError: A column is ragged or does not fit the store's. Nothing is written, and
+                the writer stays usable.
         """
         self._write(batch, stream, self._pipeline.options.tags)
 
@@ -57,26 +62,33 @@ class Writer:
                     episode, t = self._streams.assign(keys, incoming.done())
                     self._append(incoming, episode, t, tags)
                 except BaseException:
-                    # Interrupted part way: later rows must not continue across the missing ones.
+                    # Some rows may be missing, and later ones must not continue across the gap.
                     self._pipeline.leave_unfinished(self._streams.end())
                     raise
 
     def write_episode(
         self, batch: Mapping[str, Any], *, tags: Mapping[str, Any] | None = None
     ) -> int:
-        """Append one whole episode of T steps, and return its id.
+        """Append one whole episode of T steps.
 
-        `obs` may have T+1 rows in place of `next_obs`. Only the last row may be terminated or
-        truncated; if it is neither, the episode is unfinished. `tags` add to the writer's.
+        Args:
+            batch: As in `write`, but `obs` may have T+1 rows in place of `next_obs`. Only the last
+                row may be terminated or truncated; if it is neither, the episode is unfinished.
+            tags: Tags for this episode, which add to the writer's.
+
+        Returns:
+            The episode's id.
+
+        Raises:
+            SchemaError: As in `write`, or the batch is not exactly one episode.
         """
         incoming = Incoming(batch, whole_episode=True)
         facts = {**self._pipeline.options.tags, **checked_tags(tags)}
         if not incoming.rows:
             raise SchemaError("an episode needs at least one step")
         done = incoming.done()
-        if done[:-1].any() or (
-            incoming.episode is not None and len(np.unique(incoming.episode)) > 1
-        ):
+        has_several_ids = incoming.episode is not None and len(np.unique(incoming.episode)) > 1
+        if done[:-1].any() or has_several_ids:
             raise SchemaError(
                 "the batch holds more than one episode, or one that ends before its last row; "
                 "use write() for several"
@@ -90,18 +102,22 @@ class Writer:
         return episode
 
     def end(self, stream: ArrayLike = 0) -> None:
-        """Leave the open episode of a stream, or of several, unfinished. No flag is changed."""
+        """Leave a stream's open episode unfinished, so that its next row starts a new one.
+
+        Args:
+            stream: One stream, or a list of them. No flag of their rows is changed.
+        """
         keys = checked_streams(stream)
         with self._pipeline.lock:
             self._pipeline.raise_failure()
-            ended = self._streams.end(keys)
-            self._pipeline.leave_unfinished(ended)
+            self._pipeline.leave_unfinished(self._streams.end(keys))
 
     def flush(self) -> None:
         """Commit every row so far. When this returns they survive any crash. Episodes go on.
 
-        Raises a `StorageError` if that fails. The rows are kept, and calling again stores each
-        exactly once, even after a `CommitUnknownError`.
+        Raises:
+            StorageError: The commit failed. The rows are kept, and calling again stores each
+                exactly once, even after a `CommitUnknownError`.
         """
         self._pipeline.flush()
 
@@ -134,7 +150,7 @@ class Writer:
         pipeline.policy.ids.reserve(incoming.rows)
 
     def _append(
-        self, incoming: Incoming, episode: Array, t: Array, tags: Mapping[str, Scalar | None]
+        self, incoming: Incoming, episode: Array, t: Array, tags: Mapping[str, Any]
     ) -> None:
         pipeline = self._pipeline
         for block in incoming.blocks(pipeline.policy.schema, episode, t, pipeline.chunk_bytes):

@@ -1,8 +1,7 @@
 """Committing an evaluation's rows, so that its name always means one whole attempt."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -16,36 +15,54 @@ from expstore.storage.log.staging import Staged
 from expstore.storage.log.state import State
 from expstore.storage.records.documents import Document
 from expstore.storage.records.entry import AttemptRecord, Entry, EvaluationRecord, new_id
+from expstore.storage.records.files import File, Upload
 from expstore.storage.tables import episode_files, eval_files
 from expstore.storage.tables.eval_files import EVALS, KEYS
 from expstore.writer.pipeline.episode_ids import EpisodeIds
 
 
+def checked_eval_name(name: object) -> str:
+    """The name, if an evaluation may have it. Raises `ArgumentError` otherwise."""
+    if not (isinstance(name, str) and name.strip() and name.isprintable() and len(name) <= 256):
+        raise ArgumentError(f"an evaluation's name is short printable text, got {name!r}")
+    return name
+
+
 def checked_eval_tags(tags: Mapping[str, Any] | None) -> dict[str, Scalar | None]:
+    """The tags as `checked_tags` gives them, unless one is named as a key of the evals table."""
     checked = checked_tags(tags)
     if taken := checked.keys() & KEYS.names:
         raise SchemaError(f"tag {taken.pop()!r} is reserved: the evals table has such a column")
     return checked
 
 
-class Attempt:
-    """A first attempt at a name is shown as it goes. One that overwrites is pending until `finish`.
+def encode_evals(
+    name: str, attempt: AttemptRecord, rows: Sequence[Row], ids: Iterator[int]
+) -> Iterable[Upload[File]]:
+    """Files of the evals table that hold these rows, as part of this attempt at `name`."""
+    keys = {"name": name, "_attempt": attempt.id}
+    return episode_files.encode(tables_of([row | keys for row in rows], ids, KEYS), EVALS)
 
-    `settings` are what a resumed attempt must have in common with its start.
+
+class Attempt:
+    """One try at the evaluation `name`. Making one commits its start.
+
+    Readers see a name's shown attempt. The first attempt is shown as it goes, and one that
+    overwrites is pending until `finish`. To `resume` an attempt, `settings` must equal its own.
     """
 
     def __init__(
         self, state: State, name: str, settings: Document, *, overwrite: bool, resume: bool
     ) -> None:
-        self._name, self._overwrite, self._resume = checked_eval_name(name), overwrite, resume
-        self._own = AttemptRecord(id=new_id(), settings=settings, is_complete=False)
+        self._name = checked_eval_name(name)
+        self._record = AttemptRecord(id=new_id(), settings=settings, is_complete=False)
         self._committer = Committer(state.log)
-        self._state = self._committer.transact(state, self._begin)
+        self._state = self._committer.transact(state, partial(self._begin, overwrite, resume))
         self._ids = iter(EpisodeIds(state.log).claim())
 
     def rows(self) -> pa.Table:
-        """Its own, as of its start or finish."""
-        return self._rows_of(self._state, self._own)
+        """The rows that this attempt had when it began, or all of them after `finish`."""
+        return _rows_of(self._state, self._record)
 
     def add(self, rows: Sequence[Row]) -> None:
         """Commit rows that have `index`, and any built-in columns, tags and infos."""
@@ -57,10 +74,11 @@ class Attempt:
 
         def prepare(state: State) -> Entry:
             shown, pending = self._attempts_in(state)
-            if not (self._is_own(shown) or self._is_own(pending)):
+            if not (self._is_this(shown) or self._is_this(pending)):
                 raise UsageError(f"another process has taken over the evaluation {self._name!r}")
-            own = replace(self._own, is_complete=True)
-            record = EvaluationRecord(shown=own, pending=pending if self._is_own(shown) else None)
+            complete = replace(self._record, is_complete=True)
+            still_pending = pending if self._is_this(shown) else None
+            record = EvaluationRecord(shown=complete, pending=still_pending)
             return replace(entry, evaluations={self._name: record})
 
         self._state = self._committer.transact(self._state, prepare)
@@ -70,52 +88,44 @@ class Attempt:
         known = state.evaluations.get(self._name)
         return (known.shown, known.pending) if known else (None, None)
 
-    def _is_own(self, attempt: AttemptRecord | None) -> bool:
-        return attempt is not None and attempt.id == self._own.id
+    def _is_this(self, attempt: AttemptRecord | None) -> bool:
+        return attempt is not None and attempt.id == self._record.id
 
-    def _begin(self, state: State) -> Entry:
-        shown, pending = (self._if_begun(state, attempt) for attempt in self._attempts_in(state))
+    def _begin(self, overwrite: bool, resume: bool, state: State) -> Entry:
+        # An attempt that failed before its first row does not hold the name.
+        shown, pending = (
+            attempt if attempt and len(_rows_of(state, attempt)) else None
+            for attempt in self._attempts_in(state)
+        )
         unfinished = shown if shown and not shown.is_complete else None
-        earlier = (pending or unfinished) if self._overwrite else shown
-        if self._resume and earlier:
-            self._continue(earlier)
-        elif shown and not self._overwrite:
+        earlier = (pending or unfinished) if overwrite else shown
+        if resume and earlier:
+            self._resume(earlier)
+        elif shown and not overwrite:
             raise EvalExistsError(
                 f"there is already an evaluation {self._name!r}; choose another name, or pass "
                 "overwrite or resume (--overwrite or --resume)"
             )
-        if shown and not self._is_own(shown):
-            record = EvaluationRecord(shown=shown, pending=self._own)
+        if shown and not self._is_this(shown):
+            record = EvaluationRecord(shown=shown, pending=self._record)
         else:
-            record = EvaluationRecord(
-                shown=self._own, pending=pending if self._is_own(shown) else None
-            )
+            record = EvaluationRecord(shown=self._record, pending=pending if shown else None)
         return Entry(operation="evaluate", evaluations={self._name: record})
 
-    def _continue(self, earlier: AttemptRecord) -> None:
-        before, now = earlier.settings, self._own.settings
+    def _resume(self, earlier: AttemptRecord) -> None:
+        before, now = earlier.settings, self._record.settings
         for key in {*before, *now}:
             if before.get(key) != now.get(key):
                 raise ArgumentError(
                     f"cannot resume {self._name!r}: its {key} was {before.get(key)}, and is now "
                     f"{now.get(key)}; start it afresh with overwrite alone, or choose another name"
                 )
-        self._own = replace(earlier, is_complete=False)
-
-    def _if_begun(self, state: State, attempt: AttemptRecord | None) -> AttemptRecord | None:
-        """An attempt that failed before its first row holds no name."""
-        return attempt if attempt and len(self._rows_of(state, attempt)) else None
-
-    def _rows_of(self, state: State, attempt: AttemptRecord) -> pa.Table:
-        return eval_files.resolve(state.eval_tables(), [attempt.id])
+        self._record = replace(earlier, is_complete=False)
 
     def _staged(self, rows: Sequence[Row]) -> Staged:
-        keys = {"name": self._name, "_attempt": self._own.id}
-        tables = tables_of([row | keys for row in rows], self._ids, KEYS)
-        return Staged(Entry(operation="evaluate"), evals=episode_files.encode(tables, EVALS))
+        evals = encode_evals(self._name, self._record, rows, self._ids)
+        return Staged(Entry(operation="evaluate"), evals=evals)
 
 
-def checked_eval_name(name: object) -> str:
-    if not (isinstance(name, str) and name.strip() and name.isprintable() and len(name) <= 256):
-        raise ArgumentError(f"an evaluation's name is short printable text, got {name!r}")
-    return name
+def _rows_of(state: State, attempt: AttemptRecord) -> pa.Table:
+    return eval_files.resolve(state.eval_tables(), [attempt.id])

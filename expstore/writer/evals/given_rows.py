@@ -1,7 +1,5 @@
 """Results that were computed elsewhere, on their way into the evals table."""
 
-from __future__ import annotations
-
 import reprlib
 from collections.abc import Iterable, Mapping
 from datetime import datetime
@@ -17,14 +15,16 @@ _RANGES = {"index": range(2**63), "episode_length": range(1, 2**62), "reset_seed
 
 
 def checked_rows(given: Any, tags: Mapping[str, Any] | None) -> list[Row]:
-    """Raises `SchemaError`, naming the row and the column."""
-    rows, common, names = [], checked_eval_tags(tags), set()
+    """The rows of a table or a list, with `tags`. A `SchemaError` names the row and the column."""
+    common = checked_eval_tags(tags)
+    rows = []
+    names = set()
     for number, row in enumerate(_as_dicts(given)):
         if not isinstance(row, Mapping):
             raise ArgumentError(f"row {number} is not a dict, but {reprlib.repr(row)}")
         if both := common.keys() & row.keys():
             raise SchemaError(f"{both.pop()!r} is both a column and one of the tags")
-        # The store assigns these two, so that what was read can be added.
+        # Rows that were read from a store have `name` and `episode`, which this one assigns anew.
         row = dict(row)
         names.add(repr(row.pop("name", None)))
         row.setdefault("index", row.pop("episode", None))
@@ -46,9 +46,9 @@ def checked_rows(given: Any, tags: Mapping[str, Any] | None) -> list[Row]:
 
 
 def _as_dicts(given: Any) -> Iterable[Any]:
-    given = (
-        given.collect() if hasattr(given, "collect_schema") and hasattr(given, "collect") else given
-    )
+    # Polars, Arrow and pandas are recognised by their methods, so that none has to be imported.
+    if hasattr(given, "collect_schema") and hasattr(given, "collect"):
+        given = given.collect()
     for method, arguments in (("to_dicts", ()), ("to_pylist", ()), ("to_dict", ("records",))):
         if hasattr(given, method):
             return list(getattr(given, method)(*arguments))
@@ -57,9 +57,8 @@ def _as_dicts(given: Any) -> Iterable[Any]:
             if isinstance(column, str | bytes | Mapping | set):
                 raise SchemaError(f"column {name!r} must be a list, got {reprlib.repr(column)}")
         try:
-            return [
-                dict(zip(given, cells, strict=True)) for cells in zip(*given.values(), strict=True)
-            ]
+            rows = zip(*given.values(), strict=True)
+            return [dict(zip(given, cells, strict=True)) for cells in rows]
         except (TypeError, ValueError) as error:
             raise SchemaError("a dict of results needs columns of one length") from error
     if isinstance(given, str) or not isinstance(given, Iterable):
@@ -75,27 +74,28 @@ def checked_cell(name: Any, given: Any) -> Any:
     if value is None:
         return None
     if name in _RANGES:
-        value = int(value) if isinstance(value, float) and value.is_integer() else value
-        is_right, expected = (
-            type(value) is int and value in _RANGES[name],
-            "a whole number in range",
-        )
+        number = int(value) if isinstance(value, float) and value.is_integer() else value
+        if type(number) is int and number in _RANGES[name]:
+            return number
+        expected = "a whole number in range"
     elif name in ("episode_return", "partial_return"):
-        is_right, expected = isinstance(value, int | float), "a number"
-        value = float(value) if is_right else value
+        if isinstance(value, int | float):
+            return float(value)
+        expected = "a number"
     elif name in ("started_at", "ended_at"):
-        is_right, expected = (
-            isinstance(value, datetime) and bool(value.tzinfo),
-            "a time with its zone",
-        )
+        if isinstance(value, datetime) and value.tzinfo:
+            return value
+        expected = "a time with its zone"
     elif name == "outcome":
-        is_right, expected = isinstance(value, str) and value in _OUTCOMES, f"one of {_OUTCOMES}"
+        if isinstance(value, str) and value in _OUTCOMES:
+            return value
+        expected = f"one of {_OUTCOMES}"
     elif name == "env_id":
-        is_right, expected = isinstance(as_scalar(value), str), "a string"
+        if isinstance(as_scalar(value), str):
+            return value
+        expected = "a string"
     else:
-        is_info = isinstance(name, str) and name.startswith("info/")
-        label = f"the {name}" if is_info else name
+        # An info is checked as a tag is, under a label that a tag may have.
+        label = f"the {name}" if isinstance(name, str) and name.startswith("info/") else name
         return checked_tags({label: value})[label]
-    if not is_right:
-        raise SchemaError(f"column {name!r}: expected {expected}, received {reprlib.repr(given)}")
-    return value
+    raise SchemaError(f"column {name!r}: expected {expected}, received {reprlib.repr(given)}")

@@ -1,1 +1,1 @@
-"""The one way from blocks of steps to shards: buffer, encode, upload, and commit by a policy."""
+"""Steps are buffered, encoded into shards, uploaded, and committed by a policy."""

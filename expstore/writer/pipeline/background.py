@@ -1,7 +1,5 @@
 """The thread that encodes and uploads, behind a bounded queue."""
 
-from __future__ import annotations
-
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -12,8 +10,6 @@ from expstore.schema.block import Block
 from expstore.schema.columns import Schema
 from expstore.writer.pipeline.rotation import Rotation, Sealed
 
-# Empties the list. After an error, the next call goes on from there.
-Publish = Callable[[list[Sealed]], None]
 _QUEUE_LENGTH = 2
 
 
@@ -23,22 +19,26 @@ class Chunk:
 
     schema: Schema
     blocks: list[Block] = field(default_factory=list)
-    unfinished: list[int] = field(default_factory=list)
+    unfinished: list[int] = field(default_factory=list)  # These episodes get no further rows.
     rows: int = 0
     nbytes: int = 0
-    seals: bool = False
+    seals: bool = False  # Whether the open shard ends after these rows.
 
 
 class Background:
-    """After a failure the thread keeps its chunks and pauses, until `resume`."""
+    """A thread that gives each chunk to `rotation`, and the shards that result to `publish`.
 
-    def __init__(self, rotation: Rotation, publish: Publish) -> None:
-        self._rotation, self._publish = rotation, publish
+    If publishing fails, the thread keeps its chunks and is paused until `resume`. If encoding
+    fails, it is broken: it never goes on, and `failure` stays for good.
+    """
+
+    def __init__(self, rotation: Rotation, publish: Callable[[list[Sealed]], None]) -> None:
+        self._rotation = rotation
+        self._publish = publish
         self._chunks: deque[Chunk] = deque()
         self._changed = threading.Condition()
         self._is_paused = self._is_broken = self.is_stopped = False
-        # Not yet raised to the user.
-        self.failure: BaseException | None = None
+        self.failure: BaseException | None = None  # The user has not seen this yet.
         self._thread = threading.Thread(target=self._run, name="expstore-writer", daemon=True)
         self._thread.start()
 
@@ -48,6 +48,7 @@ class Background:
             self._changed.notify_all()
 
     def resume(self) -> None:
+        """Try again after a failure, unless the thread is broken."""
         with self._changed:
             self._is_paused = self._is_broken
             self._changed.notify_all()
@@ -63,7 +64,7 @@ class Background:
         self._wait_until_shorter(1)
 
     def _wait_until_shorter(self, length: int) -> None:
-        """Returns early on a failure."""
+        """Wait for the queue to shrink, or for a failure. One that was seen is tried again."""
         if len(self._chunks) >= length:
             with self._changed:
                 if self.failure is None:
@@ -73,6 +74,7 @@ class Background:
                 )
 
     def take_failure(self) -> BaseException | None:
+        """Return `failure`, and clear it unless the thread is broken."""
         with self._changed:
             failure = self.failure
             if not self._is_broken:
@@ -80,9 +82,11 @@ class Background:
             return failure
 
     def stop(self, reason: Exception) -> None:
-        """From now on `reason` is the failure, for good."""
+        """End the thread after its present chunk, and make `reason` the failure for good."""
         with self._changed:
-            self.failure, self.is_stopped, self._is_broken = reason, True, True
+            self._is_broken = True
+            self.failure = reason
+            self.is_stopped = True
             self._changed.notify_all()
 
     def join(self) -> None:
@@ -90,7 +94,7 @@ class Background:
         self._thread.join()
 
     def disown(self) -> None:
-        """In a forked child, where the thread is gone and the rows are the parent's to write."""
+        """Refuse all work in a forked child, which has no such thread."""
         self._changed = threading.Condition()
         self._is_paused = self._is_broken = True
         self.failure = UsageError(
@@ -113,7 +117,9 @@ class Background:
             except BaseException as error:  # noqa: BLE001 (the user's next call raises it)
                 with self._changed:
                     # Uploads can be repeated, but a half-encoded shard cannot be trusted.
-                    self.failure, self._is_paused, self._is_broken = error, True, not is_encoded
+                    self._is_broken = not is_encoded
+                    self._is_paused = True
+                    self.failure = error
                     self._changed.notify_all()
             else:
                 with self._changed:
@@ -122,7 +128,8 @@ class Background:
 
     def _encode(self, chunk: Chunk) -> None:
         if chunk.blocks:
-            block, chunk.blocks = Block.concat(chunk.blocks), []
+            block = Block.concat(chunk.blocks)
+            chunk.blocks = []  # This frees them, and a retry does not encode them again.
             self._rotation.add(block, chunk.schema)
         self._rotation.ledger.forget(chunk.unfinished)
         if chunk.seals:

@@ -19,7 +19,7 @@ from expstore.writer.pipeline.rotation import Sealed
 
 @dataclass
 class Uploaded:
-    """What has been stored and not committed. Those of several processes can make one commit."""
+    """What has been stored and not committed. One commit may list that of several processes."""
 
     columns: list[Column] = field(default_factory=list)
     envs: dict[str, Document] = field(default_factory=dict)
@@ -52,7 +52,7 @@ class CommitAtEnd(CommitPolicy):
         super().__init__(state, ids)
         self.uploaded = Uploaded()
         self._shares_columns = shares_columns
-        self._own_schema = state.schema
+        self._uncommitted_schema = state.schema
         self._folder = state.log.folder
         self._started = time.time()
         self._keeps_uploads = False
@@ -68,14 +68,14 @@ class CommitAtEnd(CommitPolicy):
 
     @property
     def schema(self) -> Schema:
-        return self.state.schema if self._shares_columns else self._own_schema
+        return self.state.schema if self._shares_columns else self._uncommitted_schema
 
     def define(self, needed: NeededColumns, envs: Envs | None = None) -> None:
         if self._shares_columns:
             super().define(needed, envs)
             return
         columns = missing_columns(self.schema, needed)
-        self._own_schema = self.schema.extended(columns)
+        self._uncommitted_schema = self.schema.extended(columns)
         self.uploaded.columns += columns
         self.uploaded.envs |= envs or {}
 
@@ -96,8 +96,8 @@ class CommitAtEnd(CommitPolicy):
     def adopt(self, uploaded: Uploaded) -> None:
         """Make another process's shards part of this commit."""
         self.define(lambda schema: uploaded.columns, uploaded.envs)
-        for own, files in zip(self.uploaded.file_lists, uploaded.file_lists, strict=True):
-            own += files
+        for ours, theirs in zip(self.uploaded.file_lists, uploaded.file_lists, strict=True):
+            ours += theirs
 
     def commit(
         self,
@@ -117,7 +117,7 @@ class CommitAtEnd(CommitPolicy):
                 check(newest)
             self._check_no_conflict(newest)
             if time.time() - self._started > UPLOAD_SECONDS:
-                self._outlive_vacuums(range(checked_until + 1, newest.version + 1))
+                self._rename_if_vacuumed(range(checked_until + 1, newest.version + 1))
                 checked_until = newest.version
             # From here on the entry may land, whatever error we hear of.
             self._keeps_uploads = True
@@ -147,8 +147,8 @@ class CommitAtEnd(CommitPolicy):
             imports=imports,
         )
 
-    def _outlive_vacuums(self, versions: range) -> None:
-        """A vacuum may have chosen our older files for removal, but no name made after it."""
+    def _rename_if_vacuumed(self, versions: range) -> None:
+        """Store the files anew if one of these versions is a vacuum, which may yet remove them."""
         if not any(entry.operation == "vacuum" for entry in self.state.log.entries(versions)):
             return
         for files in self.uploaded.file_lists:

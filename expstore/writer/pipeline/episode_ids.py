@@ -15,7 +15,7 @@ class EpisodeIds:
     """One writer's supply of ids. It starts with `ids`, and claims more when it runs short."""
 
     def __init__(self, log: Log, ids: range = range(0)) -> None:
-        # The commits of one thread share this, so that they take their turns fairly.
+        # The writer's definitions use this committer too, so that it takes its turns fairly.
         self.committer = Committer(log)
         self.claims: list[range] = []
         self._unused = ids

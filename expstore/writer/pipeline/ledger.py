@@ -1,7 +1,5 @@
 """Episode rows, worked out from the steps that pass through a writer."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator
 from itertools import repeat
 from types import NoneType
@@ -24,15 +22,21 @@ from expstore.schema.episodes import (
 from expstore.schema.kinds.table import kind_of
 from expstore.storage.shards.arrow import spread
 
+# An episode that has not ended carries these over to its next steps.
 _CARRIED = ("episode", "partial_return", STARTED_AT, START_FACTS)
 _OUTCOMES = ("unfinished", "truncated", "terminated")
 _INFO_TYPES = {"b": bool, "i": int, "u": int, "f": float, "T": str}
 
 
 class Ledger:
+    """Follows each episode's length and return, and makes a row for it whenever it gets steps.
+
+    `has_steps` says whether the store keeps those steps too.
+    """
+
     def __init__(self, has_steps: bool) -> None:
         self._has_steps = has_steps
-        self._open = Block(0)  # A row for each episode that may go on.
+        self._open = Block(0)  # This has a row for each episode that may go on.
         self._tables: list[pa.Table] = []
         self.nbytes = 0
 
@@ -43,9 +47,9 @@ class Ledger:
         firsts = np.flatnonzero(opens_run)
         lasts = np.append(firsts[1:], block.rows) - 1
 
-        started = block.select(["episode", STARTED_AT, START_FACTS]).take(
-            firsts[block["t"][firsts] == 0]
-        )
+        # The summary has one row for each episode in the block.
+        starts = firsts[block["t"][firsts] == 0]
+        started = block.select(["episode", STARTED_AT, START_FACTS]).take(starts)
         summary = Block.concat([self._withdraw(episode[firsts]), started]).in_runs()
         _add_rewards(summary, block, np.cumsum(opens_run) - 1)
 
@@ -59,49 +63,48 @@ class Ledger:
             self.nbytes += table.nbytes
 
     def forget(self, episodes: Collection[int]) -> None:
-        """These stay unfinished for good."""
+        """Stop following these episodes, which stay unfinished."""
         self._withdraw(np.fromiter(episodes, np.int64))
 
     def take(self) -> list[pa.Table]:
-        """The rows for every step added since the last call."""
-        tables, self._tables, self.nbytes = self._tables, [], 0
+        """Remove and return the rows for every step that was added since the last call."""
+        tables, self._tables = self._tables, []
+        self.nbytes = 0
         return tables
 
     def _withdraw(self, episodes: Array) -> Block:
+        """Remove and return the rows of those of these episodes that are open."""
         if not self._open.rows:
             return Block(0)
-        found = np.isin(self._open["episode"], episodes)
-        withdrawn, self._open = self._open.filter(found), self._open.filter(~found)
+        is_wanted = np.isin(self._open["episode"], episodes)
+        withdrawn = self._open.filter(is_wanted)
+        self._open = self._open.filter(~is_wanted)
         return withdrawn
 
     def _to_tables(self, summary: Block) -> Iterator[pa.Table]:
         columns = self._step_columns(summary)
         for name, values in _facts(summary):
-            kinds = set(map(type, values)) - {NoneType}
-            if len(kinds) > 1:
+            types = set(map(type, values)) - {NoneType}
+            if len(types) > 1:
                 # A table holds a tag in one type, so these episodes need more than one table.
-                matching = np.array(list(map(type, values))) == kinds.pop()
+                matching = np.array(list(map(type, values))) == types.pop()
                 yield from self._to_tables(summary.filter(matching))
                 yield from self._to_tables(summary.filter(~matching))
                 return
-            if kinds:
-                kind = (
-                    BUILT_IN.field(name).type if name in BUILT_IN.names else WIDENING[kinds.pop()]
-                )
-                given = pa.array(values, kind)
+            if types:
+                is_tag = name not in BUILT_IN.names
+                arrow_type = WIDENING[types.pop()] if is_tag else BUILT_IN.field(name).type
+                given = pa.array(values, arrow_type)
                 columns[name] = given.fill_null(columns[name]) if name == "outcome" else given
         yield table_of(columns)
 
     def _step_columns(self, summary: Block) -> dict[str, pa.Array]:
-        def column(name: str, kind: pa.DataType, keep: Array | None = None) -> pa.Array:
+        def column(name: str, arrow_type: pa.DataType, keep: Array | None = None) -> pa.Array:
             present = summary.mask(name) if keep is None else summary.mask(name) & keep
             if not present.any():
-                return pa.nulls(summary.rows, kind)
+                return pa.nulls(summary.rows, arrow_type)
             values = summary.select([name]).filter(present)[name]
-            return spread(
-                kind_of(values).elements_to_arrow(values).cast(kind),
-                present,
-            )
+            return spread(kind_of(values).elements_to_arrow(values).cast(arrow_type), present)
 
         done = summary.done
         outcome = np.where(summary["terminated"], 2, summary["truncated"])
@@ -121,12 +124,13 @@ class Ledger:
         return columns
 
 
-def _add_rewards(summary: Block, block: Block, run: Array) -> None:
+def _add_rewards(summary: Block, block: Block, summary_row: Array) -> None:
     """Sum strictly in step order, so that a return's bits do not depend on rotation."""
     reward = block.values.get("reward")
     if reward is None or not is_numeric(reward.dtype) or reward[0].size != 1:
         return
-    bins = np.append(np.flatnonzero(summary.mask("partial_return")), run[block.mask("reward")])
+    continued = np.flatnonzero(summary.mask("partial_return"))
+    bins = np.append(continued, summary_row[block.mask("reward")])
     with np.errstate(invalid="ignore"):
         terms = np.append(summary.values.get("partial_return", []), reward.astype(np.float64))
     rewarded = np.bincount(bins, minlength=summary.rows) > 0
@@ -146,9 +150,10 @@ def _scalar_infos(block: Block) -> list[str]:
 
 
 def _facts(summary: Block) -> Iterator[tuple[str, list[Any]]]:
-    for note in (START_FACTS, END_FACTS):
-        if note in summary.values:
+    """Each fact that some episode started or ended with, such as a tag, and its value in each."""
+    for column in (START_FACTS, END_FACTS):
+        if column in summary.values:
             facts = np.full(summary.rows, {}, object)
-            facts[summary.mask(note)] = summary[note]
-            for name in sorted(set().union(*summary[note])):
+            facts[summary.mask(column)] = summary[column]
+            for name in sorted(set().union(*summary[column])):
                 yield name, list(map(dict.get, facts, repeat(name)))

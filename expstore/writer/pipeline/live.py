@@ -1,6 +1,7 @@
 """A pipeline that stays open while a program runs, as those of writers and recorders do."""
 
 import threading
+from collections.abc import Callable
 
 from expstore.errors import UsageError
 from expstore.support import lifetime
@@ -14,7 +15,7 @@ _CHUNK_BYTES = 64 * 2**20
 
 
 class LivePipeline(Pipeline):
-    """It also seals a shard every `max_seconds`, and flushes when the process ends.
+    """A pipeline that also seals a shard every `max_seconds`, and flushes when the process ends.
 
     If it `checks_names`, closing warns of the columns in `options` that the store lacks.
     """
@@ -29,6 +30,8 @@ class LivePipeline(Pipeline):
     ) -> None:
         super().__init__(policy, options, chunk_bytes=_CHUNK_BYTES, keep_steps=keep_steps)
         self.uri = policy.state.log.folder.uri
+        # Each of these appends rows that are held elsewhere, as a recorder's latest steps are.
+        self.drains: list[Callable[[], None]] = []
         self._closed = threading.Event()
         self._is_inherited = False
         self._checks_names = checks_names and keep_steps
@@ -38,6 +41,11 @@ class LivePipeline(Pipeline):
     @property
     def is_closed(self) -> bool:
         return self._closed.is_set()
+
+    def seal(self) -> None:
+        for drain in self.drains:
+            drain()
+        super().seal()
 
     def save(self) -> BaseException | None:
         """Flush when there may be no later chance. Returns a failure that this has overcome."""

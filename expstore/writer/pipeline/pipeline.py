@@ -1,7 +1,7 @@
-"""The way of every step into a store: buffer, encode, upload, and commit by a policy."""
+"""The pipeline that every step passes through on its way into a store."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -45,8 +45,6 @@ class Pipeline:
         self.keep_steps = keep_steps
         self.chunk_bytes = min(chunk_bytes, 8 * options.max_bytes)
         self.lock = threading.RLock()
-        # These are called before each shard is sealed, to append rows that are held elsewhere.
-        self.drains: list[Callable[[], None]] = []
         self.has_had_rows = False
         self.background = Background(Rotation(options, keep_steps), policy.publish)
         self._chunk = Chunk(policy.schema)
@@ -91,7 +89,7 @@ class Pipeline:
             self._submit(seals=False)
 
     def leave_unfinished(self, episodes: Iterable[int]) -> None:
-        """These episodes will get no more steps."""
+        """Note that these episodes will get no more steps."""
         self._chunk.unfinished.extend(episodes)
 
     def flush(self) -> None:
@@ -104,8 +102,6 @@ class Pipeline:
 
     def seal(self) -> None:
         """Have the background end the open shard after the rows so far. Hold `lock` to call it."""
-        for drain in self.drains:
-            drain()
         self._submit(seals=True)
 
     def raise_failure(self) -> None:

@@ -4,6 +4,8 @@ There are two commit policies. `CommitAsYouGo`, here, commits each shard once it
 `CommitAtEnd`, in `commit_at_end.py`, uploads shards as they fill and lists them all in one entry.
 """
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 
@@ -18,7 +20,7 @@ from expstore.storage.tables import episode_files
 from expstore.writer.pipeline.episode_ids import EpisodeIds
 from expstore.writer.pipeline.rotation import Sealed
 
-# Given a store's schema, returns the columns that some rows need. It may raise `SchemaError`.
+# Given a store's schema, this returns the columns that some rows need. It may raise `SchemaError`.
 NeededColumns = Callable[[Schema], Iterable[Column]]
 Envs = Mapping[str, Document]
 
@@ -26,7 +28,7 @@ _SHARDS_PER_COMMIT = 256
 
 
 class CommitPolicy(ABC):
-    """`define` and `ids` serve the thread that writes, and `publish` the background thread."""
+    """The thread that writes uses `define` and `ids`, and the background thread `publish`."""
 
     def __init__(self, state: State, ids: range = range(0)) -> None:
         self.state = state
@@ -68,7 +70,6 @@ class CommitAsYouGo(CommitPolicy):
 
     def __init__(self, state: State) -> None:
         super().__init__(state)
-        self._log = state.log
         self._committer = Committer(state.log)
         self._staged: Staged | None = None
 
@@ -81,15 +82,17 @@ class CommitAsYouGo(CommitPolicy):
                 self._staged = Staged(Entry(operation="append"), steps=steps, episodes=episodes)
                 del sealed[: len(part)]
             try:
-                self._committer.append(self._staged.upload(self._log))
+                self._committer.append(self._staged.upload(self.state.log))
             except StaleUploadError:
                 self._staged = self._staged.renamed()
-                self._committer.append(self._staged.upload(self._log))
+                self._committer.append(self._staged.upload(self.state.log))
             self._staged = None
 
 
 def missing_columns(schema: Schema, needed: NeededColumns) -> list[Column]:
     """The needed columns that the schema lacks. Raises `SchemaError` if any contradicts it."""
     differing = [column for column in needed(schema) if schema.get(column.name) != column]
+    if not differing:
+        return []  # Nearly every write ends here, and `extended` copies the schema.
     schema.extended(differing)
     return [column for column in differing if column.name not in schema]

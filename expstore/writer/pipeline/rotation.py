@@ -1,7 +1,5 @@
 """Cutting a writer's rows into shards."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np
@@ -18,8 +16,8 @@ from expstore.writer.pipeline.ledger import Ledger
 
 _MAX_LEDGER_BYTES = 32 * 2**20
 # A shard this close to `max_bytes` is full; topping it up would only add tiny row groups.
-_NEARLY = 0.9
-# The most that text may outgrow its arrays, as a guess until a block has been measured.
+_NEARLY_FULL = 0.9
+# Until a block has been measured, its encoding is taken to be this many times its size.
 _FIRST_EXPANSION = {"parquet": 1.0, "jsonl": 8.0}
 
 
@@ -31,17 +29,21 @@ class Sealed(NamedTuple):
 
 
 class Rotation:
+    """Encodes rows into an open shard. Once that is full it is sealed, and waits in `sealed`."""
+
     def __init__(self, options: WriterOptions, keep_steps: bool) -> None:
-        self._options, self._keep_steps = options, keep_steps
+        self._options = options
+        self._keep_steps = keep_steps
         self.ledger = Ledger(keep_steps)
         self.sealed: list[Sealed] = []
         self._shard: ShardBuilder | None = None
         self._rows = 0
-        self._seen: set[str] = set()
-        self._sparse: set[str] = set()
+        self._names: set[str] = set()
+        self._nullable: set[str] = set()
         self._encoded_row_bytes: float | None = None
 
     def add(self, block: Block, schema: Schema) -> None:
+        """Encode these rows, sealing as many shards as they fill."""
         following = None
         start = 0
         while start < block.rows:
@@ -56,18 +58,20 @@ class Rotation:
             start = stop
 
     def seal(self) -> None:
+        """End the open shard, if it has any rows."""
         if self._rows:
             shard = self._shard.finish() if self._shard else None
             self.sealed.append(Sealed(shard, self.ledger.take()))
-            self._shard, self._rows = None, 0
+            self._shard = None
+            self._rows = 0
 
     def _room(self, block: Block) -> int:
         """How many more rows the open shard should take."""
         options = self._options
         rows = options.max_rows - self._rows
         # Long tags on short episodes can outweigh the steps.
-        facts = block.select([START_FACTS, END_FACTS]).nbytes
-        rows = min(rows, block.rows * _MAX_LEDGER_BYTES // max(facts, 1))
+        facts_bytes = block.select([START_FACTS, END_FACTS]).nbytes
+        rows = min(rows, block.rows * _MAX_LEDGER_BYTES // max(facts_bytes, 1))
         if self._keep_steps:
             if self._encoded_row_bytes is None:
                 self._encoded_row_bytes = (
@@ -84,21 +88,21 @@ class Rotation:
         self._rows += piece.rows
         if (
             self._rows >= self._options.max_rows
-            or (self._shard and self._shard.size >= _NEARLY * self._options.max_bytes)
+            or (self._shard and self._shard.size >= _NEARLY_FULL * self._options.max_bytes)
             or self.ledger.nbytes >= _MAX_LEDGER_BYTES
         ):
             self.seal()
 
     def _encode(self, steps: Block, schema: Schema) -> None:
         # Both sets only grow, so a column that comes and goes forces one rotation, not many.
-        self._seen.update(name for name in steps.values if name in schema)
-        self._sparse.update(name for name in self._seen if not steps.is_full(name))
+        self._names.update(name for name in steps.values if name in schema)
+        self._nullable.update(name for name in self._names if not steps.is_full(name))
         if self._shard and not self._shard.fits(steps):
             self.seal()
         if self._shard is None:
-            columns = Schema(column for name, column in schema.items() if name in self._seen)
+            columns = Schema(column for name, column in schema.items() if name in self._names)
             self._shard = ShardBuilder(
-                columns, self._sparse, self._options.format, self._options.compress
+                columns, self._nullable, self._options.format, self._options.compress
             )
         before = self._shard.size
         self._shard.add(steps)
