@@ -15,7 +15,7 @@ from expstore.errors import ArgumentError
 from expstore.rollout.engines.processes import check_engine, run_jobs
 from expstore.rollout.envs import MakeEnv, tried
 from expstore.rollout.jobs.collection import Job, Report
-from expstore.rollout.jobs.play import SEED_RANGE
+from expstore.rollout.jobs.job import SEED_RANGE
 from expstore.rollout.policy import Policy, check_policy
 from expstore.rollout.record import check_recordable
 from expstore.storage.folders.cluster import check_reachable

@@ -11,7 +11,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from expstore.rollout.jobs.play import SEED_RANGE, play
+from expstore.rollout.jobs.job import SEED_RANGE, play
 from expstore.rollout.policy import Policy
 from expstore.rollout.recorders.recorder import Recorder
 from expstore.schema.arrays import Array

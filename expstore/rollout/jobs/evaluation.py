@@ -12,7 +12,7 @@ import gymnasium as gym
 import numpy as np
 
 from expstore.errors import WorkerError
-from expstore.rollout.jobs.play import SEED_RANGE, play
+from expstore.rollout.jobs.job import SEED_RANGE, play
 from expstore.rollout.policy import Policy
 from expstore.rollout.recorders.infos import scalars_of
 from expstore.schema.episode_rows import Row
