@@ -1,1 +1,5 @@
-"""The wrappers that record a Gymnasium Env or VectorEnv."""
+"""The wrappers that record a Gymnasium Env or VectorEnv.
+
+A step packs its values into bytes and appends them to a `Tape`, which turns many steps at a time
+into a block for the write pipeline. A lane is one env of a VectorEnv; `lanes` is None for an Env.
+"""

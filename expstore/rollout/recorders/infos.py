@@ -9,9 +9,9 @@ from expstore.schema.nesting import Path, flatten, name_of
 
 
 def info_leaves(info: Any) -> list[tuple[Path, Any]]:
-    """Every value but None. What is nested too deeply counts as one value."""
-    found = flatten(info, ("info",), child_path=_child_path, depth=MAX_NESTING - 1)
-    return [(path, value) for path, value in found if value is not None]
+    """Every value but None, with its path. What is nested too deeply counts as one value."""
+    leaves = flatten(info, ("info",), child_path=_child_path, depth=MAX_NESTING - 1)
+    return [(path, value) for path, value in leaves if value is not None]
 
 
 def _child_path(key: object, path: Path) -> Path:
@@ -20,10 +20,8 @@ def _child_path(key: object, path: Path) -> Path:
 
 def scalars_of(info: Any) -> dict[str, Scalar]:
     """What an episode's last info adds to its row."""
-    found = (
-        (name_of(path), as_scalar(value)) for path, value in info_leaves(info) if len(path) > 1
-    )
-    return {name: value for name, value in found if value is not None and name.isprintable()}
+    named = ((name_of(path), as_scalar(leaf)) for path, leaf in info_leaves(info) if len(path) > 1)
+    return {name: value for name, value in named if value is not None and name.isprintable()}
 
 
 def info_of_lane(

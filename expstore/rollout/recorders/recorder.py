@@ -1,7 +1,5 @@
 """The recorder of a single env."""
 
-from __future__ import annotations
-
 from itertools import compress
 from typing import Any, SupportsFloat
 
@@ -18,14 +16,14 @@ from expstore.schema.episodes import END_FACTS, ENDED_AT, START_FACTS, STARTED_A
 from expstore.schema.streams import NewIds
 from expstore.writer.pipeline.live import LivePipeline
 
-# Most steps have no note. The others' is (start, end, extras), any of which may be None.
+# Only a step that starts or ends an episode, or has extras, has a note on the tape.
 _Start = tuple[int, Facts]  # The time and the facts.
 _End = tuple[int, Facts, bool, bool]  # The time, the facts, terminated and truncated.
 _Note = tuple[_Start | None, _End | None, Extras | None]
 
 
 class Recorder(Recording, gym.Wrapper[Any, Any, Any, Any]):
-    """Passes everything through unchanged, and stores each step. Made by `expstore.record`."""
+    """The wrapper from `expstore.record`. It stores each step, and changes nothing it passes on."""
 
     def __init__(
         self,
@@ -36,38 +34,54 @@ class Recorder(Recording, gym.Wrapper[Any, Any, Any, Any]):
         new_ids: NewIds | None = None,
     ) -> None:
         gym.Wrapper.__init__(self, env)
-        self._start_recording(
-            pipeline, env.spec, (env.observation_space, env.action_space), None, infos, new_ids
-        )
+        spaces = env.observation_space, env.action_space
+        Recording.__init__(self, pipeline, env.spec, spaces, None, infos, new_ids)
         self._obs: Packed = None
         self._start: _Start | None = None
         self._is_in_episode = False
 
     @property
     def spec(self) -> EnvSpec | None:  # type: ignore[override]
-        """The env's own, so that `gym.make(recorder.spec)` makes it again."""
+        """The wrapped env's spec, so that `gym.make(recorder.spec)` makes it again."""
         spec: EnvSpec | None = self.env.spec
         return spec
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        """An episode that has not ended is left unfinished."""
+        """Start an episode. One that has not ended is left unfinished.
+
+        Args:
+            seed: As in `gymnasium.Env.reset`. It is stored as the episode's `reset_seed`.
+            options: As in `gymnasium.Env.reset`.
+
+        Returns:
+            The env's observation and info.
+        """
         self._check_open()
         facts = self._facts_for(seed)
         if self._is_in_episode:
             self._tape.leave_unfinished([0])
         self._is_running = self._is_in_episode = False
         result: tuple[Any, dict[str, Any]] = self.env.reset(seed=seed, options=options)
-        self._obs, self._start = self._columns.pack_obs(result[0]), (now(), facts)
+        self._obs = self._columns.pack_obs(result[0])
+        self._start = now(), facts
         self._is_running = self._is_in_episode = True
         return result
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
-        """An action that does not fit its column is refused before the env moves."""
+        """Step the env, and record the transition.
+
+        Args:
+            action: If it does not fit its column, `SchemaError` is raised before the env moves.
+
+        Returns:
+            The env's observation, reward, terminated, truncated and info.
+        """
         if not self._is_running:
             self._refuse_step("the episode has ended, or has not begun")
-        tape, columns = self._tape, self._columns
+        tape = self._tape
+        columns = self._columns
         if len(tape.items) >= tape.limit or self._background.failure is not None:
             tape.hand_over()
         packed_action = columns.pack_action(action)
@@ -76,7 +90,8 @@ class Recorder(Recording, gym.Wrapper[Any, Any, Any, Any]):
         self._is_running = False
         result: tuple[Any, SupportsFloat, bool, bool, dict[str, Any]] = self.env.step(action)
         obs, reward, terminated, truncated, info = result
-        next_obs, note = columns.pack_obs(obs), None
+        next_obs = columns.pack_obs(obs)
+        note = None
         is_done = terminated or truncated
         if is_done or self._start or self._annotations or self._keeps_infos:
             note = self._note(terminated, truncated, info)
@@ -92,11 +107,12 @@ class Recorder(Recording, gym.Wrapper[Any, Any, Any, Any]):
         if self._keeps_infos:
             [extras] = self._columns.pack_infos([info])
         if self._annotations:
-            extras, self._annotations = (extras or {}) | self._annotations[0], None
+            extras = (extras or {}) | self._annotations[0]
+            self._annotations = None
         start, self._start = self._start, None
         return start, end, extras
 
-    def _finish(self, block: Block, notes: list[Any]) -> tuple[Block, int]:
+    def _apply_notes(self, block: Block, notes: list[Any]) -> tuple[Block, int]:
         noted = list(compress(enumerate(notes), notes))
         starts = [(row, *start) for row, (start, _, _) in noted if start]
         ends = [(row, *end) for row, (_, end, _) in noted if end]

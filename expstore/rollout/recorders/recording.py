@@ -1,7 +1,5 @@
 """What the recorders of an Env and of a VectorEnv have in common."""
 
-from __future__ import annotations
-
 import operator
 import time
 import warnings
@@ -20,13 +18,16 @@ from expstore.schema.episodes import checked_tags
 from expstore.schema.streams import Key, NewIds
 from expstore.writer.pipeline.live import LivePipeline
 
+# What an episode's row says that its steps do not: tags, the env, the seed, or the last info.
 Facts = dict[str, Any]
 
 
 class Recording(ABC):
+    """The base of both recorders, which each have their own `reset` and `step`."""
+
     env: Any
 
-    def _start_recording(
+    def __init__(
         self,
         pipeline: LivePipeline,
         spec: EnvSpec | None,
@@ -35,13 +36,14 @@ class Recording(ABC):
         infos: bool,
         new_ids: NewIds | None = None,
     ) -> None:
-        self._pipeline, self._background = pipeline, pipeline.background
+        self._pipeline = pipeline
+        self._background = pipeline.background
         self._columns = StepColumns(pipeline, spec, spaces, lanes)
-        self._tape = Tape(pipeline, self._columns, self._finish, new_ids)
+        self._tape = Tape(pipeline, self._columns, self._apply_notes, new_ids)
         self._keeps_infos = infos and pipeline.keep_steps
         self._annotations: list[Extras] | None = None
         self._is_running = self._is_closed = False
-        # Shared by every episode that starts with it, so it is replaced and never changed.
+        # Every episode that starts with this dict shares it, so it is replaced and never changed.
         self._facts: Facts = {
             **pipeline.options.tags,
             "env_id": spec and spec.id,
@@ -49,12 +51,17 @@ class Recording(ABC):
         }
 
     @abstractmethod
-    def _finish(self, block: Block, notes: list[Any]) -> tuple[Block, Key | Array]: ...
+    def _apply_notes(self, block: Block, notes: list[Any]) -> tuple[Block, Key | Array]:
+        """Add to the block what its steps' notes say, and return it with each row's stream."""
 
     def annotate(self, /, **columns: Any) -> None:
-        """Add columns to the next step; for a vector env, with a value for each env.
+        """Add columns to the next step. They are null in steps that are not annotated.
 
-        They are null in steps that are not annotated. Raises `SchemaError` if one does not fit.
+        Args:
+            **columns: A value for each column; for a vector env, one for each of its envs.
+
+        Raises:
+            SchemaError: A value does not fit its column, or a name is reserved.
         """
         self._check_open()
         packed = self._columns.pack_annotations(columns)
@@ -62,7 +69,11 @@ class Recording(ABC):
         self._annotations = list(map(operator.or_, earlier, packed))
 
     def set_tags(self, /, **tags: Any) -> None:
-        """Set tags for the episodes that start from now on. None removes a tag."""
+        """Set tags for the episodes that start from now on.
+
+        Args:
+            **tags: A string, number or bool for each tag. None removes a tag.
+        """
         self._check_open()
         self._facts = self._facts | checked_tags(tags)
 
@@ -72,10 +83,15 @@ class Recording(ABC):
         self._pipeline.flush()
 
     def close(self, **options: Any) -> None:
-        """Commit every step, then close the env. If the commit fails, both stay open."""
+        """Commit every step, then close the env. If the commit fails, both stay open.
+
+        Args:
+            **options: These are passed to the env's `close`.
+        """
         if not self._is_closed:
             self._pipeline.close()
-            self._is_running, self._is_closed = False, True
+            self._is_running = False
+            self._is_closed = True
             self.env.close(**options)
 
     def __reduce__(self) -> NoReturn:
@@ -102,4 +118,5 @@ class Recording(ABC):
 
 
 def now() -> int:
+    """The microseconds since the epoch."""
     return time.time_ns() // 1000

@@ -1,7 +1,5 @@
 """Gymnasium's spaces and specs, as columns and as plain data."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -64,6 +62,7 @@ def parts_of(space: Space[Any], value: Any, name: str) -> list[Any]:
 def describe_env(
     spec: EnvSpec | None, observation_space: Space[Any], action_space: Space[Any]
 ) -> tuple[str, Document]:
+    """The key and the description under which a store knows this env."""
     return keyed_env(spec and vars(spec), _describe(observation_space), _describe(action_space))
 
 
@@ -81,8 +80,7 @@ def _describe(space: Space[Any]) -> Document:
         for name in ("low", "high", "n", "nvec", "start"):
             if hasattr(space, name):
                 values = np.asarray(getattr(space, name))
-                is_uniform = (
-                    name in ("low", "high") and values.size and (values == values.flat[0]).all()
-                )
+                is_bound = name in ("low", "high")
+                is_uniform = is_bound and values.size and (values == values.flat[0]).all()
                 description[name] = values.flat[0] if is_uniform else values
     return description

@@ -1,6 +1,4 @@
-"""A recorder's steps, on their way to its writer."""
-
-from __future__ import annotations
+"""A recorder's latest steps, on their way to its pipeline."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -13,8 +11,7 @@ from expstore.schema.successors import without_implied_finals
 from expstore.support.interrupts import uninterrupted
 from expstore.writer.pipeline.live import LivePipeline
 
-# Adds to a block what the recorder's notes say, and returns it with each row's stream.
-Finish = Callable[[Block, list[Any]], tuple[Block, Key | Array]]
+ApplyNotes = Callable[[Block, list[Any]], tuple[Block, Key | Array]]
 
 # A step is this many items of the tape: obs, action, reward, next_obs, and the recorder's note.
 _WIDTH = 5
@@ -25,58 +22,66 @@ _HELD_ROWS = 2**15
 class Tape:
     """A flat list of packed steps, which is the cheapest thing to append to.
 
-    The recorder hands it over once it has `limit` items. The writer's timer drains it too, while
-    the recorder goes on appending. Episode ids are the writer's, unless `new_ids` gives them.
+    The recorder hands it over once it has `limit` items. The pipeline's timer or a signal handler
+    may drain it at any moment, so the recorder adds all of a step's items in one statement.
+    Episode ids are the pipeline's, unless `new_ids` gives them.
     """
 
     def __init__(
-        self, pipeline: LivePipeline, columns: StepColumns, finish: Finish, new_ids: NewIds | None
+        self,
+        pipeline: LivePipeline,
+        columns: StepColumns,
+        apply_notes: ApplyNotes,
+        new_ids: NewIds | None,
     ) -> None:
-        self._pipeline, self._columns, self._finish = pipeline, columns, finish
+        self._pipeline = pipeline
+        self._columns = columns
+        self._apply_notes = apply_notes
         self._needs_ids = new_ids is None
         self._streams = Streams(new_ids or pipeline.policy.ids.take)
-        self._drained = 0
+        self._drain_count = 0
         self.items: list[Any] = []
         self.limit = _WIDTH
         pipeline.drains.append(self._drain)
 
     def hand_over(self) -> None:
-        """Drain, once there is room. Raises what failed in the background."""
+        """Give the steps to the pipeline once it has room. Raises what failed in the background."""
         with self._pipeline.lock:
             self._pipeline.admit()
             self._drain()
 
     def leave_unfinished(self, streams: Iterable[Key]) -> None:
+        """Hand the steps over, and leave the open episodes of these lanes unfinished."""
         with self._pipeline.lock:
             self.hand_over()
             self._pipeline.leave_unfinished(self._streams.end(streams))
 
     def _drain(self) -> None:
-        drained, items = self._drained, self.items[:]
+        drain_count = self._drain_count  # This is read first, so that it is no newer than `items`.
+        items = self.items[:]
         if not items:
             return
         *packed, notes = (items[part::_WIDTH] for part in range(_WIDTH))
         unpacked = self._columns.unpack(*packed)
-        block, stream = self._finish(unpacked, notes)
+        block, stream = self._apply_notes(unpacked, notes)
         self._set_limit(unpacked, len(notes))
         if self._needs_ids:
             self._pipeline.policy.ids.reserve(block.rows)
         with uninterrupted():
-            if self._drained != drained:
+            if self._drain_count != drain_count:
                 return  # A signal handler has flushed these steps in the meantime.
-            self._drained += 1
+            self._drain_count += 1
             if block.rows:
                 episode, t = self._streams.assign(stream, block.done)
                 block.values |= {"episode": episode, "t": t}
-                # One stream's successors are all here, so half of its observations can go now.
-                self._pipeline.append(
-                    without_implied_finals(block) if isinstance(stream, int) else block
-                )
+                if isinstance(stream, int):
+                    # One stream's successors are all here, so half of its observations can go now.
+                    block = without_implied_finals(block)
+                self._pipeline.append(block)
             del self.items[: len(items)]
 
     def _set_limit(self, block: Block, steps: int) -> None:
-        """Going by these steps. It at most doubles, since text may grow as an episode goes on."""
-        rows = min(
-            _HELD_ROWS, block.rows * _HELD_BYTES // block.nbytes, self._pipeline.options.max_rows
-        )
+        """Set `limit` by the size of these steps. It at most doubles, since text may yet grow."""
+        rows_that_fit = block.rows * _HELD_BYTES // block.nbytes
+        rows = min(_HELD_ROWS, rows_that_fit, self._pipeline.options.max_rows)
         self.limit = min(_WIDTH * max(1, steps * rows // block.rows), 2 * self.limit)

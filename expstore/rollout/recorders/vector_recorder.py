@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import chain, compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,10 +29,10 @@ class _Start(NamedTuple):
 
 
 class _Note(NamedTuple):
-    """One step of every lane. Masks are bytes, with one for each lane."""
+    """The note for one step of every lane. Its masks are bytes, with one for each lane."""
 
-    starts: list[_Start]  # Since the step before.
-    resetting: bytes
+    starts: list[_Start]  # These came after the step before.
+    resetting: bytes  # These lanes only reset in this step, and made no transition.
     terminated: bytes
     truncated: bytes
     time: int
@@ -40,29 +41,39 @@ class _Note(NamedTuple):
 
 
 class VectorRecorder(Recording, VectorWrapper):
-    """Passes everything through unchanged, and stores each step. Made by `expstore.record`."""
+    """The wrapper from `expstore.record`. It stores each step, and changes nothing it passes on."""
 
     def __init__(
         self, env: VectorEnv[Any, Any, Any], pipeline: LivePipeline, *, infos: bool = False
     ) -> None:
         VectorWrapper.__init__(self, env)
-        self._mode, self._lanes = autoreset_mode(env), env.num_envs
+        self._mode = autoreset_mode(env)
+        self._lanes = env.num_envs
         spaces = env.single_observation_space, env.single_action_space
-        self._start_recording(pipeline, _spec_of(env), spaces, env.num_envs, infos)
+        Recording.__init__(self, pipeline, _spec_of(env), spaces, env.num_envs, infos)
         self._obs: Packed = None
         self._starts: list[_Start] = []
         self._no_lanes = bytes(env.num_envs)
         # The lanes whose episode has ended, and which have not been reset since.
         self._ended = self._no_lanes
         self._is_in_episodes = False
+        # A native vector env has no envs inside it, and steps all its lanes at once.
         self._is_native = not isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
 
     def reset(
         self, *, seed: Any = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        """Episodes that have not ended are left unfinished."""
+        """Start episodes. Those that have not ended are left unfinished.
+
+        Args:
+            seed: As in `VectorEnv.reset`: an integer, or a list with one for each env.
+            options: As in `VectorEnv.reset`. Its `reset_mask`, of shape `[num_envs]`, picks envs.
+
+        Returns:
+            The env's observations and infos.
+        """
         self._check_open()
-        # Read first, because vector envs take the mask out of the options.
+        # The mask is read first, because vector envs take the mask out of the options.
         mask = np.array((options or {}).get("reset_mask", [True] * self._lanes), bool)
         if mask.shape != (self._lanes,):
             raise ArgumentError(f"reset_mask must have shape ({self._lanes},), got {mask.shape}")
@@ -71,7 +82,8 @@ class VectorRecorder(Recording, VectorWrapper):
         seeds = self._seeds(seed)
         was_running, self._is_running = self._is_running, False
         result: tuple[Any, dict[str, Any]] = self.env.reset(seed=seed, options=options)
-        before, self._obs = self._obs, self._columns.pack_obs(result[0])
+        before = self._obs
+        self._obs = self._columns.pack_obs(result[0])
         if self._is_native and self._columns.obs and not mask.all():
             # Some native envs ignore the mask, and reset every lane.
             mask |= self._columns.obs.differs(before, self._obs)
@@ -80,21 +92,30 @@ class VectorRecorder(Recording, VectorWrapper):
             self._tape.leave_unfinished(np.flatnonzero(interrupted).tolist())
 
         self._starts.append(_Start(mask.tobytes(), now(), self._facts))
-        for lane in np.flatnonzero(mask) if seeds else ():
+        for lane, lane_seed in compress(enumerate(seeds), mask):
             only = np.arange(self._lanes) == lane
-            self._starts.append(_Start(only.tobytes(), now(), self._facts_for(seeds[lane])))
+            self._starts.append(_Start(only.tobytes(), now(), self._facts_for(lane_seed)))
         self._ended = (np.frombuffer(self._ended, bool) & ~mask).tobytes()
         self._is_running = self._is_in_episodes = True
         return result
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        """Step every env, and record the true transitions among them.
+
+        Args:
+            actions: One for each env. If they do not fit, `SchemaError` is raised before any moves.
+
+        Returns:
+            The env's observations, rewards, terminated, truncated and infos.
+        """
         resetting = self._ended
         if not self._is_running:
             self._refuse_step("the envs have not begun an episode")
         if self._mode is AutoresetMode.DISABLED and resetting != self._no_lanes:
             ended = np.flatnonzero(np.frombuffer(resetting, bool)).tolist()
             self._refuse_step(f"the episodes of envs {ended} have ended, and autoreset is disabled")
-        tape, columns = self._tape, self._columns
+        tape = self._tape
+        columns = self._columns
         if len(tape.items) >= tape.limit or self._background.failure is not None:
             tape.hand_over()
         packed_actions = columns.pack_action(actions)
@@ -103,38 +124,33 @@ class VectorRecorder(Recording, VectorWrapper):
         self._is_running = False
         result: tuple[Any, Any, Any, Any, dict[str, Any]] = self.env.step(actions)
         obs, reward, terminated, truncated, infos = result
-        terminated, truncated = np.asarray(terminated, bool), np.asarray(truncated, bool)
-        done, time = terminated | truncated, now()
+        terminated = np.asarray(terminated, bool)
+        truncated = np.asarray(truncated, bool)
+        done = terminated | truncated
+        time = now()
         ended = done.tobytes()
         next_obs = final_obs = columns.pack_obs(obs)
         is_same_step = self._mode is AutoresetMode.SAME_STEP
         if is_same_step and columns.obs and ended != self._no_lanes:
-            lanes = np.flatnonzero(done)
-            final_obs = columns.obs.patched(
-                obs, lanes, [_final_obs(infos, n) for n in lanes.tolist()]
-            )
+            finals = {lane: _final_obs(infos, lane) for lane in np.flatnonzero(done).tolist()}
+            final_obs = columns.obs.patched(obs, finals)
 
-        end_facts = None
+        ends = None
         if infos and ended != self._no_lanes:
-            end_facts = {
+            ends = {
                 lane: scalars_of(self._info(infos, lane, done))
                 for lane in np.flatnonzero(done).tolist()
             }
         extras = self._extras(infos, done) if self._keeps_infos or self._annotations else None
         note = _Note(
-            self._starts,
-            resetting,
-            terminated.tobytes(),
-            truncated.tobytes(),
-            time,
-            end_facts,
-            extras,
+            self._starts, resetting, terminated.tobytes(), truncated.tobytes(), time, ends, extras
         )
         tape.items += (self._obs, packed_actions, columns.pack_reward(reward), final_obs, note)
 
         restarted = ended if is_same_step else resetting
         self._starts = [] if restarted == self._no_lanes else [_Start(restarted, time, self._facts)]
-        self._obs, self._ended = next_obs, self._no_lanes if is_same_step else ended
+        self._obs = next_obs
+        self._ended = self._no_lanes if is_same_step else ended
         self._is_running = True
         return result
 
@@ -171,28 +187,25 @@ class VectorRecorder(Recording, VectorWrapper):
         self._annotations = None
         return extras
 
-    def _finish(self, block: Block, notes: list[Any]) -> tuple[Block, Array]:
+    def _apply_notes(self, block: Block, notes: list[Any]) -> tuple[Block, Array]:
+        # The block has a row for each lane of the first step, then of the second, and so on.
         lanes = self._lanes
-        starts, resetting, terminated, truncated, times, end_facts, extras = zip(
-            *notes, strict=True
-        )
-        block.values["terminated"], block.values["truncated"] = (
-            _masks(terminated),
-            _masks(truncated),
-        )
+        starts, resetting, terminated, truncated, times, ends, extras = zip(*notes, strict=True)
+        block.values["terminated"] = _joined(terminated)
+        block.values["truncated"] = _joined(truncated)
         done = block.done
         block.put(ENDED_AT, np.repeat(times, lanes)[done], done)
-        ends = {
-            step * lanes + lane: f
-            for step, by_lane in enumerate(end_facts)
+        end_facts = {
+            step * lanes + lane: facts
+            for step, by_lane in enumerate(ends)
             if by_lane
-            for lane, f in by_lane.items()
+            for lane, facts in by_lane.items()
         }
-        block.put_at(END_FACTS, np.array(list(ends.values())), list(ends))
+        block.put_at(END_FACTS, np.array(list(end_facts.values())), list(end_facts))
 
         if events := [(step, *start) for step, since in enumerate(starts) for start in since]:
             steps, masks, start_times, facts = zip(*events, strict=True)
-            event, lane = np.nonzero(_masks(masks).reshape(-1, lanes))
+            event, lane = np.nonzero(_joined(masks).reshape(-1, lanes))
             # Of several resets before one step, the last counts.
             latest = np.full(block.rows, -1)
             np.maximum.at(latest, np.array(steps)[event] * lanes + lane, event)
@@ -200,19 +213,14 @@ class VectorRecorder(Recording, VectorWrapper):
             block.put(STARTED_AT, np.array(start_times)[latest[is_start]], is_start)
             block.put(START_FACTS, np.array(facts)[latest[is_start]], is_start)
 
-        self._columns.put_extras(
-            block,
-            (
-                row
-                for step, by_lane in enumerate(extras)
-                for row in enumerate(by_lane or (), step * lanes)
-            ),
-        )
-        is_transition = ~_masks(resetting)
+        by_step = (enumerate(each, step * lanes) for step, each in enumerate(extras) if each)
+        self._columns.put_extras(block, chain.from_iterable(by_step))
+        is_transition = ~_joined(resetting)
         return block.filter(is_transition), np.flatnonzero(is_transition) % lanes
 
 
 def autoreset_mode(env: VectorEnv[Any, Any, Any]) -> AutoresetMode:
+    """When the env resets its lanes. Raises `UnsupportedError` if it does not say."""
     # The attribute comes first: `metadata` is often one dict, shared by every env of a class.
     mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
     if mode is None:
@@ -241,5 +249,5 @@ def _final_obs(infos: Any, lane: int) -> Any:
         ) from None
 
 
-def _masks(masks: tuple[bytes, ...]) -> Array:
+def _joined(masks: tuple[bytes, ...]) -> Array:
     return np.frombuffer(b"".join(masks), bool)
