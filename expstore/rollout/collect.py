@@ -1,21 +1,20 @@
-"""`expstore.collect`."""
+"""`expstore.collect`, which runs a policy in workers and records its steps."""
 
 from __future__ import annotations
 
-from dataclasses import replace
-from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import SupportsIndex, Unpack
 
 import numpy as np
 
 from expstore.dataset.dataset import Dataset, narrowed
 from expstore.dataset.filters import IdRange
 from expstore.errors import ArgumentError
-from expstore.rollout.engines.processes import check_engine, run_jobs
+from expstore.rollout.engines.engine import Engine, check_engine
+from expstore.rollout.engines.processes import run_in_processes
 from expstore.rollout.envs import MakeEnv, tried
-from expstore.rollout.jobs.collection import Job, Report
-from expstore.rollout.jobs.job import SEED_RANGE
+from expstore.rollout.jobs.collection import CollectionJob
+from expstore.rollout.jobs.job import SEED_RANGE, Report
 from expstore.rollout.policy import Policy, check_policy
 from expstore.rollout.record import check_recordable
 from expstore.storage.folders.cluster import check_reachable
@@ -23,7 +22,7 @@ from expstore.storage.folders.locations import Location
 from expstore.store import Store, as_store, writable_state
 from expstore.support.arguments import naming_typos, whole_number
 from expstore.support.progress import Progress, check_progress, reporting
-from expstore.writer.options import WRITER_OPTIONS, WriterOptions
+from expstore.writer.options import WRITER_OPTIONS, WriterKeywords, WriterOptions
 from expstore.writer.pipeline.commit_at_end import CommitAtEnd, Uploaded
 from expstore.writer.pipeline.episode_ids import IDS_PER_CLAIM, EpisodeIds
 
@@ -34,36 +33,45 @@ def collect(
     store: Store | Location,
     *,
     policy: Policy | None = None,
-    steps: int | None = None,
-    episodes: int | None = None,
-    num_envs: int | None = None,
-    workers: int = 1,
-    seed: int | None = None,
-    engine: str = "local",
+    steps: SupportsIndex | None = None,
+    episodes: SupportsIndex | None = None,
+    num_envs: SupportsIndex | None = None,
+    workers: SupportsIndex = 1,
+    seed: SupportsIndex | None = None,
+    engine: Engine = "local",
     keep_steps: bool = True,
     infos: bool = False,
     progress: Progress = None,
-    **writer_options: Any,
+    **writer_options: Unpack[WriterKeywords],
 ) -> Dataset:
-    """Record exactly so many `steps` or whole `episodes`, and return them as a dataset.
-
-    `env` is a Gymnasium id, or a function that makes an env. `policy` maps an observation to an
-    action or an `Act`, and None is random. With `num_envs` each worker runs that many envs, and
-    the policy gets and returns batches. A policy with state may have `reset(mask)`, called when
-    episodes start, and `observe(reward, terminated, truncated)`, called after each step.
-
-    Each episode is reset with its own seed, derived from `seed`. With `episodes`, the result is
-    the same for any number of workers or envs; with `steps`, for the same numbers. A policy's own
-    randomness is its own to seed. One worker runs in this process, and more in new ones.
-
-    With `engine="ray"` each worker is a Ray task, with the same result. One that dies starts over,
-    and nothing is committed before the last has ended.
-
-    `progress` is True for a bar, or a function to call with the steps or episodes just done. The
-    other options are `record`'s.
+    """Run a policy, and record exactly so many `steps` or whole `episodes`.
 
     Everything is durable on return. After an error or Ctrl-C, the steps so far are flushed.
-    Another process's failure is a `WorkerError`, unless it is one of expstore's own.
+
+    Args:
+        env: A Gymnasium id, or a function that makes an env.
+        store: As in `record`.
+        policy: Maps an observation to an action or an `Act`. None is random. A policy with state
+            may have `reset(mask)`, called when episodes start, and
+            `observe(reward, terminated, truncated)`, called after each step.
+        steps: How many steps. The result is the same for the same numbers of workers and envs.
+        episodes: Or how many episodes. The result is the same for any number of workers or envs.
+        num_envs: If given, each worker runs this many envs, and the policy works on batches.
+        workers: One worker runs in this process, and more in new ones.
+        seed: Each episode is reset with its own seed, derived from this. A policy's own randomness
+            is its own to seed.
+        engine: With "ray" each worker is a Ray task, with the same result. One that dies starts
+            over, and nothing is committed before the last has ended.
+        keep_steps: As in `record`.
+        infos: As in `record`.
+        progress: True for a bar, or a function to call with the steps or episodes just done.
+        **writer_options: As in `Store.writer`.
+
+    Returns:
+        The episodes that this call recorded.
+
+    Raises:
+        WorkerError: Another process failed, with an error that is not one of expstore's own.
     """
     if (steps is None) == (episodes is None):
         raise ArgumentError("give either steps or episodes, to say how much to collect")
@@ -87,15 +95,23 @@ def collect(
         check_reachable(state.log.folder, to_write=True)
     ids = EpisodeIds(state.log).claim()
     seed_offset = int(entropy.generate_state(1)[0]) % SEED_RANGE - ids.start
-    job = partial(Job, make_env, policy, num_envs, store, options, keep_steps, infos)
     shares = zip(_split(range(total), workers), _split(ids, workers), strict=True)
     jobs = [
-        job(ids[share.start : share.stop], None, seed_offset)
-        if steps is None
-        else job(own_ids, len(share), seed_offset)
-        for share, own_ids in shares
+        CollectionJob(
+            make_env,
+            policy,
+            num_envs,
+            episodes=ids[share.start : share.stop] if steps is None else workers_ids,
+            steps=None if steps is None else len(share),
+            store=store,
+            options=options,
+            keep_steps=keep_steps,
+            infos=infos,
+            seed_offset=seed_offset,
+            commits=engine == "local",
+        )
+        for share, workers_ids in shares
     ]
-
     unreported = total
 
     def report(done: int) -> bool:
@@ -108,30 +124,29 @@ def collect(
 
     with reporting(progress, "episodes" if steps is None else "steps", total) as advance:
         if engine == "ray":
-            _run_on_ray(jobs, report, CommitAtEnd(state))
+            _collect_on_ray(jobs, report, CommitAtEnd(state))
         elif workers == 1:
             jobs[0](report)
         else:
-            run_jobs(jobs, report)
+            run_in_processes(jobs, report)
     store.refresh()
     if keep_steps:
         options.warn_of_unknown_columns(store.schema)
     return narrowed(store, IdRange(ids))
 
 
-def _run_on_ray(jobs: list[Job], report: Report, commit_policy: CommitAtEnd) -> None:
-    """The jobs that came to their end are committed together, whatever becomes of the others."""
-    from expstore.rollout.engines.ray_tasks import run_tasks
+def _collect_on_ray(jobs: list[CollectionJob], report: Report, commit_policy: CommitAtEnd) -> None:
+    """Commit the jobs that came to their end together, whatever becomes of the others."""
+    from expstore.rollout.engines.ray_tasks import run_on_ray
 
     results: list[Uploaded] = []
     with commit_policy:
         try:
-            run_tasks([replace(job, commits=False) for job in jobs], report, finish=results.append)
+            run_on_ray(jobs, report, on_result=results.append)
         finally:
-            # In the jobs' order, so that a seeded ring does not depend on which was quickest.
-            for uploaded in sorted(
-                results, key=lambda done: [shard.episodes for shard in done.steps]
-            ):
+            # The jobs' order is restored, so that a seeded ring does not depend on their speed.
+            results.sort(key=lambda uploaded: [shard.episodes for shard in uploaded.steps])
+            for uploaded in results:
                 commit_policy.adopt(uploaded)
             if results:
                 commit_policy.commit()

@@ -1,7 +1,5 @@
 """Turning the `env` that a user names into a way to make it in any process."""
 
-from __future__ import annotations
-
 import importlib
 from collections.abc import Callable
 from contextlib import closing
@@ -16,7 +14,7 @@ MakeEnv = Callable[[], gym.Env[Any, Any]]
 
 
 def tried(env: str | MakeEnv, check: Callable[[gym.Env[Any, Any]], object]) -> MakeEnv:
-    """A function that makes the env, once it has made one here for `check` to look at."""
+    """Return a function that makes the env, after making one here for `check` to look at."""
     if not isinstance(env, str) and not callable(env):
         raise ArgumentError(
             f"env must be a Gymnasium id or a function that makes an env, got {env!r}"
@@ -32,12 +30,14 @@ def tried(env: str | MakeEnv, check: Callable[[gym.Env[Any, Any]], object]) -> M
         return partial(gym.make, made.spec or env) if isinstance(env, str) else env
 
 
-def _make(id: str) -> gym.Env[Any, Any]:
+def _make(env_id: str) -> gym.Env[Any, Any]:
     try:
-        if id.startswith("ALE/"):
+        if env_id.startswith("ALE/"):
             importlib.import_module("ale_py")
-        return gym.make(id)
+        return gym.make(env_id)
     except (gym.error.DependencyNotInstalled, ModuleNotFoundError) as error:
-        raise MissingExtraError(f"cannot make {id!r}; install what it needs: {error}") from error
+        raise MissingExtraError(
+            f"cannot make {env_id!r}; install what it needs: {error}"
+        ) from error
     except (gym.error.Error, ValueError) as error:
-        raise ArgumentError(f"cannot make {id!r}: {error}") from error
+        raise ArgumentError(f"cannot make {env_id!r}: {error}") from error

@@ -1,19 +1,19 @@
-"""`expstore.evaluate`."""
+"""`expstore.evaluate`, which scores a policy on numbered episodes."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import numpy as np
 
 from expstore.errors import ArgumentError
-from expstore.rollout.engines.processes import check_engine, run_jobs
+from expstore.rollout.engines.engine import Engine, check_engine
+from expstore.rollout.engines.processes import run_in_processes
 from expstore.rollout.envs import MakeEnv, tried
-from expstore.rollout.jobs.evaluation import ResetOptions, Trial
+from expstore.rollout.jobs.evaluation import EvaluationJob, ResetOptions
 from expstore.rollout.policy import Policy, check_policy
 from expstore.schema.episode_rows import Row
 from expstore.storage.folders.locations import Location
@@ -36,35 +36,53 @@ def evaluate(
     store: Store | Location,
     *,
     name: str,
-    episodes: int,
-    start: int = 0,
-    horizon: int | None = None,
+    episodes: SupportsIndex,
+    start: SupportsIndex = 0,
+    horizon: SupportsIndex | None = None,
     reset_options: ResetOptions | None = None,
-    num_envs: int | None = None,
-    workers: int = 1,
+    num_envs: SupportsIndex | None = None,
+    workers: SupportsIndex = 1,
     overwrite: bool = False,
     resume: bool = False,
-    engine: str = "local",
+    engine: Engine = "local",
     tags: Mapping[str, Any] | None = None,
     progress: Progress = None,
 ) -> pl.DataFrame:
-    """Run `episodes` episodes from index `start` on, and return their rows of `store.evals()`.
+    """Run a policy on numbered episodes, and store a row for each in `store.evals()`.
 
-    Each resets with `seed=index` and `options=reset_options(index)`, and runs to its end or is
-    truncated after `horizon` steps. So the results are the same for any number of workers or envs.
-    `policy`, `env`, `num_envs`, `workers` and `engine` are as in `collect`. No steps are kept, nor
-    an `Act`'s columns. `progress` is True for a bar, or a function to call with the episodes just
-    done.
+    Each episode resets with `seed=index`, so the results are the same for any number of workers or
+    envs. Rows are committed as they come. No steps are kept, nor an `Act`'s columns.
 
-    Rows are committed as they come. If `name` has any, this raises `EvalExistsError` before it
-    runs an episode, unless asked to `overwrite` them once it is complete, or to `resume` by running
-    only the missing indices. Both together resume an overwrite. A failure of the policy or the env
-    is a `WorkerError` that names the episode's index.
+    Args:
+        policy: As in `collect`.
+        env: As in `collect`.
+        store: As in `record`.
+        name: The evaluation's name.
+        episodes: How many episodes to run.
+        start: The index of the first.
+        horizon: If given, an episode is truncated after this many steps.
+        reset_options: Gives the `options` to reset with, for an episode's index.
+        num_envs: As in `collect`.
+        workers: As in `collect`.
+        overwrite: Replace the rows that `name` has, once the new ones are complete.
+        resume: Run only the indices that `name` lacks. With `overwrite`, resume an overwrite.
+        engine: "local", or "ray" to run each worker as a Ray task.
+        tags: Further columns, with the same value in each row.
+        progress: True for a bar, or a function to call with the episodes just done.
+
+    Returns:
+        These episodes' rows of `store.evals()`.
+
+    Raises:
+        EvalExistsError: Without `overwrite` or `resume`, `name` has rows. No episode is run.
+        WorkerError: The policy or the env failed. The message names the episode's index.
     """
-    start, episodes = whole_number("start", start, least=0), whole_number("episodes", episodes)
+    start = whole_number("start", start, least=0)
+    episodes = whole_number("episodes", episodes)
     horizon = None if horizon is None else whole_number("horizon", horizon)
     num_envs = None if num_envs is None else whole_number("num_envs", num_envs)
-    workers, checked = whole_number("workers", workers), checked_eval_tags(tags)
+    workers = whole_number("workers", workers)
+    tags = checked_eval_tags(tags)
     if episodes > _MOST_EPISODES or start + episodes >= 2**63:
         raise ArgumentError(
             f"one call runs at most {_MOST_EPISODES:,} episodes, with int64 indices"
@@ -76,10 +94,7 @@ def evaluate(
     check_progress(progress)
     check_engine(engine)
     check_policy(policy)
-    settings: dict[str, Any] = {
-        "horizon": horizon,
-        "tags": repr(dict(sorted(checked.items()))),
-    }
+    settings: dict[str, Any] = {"horizon": horizon, "tags": repr(dict(sorted(tags.items())))}
     make_env = tried(env, lambda made: settings.update(env=made.spec.id if made.spec else None))
 
     state = writable_state(as_store(store))
@@ -87,12 +102,12 @@ def evaluate(
     wanted = np.arange(start, start + episodes)
     missing = np.setdiff1d(wanted, attempt.rows()["index"].to_numpy()).tolist()
 
-    trial = partial(Trial, make_env, policy, num_envs, horizon, reset_options)
-    trials = [trial(missing[first::workers]) for first in range(min(workers, len(missing)))]
+    shares = [missing[first::workers] for first in range(min(workers, len(missing)))]
+    jobs = [EvaluationJob(make_env, policy, num_envs, s, horizon, reset_options) for s in shares]
     with reporting(progress, "episodes", episodes) as advance:
         if len(missing) < episodes:
             advance(episodes - len(missing))
-        _run(trials, engine, workers, _Results(attempt, checked, advance))
+        _run(jobs, engine, workers, _Results(attempt, tags, advance))
     attempt.finish()
 
     import polars as pl
@@ -100,25 +115,25 @@ def evaluate(
     return pl.DataFrame(attempt.rows()).filter(pl.col("index").is_between(start, wanted[-1]))
 
 
-def _run(trials: list[Trial], engine: str, workers: int, results: _Results) -> None:
-    """Whatever stops the trials, the results that have arrived are committed."""
+def _run(jobs: list[EvaluationJob], engine: Engine, workers: int, results: _Results) -> None:
+    """Run the jobs. Whatever stops them, the results that have arrived are committed."""
     try:
         if engine == "ray":
-            from expstore.rollout.engines.ray_tasks import run_tasks
+            from expstore.rollout.engines.ray_tasks import run_on_ray
 
-            # Reports wait in an actor, and are lost if its node is.
-            while trials := [rest for rest in map(results.remainder, trials) if rest.indices]:
-                run_tasks(trials, results.report, remainder=results.remainder)
+            # Reports wait in an actor and are lost with its node, so some may need another round.
+            while jobs := [rest for rest in map(results.remainder, jobs) if rest.episodes]:
+                run_on_ray(jobs, results.report, remainder=results.remainder)
         elif workers > 1:
-            run_jobs(trials, results.report)
-        elif trials:
-            trials[0](results.report)
+            run_in_processes(jobs, results.report)
+        elif jobs:
+            jobs[0](results.report)
     finally:
         results.commit()
 
 
 class _Results:
-    """Commits often enough that a kill loses about 1% of the work, and spends at most 5% on it."""
+    """Commits rows so often that a kill loses about 1% of the work, and spends at most 5% on it."""
 
     def __init__(self, attempt: Attempt, tags: Mapping[str, Any], advance: Advance) -> None:
         self._attempt = attempt
@@ -138,12 +153,13 @@ class _Results:
             self._advance(len(rows))
         return True
 
-    def remainder(self, trial: Trial) -> Trial:
-        return replace(trial, indices=[index for index in trial.indices if index not in self._seen])
+    def remainder(self, job: EvaluationJob) -> EvaluationJob:
+        return replace(job, episodes=[index for index in job.episodes if index not in self._seen])
 
     def commit(self) -> None:
-        # Taken first: after a failure of storage there is no point in trying again on the way out.
-        rows, self._rows, began = self._rows, [], time.monotonic()
+        began = time.monotonic()
+        # The rows are taken first, so that a failure of storage is not repeated on the way out.
+        rows, self._rows = self._rows, []
         if rows:
             self._attempt.add(rows)
         now = time.monotonic()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from expstore.schema.arrays import Array
 from expstore.schema.nesting import map_leaves
 
 Policy = Callable[[Any], Any]
+Outcome = tuple[Any, bool, bool]  # A step's reward, terminated and truncated.
 
 
 def check_policy(policy: object) -> None:
@@ -24,51 +26,64 @@ def check_policy(policy: object) -> None:
 
 
 class Act:
-    """What a policy may return in place of an action, to store more columns with the step."""
+    """What a policy may return in place of an action, to store more columns with the step.
+
+    Args:
+        action: What the env is stepped with. With `num_envs`, one action for each env.
+        **columns: A value for each column, such as `log_prob`. With `num_envs`, one for each env.
+    """
 
     def __init__(self, action: Any, /, **columns: Any) -> None:
-        self.action, self.columns = action, columns
+        self.action = action
+        self.columns = columns
 
     def __repr__(self) -> str:
         return f"Act({self.action!r}, columns={list(self.columns)})"
 
 
 class Actor:
-    """Gives each env an `Act`. With `batched`, the policy sees all their observations stacked."""
+    """Gives each env an `Act`. A policy that `is_batched` sees all their observations stacked."""
 
     def __init__(
-        self, policy: Policy | None, envs: Sequence[Env[Any, Any]], *, batched: bool
+        self, policy: Policy | None, envs: Sequence[Env[Any, Any]], *, is_batched: bool
     ) -> None:
-        self._policy, self._envs, self._batched = policy, envs, batched
-        self._reset, self._observe = (getattr(policy, name, None) for name in ("reset", "observe"))
-        self._actions = batch_space(envs[0].action_space, len(envs)) if batched else None
+        self._policy = policy
+        self._envs = envs
+        self._reset = getattr(policy, "reset", None)
+        self._observe = getattr(policy, "observe", None)
+        self._batch_space = batch_space(envs[0].action_space, len(envs)) if is_batched else None
 
     def act(self, observations: Sequence[Any]) -> list[Act]:
         if self._policy is None:
             return [Act(env.action_space.sample()) for env in self._envs]
-        if self._actions is None:
+        if self._batch_space is None:
             return [_as_act(self._policy(observations[0]))]
 
-        lanes, space = len(self._envs), self._envs[0].observation_space
-        batch: Any = create_empty_array(space, lanes)
+        num_envs = len(self._envs)
+        space = self._envs[0].observation_space
+        batch: Any = create_empty_array(space, num_envs)
         act = _as_act(self._policy(concatenate(space, observations, batch)))
         try:
-            actions = list(iterate(self._actions, act.action))
-            if len(actions) != lanes:
+            actions = list(iterate(self._batch_space, act.action))
+            if len(actions) != num_envs:
                 raise IndexError(f"it gave {len(actions)}")
-            return [Act(actions[lane], **_lane_of(act.columns, lane)) for lane in range(lanes)]
+            return [
+                Act(actions[n], **map_leaves(itemgetter(n), act.columns)) for n in range(num_envs)
+            ]
         except (TypeError, IndexError) as error:
             raise SchemaError(
-                f"with num_envs={lanes} the policy must return {lanes} actions, and as many values "
-                f"in each column: {error}"
+                f"with num_envs={num_envs} the policy must return {num_envs} actions, and as many "
+                f"values in each column: {error}"
             ) from error
 
     def reset(self, mask: Array) -> None:
+        """Tell a policy with state which envs have started an episode."""
         if self._reset:
             self._reset(mask)
 
-    def observe(self, outcomes: Sequence[tuple[Any, bool, bool]]) -> None:
-        if self._observe and self._batched:
+    def observe(self, outcomes: Sequence[Outcome]) -> None:
+        """Tell a policy with state what its actions led to."""
+        if self._observe and self._batch_space is not None:
             self._observe(*map(np.array, zip(*outcomes, strict=True)))
         elif self._observe:
             self._observe(*outcomes[0])
@@ -76,7 +91,3 @@ class Actor:
 
 def _as_act(result: Any) -> Act:
     return result if isinstance(result, Act) else Act(result)
-
-
-def _lane_of(values: Any, lane: int) -> Any:
-    return map_leaves(lambda batch: batch[lane], values)

@@ -1,4 +1,4 @@
-"""`expstore.record`."""
+"""`expstore.record`, which wraps an env so that its steps are stored."""
 
 from __future__ import annotations
 
@@ -17,8 +17,6 @@ from expstore.support.arguments import naming_typos
 from expstore.writer.options import WRITER_OPTIONS, WriterKeywords, WriterOptions
 from expstore.writer.pipeline.live import LivePipeline
 from expstore.writer.pipeline.policies import CommitAsYouGo
-
-AnyEnv = gym.Env[Any, Any] | VectorEnv[Any, Any, Any]
 
 
 @overload
@@ -41,7 +39,7 @@ def record(
 ) -> VectorRecorder: ...
 @naming_typos(*WRITER_OPTIONS)
 def record(
-    env: AnyEnv,
+    env: gym.Env[Any, Any] | VectorEnv[Any, Any, Any],
     store: Store | Location,
     *,
     keep_steps: bool = True,
@@ -51,12 +49,21 @@ def record(
     """Wrap an Env or a VectorEnv so that each of its transitions goes to a store.
 
     Final observations are kept in every autoreset mode, and the step after an autoreset is never
-    stored. `infos` stores each step's info as `info/<key>` columns. With `keep_steps=False` only
-    the episodes table is written. The other options are those of `Store.writer`.
+    stored. Steps are durable once the wrapper's `flush()` or `close()` returns.
 
-    Steps are durable once the wrapper's `flush()` or `close()` returns. Raises `UnsupportedError`
-    for a space with no fixed shape; the first reset raises `SchemaError` if the store holds steps
-    of other shapes.
+    Args:
+        env: The Gymnasium Env or VectorEnv.
+        store: A writable store, or the location of one, which is created if need be.
+        keep_steps: If false, only the episodes table is written.
+        infos: Whether to store each step's info, as `info/<key>` columns.
+        **writer_options: As in `Store.writer`.
+
+    Returns:
+        A wrapper to use in place of `env`. Its first reset raises `SchemaError` if the store holds
+        steps of other shapes.
+
+    Raises:
+        UnsupportedError: A space has no fixed shape.
     """
     options = WriterOptions.checked(**writer_options)
     check_recordable(env, keep_steps)

@@ -10,76 +10,31 @@ import pickle
 import signal
 import subprocess
 import sys
-import time
 import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
-from typing import Any, Literal
+from typing import Any
 
-import cloudpickle
-
-from expstore.errors import ArgumentError, ExpstoreError, StorageError, WorkerError, require
-from expstore.support.notices import did_you_mean
-
-# A job reports its work as counts, or as lists: reports that come close together are added up.
-Job = Callable[[Callable[[Any], bool]], object]
+from expstore.errors import ExpstoreError, StorageError, WorkerError
+from expstore.rollout.engines.engine import Outbox, pickled
+from expstore.rollout.jobs.job import Job, Report
 
 _REPORT_SECONDS = 0.1
-_START = (
+_WORKER_SCRIPT = (
     "import sys, signal; signal.signal(signal.SIGINT, signal.SIG_IGN); sys.path[:] = sys.argv[2:]; "
     "from expstore.rollout.engines.processes import serve; serve(int(sys.argv[1]))"
 )
-Engine = Literal["local", "ray"]
 
 
-def check_engine(engine: str) -> None:
-    if engine not in ("local", "ray"):
-        hint = did_you_mean(str(engine), ("local", "ray"))
-        raise ArgumentError(f"unknown engine {engine!r}; use 'local' or 'ray'{hint}")
-    if engine == "ray":
-        require("ray", extra="ray")
+def run_in_processes(jobs: Sequence[Job], report: Report) -> None:
+    """Run each job in a new process, and pass on what it reports.
 
-
-def pickled(job: Job) -> bytes:
-    try:
-        return bytes(cloudpickle.dumps(job))
-    except (pickle.PicklingError, TypeError) as error:
-        raise ArgumentError(
-            f"the env and the policy must pickle to reach other workers: {error}"
-        ) from error
-
-
-class Reporter:
-    """Adds up a job's reports, and sends them on now and then."""
-
-    def __init__(self, send: Callable[[Any], object], seconds: float) -> None:
-        self._send, self._seconds = send, seconds
-        self._unreported: Any = None
-        self._due = 0.0
-
-    def add(self, done: Any) -> bool:
-        """True if it was time to send."""
-        if self._unreported is None:
-            self._unreported = done
-        else:
-            self._unreported += done
-        if is_due := time.monotonic() >= self._due:
-            self.send()
-        return is_due
-
-    def send(self) -> None:
-        unreported, self._unreported = self._unreported, None
-        if unreported:
-            self._send(unreported)
-        self._due = time.monotonic() + self._seconds
-
-
-def run_jobs(jobs: Sequence[Job], progress: Callable[[Any], object]) -> None:
-    """However this ends, every worker has been told to stop, has flushed, and has exited."""
+    However this ends, every worker has been told to stop, has flushed, and has exited.
+    """
     payloads = list(map(pickled, jobs))
     workers: list[_Worker] = []
     warned: set[str] = set()
@@ -87,11 +42,11 @@ def run_jobs(jobs: Sequence[Job], progress: Callable[[Any], object]) -> None:
         workers.extend(_Worker(number) for number in range(len(jobs)))
         for worker, payload in zip(workers, payloads, strict=True):
             worker.send(payload)
-        running = {worker.connection: worker for worker in workers}
+        running: dict[Any, _Worker] = {worker.connection: worker for worker in workers}
         while running:
             for connection in wait(list(running)):
-                if not running[connection].receive(progress, warned):  # type: ignore[index]
-                    del running[connection]  # type: ignore[arg-type]
+                if not running[connection].receive(report, warned):
+                    del running[connection]
     finally:
         _stop(workers)
 
@@ -112,11 +67,11 @@ def _stop(workers: Sequence[_Worker]) -> None:
 class _Worker:
     def __init__(self, number: int) -> None:
         self._number = number
-        self.connection, theirs = Pipe()
-        with theirs:
-            command = [sys.executable, "-c", _START, str(theirs.fileno()), *sys.path]
+        self.connection, workers_end = Pipe()
+        with workers_end:
+            command = [sys.executable, "-c", _WORKER_SCRIPT, str(workers_end.fileno()), *sys.path]
             self.process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]
+                command, stdin=subprocess.DEVNULL, pass_fds=[workers_end.fileno()]
             )
 
     def send(self, payload: bytes) -> None:
@@ -125,8 +80,8 @@ class _Worker:
         except OSError:
             raise self._died() from None
 
-    def receive(self, progress: Callable[[Any], object], warned: set[str]) -> bool:
-        """Handle one message. False once the job is done.
+    def receive(self, report: Report, warned: set[str]) -> bool:
+        """Handle one message, and say whether the job goes on.
 
         `warned` holds what any worker has warned of, since they all tend to say the same.
         """
@@ -134,8 +89,8 @@ class _Worker:
             kind, content = self.connection.recv()
         except (EOFError, OSError):
             raise self._died() from None
-        if kind == "progress":
-            progress(content)
+        if kind == "report":
+            report(content)
         elif kind == "warning" and content[0] not in warned:
             warned.add(content[0])
             warnings.warn(content[0], content[1], stacklevel=1)
@@ -154,18 +109,17 @@ class _Worker:
 
 
 def serve(descriptor: int) -> None:
-    """A worker's main function. It flushes and exits when its parent hangs up, or on SIGTERM."""
+    """Run a job in a worker. It flushes and exits when its parent hangs up, or on SIGTERM."""
     connection = Connection(descriptor)
     is_terminated = False
 
     def send(kind: str, content: Any = None) -> None:
-        with suppress(BrokenPipeError, ConnectionResetError):  # `report` sees that it hung up.
+        with suppress(BrokenPipeError, ConnectionResetError):  # The outbox sees the hang-up.
             connection.send((kind, content))
 
-    reporter = Reporter(partial(send, "progress"), _REPORT_SECONDS)
-
-    def report(done: Any) -> bool:
-        return not (reporter.add(done) and (is_terminated or connection.poll()))
+    def should_stop() -> bool:
+        # The parent sends nothing after the job, so there is only something to read if it hung up.
+        return is_terminated or connection.poll()
 
     def terminate(*_: object) -> None:
         nonlocal is_terminated
@@ -180,18 +134,20 @@ def serve(descriptor: int) -> None:
     try:
         payload = connection.recv_bytes()
     except (EOFError, OSError):
-        return  # Stopped before it began.
+        return  # The parent hung up before it sent the job.
+    outbox = Outbox(partial(send, "report"), _REPORT_SECONDS, should_stop)
     try:
-        pickle.loads(payload)(report)
+        pickle.loads(payload)(outbox.report)
     except Exception as error:  # noqa: BLE001 (the parent raises it)
         if connection.poll() and isinstance(error, StorageError):
             # The parent has its own error to raise, and would not hear that steps were lost.
             sys.exit(f"error: a worker could not store its last steps: {error}")
-        reporter.send()
-        own = error if isinstance(error, ExpstoreError) else None
-        send("failed", (own, f"{type(error).__name__}: {error}", traceback.format_exc()))
+        outbox.flush()
+        # Other errors than expstore's may not survive pickling, and become a `WorkerError`.
+        portable = error if isinstance(error, ExpstoreError) else None
+        send("failed", (portable, f"{type(error).__name__}: {error}", traceback.format_exc()))
     else:
-        reporter.send()
+        outbox.flush()
         if is_terminated:
             sys.exit(128 + signal.SIGTERM)
         send("done")

@@ -1,14 +1,13 @@
 """Running jobs as Ray tasks. Only the caller commits, so a task that dies can be run again."""
 
-from __future__ import annotations
-
 import pickle
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from expstore.errors import ExpstoreError, ExpstoreWarning, WorkerError
-from expstore.rollout.engines.processes import Job, Reporter, pickled
+from expstore.rollout.engines.engine import Outbox, pickled
+from expstore.rollout.jobs.job import Job, Report
 from expstore.storage.folders.cluster import ray
 
 _DEATHS = ("WorkerCrashed", "NodeDied", "LocalRayletDied", "OutOfMemory", "ObjectLost")
@@ -16,14 +15,17 @@ _RETRIES = 3
 _REPORT_SECONDS = 0.5
 
 
-def run_tasks(
+def run_on_ray(
     jobs: Sequence[Job],
-    progress: Callable[[Any], object],
+    report: Report,
     *,
-    finish: Callable[[Any], object] = lambda result: None,
+    on_result: Callable[[Any], object] = lambda result: None,
     remainder: Callable[[Any], Job] = lambda job: job,
 ) -> None:
-    """`finish` gets what each job returns. A dead worker's job is followed by its `remainder`."""
+    """Run each job as a task, and pass on what it reports.
+
+    `on_result` gets what each job returns. If a worker dies, its job's `remainder` is run anew.
+    """
     library = ray()
     mailbox = library.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(_Mailbox).remote()
     task = library.remote(num_cpus=1, max_retries=0)(_serve)
@@ -32,12 +34,12 @@ def run_tasks(
     try:
         while running:
             ended, _ = library.wait(list(running), timeout=_REPORT_SECONDS)
-            for report in library.get(mailbox.take.remote()):
-                progress(report)
+            for done in library.get(mailbox.take.remote()):
+                report(done)
             for handle in ended:
                 job, retries = running.pop(handle)
                 try:
-                    finish(library.get(handle))
+                    on_result(library.get(handle))
                 except library.exceptions.RayTaskError as error:
                     cause = error.cause
                     if isinstance(cause, ExpstoreError):
@@ -59,6 +61,8 @@ def run_tasks(
 
 
 class _Mailbox:
+    """A Ray actor in which the tasks' reports wait for the caller."""
+
     def __init__(self) -> None:
         self._reports: list[Any] = []
 
@@ -71,9 +75,9 @@ class _Mailbox:
 
 
 def _serve(payload: bytes, mailbox: Any) -> Any:
-    reporter = Reporter(lambda done: ray().get(mailbox.put.remote(done)), _REPORT_SECONDS)
+    # The job is never asked to stop, since Ray does that by force.
+    outbox = Outbox(lambda done: ray().get(mailbox.put.remote(done)), _REPORT_SECONDS)
     try:
-        # It is never asked to stop, since Ray does that by force.
-        return pickle.loads(payload)(lambda done: reporter.add(done) or True)
+        return pickle.loads(payload)(outbox.report)
     finally:
-        reporter.send()
+        outbox.flush()

@@ -1,18 +1,15 @@
 """One worker's share of a collection."""
 
-from __future__ import annotations
-
 from collections import deque
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
+from gymnasium import Env
 
-from expstore.rollout.jobs.job import SEED_RANGE, play
-from expstore.rollout.policy import Policy
+from expstore.rollout.jobs.job import SEED_RANGE, Job, Player, Report, Runner
+from expstore.rollout.policy import Act, Outcome
 from expstore.rollout.recorders.recorder import Recorder
 from expstore.schema.arrays import Array
 from expstore.store import Store, writable_state
@@ -21,71 +18,73 @@ from expstore.writer.pipeline.commit_at_end import CommitAtEnd, Uploaded
 from expstore.writer.pipeline.live import LivePipeline
 from expstore.writer.pipeline.policies import CommitAsYouGo
 
-# Told of each unit of work done; says whether to go on.
-Report = Callable[[int], bool]
-
 
 @dataclass(frozen=True)
-class Job:
-    """Run the episodes `ids` in order, or as many of them as `steps` allows.
+class CollectionJob(Job):
+    """Records the episodes with these ids, or as much of them as `steps` allows.
 
-    An episode's seeds follow from its id, so it is the same whichever worker or lane runs it.
+    An episode's seeds follow from its id, so it is the same whichever worker or env runs it.
     """
 
-    make_env: Callable[[], gym.Env[Any, Any]]
-    policy: Policy | None
-    num_envs: int | None
+    steps: int | None
     store: Store
     options: WriterOptions
     keep_steps: bool
     infos: bool
-    ids: range
-    steps: int | None
     seed_offset: int
-    # If not, it only uploads its shards, and returns them for its caller to commit.
-    commits: bool = True
+    commits: bool  # If false, the job only uploads its shards, for its caller to commit.
 
     def __call__(self, report: Report) -> Uploaded:
         state = writable_state(self.store)
         deferred = CommitAtEnd(state, shares_columns=True)
         commit_policy = CommitAsYouGo(state) if self.commits else deferred
         with ExitStack() as stack:
-            envs = [
-                stack.enter_context(closing(self.make_env())) for _ in range(self.num_envs or 1)
-            ]
+            envs = self.open_envs(stack)
             # A column may appear in only some of the jobs, so `collect` checks the names.
             pipeline = LivePipeline(
                 commit_policy, self.options, keep_steps=self.keep_steps, checks_names=False
             )
             stack.callback(pipeline.close)
-            lanes = [_Lane(self, env, pipeline) for env in envs]
-            play(lanes, self.policy, self.num_envs is not None, self.ids, self.steps, report)
+            self._play([_RecordingRunner(self, env, pipeline) for env in envs], report)
         return deferred.hand_over()
 
+    def _play(self, runners: list[Runner], report: Report) -> None:
+        player = Player(self, runners)
+        steps_left = self.steps
+        while steps_left != 0 and (stepped := player.play_round(steps_left)):
+            if steps_left is None:
+                done = sum(not runners[n].is_running for n in stepped)
+            else:
+                done = len(stepped)
+                steps_left -= done
+            if not report(done):
+                return
 
-class _Lane:
-    """A recorded env whose episodes have the ids they are started with."""
 
-    def __init__(self, job: Job, env: gym.Env[Any, Any], pipeline: LivePipeline) -> None:
-        self._job, self._ids = job, deque[int]()
-        self.env = Recorder(env, pipeline, infos=job.infos, new_ids=self._next_ids)
-        self.obs: Any = None
-        self.is_running = False
+class _RecordingRunner(Runner):
+    """Records each episode under the id that it is started with."""
 
-    def start(self, id: int) -> None:
-        seed = (id + self._job.seed_offset) % SEED_RANGE
+    env: Recorder
+
+    def __init__(self, job: CollectionJob, env: Env[Any, Any], pipeline: LivePipeline) -> None:
+        super().__init__(Recorder(env, pipeline, infos=job.infos, new_ids=self._take_ids))
+        self._job = job
+        self._started_ids = deque[int]()
+
+    def start(self, episode: int) -> None:
+        seed = (episode + self._job.seed_offset) % SEED_RANGE
         if self._job.policy is None:
             self.env.action_space.seed(seed + SEED_RANGE)
-        self._ids.append(id)
+        self._started_ids.append(episode)
         self.obs, _ = self.env.reset(seed=seed)
         self.is_running = True
 
-    def step(self, action: Any, columns: dict[str, Any]) -> tuple[Any, bool, bool]:
-        if columns:
-            self.env.annotate(**columns)
-        self.obs, reward, terminated, truncated, _ = self.env.step(action)
+    def step(self, act: Act) -> Outcome:
+        if act.columns:
+            self.env.annotate(**act.columns)
+        self.obs, reward, terminated, truncated, _ = self.env.step(act.action)
         self.is_running = not (terminated or truncated)
         return reward, terminated, truncated
 
-    def _next_ids(self, count: int) -> Array:
-        return np.array([self._ids.popleft() for _ in range(count)], np.int64)
+    def _take_ids(self, count: int) -> Array:
+        return np.array([self._started_ids.popleft() for _ in range(count)], np.int64)

@@ -1,19 +1,17 @@
 """One worker's share of an evaluation."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
+from gymnasium import Env
 
 from expstore.errors import WorkerError
-from expstore.rollout.jobs.job import SEED_RANGE, play
-from expstore.rollout.policy import Policy
+from expstore.rollout.jobs.job import SEED_RANGE, Job, Player, Report, Runner
+from expstore.rollout.policy import Act, Outcome
 from expstore.rollout.recorders.infos import scalars_of
 from expstore.schema.episode_rows import Row
 
@@ -21,70 +19,62 @@ ResetOptions = Callable[[int], dict[str, Any] | None]
 
 
 @dataclass(frozen=True)
-class Trial:
-    """Run the episodes with these indices, each to its end, and report their rows."""
+class EvaluationJob(Job):
+    """Runs the episodes with these indices, each to its end, and reports their rows."""
 
-    make_env: Callable[[], gym.Env[Any, Any]]
-    policy: Policy | None
-    num_envs: int | None
     horizon: int | None
     reset_options: ResetOptions | None
-    indices: Sequence[int]
 
-    def __call__(self, report: Callable[[list[Row]], bool]) -> None:
+    def __call__(self, report: Report) -> None:
         finished: list[Row] = []
-        is_reporting = False
 
-        def hand_over(_: int) -> bool:
-            nonlocal is_reporting
-            rows, finished[:], is_reporting = finished[:], [], True
-            goes_on, is_reporting = report(rows), False
-            return goes_on
+        def report_finished() -> bool:
+            rows = finished.copy()
+            finished.clear()
+            return report(rows)
 
         with ExitStack() as stack:
-            envs = [
-                stack.enter_context(closing(self.make_env())) for _ in range(self.num_envs or 1)
-            ]
-            lanes = [_Lane(self, env, finished) for env in envs]
+            runners = [_ScoringRunner(self, env, finished) for env in self.open_envs(stack)]
+            player = Player(self, runners)
             try:
-                play(lanes, self.policy, self.num_envs is not None, self.indices, None, hand_over)
-            except Exception as error:
-                if is_reporting or isinstance(error, WorkerError):
-                    raise
-                # The policy's, since lanes name their own. It may have just seen a last step.
-                running = [lane.index for lane in lanes if lane.is_running]
-                raise _failure(running or [row["index"] for row in finished], error) from error
+                goes_on = True
+                while goes_on:
+                    goes_on = _play_round(player, runners, finished) and report_finished()
             finally:
-                if not is_reporting:
-                    hand_over(0)
+                if finished:  # These ended in the round that failed.
+                    report_finished()
 
 
-class _Lane:
-    def __init__(self, trial: Trial, env: gym.Env[Any, Any], finished: list[Row]) -> None:
-        self._trial, self.env, self._finished = trial, env, finished
-        self.obs: Any = None
-        self.is_running, self.index = False, -1
+class _ScoringRunner(Runner):
+    """Keeps no steps, and adds a row to `finished` as each episode ends."""
+
+    def __init__(self, job: EvaluationJob, env: Env[Any, Any], finished: list[Row]) -> None:
+        super().__init__(env)
+        self._job = job
+        self._finished = finished
 
     def start(self, index: int) -> None:
-        trial, self.index = self._trial, index
-        self._length, self._return, self._started_at = 0, 0.0, time.time_ns() // 1000
+        self.index = index
+        self._length = 0
+        self._return = 0.0
+        self._started_at = time.time_ns() // 1000
         try:
-            if trial.policy is None:
+            if self._job.policy is None:
                 self.env.action_space.seed(index + SEED_RANGE)
-            options = trial.reset_options(index) if trial.reset_options else None
+            options = self._job.reset_options(index) if self._job.reset_options else None
             self.obs, _ = self.env.reset(seed=index, options=options)
         except Exception as error:
             raise _failure([index], error) from error
         self.is_running = True
 
-    def step(self, action: Any, columns: dict[str, Any]) -> tuple[Any, bool, bool]:
+    def step(self, act: Act) -> Outcome:
         try:
-            self.obs, reward, terminated, truncated, info = self.env.step(action)
+            self.obs, reward, terminated, truncated, info = self.env.step(act.action)
             self._return += float(np.asarray(reward).item())
         except Exception as error:
             raise _failure([self.index], error) from error
         self._length += 1
-        truncated = truncated or self._length == self._trial.horizon
+        truncated = truncated or self._length == self._job.horizon
         if terminated or truncated:
             self.is_running = False
             self._finished.append(self._row("terminated" if terminated else "truncated", info))
@@ -102,6 +92,18 @@ class _Lane:
             "ended_at": time.time_ns() // 1000,
             **scalars_of(info),
         }
+
+
+def _play_round(player: Player, runners: list[_ScoringRunner], finished: list[Row]) -> bool:
+    """Play a round, if one is left. A failure of the policy names the episodes that it was in."""
+    try:
+        return bool(player.play_round())
+    except WorkerError:
+        raise  # A runner has named its episode already.
+    except Exception as error:
+        # If none is running, the policy failed as it observed their last steps.
+        running = [runner.index for runner in runners if runner.is_running]
+        raise _failure(running or [row["index"] for row in finished], error) from error
 
 
 def _failure(indices: Sequence[int], error: Exception) -> WorkerError:

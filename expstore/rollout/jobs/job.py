@@ -1,68 +1,87 @@
-"""The loop that runs a policy on a few envs, for collections and evaluations alike."""
+"""What collections and evaluations share: a job, and playing its episodes on a few envs."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from gymnasium import Env
 
-from expstore.rollout.policy import Actor, Policy
+from expstore.rollout.envs import MakeEnv
+from expstore.rollout.policy import Act, Actor, Outcome, Policy
+
+# A job calls this with the work that it has just done, as a count or a list. False means stop.
+Report = Callable[[Any], bool]
 
 # Some envs take no larger seed. A random policy's seed is this much above its env's, since the
 # same generator would draw the same numbers.
 SEED_RANGE = 2**31
 
 
-class Lane(Protocol):
+@dataclass(frozen=True)
+class Job(ABC):
+    """One worker's share of the work. It is pickled to the worker, and called there."""
+
+    make_env: MakeEnv
+    policy: Policy | None
+    num_envs: int | None
+    episodes: Sequence[int]
+
+    @abstractmethod
+    def __call__(self, report: Report) -> Any: ...
+
+    def open_envs(self, stack: ExitStack) -> list[Env[Any, Any]]:
+        """Make the job's envs, which `stack` will close."""
+        return [stack.enter_context(closing(self.make_env())) for _ in range(self.num_envs or 1)]
+
+
+class Runner(ABC):
     """An env, and the episode that it is running, if any."""
 
-    obs: Any
-    is_running: bool
+    def __init__(self, env: Env[Any, Any]) -> None:
+        self.env = env
+        self.obs: Any = None
+        self.is_running = False
 
-    @property
-    def env(self) -> Any: ...
+    @abstractmethod
     def start(self, episode: int, /) -> None: ...
-    def step(self, action: Any, columns: dict[str, Any]) -> tuple[Any, bool, bool]: ...
+
+    @abstractmethod
+    def step(self, act: Act) -> Outcome: ...
 
 
-def play(
-    lanes: Sequence[Lane],
-    policy: Policy | None,
-    is_batched: bool,
-    episodes: Iterable[int],
-    steps: int | None,
-    report: Callable[[int], bool],
-) -> None:
-    """Run the episodes in order, or as many of them as `steps` allows.
+class Player:
+    """Plays a job's episodes in order. In each round, every runner that has one takes a step."""
 
-    After each round, `report` is told of the episodes or steps done, and says whether to go on.
-    """
-    actor, waiting = Actor(policy, [lane.env for lane in lanes], batched=is_batched), iter(episodes)
-    while True:
-        started = [not lane.is_running and _start(lane, next(waiting, None)) for lane in lanes]
-        running = [number for number, lane in enumerate(lanes) if lane.is_running][:steps]
+    def __init__(self, job: Job, runners: Sequence[Runner]) -> None:
+        self._runners = runners
+        self._waiting = iter(job.episodes)
+        envs = [runner.env for runner in runners]
+        self._actor = Actor(job.policy, envs, is_batched=job.num_envs is not None)
+
+    def play_round(self, most_steps: int | None = None) -> list[int]:
+        """Returns the positions of the runners that took a step, and so none once all is played."""
+        runners = self._runners
+        actor = self._actor
+        started = [not runner.is_running and self._start_next(runner) for runner in runners]
+        running = [n for n, runner in enumerate(runners) if runner.is_running][:most_steps]
         if not running:
-            return
+            return []
         if any(started):
             actor.reset(np.array(started))
 
-        # A lane with no episode left stays in the batch, and its action is ignored.
-        acts = actor.act([lanes[0].obs if lane.obs is None else lane.obs for lane in lanes])
-        outcomes = [(0.0, False, False)] * len(lanes)
-        for number in running:
-            outcomes[number] = lanes[number].step(acts[number].action, acts[number].columns)
+        # A runner with no episode left stays in the batch, and its action is ignored.
+        acts = actor.act([runners[0].obs if r.obs is None else r.obs for r in runners])
+        outcomes = [(0.0, False, False)] * len(runners)
+        for n in running:
+            outcomes[n] = runners[n].step(acts[n])
         actor.observe(outcomes)
+        return running
 
-        if steps is None:
-            done = sum(not lanes[number].is_running for number in running)
-        else:
-            done, steps = len(running), steps - len(running)
-        if not report(done) or steps == 0:
-            return
-
-
-def _start(lane: Lane, episode: int | None) -> bool:
-    if episode is not None:
-        lane.start(episode)
-    return episode is not None
+    def _start_next(self, runner: Runner) -> bool:
+        episode = next(self._waiting, None)
+        if episode is not None:
+            runner.start(episode)
+        return episode is not None
