@@ -1,24 +1,22 @@
 """Replacing a local file whole, and clearing up after processes that were killed while doing so.
 
-The new bytes go to a *partial* file beside it, which its writer keeps locked. The system lets go
-of the lock when that process ends, so a partial file with a free lock will never be finished.
+The new bytes go to a *partial* file beside it, on which its writer holds a claim (see `claims`).
 """
 
 from __future__ import annotations
 
-import errno
 import fcntl
 import logging
 import os
 import re
-import time
 import uuid
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
-from expstore.support.disk import UNSUPPORTED, sync_file
+from expstore.support.claims import claim
+from expstore.support.disk import sync_file
 
 # Where no lock can tell, a partial file that was not written to for this long has no writer.
 _ABANDONED_SECONDS = 3600
@@ -33,8 +31,7 @@ def replacing(path: str) -> Iterator[tuple[BinaryIO, Callable[[], None]]]:
     remove_leftovers(path)
     partial = f"{path}.{_this_machine()}-{uuid.uuid4().hex[:8]}.partial"
     try:
-        with open(partial, "x+b") as file:
-            is_locked = _lock(file, fcntl.LOCK_EX)
+        with claim(partial, create=True) as (file, is_locked):
 
             def replace() -> None:
                 file.flush()
@@ -58,32 +55,13 @@ def remove_leftovers(path: str) -> None:
     with _logging_errors(directory):
         for match in filter(None, map(pattern.fullmatch, os.listdir(directory))):
             partial = os.path.join(directory, match[0])
-            with _logging_errors(partial):
-                if _is_abandoned(partial, is_from_here=match[1] == _this_machine()):
+            with _logging_errors(partial), suppress(BlockingIOError):
+                with claim(partial, create=False) as leftover:
+                    is_abandoned = leftover.is_abandoned(
+                        is_from_here=match[1] == _this_machine(), idle_seconds=_ABANDONED_SECONDS
+                    )
+                if is_abandoned:
                     os.remove(partial)
-
-
-def _is_abandoned(partial: str, *, is_from_here: bool) -> bool:
-    with open(partial, "r+b") as file:
-        status = os.fstat(file.fileno())
-        try:
-            is_free = _lock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-    # Some clusters keep each machine's locks apart, and an empty file may be about to be locked.
-    is_proven = is_free and is_from_here and status.st_size > 0
-    return is_proven or time.time() - status.st_mtime > _ABANDONED_SECONDS
-
-
-def _lock(file: BinaryIO, operation: int) -> bool:
-    """False if the file system has no locks."""
-    try:
-        fcntl.flock(file, operation)
-    except OSError as error:
-        if error.errno not in UNSUPPORTED | {errno.ENOLCK}:
-            raise
-        return False
-    return True
 
 
 def _this_machine() -> str:

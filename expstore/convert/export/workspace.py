@@ -2,28 +2,26 @@
 
 It holds `new`, which takes the target's place once it is whole. A folder cannot be renamed onto
 another, so the one that it replaces is first moved in as `old`. The file `owner` names the target
-and the machine, and is locked for as long as the process lives. That is how a later process can
-prove that a workspace is ours and abandoned, and tidy up after a kill.
+and the machine, and the process holds a claim on it (see `support.claims`). That is how a later
+process can prove that a workspace is ours and abandoned, and tidy up after a kill.
 """
 
 from __future__ import annotations
 
-import errno
-import fcntl
 import json
 import os
 import re
 import shutil
 import socket
-import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
-from typing import BinaryIO
 
 from expstore.storage.paths import entry_path
 from expstore.support import disk
+from expstore.support.claims import claim
 from expstore.support.interrupts import uninterrupted
 
 _NAME = re.compile(r"\.expstore-[0-9a-f]{32}")
@@ -31,8 +29,8 @@ _NAME = re.compile(r"\.expstore-[0-9a-f]{32}")
 _EARLIER_NAME = re.compile(r"\.expstore-\w{8}")
 # A store names its files by a random number, a version, or a checkpoint's versions and hash.
 _NAME_IN_A_STORE = re.compile(r"[0-9a-f]{32}\.\w+|[0-9]{12}(-[0-9a-f-]+)?\.json")
-_NO_LOCKS = disk.UNSUPPORTED | {errno.ENOLCK}
-_IDLE_SECONDS = 24 * 3600
+# Where no lock can tell, a workspace that was not written to for this long has no writer.
+_ABANDONED_SECONDS = 24 * 3600
 
 
 class Workspace:
@@ -83,10 +81,7 @@ def workspace_for(target: Path) -> Iterator[Workspace]:
     workspace = Workspace(folder, target)
     folder.mkdir(mode=0o700)
     try:
-        with (folder / "owner").open("xb") as owner:
-            # We lock before we write, so whoever finds the file complete and unlocked knows that
-            # we have gone.
-            _lock(owner, wait=True)
+        with claim(folder / "owner", create=True) as (owner, _):
             owner.write(json.dumps({"target": target.name, "host": socket.gethostname()}).encode())
             owner.flush()
             try:
@@ -116,8 +111,8 @@ def tidy_up(parent: Path) -> list[str]:
         elif _NAME.fullmatch(name):
             try:
                 messages += _recover(parent / name)
-            except FileNotFoundError:
-                continue  # Its process is starting or ending, or another one has tidied it up.
+            except (BlockingIOError, FileNotFoundError):
+                continue  # Its process lives, or another one has tidied it up.
             except OSError as error:
                 messages.append(
                     f"{parent / name} is from a killed export, and was left as it is "
@@ -139,14 +134,11 @@ def _check_can_be_replaced(target: Path) -> None:
 
 
 def _recover(folder: Path) -> list[str]:
+    """Tidy up another process's workspace. Raises `BlockingIOError` if that process lives."""
     if folder.is_symlink() or not folder.is_dir() or folder.stat().st_uid != os.geteuid():
         return []
-    with (folder / "owner").open("r+b") as owner:
-        try:
-            is_locked = _lock(owner, wait=False)
-        except BlockingIOError:
-            return []
-        target, host = _described(owner)
+    with claim(folder / "owner", create=False) as owner:
+        target, host = _target_and_host(owner.file.read(4096))
         if target is None:
             return []
         workspace = Workspace(folder, folder.parent / target)
@@ -154,41 +146,24 @@ def _recover(folder: Path) -> list[str]:
         # Restoring destroys nothing, so it needs no more proof than that nobody holds the lock.
         if workspace.restore():
             messages.append(f"{workspace.target} was put back, after a killed export had moved it")
-        # A shared file system may keep each machine's locks to itself, or have none.
-        is_proved = is_locked and host == socket.gethostname()
-        if not (is_proved or _is_idle(folder)):
+        if not owner.is_abandoned(
+            is_from_here=host == socket.gethostname(),
+            idle_seconds=_ABANDONED_SECONDS,
+            contents=chain([folder], folder.rglob("*")),
+        ):
             return messages
         workspace.empty()
     _remove_if_empty(folder)
     return messages
 
 
-def _described(owner: BinaryIO) -> tuple[str | None, str | None]:
-    """The target's name and the machine's, or None if we did not write this file."""
-    try:
-        document = json.loads(owner.read(4096))
-    except ValueError:
-        return None, None
-    match document:
-        case {"target": str(target), "host": str(host)} if "/" not in target:
-            return target, host
+def _target_and_host(owner: bytes) -> tuple[str | None, str | None]:
+    """The names in an `owner` file, or None for both if we did not write it."""
+    with suppress(ValueError):
+        match json.loads(owner):
+            case {"target": str(target), "host": str(host)} if "/" not in target:
+                return target, host
     return None, None
-
-
-def _lock(owner: BinaryIO, *, wait: bool) -> bool:
-    """False if the file system has no locks. Raises `BlockingIOError` if another has this one."""
-    try:
-        fcntl.flock(owner, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-    except OSError as error:
-        if error.errno in _NO_LOCKS:
-            return False
-        raise
-    return True
-
-
-def _is_idle(folder: Path) -> bool:
-    changed = max(path.lstat().st_mtime for path in (folder, *folder.rglob("*")))
-    return time.time() - changed > _IDLE_SECONDS
 
 
 def _remove_if_empty(folder: Path) -> None:
