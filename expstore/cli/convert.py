@@ -74,7 +74,8 @@ def import_(
 ) -> None:
     """Add outside data to a store, in one commit. The store is created if needed."""
     with share_bar("importing") as report:
-        done = expstore.import_data(
+        # The choices are plain text here, so that `import_data` words the error for a wrong one.
+        imported = expstore.import_data(
             source,
             store_to_write(store, storage_option),
             format=cast(Any, format),
@@ -94,14 +95,14 @@ def import_(
             storage_options=storage_options_of(source_option or storage_option),
             progress=report,
         )
-    summary = asdict(done)
+    summary = asdict(imported)
     if as_json:
         print(to_json(summary))
         return
-    _print_notes(done.notes)
+    _print_notes(imported.notes)
     added = ", ".join(counted(summary[key], noun) for key, noun in _NOUNS.items() if summary[key])
-    skipped = f"; {done.skipped:,} skipped" if done.skipped else ""
-    say(f"imported {added or 'nothing'} ({', '.join(done.formats)}){skipped}")
+    skipped = f"; {imported.skipped:,} skipped" if imported.skipped else ""
+    say(f"imported {added or 'nothing'} ({', '.join(imported.formats)}){skipped}")
 
 
 def export(
@@ -131,7 +132,7 @@ def export(
     # This option lets a store be read, and would forbid writing the target.
     target_options.pop("follow_symlinks", None)
     with share_bar("exporting") as report:
-        done = expstore.export_data(
+        exported = expstore.export_data(
             dataset,
             target,
             format=cast(Any, format),
@@ -141,10 +142,10 @@ def export(
             progress=report,
         )
     if as_json:
-        print(to_json(asdict(done)))
+        print(to_json(asdict(exported)))
         return
-    _print_notes(done.notes)
-    say(f"exported {counted(done.rows, _NOUNS[done.table])} to {done.target}")
+    _print_notes(exported.notes)
+    say(f"exported {counted(exported.rows, _NOUNS[exported.table])} to {exported.target}")
 
 
 def _format_by_suffix(target: str) -> str:

@@ -1,3 +1,5 @@
+"""What each format's export holds, and what becomes of the target."""
+
 import csv
 import json
 import re
@@ -210,7 +212,8 @@ def test_a_misspelt_keyword_or_column_is_named(mixed, store, tmp_path):
 
 
 def test_the_commands(tmp_path):
-    source, store = tmp_path / "mine.csv", tmp_path / "store"
+    source = tmp_path / "mine.csv"
+    store = tmp_path / "store"
     source.write_text("x,gain,done\n1,2,0\n2,3,1\n3,4,1\ntorn\n")
     arguments = ("import", source, store, "--map", "x=obs", "--map", "gain=reward")
     assert "mine.csv, line 5" in run(*arguments, "--strict", code=1).stderr

@@ -64,7 +64,8 @@ def test_the_same_content_is_imported_once_even_after_checkpoints(store, tmp_pat
     source = write_lines(tmp_path / "a.json", *EPISODES)
     assert expstore.import_data(source, store).steps == 12
     store.snapshot("one"), store.snapshot("two")
-    version, source = store.version, source.rename(tmp_path / "moved.json")
+    version = store.version
+    source = source.rename(tmp_path / "moved.json")
     result = expstore.import_data(source, store.uri)
     assert (result.steps, result.version) == (0, version)
     assert says(result, "imported before")

@@ -29,7 +29,8 @@ def test_minari_loads_an_export(store, tmp_path, monkeypatch, env):
     for episode, row, about in zip(loaded, table.to_dicts(), described, strict=True):
         ours = store.episode(row["episode"])
         assert_same(episode.actions, ours["action"]), assert_same(episode.rewards, ours["reward"])
-        theirs, obs = episode.observations, ours["next_obs"]
+        theirs = episode.observations
+        obs = ours["next_obs"]
         assert_same(
             *((theirs[1:], obs) if isinstance(env, str) else (theirs["pixels"][1:], obs["pixels"]))
         )

@@ -1,3 +1,5 @@
+"""Importing RLlib's offline data."""
+
 import json
 
 import numpy as np

@@ -10,12 +10,13 @@ from expstore.convert.export.request import ExportRequest
 from expstore.dataset.dataset import frozen, view_of
 from expstore.dataset.reading.transitions import whole_episodes
 from expstore.errors import SchemaError
-from expstore.schema.arrays import Array
 from expstore.schema.block import Block
 from expstore.schema.columns import HAS_NEXT, Column
 from expstore.schema.episodes import BUILT_IN
+from expstore.schema.nesting import root_of
 from expstore.support.caching import cached_property
 
+_CORE = {"obs", "action", "reward"}
 _PIECE_BYTES = 256 * 2**20
 
 
@@ -37,29 +38,47 @@ class ExportSteps:
 
     @cached_property
     def columns(self) -> list[Column]:
-        """Those that have any values, and `next_obs` and `has_next` if there is an `obs`."""
+        """The columns that have any values, and `next_obs` and `has_next` if there is an `obs`."""
         held = self.selection.with_values() if self.rows else list(self.selection.schema.values())
         following = [column.under("next_obs") for column in held if column.path[0] == "obs"]
-        return [*held, *following, *([HAS_NEXT] if following else [])]
+        return [*held, *following, HAS_NEXT] if following else held
 
-    def without_nulls(self) -> list[Column]:
-        """For formats that cannot hold nulls."""
-        stored = [column for column in self.columns if column.name in self.selection.schema]
-        full = {column.name for column in self.selection.without_nulls(stored)}
-        partial = [column.name for column in stored if column.name not in full]
-        if core := [name for name in partial if name.split("/")[0] in ("obs", "action", "reward")]:
-            raise SchemaError(
-                f"column {core[0]!r} has nulls, which this format cannot hold; "
-                "select the episodes that have it, or export to Parquet"
-            )
-        if partial:
-            self.notes.add(
-                f"this format has no nulls, so these were left out: {', '.join(partial)}"
-            )
-        return [column for column in self.columns if column.source not in partial]
+    @cached_property
+    def tag_names(self) -> list[str]:
+        names = self.episodes.column_names
+        return [n for n in names if n not in BUILT_IN.names and not n.startswith("info/")]
+
+    def full_columns(self, columns: Sequence[Column]) -> list[Column]:
+        """Those of the columns that the store holds, and that have no nulls."""
+        stored = [column for column in columns if column.name in self.selection.schema]
+        return self.selection.without_nulls(stored)
+
+    def without_nulls(self, columns: Sequence[Column], *, needed_by: str = "") -> list[Column]:
+        """The columns that a format with no nulls can take. It notes the others.
+
+        Raises `SchemaError` if `obs`, `action` or `reward` has nulls, or if one is absent though
+        `needed_by` names a format that cannot do without them.
+        """
+        full = self.full_columns(columns)
+        with_nulls = [c.name for c in columns if c.name in self.selection.schema and c not in full]
+        for name in with_nulls:
+            if root_of(name) in _CORE:
+                raise SchemaError(
+                    f"column {name!r} has nulls, which this format cannot hold; "
+                    "select the episodes that have it, or export to Parquet"
+                )
+        if with_nulls:
+            listed = ", ".join(with_nulls)
+            self.notes.add(f"this format has no nulls, so these were left out: {listed}")
+        kept = [column for column in columns if column.source not in with_nulls]
+        missing = _CORE - {column.path[0] for column in kept}
+        if needed_by and missing:
+            listed = ", ".join(sorted(missing))
+            raise SchemaError(f"{needed_by} needs {listed}, which these steps lack")
+        return kept
 
     def blocks(self, columns: Sequence[Column]) -> Iterator[Block]:
-        """Whole episodes, though not in the order of their ids."""
+        """Blocks of whole episodes, not in the order of their ids. It reports the progress."""
         done = 0
         for block in whole_episodes(self.selection, columns):
             yield block
@@ -73,10 +92,8 @@ class ExportSteps:
             for start in range(0, block.rows, rows):
                 yield block.slice(start, start + rows)
 
-    def positions(self, block: Block) -> Array:
-        return self.selection.positions(block["episode"])
-
     def note_repeated_obs(self, block: Block) -> None:
+        """For a format that must give every step a next observation."""
         if "has_next" in block.values:
             self.notes.add(
                 "# step(s) with no next observation [repeats|repeat] obs in its place",
@@ -84,8 +101,8 @@ class ExportSteps:
             )
 
     def note_lost_tags(self) -> None:
-        names = self.episodes.column_names
-        if tags := [n for n in names if n not in BUILT_IN.names and not n.startswith("info/")]:
+        """For a format that has no place for an episode's tags."""
+        if tags := self.tag_names:
             self.notes.add(
                 f"this format has no tags ({', '.join(tags)}); export the episodes table too, "
                 "or make a tag a step column with with_columns"

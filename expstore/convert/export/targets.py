@@ -29,33 +29,28 @@ def staged(request: ExportRequest, folder_files: str | None) -> Iterator[Path]:
     """
     target = request.target
     is_local = isinstance(target, LocalFolder)
+    # A remote target is put together in the system's folder for temporary files.
     place = Path(os.path.realpath(target.root)) if is_local else Path(tempfile.gettempdir(), "-")
-    errors = target.translated("write", "") if is_local else _errors_of_temporary(target)
     for message in tidy_up(place.parent):
         request.notes.add(message)
-    _replaceable(target, folder_files, request.overwrite)
+    _files_to_replace(target, folder_files, request.overwrite)
     try:
         with _parents_made(place), workspace_for(place) as workspace:
             if folder_files is not None:
                 workspace.new.mkdir()
             yield workspace.new
-            old = _replaceable(target, folder_files, request.overwrite)
+            # Files may have appeared at the target while the export was being written.
+            old = _files_to_replace(target, folder_files, request.overwrite)
             if is_local:
                 workspace.publish()
             else:
                 _upload(workspace.new, target, old)
-    except OSError:
-        with errors:
-            raise
-
-
-@contextmanager
-def _errors_of_temporary(target: Folder) -> Iterator[None]:
-    try:
-        yield
     except ExpstoreError:
         raise
     except OSError as error:
+        if is_local:
+            with target.translated("write", ""):
+                raise
         raise StorageError(
             f"cannot write to {tempfile.gettempdir()}, where {target.uri} is put together: "
             f"{error.strerror or error}; set TMPDIR to another folder"
@@ -75,27 +70,25 @@ def _parents_made(path: Path) -> Iterator[None]:
                 parent.rmdir()
 
 
-def _replaceable(target: Folder, folder_files: str | None, overwrite: bool) -> list[str]:
-    """The files that are there now. Only those that an export writes are ever replaced."""
+def _files_to_replace(target: Folder, folder_files: str | None, overwrite: bool) -> list[str]:
+    """The target's files. Raises `TargetExistsError` unless all of them may be overwritten."""
     is_folder = _is_folder(target)
     if is_folder and folder_files is None:
         raise TargetExistsError(f"{target.uri} is a folder; give the name of a file to write")
     with target.translated("list", ""):
-        found = _files_at(target)
-    names = {path: path.removeprefix(target.root + "/") for path in found}
-    if folder_files is not None and is_folder:
-        found = [path for path in found if not _LITTER.fullmatch(names[path])]
-    if found and not overwrite:
+        names = {path: path.removeprefix(target.root + "/") for path in _files_at(target)}
+    paths = [path for path in names if not (is_folder and _LITTER.fullmatch(names[path]))]
+    if paths and not overwrite:
         raise TargetExistsError(
             f"{target.uri} exists; choose another target, or pass overwrite (--overwrite)"
         )
-    for path in found if folder_files is not None else ():
-        if not re.fullmatch(folder_files or "", names[path]):
+    for path in paths:
+        if folder_files is not None and not re.fullmatch(folder_files, names[path]):
             raise TargetExistsError(
                 f"{target.uri} is not an earlier export in this format, as there is {path}; "
                 "choose another target"
             )
-    return found
+    return paths
 
 
 def _is_folder(target: Folder) -> bool:
@@ -124,6 +117,7 @@ def _local_files(folder: str) -> Iterator[str]:
 
 
 def _upload(path: Path, target: Folder, old: list[str]) -> None:
+    """Copy a file or a folder to the target, and remove the `old` files that it lacks."""
     files = [path] if path.is_file() else sorted(filter(Path.is_file, path.rglob("*")))
     names = {target.root + str(file).removeprefix(str(path)): file for file in files}
     for name, file in names.items():

@@ -18,8 +18,7 @@ from expstore.storage.shards.parquet import described
 
 def _write_parquet_steps(steps: ExportSteps, folder: Path) -> None:
     columns = [column for column in steps.columns if column.name != "has_next"]
-    stored = [column for column in columns if column.name in steps.selection.schema]
-    full = {column.name for column in steps.selection.without_nulls(stored)}
+    full = {column.name for column in steps.full_columns(columns)}
 
     def table(block: Block) -> pa.Table:
         for name in block.names_under("next_obs"):

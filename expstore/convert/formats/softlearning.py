@@ -14,7 +14,7 @@ from expstore.convert.sources.files import File
 
 
 def _is_pool(probe: Probe) -> bool:
-    # Checkpoints are pickles too, but only a pool is gzipped and has this name in it.
+    # Checkpoints are pickles too, but only a pool is gzipped and names observations.
     return probe.is_alone or (probe.file.is_packed and b"observations" in probe.file.read())
 
 
@@ -24,18 +24,18 @@ def _series_of(file: File) -> tuple[str, int] | None:
     return (trial, 0) if trial != file.folder or re.search("[0-9]", file.base) else None
 
 
-def _read(file: File, to: Destination) -> None:
+def _read(file: File, destination: Destination) -> None:
     pool = pickles.load(file.read())
     # Its samplers hand out a list of such dicts, one for each episode.
     for part in pool if isinstance(pool, list) else [pool]:
-        columns = to.steps.named(part) if isinstance(part, dict) else {}
+        columns = destination.steps.named(part) if isinstance(part, dict) else {}
         if not columns.keys() & {"obs", "action", "reward"}:
             raise ValueError("its pickle is not a dict of observations, actions and rewards")
         if "episode_index_backwards" in columns:
             columns["done"] = np.asarray(columns.pop("episode_index_backwards")) == 0
-        to.steps.add(columns, to.tags)
+        destination.steps.add(columns, destination.tags)
         if isinstance(pool, list):
-            to.steps.trajectories.end()
+            destination.steps.trajectories.end()
 
 
 SOFTLEARNING = Format(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,29 +17,30 @@ from expstore.convert.sources.files import File
 from expstore.schema.nesting import name_of, root_of
 
 
-def read_hdf5(file: File, to: Destination) -> None:
+def read_hdf5(file: File, destination: Destination) -> None:
     with hdf5.opened(file) as root:
-        read_arrays(hdf5.datasets(root, file, to.notes), file, to)
+        _read_arrays(hdf5.datasets(root, file, destination.notes), file, destination)
 
 
-def read_npz(file: File, to: Destination) -> None:
+def read_npz(file: File, destination: Destination) -> None:
     with npz.opened(file) as arrays:
-        read_arrays(arrays, file, to)
+        _read_arrays(arrays, file, destination)
 
 
-def read_arrays(arrays: Mapping[str, Any], file: File, to: Destination) -> None:
-    """Each has a `shape` and a `dtype`, and gives slices of rows in order."""
+def _read_arrays(arrays: Mapping[str, Any], file: File, destination: Destination) -> None:
+    """Each array has a `shape` and a `dtype`, and gives slices of rows in order."""
     if own_paths := d4rl_paths(arrays):
-        _read_own(arrays, own_paths, file, to)
+        _read_own(arrays, own_paths, file, destination)
         return
-    steps = to.steps.named({name: a for name, a in arrays.items() if a.shape})
+    steps = destination.steps.named({name: a for name, a in arrays.items() if a.shape})
     core = {n: a for n, a in steps.items() if root_of(n) in ("obs", "action", "reward")}
     if not core:
         raise ValueError(
             f"its arrays {list(arrays)} include no observations, actions or rewards; "
             "name them with --map THEIRS=OURS"
         )
-    if len(lengths := {array.shape[0] for array in core.values()}) > 1:
+    lengths = {array.shape[0] for array in core.values()}
+    if len(lengths) > 1:
         raise ValueError(f"its arrays differ in length: { {n: a.shape for n, a in core.items()} }")
     rows = lengths.pop()
     steps = {
@@ -47,34 +48,42 @@ def read_arrays(arrays: Mapping[str, Any], file: File, to: Destination) -> None:
         for name, array in steps.items()
         if not name.startswith("metadata/") and _has_rows(name, array, rows)
     }
+    # The steps have our names by now, so their arrays are known by identity.
     used = set(map(id, steps.values()))
-    if others := sorted({root_of(name) for name, a in arrays.items() if id(a) not in used}):
-        to.notes.add(f"these arrays were left out, as they are not steps: {', '.join(others)}")
+    _note_left_out((name for name, a in arrays.items() if id(a) not in used), destination)
     if "episode_starts" in steps and not steps.keys() & {"terminated", "truncated", "done"}:
         steps["done"] = np.append(steps.pop("episode_starts")[:].ravel()[1:], False)
     has_limits = steps.keys() & {"truncated", "done", "episode_terminals"}
-    if rows and not (has_limits or to.options.time_limit):
-        to.notes.add("there are no timeouts: if the env has a step limit, pass --time-limit")
+    if rows and not (has_limits or destination.options.time_limit):
+        advice = "there are no timeouts: if the env has a step limit, pass --time-limit"
+        destination.notes.add(advice)
 
     for columns in _pieces(steps, rows, file):
-        to.steps.add(_with_our_flags(columns, to), to.tags)
+        destination.steps.add(_with_our_flags(columns, destination), destination.tags)
 
 
-def _read_own(arrays: Mapping[str, Any], paths: Paths, file: File, to: Destination) -> None:
-    """A file that we exported, to which someone may have added arrays."""
+def _read_own(
+    arrays: Mapping[str, Any], paths: Paths, file: File, destination: Destination
+) -> None:
+    """Read a file that we exported, to which someone may have added arrays."""
     rows = arrays["episode"].shape[0]
     steps = {
         name: array
         for name, array in arrays.items()
         if array.shape and _has_rows(name_of(paths[name]), array, rows)
     }
-    if others := sorted(set(map(root_of, arrays.keys() - steps.keys()))):
-        to.notes.add(f"these arrays were left out, as they are not steps: {', '.join(others)}")
+    _note_left_out(arrays.keys() - steps.keys(), destination)
     for columns in _pieces(steps, rows, file):
-        is_cut = columns.pop(UNFINISHED)
-        columns["timeouts"] = np.where(is_cut, False, columns["timeouts"])
-        own, renamed = to.steps.split_own(columns, paths)
-        to.steps.add_own(own | {(ENDS,): is_cut}, renamed, to.tags)
+        is_unfinished = columns.pop(UNFINISHED)
+        columns["timeouts"] = np.where(is_unfinished, False, columns["timeouts"])
+        own, renamed = destination.steps.split_own(columns, paths)
+        destination.steps.add_own(own | {(ENDS,): is_unfinished}, renamed, destination.tags)
+
+
+def _note_left_out(names: Iterable[str], destination: Destination) -> None:
+    if roots := sorted(set(map(root_of, names))):
+        listed = ", ".join(roots)
+        destination.notes.add(f"these arrays were left out, as they are not steps: {listed}")
 
 
 def _pieces(steps: Mapping[str, Any], rows: int, file: File) -> Iterator[dict[str, Any]]:
@@ -87,20 +96,23 @@ def _pieces(steps: Mapping[str, Any], rows: int, file: File) -> Iterator[dict[st
 
 
 def _has_rows(name: str, array: Any, rows: int) -> bool:
+    """Whether the array has a row for each step. It is an error if one that we need has not."""
     is_needed = root_of(name) in ("next_obs", "terminated", "truncated", "done")
     if is_needed and array.shape[0] != rows:
         raise ValueError(f"it has {rows:,} steps, but {array.shape[0]:,} rows of {name!r}")
     return bool(array.shape[0] == rows)
 
 
-def _with_our_flags(columns: dict[str, Any], to: Destination) -> dict[str, Any]:
+def _with_our_flags(columns: dict[str, Any], destination: Destination) -> dict[str, Any]:
     if "episode_terminals" in columns:
         # In d3rlpy these alone end an episode, and `terminals` may be set on the row before too.
-        columns["done"] = ends = columns.pop("episode_terminals")
+        ends = columns.pop("episode_terminals")
+        columns["done"] = ends
         if "terminated" in columns:
-            given = columns["source_terminal"] = columns["terminated"]
+            given = columns["terminated"]
+            columns["source_terminal"] = given
             columns["terminated"] = given * ends
-            to.notes.add(
+            destination.notes.add(
                 "# terminal flag(s) not at an episode's end went to 'source_terminal'",
                 np.count_nonzero(given) - np.count_nonzero(given * ends),
             )

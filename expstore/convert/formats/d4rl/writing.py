@@ -15,13 +15,13 @@ from expstore.convert.containers import hdf5, hdf5_output
 from expstore.convert.export.steps import ExportSteps
 from expstore.convert.own_exports import D4RL_NAMES, UNFINISHED
 from expstore.errors import SchemaError
-from expstore.schema.arrays import Array, DType
+from expstore.schema.arrays import Array, DType, portable
 from expstore.schema.columns import Column
 from expstore.schema.kinds.table import DTYPES
 from expstore.schema.nesting import root_of, with_root
 
-# Makes the array of all rows for a name.
-Allocate = Callable[[str, Column], Any]
+# Makes the array of all rows, given its name in the file and its column.
+_Allocate = Callable[[str, Column], Any]
 
 
 def write_hdf5(steps: ExportSteps, path: Path) -> None:
@@ -58,7 +58,7 @@ def write_npz(steps: ExportSteps, path: Path) -> None:
 
 
 class _NpyFile:
-    """Takes slices of rows in any order. A memory map would die of a bus error on a full disk."""
+    """An array that is written a slice at a time. A memory map would crash on a full disk."""
 
     def __init__(self, path: Path, dtype: DType, shape: tuple[int, ...]) -> None:
         self._path = path
@@ -76,44 +76,45 @@ class _NpyFile:
 
 
 def _text_dtype(steps: ExportSteps, column: Column) -> str:
+    """A dtype as wide as the column's longest text."""
     source = steps.selection.schema[column.source]
-    finals = [source.under("final_obs")] if source.path[0] == "obs" else []
-    held = [source, *finals]
-    blocks = steps.selection.blocks(held, verify=True)
-    lengths = (
-        np.strings.str_len(b[c.name]).max() for b in blocks for c in held if c.name in b.values
-    )
-    return f"U{max(1, max(lengths, default=1))}"
+    stored = [source, source.under("final_obs")] if source.path[0] == "obs" else [source]
+    longest = 1
+    for block in steps.selection.blocks(stored, verify=True):
+        for name in block.values.keys() & {each.name for each in stored}:
+            longest = max(longest, np.strings.str_len(block[name]).max())
+    return f"U{longest}"
 
 
 def _fill(
-    steps: ExportSteps, allocate: Allocate, writing: Callable[[], AbstractContextManager[None]]
+    steps: ExportSteps, allocate: _Allocate, writing: Callable[[], AbstractContextManager[None]]
 ) -> None:
-    columns = steps.without_nulls()
-    names = {
-        c.name: with_root(c.name, D4RL_NAMES.get(root_of(c.name), root_of(c.name))) for c in columns
-    }
+    """Allocate each column's array and fill it. Every write is inside a `writing` block."""
+    columns = steps.without_nulls(steps.columns)
+    roots = {column.name: root_of(column.name) for column in columns}
+    names = {name: with_root(name, D4RL_NAMES.get(root, root)) for name, root in roots.items()}
     if len({*names.values(), UNFINISHED}) <= len(names):
         raise SchemaError(f"a column has one of this format's own names: {[*D4RL_NAMES.values()]}")
-    for root in sorted({root_of(column.name) for column in columns} & {*D4RL_NAMES.values()}):
+    for root in sorted(set(roots.values()) & set(D4RL_NAMES.values())):
         steps.notes.add(f"{root!r} is one of this format's own names, and will be read as such")
     arrays = {column.name: allocate(names[column.name], column) for column in columns}
     arrays[UNFINISHED] = allocate(UNFINISHED, Column((UNFINISHED,), DTYPES["bool"]))
     steps.note_lost_tags()
     for block in steps.blocks(columns):
-        at = steps.positions(block)
-        is_cut = (block["t"] + 1 == steps.selection.stop[at]) & ~block.done
+        lengths = steps.selection.stop[steps.selection.positions(block["episode"])]
+        is_unfinished = (block["t"] + 1 == lengths) & ~block.done
         # Readers of this layout know no other way to tell where an episode stops.
-        block.values |= {"truncated": block["truncated"] | is_cut, UNFINISHED: is_cut}
+        block.values |= {"truncated": block["truncated"] | is_unfinished, UNFINISHED: is_unfinished}
         steps.notes.add(
             f"# unfinished episode(s) [ends|end] in a timeout, marked in {UNFINISHED!r}",
-            np.count_nonzero(is_cut),
+            np.count_nonzero(is_unfinished),
         )
         steps.note_repeated_obs(block)
         rows = steps.selection.places(block)
         with writing():
+            # Rows that are neighbours in the file are written together.
             for part in np.split(np.arange(block.rows), np.flatnonzero(np.diff(rows) != 1) + 1):
                 source = slice(part[0], part[-1] + 1)
                 target = slice(rows[part[0]], rows[part[-1]] + 1)
                 for name, array in arrays.items():
-                    array[target] = hdf5.storable(block[name][source])
+                    array[target] = portable(block[name][source])

@@ -17,7 +17,7 @@ _FORM = "NAME-v0 or NAMESPACE/NAME-v0, in letters, digits, - and _"
 
 
 def dataset_id(target: Folder, notes: Notes) -> str:
-    """Raises `ArgumentError` for a place in Minari's root where the dataset would not be listed."""
+    """The target's id. Raises `ArgumentError` where Minari would look but not list it."""
     root = Path(os.environ.get("MINARI_DATASETS_PATH", os.path.expanduser("~/.minari/datasets")))
     inside = _path_inside(root, target.root) if isinstance(target, LocalFolder) else None
     if inside is None:

@@ -16,6 +16,7 @@ from expstore.convert.containers import hdf5, text
 from expstore.convert.containers.cells import leaves, shaped
 from expstore.convert.formats.minari.spaces import from_minari
 from expstore.convert.ingest.destination import Destination
+from expstore.convert.options import Notes
 from expstore.convert.probe import Probe
 from expstore.convert.sources.files import File, natural_order, reading
 from expstore.errors import require
@@ -26,16 +27,22 @@ from expstore.storage.records.documents import Document
 from expstore.storage.shards.parquet import in_memory
 from expstore.support.strict_json import to_json
 
-METADATA, MAIN_DATA = "metadata.json", "main_data.hdf5"
+METADATA = "metadata.json"
+MAIN_DATA = "main_data.hdf5"
+# The column for the infos that came with an episode's first observation.
 RESET_INFO = "reset_info"
 _EPISODE_NAME = re.compile("episode_[0-9]+")
-_DERIVED = re.compile(r"id|seed|total_steps|rewards_(sum|mean|std|max|min)")
+# The attributes of an episode that do not become tags.
+_NOT_TAGS = re.compile(r"id|seed|total_steps|rewards_(sum|mean|std|max|min)")
 _JPEG = b"\xff\xd8\xff"
 # An episode's arrays by where they sit, and its attributes.
-Episode = tuple[dict[Path, Any], Mapping[str, Any]]
+_Episode = tuple[dict[Path, Any], Mapping[str, Any]]
+# For each leaf of the spaces, by name: its path, which tells tuples from dicts, and its space.
+_Spaces = dict[str, tuple[Path, Document]]
 
 
 def is_metadata(probe: Probe) -> bool:
+    """Whether the file describes a dataset whose episodes are in other files."""
     file = probe.file
     if file.base != METADATA or b'"total_episodes"' not in file.read():
         return False
@@ -45,6 +52,7 @@ def is_metadata(probe: Probe) -> bool:
 
 
 def has_episodes(probe: Probe) -> bool:
+    """Whether an HDF5 file has a group for each episode."""
     return any(map(_EPISODE_NAME.fullmatch, probe.names))
 
 
@@ -56,67 +64,85 @@ def files_of(metadata: File) -> list[File]:
     return [metadata.others[name] for name in sorted(names, key=natural_order)]
 
 
-def read(file: File, to: Destination) -> None:
-    """`file` is a dataset's metadata, or its HDF5 file where that comes alone."""
-    described = file.beside(METADATA) if file.base in (METADATA, MAIN_DATA) else None
-    metadata = text.document(described) if described else {}
+def read(file: File, destination: Destination) -> None:
+    """Read a dataset, given its metadata file, or its HDF5 file where that comes alone."""
+    metadata_file = file.beside(METADATA) if file.base in (METADATA, MAIN_DATA) else None
+    metadata = text.document(metadata_file) if metadata_file else {}
     files = files_of(file) if file.base == METADATA else [file]
     if len(files) == 1 and files[0].head.startswith(hdf5.MAGIC):
         with reading(files[0].location), hdf5.opened(files[0]) as root:
             # Before version 0.4.3 the metadata was in the file's attributes.
             metadata = {**root.attrs, **metadata}
-            _add_episodes(_from_hdf5(root, files[0], to), metadata, file, to)
+            _add_episodes(
+                _from_hdf5(root, files[0], destination.notes), metadata, file, destination
+            )
     else:
-        _add_episodes(_from_arrow(files), metadata, file, to)
+        _add_episodes(_from_arrow(files), metadata, file, destination)
 
 
 def _add_episodes(
-    episodes: Iterator[Episode], metadata: Mapping[str, Any], file: File, to: Destination
+    episodes: Iterator[_Episode], metadata: Mapping[str, Any], file: File, destination: Destination
 ) -> None:
-    described = {
-        key: json.loads(metadata[key]) if metadata.get(key) else None
-        for key in ("env_spec", "observation_space", "action_space")
-    }
-    spec, observed, acted = described.values()
-    facts, spaces = {"env_id": spec and spec.get("id")}, dict[str, tuple[Path, Document]]()
-    if observed and acted:
-        key, env = keyed_env(spec, from_minari(observed), from_minari(acted))
-        facts["_env"] = key
-        to.transaction.define([], {key: env})
-        roots = {"observations": "observation_space", "actions": "action_space"}
-        found = (leaf for root, key in roots.items() for leaf in leaves_of(env[key], (root,)))
-        spaces = {name_of(path): (path, space) for path, space in found}
-    count, promised = 0, int(metadata.get("total_episodes", 0))
+    env_facts, spaces = _define_env(metadata, destination)
+    promised = int(metadata.get("total_episodes", 0))
     size = sum(each.size for each in files_of(file) or [file])
+    steps = destination.steps
+    notes = destination.notes
+    count = 0
     for count, (arrays, attributes) in enumerate(episodes, start=1):
         file.reached(size * count // max(count, promised))
-        with reading(f"{file.location}, episode {attributes['id']}"):
-            columns = _columns(_decoded(arrays, spaces, file, to), to)
+        where = f"{file.location}, episode {attributes['id']}"
+        with reading(where):
+            columns = _columns(_decoded(arrays, spaces, file, notes), notes)
             if columns:
-                to.steps.add(to.steps.named(columns), {**facts, **_facts(attributes), **to.tags})
-                to.steps.trajectories.end()
+                facts = {**env_facts, **_facts(attributes), **destination.tags}
+                steps.add(steps.named(columns), facts)
+                steps.trajectories.end()
             else:
-                to.notes.skip(f"{file.location}, episode {attributes['id']}", "it has no steps")
+                notes.skip(where, "it has no steps")
     if count < promised:
         if not count:
             raise ValueError("its episodes are not in the source; import the folder that it is in")
-        to.notes.skip(file.location, f"{promised - count:,} of its episodes are not there")
+        notes.skip(file.location, f"{promised - count:,} of its episodes are not there")
 
 
-def _from_hdf5(root: Any, file: File, to: Destination) -> Iterator[Episode]:
+def _define_env(
+    metadata: Mapping[str, Any], destination: Destination
+) -> tuple[dict[str, Any], _Spaces]:
+    """Tell the store of the dataset's env. Returns the facts of its episodes, and its spaces."""
+    spec, observed, acted = (
+        json.loads(metadata[key]) if metadata.get(key) else None
+        for key in ("env_spec", "observation_space", "action_space")
+    )
+    facts = {"env_id": spec and spec.get("id")}
+    if not (observed and acted):
+        return facts, {}
+    key, env = keyed_env(spec, from_minari(observed), from_minari(acted))
+    destination.transaction.define([], {key: env})
+    spaces = [
+        *leaves_of(env["observation_space"], ("observations",)),
+        *leaves_of(env["action_space"], ("actions",)),
+    ]
+    return facts | {"_env": key}, {name_of(path): (path, space) for path, space in spaces}
+
+
+def _from_hdf5(root: Any, file: File, notes: Notes) -> Iterator[_Episode]:
     for name in sorted(filter(_EPISODE_NAME.fullmatch, root), key=natural_order):
-        if (group := hdf5.member(root, name, file, to.notes)) is not None:
-            found = hdf5.datasets(group, file, to.notes)
-            file.limit.check(sum(dataset.nbytes for dataset in found.values()))
-            arrays = {tuple(map(_key, path.split("/"))): data[()] for path, data in found.items()}
+        if (group := hdf5.member(root, name, file, notes)) is not None:
+            datasets = hdf5.datasets(group, file, notes)
+            file.limit.check(sum(dataset.nbytes for dataset in datasets.values()))
+            arrays = {_path_of(inner): dataset[()] for inner, dataset in datasets.items()}
             yield arrays, {"id": int(name.removeprefix("episode_")), **group.attrs}
 
 
-def _key(name: str) -> str | int:
-    return int(name[7:]) if re.fullmatch("_index_[0-9]+", name) else name
+def _path_of(name: str) -> Path:
+    """Minari names the members of a tuple `_index_0`, `_index_1` and so on."""
+    keys = name.split("/")
+    return tuple(int(key[7:]) if re.fullmatch("_index_[0-9]+", key) else key for key in keys)
 
 
-def _from_arrow(files: list[File]) -> Iterator[Episode]:
+def _from_arrow(files: list[File]) -> Iterator[_Episode]:
+    """Each episode has a folder, named by its id, with a table and a file of attributes."""
     for file in files:
         if file.base == METADATA:
             continue
@@ -147,14 +173,15 @@ def _arrays(path: Path, cells: pa.Array) -> Iterator[tuple[Path, Any]]:
 
 
 def _decoded(
-    arrays: Mapping[Path, Any], spaces: Mapping[str, Any], file: File, to: Destination
+    arrays: Mapping[Path, Any], spaces: _Spaces, file: File, notes: Notes
 ) -> dict[Path, Any]:
+    """Give each array the path and the shape of its space, and decode any JPEG images."""
     decoded = {}
-    for found, values in arrays.items():
-        path, space = spaces.get(name_of(found), (found, None))
+    for stored_path, values in arrays.items():
+        path, space = spaces.get(name_of(stored_path), (stored_path, None))
         shape = tuple(space["shape"]) if space and "shape" in space else None
         if path[0] in ("observations", "actions") and _is_jpeg(values, shape):
-            to.notes.add("Minari stored the images as JPEG, so they differ from the env's")
+            notes.add("Minari stored the images as JPEG, so they differ from the env's")
             values = _images(values, file)
         elif shape is not None and np.size(values):
             values = np.reshape(values, (len(values), *shape))
@@ -171,7 +198,8 @@ def _is_jpeg(values: Any, shape: tuple[int, ...] | None) -> bool:
 
 
 def _images(frames: Any, file: File) -> Any:
-    library, images = require("PIL.Image", extra="convert"), []
+    library = require("PIL.Image", extra="convert")
+    images = []
     for frame in frames:
         with library.open(io.BytesIO(bytes(frame)), formats=["JPEG"]) as image:
             file.limit.check(image.width * image.height * len(image.getbands()) * len(frames))
@@ -179,40 +207,47 @@ def _images(frames: Any, file: File) -> Any:
     return np.stack(images)
 
 
-def _columns(arrays: Mapping[Path, Any], to: Destination) -> dict[str, Any]:
-    steps, flat = len(arrays.get(("rewards",), ())), dict[Path, Any]()
-    if missing := {"observations", "actions"} - {path[0] for path in arrays} if steps else None:
+def _columns(arrays: Mapping[Path, Any], notes: Notes) -> dict[str, Any]:
+    """An episode's columns of steps, or none if it has no steps."""
+    steps = len(arrays.get(("rewards",), ()))
+    if not steps:
+        return {}
+    if missing := {"observations", "actions"} - {path[0] for path in arrays}:
         raise ValueError(f"it has no {missing.pop()}")
-    for (root, *rest), values in arrays.items() if steps else ():
+    flat: dict[Path, Any] = {}
+    for (root, *rest), values in arrays.items():
         rows = len(values) if np.ndim(values) else None
         if root == "observations" and rows == steps + 1:
-            flat["obs", *rest], flat["next_obs", *rest] = values[:-1], values[1:]
+            flat["obs", *rest] = values[:-1]
+            flat["next_obs", *rest] = values[1:]
         elif root == "infos" and rows == steps + 1:
             flat["info", *rest] = values[1:]
             flat[RESET_INFO, *rest] = [values[0]] + [None] * (steps - 1)
         elif rows == steps or root in ("observations", "actions", "terminations", "truncations"):
             flat[root, *rest] = values
         elif rows == steps + 1:
-            flat[root, *rest], flat[f"next_{root}", *rest] = values[:-1], values[1:]
+            flat[root, *rest] = values[:-1]
+            flat[f"next_{root}", *rest] = values[1:]
         else:
-            to.notes.add(f"{name_of((root, *rest))!r} is not a value a step, and was left out")
+            notes.add(f"{name_of((root, *rest))!r} is not a value a step, and was left out")
     columns = nester(flat)({name_of(path): values for path, values in flat.items()})
     for flag in ("terminations", "truncations"):
         if flag in columns and np.any(columns[flag][:-1]):
             # Minari's own boundaries decide, as they do when it reads the dataset.
-            to.notes.add(f"# episode(s) went on after a flag in {flag}; see 'source_{flag}'")
+            notes.add(f"# episode(s) went on after a flag in {flag}; see 'source_{flag}'")
             columns[f"source_{flag}"] = columns[flag]
             columns[flag] = np.where(np.arange(steps) == steps - 1, columns[flag], False)
     return columns
 
 
 def _facts(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """An episode's attributes as columns of the episodes table."""
     seed = attributes.get("seed")
     facts = {"source_episode": as_scalar(attributes["id"])}
     if isinstance(seed, int | np.integer) and 0 <= int(seed) < 2**64:
         facts["reset_seed"] = int(seed)
     for name, value in attributes.items():
-        if _DERIVED.fullmatch(name) or value is None:
+        if _NOT_TAGS.fullmatch(name) or value is None:
             continue
         is_reserved = name in BUILT_IN.names or name.startswith(("_", "info/")) or not name
         scalar = as_scalar(value)

@@ -1,4 +1,4 @@
-"""Minari's descriptions of spaces and specs, and ours."""
+"""Translating between Minari's descriptions of spaces and env specs, and ours."""
 
 from __future__ import annotations
 
@@ -13,25 +13,21 @@ from expstore.storage.records.documents import Document
 
 _SPEC_KEYS = (
     *("id", "entry_point", "reward_threshold", "nondeterministic", "max_episode_steps"),
-    *(
-        "order_enforce",
-        "disable_env_checker",
-        "kwargs",
-        "additional_wrappers",
-        "vector_entry_point",
-    ),
+    *("order_enforce", "disable_env_checker", "kwargs", "additional_wrappers"),
+    "vector_entry_point",
 )
 
 
-def _shape_of(space: Document) -> tuple[int, ...] | None:
+def _shape_of(space: Document) -> list[int]:
     if space["type"] == "MultiBinary":
-        return tuple(np.atleast_1d(space["n"]).tolist())
+        return list(np.atleast_1d(space["n"]).tolist())
     if space["type"] == "MultiDiscrete":
-        return np.shape(space["nvec"])
-    return tuple(space["shape"]) if "shape" in space else None
+        return list(np.shape(space["nvec"]))
+    return list(space.get("shape", ()))
 
 
 def from_minari(space: Document) -> Document:
+    """Our description of a space, which has one number for a bound that is the same all over."""
     ours = {key: value for key, value in space.items() if key != "subspaces"}
     children = space.get("subspaces")
     if isinstance(children, dict):
@@ -41,10 +37,11 @@ def from_minari(space: Document) -> Document:
     for bound in ("low", "high"):
         if bound in ours and len(values := np.unique(ours[bound])) == 1:
             ours[bound] = values.item()
-    return ours if space["type"] == "Text" else ours | {"shape": list(_shape_of(space) or ())}
+    return ours if space["type"] == "Text" else ours | {"shape": _shape_of(space)}
 
 
 def to_minari(space: Document) -> Document:
+    """The inverse of `from_minari`."""
     theirs = {key: value for key, value in space.items() if key != "spaces"}
     children = space.get("spaces")
     if isinstance(children, dict):
@@ -89,15 +86,15 @@ def space_for(columns: list[Column], depth: int = 1) -> Document:
     if column.is_string:
         charset = "".join(map(chr, range(32, 127)))
         return {"type": "Text", "min_length": 0, "max_length": 2**20, "charset": charset}
-    low, high = {"f": (-math.inf, math.inf), "b": (0, 1)}.get(column.dtype.kind) or (
-        np.iinfo(column.dtype).min,
-        np.iinfo(column.dtype).max,
-    )
-    details = {"dtype": column.dtype.name, "shape": list(column.shape), "low": low, "high": high}
-    return {"type": "Box", **details}
+    box = {"type": "Box", "dtype": column.dtype.name, "shape": list(column.shape)}
+    if column.dtype.kind == "f":
+        return box | {"low": -math.inf, "high": math.inf}
+    if column.dtype.kind == "b":
+        return box | {"low": 0, "high": 1}
+    return box | {"low": np.iinfo(column.dtype).min, "high": np.iinfo(column.dtype).max}
 
 
 def spec_text(spec: dict[str, Any] | None) -> str | None:
-    """None for a spec with parts that were not plain data, from which no env could be made."""
+    """The spec as JSON, or None if it had parts that were not plain data, and so makes no env."""
     text = json.dumps({key: spec[key] for key in _SPEC_KEYS if key in spec}) if spec else None
     return None if text is None or '"<' in text else text

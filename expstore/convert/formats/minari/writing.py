@@ -23,10 +23,9 @@ from expstore.convert.formats.minari.spaces import (
 from expstore.convert.options import Notes
 from expstore.dataset.dataset import view_of
 from expstore.errors import SchemaError
-from expstore.schema.arrays import Array
+from expstore.schema.arrays import Array, portable
 from expstore.schema.block import Block
 from expstore.schema.columns import Column
-from expstore.schema.episodes import BUILT_IN
 from expstore.schema.nesting import Path as ColumnPath
 from expstore.schema.nesting import is_under, name_of, with_root
 from expstore.schema.successors import same_bits
@@ -35,9 +34,10 @@ from expstore.storage.records.documents import Document
 WRITTEN_FILES = f"data/({MAIN_DATA}|{METADATA})"
 # Minari opens only datasets that name one of its releases.
 _VERSION = "0.5.3"
-# Earlier ones take every image for a JPEG.
+# Earlier releases take every image for a JPEG.
 _VERSION_WITH_IMAGES = "0.5.4"
 _SMALLEST_IMAGE = 32
+# The statistics of an episode's rewards that Minari keeps among its attributes.
 _SUMMARIES = ("sum", "mean", "std", "max", "min")
 _NAMES = {
     "action": "actions",
@@ -50,16 +50,14 @@ _NAMES = {
 def write(steps: ExportSteps, path: Path) -> None:
     dataset_id = ids.dataset_id(steps.target, steps.notes)
     at_reset = [column for column in steps.columns if column.path[0] == RESET_INFO]
-    steps.columns = [column for column in steps.columns if column not in at_reset]
-    columns = steps.without_nulls()
-    if missing := {"obs", "action", "reward"} - {column.path[0] for column in columns}:
-        raise SchemaError(f"Minari needs {', '.join(sorted(missing))}, which these steps lack")
+    others = [column for column in steps.columns if column not in at_reset]
+    columns = steps.without_nulls(others, needed_by="Minari")
     _check_names(columns)
     (path / "data").mkdir()
     with hdf5_output.created(path / "data" / MAIN_DATA, track_order=True) as output:
         for block in steps.blocks([*columns, *at_reset]):
             steps.note_repeated_obs(block)
-            positions = steps.positions(block)
+            positions = steps.selection.positions(block["episode"])
             for start, stop in block.runs():
                 episode = block.slice(start, stop)
                 with output.writing():
@@ -98,6 +96,7 @@ def _check_names(columns: list[Column]) -> None:
 
 
 def _version_for(columns: list[Column], notes: Notes) -> str:
+    """The earliest release of Minari that reads these columns rightly."""
     for column in columns:
         is_large = len(column.shape) in (2, 3) and min(column.shape[:2]) >= _SMALLEST_IMAGE
         if is_large and column.dtype == np.uint8 and column.path[0] in ("obs", "action"):
@@ -117,12 +116,13 @@ def _write_episode(
         name = "/".join(f"_index_{key}" if isinstance(key, int) else key for key in place)
         dtype = hdf5.h5py().string_dtype() if values.dtype.kind == "T" else None
         packing = "gzip" if values.nbytes > 2**16 else None
-        group.create_dataset(name, None, dtype, hdf5.storable(values), compression=packing)
+        group.create_dataset(name, None, dtype, portable(values), compression=packing)
 
 
 def _arrays(
     episode: Block, columns: list[Column], steps: ExportSteps
 ) -> Iterator[tuple[ColumnPath, Array]]:
+    """An episode's arrays and their places. Observations and infos start with the reset's."""
     for column in columns:
         root, *rest = column.path
         values = episode[column.name]
@@ -137,9 +137,8 @@ def _arrays(
         elif root in _NAMES:
             yield (_NAMES[str(root)], *rest), values
         elif place := _place_in_infos(column):
-            first = (
-                episode.values.get(with_root(column.name, RESET_INFO)) if root == "info" else None
-            )
+            reset_name = with_root(column.name, RESET_INFO)
+            first = episode.values.get(reset_name) if root == "info" else None
             if first is None or first.shape[1:] != values.shape[1:]:
                 steps.notes.add("infos and other columns repeat their first row for the reset")
                 first = values
@@ -147,28 +146,26 @@ def _arrays(
 
 
 def _attributes(steps: ExportSteps, position: int, episode: Block) -> dict[str, Any]:
-    row, rewards = steps.episodes.slice(position, 1).to_pylist()[0], episode["reward"]
-    tags = {k: v for k, v in row.items() if k not in BUILT_IN.names and not k.startswith("info/")}
-    if taken := tags.keys() & {"id", "seed", "total_steps", *(f"rewards_{n}" for n in _SUMMARIES)}:
-        tags = {f"tag_{name}" if name in taken else name: value for name, value in tags.items()}
+    row = steps.episodes.slice(position, 1).to_pylist()[0]
     with np.errstate(all="ignore"):
-        summary = {f"rewards_{n}": getattr(rewards, n)() for n in _SUMMARIES}
-    own = {"id": position, "total_steps": episode.rows, "seed": row["reset_seed"]}
-    return {name: value for name, value in (tags | summary | own).items() if value is not None}
+        attributes = {f"rewards_{name}": getattr(episode["reward"], name)() for name in _SUMMARIES}
+    attributes |= {"id": position, "total_steps": episode.rows, "seed": row["reset_seed"]}
+    tags = {f"tag_{name}" if name in attributes else name: row[name] for name in steps.tag_names}
+    return {name: value for name, value in (tags | attributes).items() if value is not None}
 
 
 def _described_env(steps: ExportSteps, columns: list[Column]) -> Document:
+    """The spaces and the spec, as members of the dataset's metadata."""
     envs = steps.dataset.envs()
+    stored = view_of(steps.dataset).state.schema
     is_known = len(envs) == 1 and not steps.episodes["_env"].null_count
     described = {}
     for key, root in (("observation_space", "obs"), ("action_space", "action")):
-        own = [column for column in columns if column.path[0] == root]
-        is_as_recorded = is_known and all(
-            view_of(steps.dataset).state.schema.get(c.name) == c for c in own
-        )
+        members = [column for column in columns if column.path[0] == root]
+        is_as_recorded = is_known and all(stored.get(column.name) == column for column in members)
         if not is_as_recorded:
             steps.notes.add(f"no one {key} is known, so it is the widest that the dtypes allow")
-        space = envs[0][key] if is_as_recorded else space_for(own)
+        space = envs[0][key] if is_as_recorded else space_for(members)
         nested = nested_as_columns(space)
         if nested != space:
             steps.notes.add(f"HDF5 has no '/' in a name, so such keys of the {key} became nested")

@@ -13,7 +13,9 @@ from expstore.convert.containers import pickles
 from expstore.convert.sources.files import PIECE_BYTES, Limit
 from expstore.errors import require
 
+# How the magic number of an LZ4 frame begins in base64.
 _FRAME_START = "BCJNG"
+# The flag in a frame's header that says that its unpacked size follows.
 _HAS_SIZE = 0x08
 
 
@@ -22,15 +24,18 @@ def is_packed(value: object) -> bool:
 
 
 def unpack(text: str, limit: Limit) -> Any:
+    """The array or the nested arrays in a packed cell. No code in it is run."""
     data = _decompress(binascii.a2b_base64(text), limit)
     return pickles.load(data) if data.startswith(b"\x80") else _old_tensor(data)
 
 
 def _decompress(frame: bytes, limit: Limit) -> bytes:
     if frame[4] & _HAS_SIZE:
-        limit.check(size := int.from_bytes(frame[6:14], "little"))
+        size = int.from_bytes(frame[6:14], "little")
+        limit.check(size)
         return bytes(pa.decompress(frame, size, "lz4", asbytes=True))
-    data, stream = bytearray(), pa.CompressedInputStream(pa.BufferReader(frame), "lz4")
+    data = bytearray()
+    stream = pa.CompressedInputStream(pa.BufferReader(frame), "lz4")
     while piece := stream.read(PIECE_BYTES):
         data += piece
         limit.check(len(data))
@@ -44,18 +49,20 @@ def _old_tensor(data: bytes) -> Any:
         for offset in range(16, min(len(data), 2**14), 8):
             with suppress(pa.ArrowException, OSError, EOFError):
                 if pa.ipc.read_message(buffer[offset:]).type == "tensor":
-                    return _checked(pa.ipc.read_tensor(pa.BufferReader(buffer[offset:])), len(data))
+                    tensor = pa.ipc.read_tensor(pa.BufferReader(buffer[offset:]))
+                    return _tensor_values(tensor, len(data))
     raise ValueError("a packed column is neither a pickle nor one array from pyarrow.serialize")
 
 
-def _checked(tensor: pa.Tensor, size: int) -> Any:
+def _tensor_values(tensor: pa.Tensor, most_bytes: int) -> Any:
     array = tensor.to_numpy()
-    if not tensor.is_contiguous or array.nbytes > size:
+    if not tensor.is_contiguous or array.nbytes > most_bytes:
         raise ValueError("a packed array is larger than its data")
     return array
 
 
 def unpack_state(data: bytes) -> Any:
+    """The state of an episode, as RLlib's new API stack saves it."""
     msgpack = require("msgpack", extra="convert")
     try:
         return msgpack.unpackb(data, object_hook=_as_array, strict_map_key=False)

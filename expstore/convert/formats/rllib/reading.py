@@ -24,11 +24,13 @@ from expstore.errors import SourceError
 from expstore.schema.nesting import name_of
 
 DEFAULT_POLICY = "default_policy"
+# A batch: for each name its cells, which may be nested in dicts and tuples.
 Columns = dict[str, Any]
 _FILE_NAME = re.compile(r"output-.*_worker-([0-9]+)_([0-9]+)\.json")
 
 
 def has_records(probe: Probe) -> bool:
+    """Whether these are the names of an episode, of several policies' batches, or of one batch."""
     keys = set(probe.names)
     return (
         keys in ({"item"}, {"value"})
@@ -48,35 +50,35 @@ def _worker_and_number(file: File) -> tuple[int, int]:
     return (int(match[1]), int(match[2])) if match else (-1, -1)
 
 
-def read_json(file: File, to: Destination) -> None:
-    intake = _Intake(file, to)
-    for numbers, records, follows_gap in chunks.json_groups(file, to.notes.skip):
+def read_json(file: File, destination: Destination) -> None:
+    batcher = _Batcher(file, destination)
+    for numbers, records, follows_gap in chunks.json_groups(file, destination.notes.skip):
         if follows_gap:
-            intake.flush()
-            to.steps.trajectories.doubt()
+            batcher.flush()
+            destination.steps.trajectories.doubt()
         for number, record in zip(numbers, records, strict=True):
             with reading(f"{file.location}, line {number}"):
-                intake.add_record(record)
-    intake.flush()
+                batcher.add_record(record)
+    batcher.flush()
 
 
-def read_parquet(file: File, to: Destination) -> None:
-    intake = _Intake(file, to)
+def read_parquet(file: File, destination: Destination) -> None:
+    batcher = _Batcher(file, destination)
     for chunk in chunks.parquet_chunks(file):
         if chunk.own_paths:
-            intake.add_own(chunk.columns, chunk.own_paths)
+            batcher.add_own(chunk.columns, chunk.own_paths)
             continue
-        if _has_a_step_a_row(chunk):
-            intake.add_steps(chunk.columns)
+        if _has_plain_steps(chunk):
+            batcher.add_steps(chunk.columns)
             continue
         for row, cells in enumerate(zip(*map(as_list, chunk.columns.values()), strict=True)):
             with reading(chunk.where(row)):
-                intake.add_record(dict(zip(chunk.columns, cells, strict=True)))
-    intake.flush()
+                batcher.add_record(dict(zip(chunk.columns, cells, strict=True)))
+    batcher.flush()
 
 
-def _has_a_step_a_row(chunk: Chunk) -> bool:
-    """And no column that needs a look at each row."""
+def _has_plain_steps(chunk: Chunk) -> bool:
+    """Whether each row is one step of the default policy, with nothing to unpack."""
     columns = chunk.columns
     return (
         "obs" in columns
@@ -97,13 +99,16 @@ def _is_batch(record: Mapping[str, Any]) -> bool:
     return record.get("type") == "SampleBatch"
 
 
-class _Intake:
+class _Batcher:
     """Gathers small batches that have the same columns, since each conversion has a fixed cost."""
 
-    def __init__(self, file: File, to: Destination) -> None:
+    def __init__(self, file: File, destination: Destination) -> None:
         if _worker_and_number(file)[1] == 0:
-            to.steps.trajectories.end()  # Another run, whose ids may be those of the last.
-        self._file, self._to = file, to
+            # Another run starts here, and may use the same ids as the one before.
+            destination.steps.trajectories.end()
+        self._file = file
+        self._destination = destination
+        self._steps = destination.steps
         self._batches: list[Columns] = []
         self._rows = self._bytes = 0
 
@@ -128,29 +133,36 @@ class _Intake:
     def add_steps(self, columns: Columns) -> None:
         self.flush()
         if self._is_wanted(DEFAULT_POLICY):
-            self._to.steps.add(self._to.steps.named(columns), self._to.tags, is_rllib=True)
+            self._hand_over(columns)
 
     def add_own(self, columns: Columns, paths: Paths) -> None:
+        """Add steps that we exported ourselves."""
         if self._is_wanted(DEFAULT_POLICY):
-            own, others = self._to.steps.split_own(columns, paths)
-            self._to.steps.add_own(own, others, self._to.tags)
+            own, others = self._steps.split_own(columns, paths)
+            self._steps.add_own(own, others, self._destination.tags)
 
     def flush(self) -> None:
-        batches, self._batches, self._rows, self._bytes = self._batches, [], 0, 0
+        batches = self._batches
+        self._batches = []
+        self._rows = self._bytes = 0
         if batches:
             columns = {name: _joined([batch[name] for batch in batches]) for name in batches[0]}
             with reading(self._file.location):
-                self._to.steps.add(self._to.steps.named(columns), self._to.tags, is_rllib=True)
+                self._hand_over(columns)
+
+    def _hand_over(self, columns: Columns) -> None:
+        self._steps.add(self._steps.named(columns), self._destination.tags, is_rllib=True)
 
     def _is_wanted(self, policy: str) -> bool:
-        self._to.policies.setdefault(policy, "")
-        return self._to.options.policy in (None, policy)
+        """Also records that the source has this policy, so that an error can list them all."""
+        self._destination.policies.setdefault(policy, "")
+        return self._destination.options.policy in (None, policy)
 
     def _add(self, policy: str, batch: Columns) -> None:
-        rows = count_rows(batch, self._to.notes, self._to.tuples)
+        rows = count_rows(batch, self._destination.notes, self._destination.tuples)
         if not rows or not self._is_wanted(policy):
             return
-        if not self._to.policies[policy]:
+        if not self._destination.policies[policy]:
             self._check_spaces(policy, batch)
         if policy != DEFAULT_POLICY:
             batch[POLICY] = [policy] * rows
@@ -159,18 +171,17 @@ class _Intake:
         # Held as lists, they would keep the garbage collector busy.
         self._batches.append({name: as_floats(cells) for name, cells in batch.items()})
         self._rows += rows
-        self._bytes += _size(batch.get("obs"))
+        self._bytes += _estimated_bytes(batch.get("obs"))
         if self._rows >= CHUNK_ROWS or self._bytes >= CHUNK_BYTES // 2:
             self.flush()
 
     def _check_spaces(self, policy: str, batch: Columns) -> None:
-        found = (
-            leaf for name in ("obs", "actions") for leaf in leaves((name,), batch.get(name, []))
-        )
         shapes = sorted(
-            f"{name_of(leaf.path)}{list(getattr(leaf.values, 'shape', ())[1:])}" for leaf in found
+            f"{name_of(leaf.path)}{list(getattr(leaf.values, 'shape', ())[1:])}"
+            for name in ("obs", "actions")
+            for leaf in leaves((name,), batch.get(name, []))
         )
-        policies = self._to.policies
+        policies = self._destination.policies
         policies[policy] = ", ".join(shapes)
         if len(set(policies.values()) - {""}) > 1:
             listed = "; ".join(f"{name!r} has {spaces}" for name, spaces in policies.items())
@@ -189,9 +200,10 @@ def _unpacked(record: Mapping[str, Any], limit: Limit) -> Columns:
 
 
 def count_rows(batch: Columns, notes: Notes, tuples: set[str]) -> int:
-    """Also drops what is not a value a step, and finds the tuples that JSON made lists of.
+    """Count a batch's steps, and change the batch so that each column has a value for each.
 
-    A tuple with as many members as rows looks like an array, unless it is among `tuples` already.
+    This drops columns of other lengths, and restores the tuples that JSON made lists of. A tuple
+    with as many members as rows looks like an array, so `tuples` collects the names of those seen.
     """
 
     def restored(name: str, cells: Any) -> Any:
@@ -217,22 +229,24 @@ def count_rows(batch: Columns, notes: Notes, tuples: set[str]) -> int:
 
 
 def _length(cells: Any) -> int:
+    """The number of rows of the first leaf, or -1 for a scalar."""
     while isinstance(cells, dict | tuple) and cells:
         cells = next(iter(cells.values())) if isinstance(cells, dict) else cells[0]
     return len(cells) if isinstance(cells, list) or np.ndim(cells) else -1
 
 
-def _size(cells: Any) -> int:
+def _estimated_bytes(cells: Any) -> int:
     if isinstance(cells, np.ndarray):
         return cells.nbytes
     if isinstance(cells, list):
-        return len(cells) * _size(cells[0]) if cells else 0
+        return len(cells) * _estimated_bytes(cells[0]) if cells else 0
     if isinstance(cells, dict | tuple):
-        return sum(map(_size, cells.values() if isinstance(cells, dict) else cells))
+        return sum(map(_estimated_bytes, cells.values() if isinstance(cells, dict) else cells))
     return 32
 
 
 def _joined(parts: list[Any]) -> Any:
+    """One column of several batches, end to end."""
     first = parts[0]
     if len(parts) == 1:
         return first
@@ -247,16 +261,16 @@ def _joined(parts: list[Any]) -> Any:
 
 
 def _from_episode(state: Mapping[str, Any]) -> tuple[str, Columns]:
-    """A chunk of a new-stack episode as a batch. Its series begin with the chunk before's end."""
+    """The policy and the batch for a chunk of an episode, as RLlib's new API stack saves it."""
     if "agent_episodes" in state:
         raise ValueError("it holds a MultiAgentEpisode, which RLlib cannot read back either")
 
     def series(buffer: Any, start: int = 0, stop: int | None = None) -> Any:
-        data, lookback = (
-            (buffer, 0) if isinstance(buffer, list) else (buffer["data"], buffer["lookback"])
-        )
-        is_whole = not isinstance(buffer, list) and buffer.get("finalized")
-        return _sliced(data, slice(lookback + start, stop), is_whole)
+        if isinstance(buffer, list):
+            return buffer[start:stop]
+        # A buffer begins with the last `lookback` steps of the chunk before.
+        rows = slice(buffer["lookback"] + start, stop)
+        return _sliced(buffer["data"], rows, bool(buffer.get("finalized")))
 
     rewards = series(state["rewards"])
     is_last = np.arange(1, len(rewards) + 1) == len(rewards)
@@ -277,10 +291,10 @@ def _from_episode(state: Mapping[str, Any]) -> tuple[str, Columns]:
     return state.get("module_id") or DEFAULT_POLICY, batch
 
 
-def _sliced(data: Any, rows: slice, is_whole: object) -> Any:
-    """`is_whole` data is arrays of all steps, nested in dicts, or in lists that were tuples."""
+def _sliced(data: Any, rows: slice, is_finalized: bool) -> Any:
+    """Finalized data is arrays of all steps, nested in dicts, or in lists that were tuples."""
     if isinstance(data, dict):
-        return {key: _sliced(part, rows, is_whole) for key, part in data.items()}
-    if is_whole and isinstance(data, list) and data and isinstance(data[0], np.ndarray):
-        return tuple(_sliced(part, rows, is_whole) for part in data)
+        return {key: _sliced(part, rows, is_finalized) for key, part in data.items()}
+    if is_finalized and isinstance(data, list) and data and isinstance(data[0], np.ndarray):
+        return tuple(_sliced(part, rows, is_finalized) for part in data)
     return data[rows]

@@ -22,10 +22,8 @@ from expstore.schema.nesting import nester
 
 
 def write(steps: ExportSteps, folder: Path) -> None:
-    columns = steps.without_nulls()
+    columns = steps.without_nulls(steps.columns, needed_by="RLlib")
     roots = {column.path[0] for column in columns}
-    if missing := {"obs", "action", "reward"} - roots:
-        raise SchemaError(f"RLlib needs {', '.join(sorted(missing))}, which these steps lack")
     if taken := roots & set(RLLIB_NAMES.values()):
         raise SchemaError(f"column {taken.pop()!r} has one of RLlib's own names")
     nest = nester(column.path for column in columns)
@@ -34,20 +32,23 @@ def write(steps: ExportSteps, folder: Path) -> None:
         steps.note_repeated_obs(block)
         nested = nest({c.name: block.values.get(c.name, c.empty(0)) for c in columns})
         nested["episode"] = nested["episode"].astype(STRING)
-        fields, arrays = _members({RLLIB_NAMES.get(k, k): part for k, part in nested.items()})
+        fields, arrays = _fields_and_arrays(
+            {RLLIB_NAMES.get(k, k): part for k, part in nested.items()}
+        )
         return pa.Table.from_arrays(arrays, schema=pa.schema(fields))
 
     steps.note_lost_tags()
     write_parts(map(table, steps.pieces(columns)), table(Block(0)), folder)
 
 
-def _members(parts: Mapping[str, Any]) -> tuple[list[pa.Field], list[pa.Array]]:
-    fields, arrays = [], []
+def _fields_and_arrays(parts: Mapping[str, Any]) -> tuple[list[pa.Field], list[pa.Array]]:
+    fields = []
+    arrays = []
     for name, part in parts.items():
         metadata = None
         if isinstance(part, dict | tuple):
             named = part if isinstance(part, dict) else {str(n): p for n, p in enumerate(part)}
-            children, members = _members(named)
+            children, members = _fields_and_arrays(named)
             array = pa.StructArray.from_arrays(members, fields=children)
         else:
             array, metadata = _tensor(part)

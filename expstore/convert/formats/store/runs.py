@@ -1,9 +1,13 @@
-"""Copying another store's runs. An earlier copy gives way only to a later state of the same run."""
+"""Copying another store's runs. An earlier copy gives way only to a later state of the same run.
+
+Here `theirs` is a run of the source, and `ours` is its copy in the destination.
+"""
 
 from __future__ import annotations
 
 import posixpath
 import time
+from contextlib import suppress
 from functools import partial
 from itertools import count
 from typing import Literal
@@ -23,25 +27,25 @@ class _Changed(Exception):  # noqa: N818 (it is no error, but a reason to look a
     """Another process has written to the run since we looked at it."""
 
 
-def copy_runs(source: Log, origin: str, to: Destination) -> None:
-    """Runs are outside the log, so each is copied on its own, after the commit."""
+def copy_runs(source: Log, origin: str, destination: Destination) -> None:
+    """Copy every run. Runs are outside the log, so each is copied on its own, after the commit."""
     for theirs in RunLog.all(source.folder, source.timeout):
         while theirs.poll().number >= 0:
-            try:
-                _copy_run(theirs, f"copy-{origin}", to)
-            except _Changed:
-                continue
-            break
+            with suppress(_Changed):
+                _copy_run(theirs, f"copy-{origin}", destination)
+                break
 
 
-def _copy_run(theirs: RunLog, publisher: str, to: Destination) -> None:
-    log = to.transaction.state.log
+def _copy_run(theirs: RunLog, publisher: str, destination: Destination) -> None:
+    notes = destination.notes
+    log = destination.transaction.state.log
+    # Find the first name that is free, or that has an earlier copy of the same run.
     for number in count(1):
         name = theirs.name if number == 1 else f"{theirs.name}-{number}"
         ours = RunLog(log.folder, name, log.timeout)
         if ours.poll().applied.keys() - {publisher}:
             if number == 1:
-                to.notes.add(f"this store has its own run {name!r}, so that was not copied")
+                notes.add(f"this store has its own run {name!r}, so that was not copied")
                 return
             continue
         relation = _relation(theirs, ours, publisher)
@@ -63,10 +67,10 @@ def _copy_run(theirs: RunLog, publisher: str, to: Destination) -> None:
     if ours.state.copied_state != copy.copied_state:
         # A copy of a higher number got there first, and may be of another run.
         raise _Changed
-    to.added["metrics"] += state.logged - before.logged
-    to.notes.add("# run(s) [was|were] copied, with weights and counters")
+    destination.added["metrics"] += state.logged - before.logged
+    notes.add("# run(s) [was|were] copied, with weights and counters")
     if name != theirs.name:
-        to.notes.add(f"the run {theirs.name!r} differs from the one here, so its copy is {name!r}")
+        notes.add(f"the run {theirs.name!r} differs from the one here, so its copy is {name!r}")
 
 
 def _relation(theirs: RunLog, ours: RunLog, publisher: str) -> Literal["held", "later", "other"]:
@@ -94,6 +98,7 @@ def _relation(theirs: RunLog, ours: RunLog, publisher: str) -> Literal["held", "
 
 
 def _includes_last(later: dict[str, int], earlier: dict[str, int]) -> bool:
+    """Both give each publisher's latest turn, and end with the publisher that wrote last."""
     return all(later.get(publisher, -1) >= turn for publisher, turn in list(earlier.items())[-1:])
 
 
@@ -102,7 +107,7 @@ def _content(state: RunState) -> tuple[object, ...]:
 
 
 def _content_goes_on(earlier: RunLog, later: RunLog) -> bool:
-    """For a copy by an earlier release, which did not record the state that it was made from."""
+    """Judge by content, since earlier releases did not record the state that a copy was of."""
     if earlier.state.logged:
         start = _times_of_metrics(earlier)
         return bool(_times_of_metrics(later).slice(0, len(start)).equals(start))
