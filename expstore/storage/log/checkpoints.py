@@ -19,8 +19,9 @@ from expstore.storage.folders.parallel import fetch_ahead
 from expstore.storage.log import spans
 from expstore.storage.log.log import Log
 from expstore.storage.paths import CHECKPOINTS
-from expstore.storage.records.entry import FORMAT_VERSION, Entry, Manifest
+from expstore.storage.records.entry import Entry, Manifest
 from expstore.storage.records.files import File, new_upload
+from expstore.storage.records.record import FORMAT_VERSION
 from expstore.storage.tables import episode_files, eval_files
 
 LENGTHS = (32, 32**2, 32**3)

@@ -15,8 +15,9 @@ from expstore.storage.log.log import Log
 from expstore.storage.log.spans import Extent, Span
 from expstore.storage.paths import LOG
 from expstore.storage.records.documents import MalformedError, as_damage
-from expstore.storage.records.entry import FORMAT_VERSION, Change, Entry, ImportRecord
+from expstore.storage.records.entry import Change, Entry, ImportRecord
 from expstore.storage.records.files import MetricFile, Shard
+from expstore.storage.records.record import FORMAT_VERSION
 from expstore.storage.tables import episode_files, eval_files
 from expstore.support.notices import warn
 

@@ -9,21 +9,19 @@ from datetime import UTC, datetime
 from msgspec import field
 from msgspec.structs import replace
 
-from expstore.errors import UnsupportedError
 from expstore.schema.columns import Column
 from expstore.schema.kinds.table import DTYPES, dtype_name
 from expstore.schema.nesting import name_of, split_key
 from expstore.storage.paths import CHECKPOINTS, FILE_DIRECTORIES
 from expstore.storage.records.checkouts import check_not_a_pointer
-from expstore.storage.records.documents import Document, MalformedError, as_damage, decode
+from expstore.storage.records.documents import Document, MalformedError, as_damage
 from expstore.storage.records.files import File, MetricFile, Shard
-from expstore.storage.records.record import Count, Record
+from expstore.storage.records.record import FORMAT_VERSION, Count, Record
 from expstore.support.caching import cached_property
 
-FORMAT_VERSION = 1
-
+_LISTED_DIRECTORIES = (*FILE_DIRECTORIES, CHECKPOINTS)
 _ALWAYS_REQUIRED = ("min_reader", "min_writer", "id", "time")
-# Requiring these keeps one altered key from passing as an unknown one, which would be ignored.
+# If these were optional, a key with a damaged name would pass for an unknown one and be ignored.
 _REQUIRED_BY_OPERATION = {
     "define": ("columns", "envs"),
     "append": ("steps", "episodes"),
@@ -61,7 +59,7 @@ class ColumnRecord(Record, frozen=True, kw_only=True, dict=True):
 
     @cached_property
     def column(self) -> Column:
-        """Raises `MalformedError` or `SchemaError` if no store can have such a column."""
+        """The column. Raises `MalformedError` or `SchemaError` if no store can have it."""
         path = tuple(self.path)
         if not path or type(path[0]) is not str or len(split_key(name_of(path))) != len(path):
             raise MalformedError(f"{path!r} is not a column's path")
@@ -90,9 +88,9 @@ class ImportRecord(Record, frozen=True, kw_only=True):
 
     name: str
     size: Count | None = field(default=None, name="bytes")
-    # A digest of where the source was, by which it is recognised when it has grown.
+    # This digest of where the source was lets us recognise the source once it has grown.
     place: str = ""
-    # How much of each table the source held, which is left out when it is read again.
+    # The source held this much of each table, which is left out when it is read again.
     had: Document = {}
 
 
@@ -133,9 +131,7 @@ class Entry(Record, frozen=True, kw_only=True):
         """
         check_not_a_pointer(data, location)
         with as_damage(location):
-            document = decode(data)
-            check_readable(document, location)
-            entry = Entry.from_document(document)
+            entry = Entry.from_bytes(data, location)
             entry._check()
         return entry
 
@@ -144,7 +140,10 @@ class Entry(Record, frozen=True, kw_only=True):
 
     @property
     def made_at(self) -> datetime:
-        return datetime.fromisoformat(self.time).astimezone(UTC)
+        try:
+            return datetime.fromisoformat(self.time).astimezone(UTC)
+        except (ValueError, OverflowError) as error:
+            raise MalformedError(f"{self.time!r} is not a time") from error
 
     @property
     def defined_columns(self) -> list[Column]:
@@ -161,26 +160,20 @@ class Entry(Record, frozen=True, kw_only=True):
 
     def _check(self) -> None:
         """Check what the members' types cannot say."""
-        try:
-            _ = self.made_at
-        except (ValueError, OverflowError) as error:
-            raise MalformedError(f"{self.time!r} is not a time") from error
-        _ = self.defined_columns
+        # These two properties raise if they cannot be computed.
+        _ = self.made_at, self.defined_columns
         if self.operation == "checkpoint" and self.manifest is None:
             raise MalformedError("the checkpoint has no manifest")
         for file in self.files:
-            file.check_inside((*FILE_DIRECTORIES, CHECKPOINTS))
+            file.check_inside(_LISTED_DIRECTORIES)
 
 
 class Change(Record, frozen=True, kw_only=True):
     """What the entry of one version did to the list of shards."""
 
     version: int
-    steps: list[Shard] = []
-    removed: list[str] = []
-
-    def required_keys(self) -> Collection[str]:
-        return ("steps", "removed")
+    steps: list[Shard]
+    removed: list[str]
 
 
 class Manifest(Record, frozen=True, kw_only=True):
@@ -192,18 +185,8 @@ class Manifest(Record, frozen=True, kw_only=True):
     def parse(data: bytes, location: str) -> Manifest:
         """Raises `DamageError`, naming the file by `location`, unless the bytes are a manifest."""
         with as_damage(location):
-            manifest = Manifest.from_document(decode(data))
+            manifest = Manifest.from_bytes(data, location)
             for change in manifest.changes:
                 for shard in change.steps:
-                    shard.check_inside((*FILE_DIRECTORIES, CHECKPOINTS))
+                    shard.check_inside(_LISTED_DIRECTORIES)
         return manifest
-
-
-def check_readable(document: Document, location: str) -> None:
-    """Refuse a document of a later format, before its members are taken for damage."""
-    min_reader = document.get("min_reader")
-    if type(min_reader) is int and min_reader > FORMAT_VERSION:
-        raise UnsupportedError(
-            f"{location} needs a reader of format {min_reader}, and this expstore reads "
-            f"format {FORMAT_VERSION}; upgrade expstore"
-        )

@@ -9,27 +9,56 @@ from functools import cache
 from typing import Annotated, Any, Self
 
 import msgspec
+from msgspec.inspect import DictType, ListType, StructType, Type, UnionType, type_info
 
-from expstore.storage.records.documents import Document, MalformedError, encode
+from expstore.errors import UnsupportedError
+from expstore.storage.records.documents import Document, MalformedError, decode, encode
+
+FORMAT_VERSION = 1
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+_type_info = cache(type_info)
 
 
-class Record(msgspec.Struct, frozen=True, kw_only=True):
+class _Unknown(dict[str, Any]):
+    """Unknown members have a type of their own, so that no value from a file can pass for them."""
+
+
+class Record(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """A JSON object with typed members. A member that has its default value is not written."""
 
-    # The name in JSON is one that no member has.
-    unknown_members: Document = msgspec.field(default_factory=dict, name="")
+    # A field whose name in JSON is blank is no member, and is never written.
+    unknown_members: _Unknown = msgspec.field(default_factory=_Unknown, name="")
+
+    @classmethod
+    def from_bytes(cls, data: bytes, location: str) -> Self:
+        """The record in the file at `location`. Raises `MalformedError` or `UnsupportedError`."""
+        document = decode(data)
+        # This comes first, because the members of a later format could be taken for damage.
+        min_reader = document.get("min_reader")
+        if type(min_reader) is int and min_reader > FORMAT_VERSION:
+            raise UnsupportedError(
+                f"{location} needs a reader of format {min_reader}, and this expstore reads "
+                f"format {FORMAT_VERSION}; upgrade expstore"
+            )
+        record = cls.from_document(document)
+        for key in record.required_keys():
+            if key not in document:
+                raise MalformedError(f"{key!r} is missing")
+        return record
 
     @classmethod
     def from_document(cls, document: object) -> Self:
         """Raises `MalformedError`, naming the member, if the document is not such a record."""
         try:
-            record = msgspec.convert(document, cls)
+            return msgspec.convert(document, cls)
+        except (msgspec.ValidationError, UnicodeEncodeError):
+            # Few documents have unknown members, and only those pay for a walk in Python.
+            document = _with_unknown_set_aside(document, _type_info(cls))
+        try:
+            return msgspec.convert(document, cls)
         except (msgspec.ValidationError, UnicodeEncodeError) as error:
             raise MalformedError(str(error)) from error
-        _keep_unknown_members(record, document)
-        return record
 
     def encoded(self) -> bytes:
         """The bytes of a file that holds this record, with its checksum."""
@@ -39,46 +68,41 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
         """The members to write, by their names in JSON. Nested records stay records."""
         required = self.required_keys()
         members = {}
-        for key, (attribute, default) in _fields(type(self)).items():
+        for key, attribute, default in _fields(type(self)):
             value = getattr(self, attribute)
             if key in required or value != default:
                 members[key] = value
         return members | self.unknown_members
 
     def required_keys(self) -> Collection[str]:
-        """The members that must be in the document, although they have defaults."""
+        """The members that a file must have at its top level, although they have defaults."""
         return ()
 
 
 @cache
-def _fields(kind: type[Record]) -> dict[str, tuple[str, object]]:
-    """The attribute and the default of each member, by its name in JSON."""
-    fields = {}
+def _fields(kind: type[Record]) -> list[tuple[str, str, object]]:
+    """Each member's name in JSON, its attribute and its default."""
+    fields = []
     for field in msgspec.structs.fields(kind):
-        factory = field.default_factory
-        default = factory() if callable(factory) else field.default
-        fields[field.encode_name] = field.name, default
-    del fields[""]
+        if field.encode_name.strip():
+            factory = field.default_factory
+            default = factory() if callable(factory) else field.default
+            fields.append((field.encode_name, field.name, default))
     return fields
 
 
-def _keep_unknown_members(parsed: object, document: Any) -> None:
-    """Go through what msgspec has made and what it was made from, side by side."""
-    if parsed is document:
-        return
-    if isinstance(parsed, Record):
-        fields = _fields(type(parsed))
-        for key in parsed.required_keys():
-            if key not in document:
-                raise MalformedError(f"{key!r} is missing")
-        for key, value in document.items():
-            if key in fields:
-                _keep_unknown_members(getattr(parsed, fields[key][0]), value)
-            else:
-                parsed.unknown_members[key] = value
-    elif isinstance(parsed, list):
-        for item, source in zip(parsed, document, strict=True):
-            _keep_unknown_members(item, source)
-    elif isinstance(parsed, dict):
-        for key, item in parsed.items():
-            _keep_unknown_members(item, document[key])
+def _with_unknown_set_aside(value: Any, expected: Type) -> Any:
+    """A copy in which each record, at any depth, has its unknown members in `unknown_members`."""
+    match expected, value:
+        case StructType(fields=fields), dict():
+            types = {field.encode_name: field.type for field in fields if field.encode_name.strip()}
+            known = {k: _with_unknown_set_aside(value[k], types[k]) for k in types if k in value}
+            return known | {"": _Unknown({key: value[key] for key in value if key not in types})}
+        case ListType(item_type=inner), list():
+            return [_with_unknown_set_aside(item, inner) for item in value]
+        case DictType(value_type=inner), dict():
+            return {key: _with_unknown_set_aside(item, inner) for key, item in value.items()}
+        case UnionType(types=choices), _:
+            for choice in choices:
+                value = _with_unknown_set_aside(value, choice)
+    return value

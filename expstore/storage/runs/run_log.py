@@ -26,8 +26,8 @@ from expstore.errors import (
 )
 from expstore.schema.limits import MAX_DOCUMENT_BYTES
 from expstore.storage.folders.folder import Folder
-from expstore.storage.records.entry import FORMAT_VERSION
 from expstore.storage.records.files import ORPHAN_SECONDS, UPLOAD_SECONDS, File
+from expstore.storage.records.record import FORMAT_VERSION
 from expstore.storage.runs.run_state import RunState
 
 RUNS = "runs"
@@ -143,7 +143,7 @@ class RunLog:
             raise UnsupportedError(f"run {self.name!r} needs a newer writer; upgrade expstore")
         others = [item for item in state.applied.items() if item[0] != publisher]
         applied = dict([*others[-_KEPT_PUBLISHERS:], (publisher, turn)])
-        data = replace(changed, applied=applied, number=-1).encoded()
+        data = replace(changed, applied=applied).encoded()
         self.folder.create(self._path(state.number + 1), data)
 
     def _tidy(self, unused: set[str], *, is_due: bool) -> None:

@@ -6,25 +6,23 @@ from collections.abc import Collection
 from typing import Literal
 
 from msgspec import field
+from msgspec.structs import asdict
 
-from expstore.errors import UnsupportedError
-from expstore.storage.records.documents import as_damage, decode
-from expstore.storage.records.entry import FORMAT_VERSION
+from expstore.storage.records.documents import Document, as_damage
 from expstore.storage.records.files import File, MetricFile
-from expstore.storage.records.record import Count, Record
+from expstore.storage.records.record import FORMAT_VERSION, Count, Record
 
 
 class RunMetricFile(MetricFile, frozen=True, kw_only=True):
     """A file of a run's metrics. `first` counts the rows that were published before it."""
 
-    first: Count = 0
-
-    def required_keys(self) -> Collection[str]:
-        return ("first", "numbers")
+    numbers: Count
+    first: Count
 
     @staticmethod
     def of(file: MetricFile, first: int) -> RunMetricFile:
-        return RunMetricFile.from_document(file.members() | {"first": first})
+        fields: Document = asdict(file) | {"first": first}
+        return RunMetricFile(**fields)
 
 
 class CopiedState(Record, frozen=True, kw_only=True):
@@ -50,10 +48,11 @@ class RunState(Record, frozen=True, kw_only=True):
     metrics: list[RunMetricFile] = []
     # This many rows of metrics were ever published.
     logged: Count = 0
-    # The last turn of each recent publisher, with the latest publisher last.
+    # A publisher numbers its changes by turns. These are the last turns of the recent publishers,
+    # with the latest publisher last.
     applied: dict[str, Count] = {}
     copied_state: CopiedState | None = None
-    # The number is in the file's name, and is never written. -1 means that there is no file yet.
+    # The number is in the file's name, and is no member. -1 means that there is no file yet.
     number: int = field(default=-1, name=" ")
 
     @staticmethod
@@ -65,11 +64,7 @@ class RunState(Record, frozen=True, kw_only=True):
             UnsupportedError: Only a later release can read the state.
         """
         with as_damage(location):
-            document = decode(data)
-            min_reader = document.get("min_reader")
-            if type(min_reader) is int and min_reader > FORMAT_VERSION:
-                raise UnsupportedError(f"{location} needs a newer reader; upgrade expstore")
-            state = RunState.from_document(document)
+            state = RunState.from_bytes(data, location)
             for file in state.files:
                 file.check_inside([directory])
         return state

@@ -14,7 +14,8 @@ from expstore.schema.block import Block
 from expstore.schema.columns import Column
 from expstore.schema.limits import MAX_BLOCK_BYTES
 from expstore.storage.records.documents import MalformedError
-from expstore.storage.records.entry import FORMAT_VERSION, ColumnRecord
+from expstore.storage.records.entry import ColumnRecord
+from expstore.storage.records.record import FORMAT_VERSION
 from expstore.storage.shards.arrow import from_arrow, to_arrow
 
 _WIDTHS = {
