@@ -46,7 +46,7 @@ def write_long_log(root, *, last_version, exact_from):
         ends_a_checkpoint = (version + 1) % checkpoints.LENGTHS[0] == 0
         if ends_a_checkpoint or version >= exact_from:
             uploads = episode_files.encode([_copies_of(first_row, unlisted)])
-            entry["episodes"] = [upload.store(log.folder) for upload in uploads]
+            entry["episodes"] = [upload.store(log.folder).members() for upload in uploads]
             unlisted = []
         (root / entry_path(version)).write_bytes(encode(entry))
         checkpoints.write_due(log, version)
