@@ -129,6 +129,13 @@ def test_evals_and_runs_are_as_in_the_spec(root):
     assert (weights["w"] == PIXELS).all()
 
 
+def test_the_state_of_an_imported_run_matches_its_schema(tmp_path):
+    with expstore.open(tmp_path / "source", "a").run("r") as run:
+        run.log({"loss": 1})
+    expstore.import_data(tmp_path / "source", tmp_path / "copy")
+    assert "copied_state" in validate(max(tmp_path.glob("copy/runs/r/*.json")).read_text(), "run")
+
+
 def test_a_parquet_shard_is_plain_parquet(root):
     path = next(root.glob("steps/*.parquet"))
     footer = validate(pq.read_metadata(path).metadata[b"expstore"], "footer")
