@@ -62,9 +62,11 @@ def test_every_cell_of_a_jsonl_line(memory_place):
     store = make(memory_place, "jsonl").open()
     [path] = memory_place.paths("steps")
     schema = store._state.schema
+    [shard] = store._state.shards
+    assert "pixels" in shard.compressed
     for step in changes_to(json.loads(memory_place.read(path).splitlines()[0])):
         with suppress(DamageError), decoding(path):
-            [lines] = jsonl.line_groups(json.dumps(step).encode(), schema, ["pixels"])
+            [lines] = jsonl.line_groups(json.dumps(step).encode(), shard, schema)
             lines.read(list(schema.stored.values()))
 
 

@@ -1,7 +1,5 @@
 """Step columns as Arrow arrays, and back."""
 
-from __future__ import annotations
-
 import numpy as np
 import pyarrow as pa
 
@@ -13,7 +11,7 @@ from expstore.storage.records.documents import MalformedError
 
 
 def to_arrow(block: Block, column: Column, *, sparse: bool = False) -> pa.Array:
-    """One column of a block, in an array that may share the block's memory."""
+    """One column of a block, which may share its memory. `sparse` asks for the type for nulls."""
     kind = column.kind
     if column.name not in block.values:
         return pa.nulls(block.rows, kind.arrow_type(sparse=sparse))

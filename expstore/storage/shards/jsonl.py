@@ -1,7 +1,5 @@
 """JSONL shards: one step a line, strictly valid JSON, and as lossless as Parquet."""
 
-from __future__ import annotations
-
 import base64
 import io
 import json
@@ -14,10 +12,12 @@ import pyarrow.compute as pc
 
 from expstore.schema.arrays import Array
 from expstore.schema.block import Block
-from expstore.schema.columns import Column, Schema
+from expstore.schema.columns import BUILT_IN, Column, Schema
 from expstore.schema.kinds.kind import Kind, MisfitError
 from expstore.schema.limits import MAX_BLOCK_BYTES, MAX_ROW_BYTES
+from expstore.schema.nesting import is_under, with_root
 from expstore.storage.records.documents import MalformedError, parse_json
+from expstore.storage.records.files import Shard
 from expstore.storage.shards.arrow import spread
 
 # Text takes many times the room of the arrays it spells, so it is handled in small pieces.
@@ -26,30 +26,38 @@ _READ_BYTES = 16 * 2**20
 
 
 class JsonlEncoder:
-    def __init__(self, columns: Sequence[Column], compressed: Collection[str]) -> None:
-        self._columns, self._compressed = columns, compressed
+    """A `formats.Encoder`. A line leaves out its nulls, so any column may have them."""
+
+    def __init__(
+        self, columns: Sequence[Column], sparse: Collection[str], compress: Collection[str]
+    ) -> None:
+        self._columns = columns
+        self.compressed = [column.name for column in columns if _is_compressed(column, compress)]
         self._sink = io.BytesIO()
 
     @property
     def size(self) -> int:
         return self._sink.tell()
 
+    def can_hold_nulls_of(self, block: Block) -> bool:
+        return True
+
     def add(self, block: Block) -> None:
-        step = max(1, block.rows * _PIECE_BYTES // block.nbytes)
-        for start in range(0, block.rows, step):
-            piece = block.slice(start, start + step)
+        rows = max(1, block.rows * _PIECE_BYTES // block.nbytes)
+        for start in range(0, block.rows, rows):
+            piece = block.slice(start, start + rows)
             members = [self._members(piece, c) for c in self._columns if c.name in piece.values]
-            lines = _concat(
-                "{", pc.binary_join_element_wise(*members, ",", null_handling="skip"), "}\n"
-            )
+            joined = pc.binary_join_element_wise(*members, ",", null_handling="skip")
+            lines = _concat("{", joined, "}\n")
             self._sink.write(_join(lines, len(lines), "")[0].as_buffer())
 
     def finish(self) -> bytes:
         return self._sink.getvalue()
 
     def _members(self, block: Block, column: Column) -> pa.Array:
+        """The text `"name":value` for each row, or null where the row has no value."""
         values = np.ascontiguousarray(block[column.name])
-        if column.name in self._compressed:
+        if column.name in self.compressed:
             compressed = (_compress(row, column.kind) for row in values[:, None])
             cells = _concat('"', pa.array(compressed, pa.string()), '"')
         else:
@@ -60,11 +68,22 @@ class JsonlEncoder:
         return members if block.is_full(column.name) else spread(members, block.mask(column.name))
 
 
+def _is_compressed(column: Column, compress: Collection[str]) -> bool:
+    if column in BUILT_IN:
+        return False
+    names = [column.name]
+    if column.path[0] == "final_obs":
+        names += [with_root(column.name, root) for root in ("obs", "next_obs")]
+    is_asked_for = any(is_under(name, prefix) for name in names for prefix in compress)
+    return is_asked_for or column.kind.is_packed
+
+
 def _concat(*parts: pa.Array | str) -> pa.Array:
     return pc.binary_join_element_wise(*parts, "")
 
 
 def _join(texts: pa.Array, size: int, separator: str) -> pa.Array:
+    """Join each `size` neighbouring texts into one."""
     offsets = np.arange(0, len(texts) + 1, size, dtype=np.int32)
     return pc.binary_join(pa.ListArray.from_arrays(offsets, texts), separator)
 
@@ -78,10 +97,11 @@ def _compress(row: Array, kind: Kind) -> bytes:
 
 
 class Lines:
-    """Some lines of a shard, decoded only as far as they are asked for."""
+    """A `formats.Group` of parsed lines."""
 
     def __init__(self, steps: list[dict[str, Any]], compressed: Collection[str]) -> None:
-        self._steps, self._compressed = steps, compressed
+        self._steps = steps
+        self._compressed = compressed
         self.rows = len(steps)
 
     def read(self, columns: Sequence[Column]) -> Block:
@@ -96,13 +116,15 @@ class Lines:
         return block
 
 
-def line_groups(data: bytes, schema: Schema, compressed: Collection[str]) -> Iterator[Lines]:
+def line_groups(data: bytes, shard: Shard, schema: Schema) -> Iterator[Lines]:
+    """The shard's lines, in groups that take bounded memory once they are decoded."""
+    compressed = frozenset(shard.compressed)
     columns = schema.stored.values()
     most = max(1, min(16_384, _READ_BYTES // sum(column.row_bytes for column in columns)))
     if any(not column.kind.has_fixed_size and column.name in compressed for column in columns):
         most = min(most, MAX_BLOCK_BYTES // MAX_ROW_BYTES)  # Any cell may be as large as a row.
     steps: list[dict[str, Any]] = []
-    held = 0
+    text_bytes = 0
     for line in io.BytesIO(data):
         if len(line) > MAX_BLOCK_BYTES:
             raise MalformedError(f"a line is longer than {MAX_BLOCK_BYTES:,} bytes")
@@ -110,10 +132,11 @@ def line_groups(data: bytes, schema: Schema, compressed: Collection[str]) -> Ite
         if not isinstance(step, dict):
             raise MalformedError("a line is not a JSON object")
         steps.append(step)
-        held += len(line)
-        if len(steps) == most or held >= _READ_BYTES:
+        text_bytes += len(line)
+        if len(steps) == most or text_bytes >= _READ_BYTES:
             yield Lines(steps, compressed)
-            steps, held = [], 0
+            steps = []
+            text_bytes = 0
     if steps:
         yield Lines(steps, compressed)
 

@@ -1,23 +1,24 @@
-"""Parquet shards: one row group per block."""
-
-from __future__ import annotations
+"""Parquet shards, with a row group for each block, and the checks of any Parquet file we read."""
 
 import json
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from expstore.schema.block import Block
-from expstore.schema.columns import Column
+from expstore.schema.columns import Column, Schema
 from expstore.schema.limits import MAX_BLOCK_BYTES
 from expstore.storage.records.documents import MalformedError
 from expstore.storage.records.entry import ColumnRecord
+from expstore.storage.records.files import Shard
 from expstore.storage.records.record import FORMAT_VERSION
 from expstore.storage.shards.arrow import from_arrow, to_arrow
 
+# A value of each physical type takes at least this many bytes once it is decoded.
 _WIDTHS = {
     "BOOLEAN": 1,
     "INT32": 4,
@@ -31,17 +32,16 @@ _PLAIN = frozenset({"PLAIN", "RLE"})
 
 
 class ParquetEncoder:
-    """Builds a shard in memory. Its columns, and which of them are `sparse`, are fixed."""
+    """A `formats.Encoder`. Every page is compressed, so `compress` makes no difference."""
 
-    def __init__(self, columns: Sequence[Column], sparse: Collection[str]) -> None:
-        self._columns, self._sparse = columns, frozenset(sparse)
-        self._schema = pa.schema(
-            {
-                column.name: column.kind.arrow_type(sparse=column.name in sparse)
-                for column in columns
-            },
-            metadata=described(columns),
-        )
+    def __init__(
+        self, columns: Sequence[Column], sparse: Collection[str], compress: Collection[str]
+    ) -> None:
+        self._columns = columns
+        self._sparse = frozenset(sparse)
+        self.compressed: list[str] = []
+        types = {c.name: c.kind.arrow_type(sparse=c.name in sparse) for c in columns}
+        self._schema = pa.schema(types, metadata=described(columns))
         # Arrow's own pool would hold on to each size that this has outgrown.
         self._sink = pa.BufferOutputStream(pa.system_memory_pool())
         self._writer = pq.ParquetWriter(self._sink, self._schema, **_settings(columns))
@@ -49,6 +49,13 @@ class ParquetEncoder:
     @property
     def size(self) -> int:
         return int(self._sink.tell())
+
+    def can_hold_nulls_of(self, block: Block) -> bool:
+        """An array with nulls needs another type, and a file's types are fixed when it is begun."""
+        return all(
+            block.is_full(column.name) or column.name in self._sparse or not column.shape
+            for column in self._columns
+        )
 
     def add(self, block: Block) -> None:
         arrays = [to_arrow(block, c, sparse=c.name in self._sparse) for c in self._columns]
@@ -70,9 +77,9 @@ def described(columns: Sequence[Column]) -> dict[str, str]:
 
 
 def in_memory(data: bytes) -> pa.BufferReader:
-    """A copy that Arrow owns.
+    """A file that reads a copy of the bytes, which Arrow owns.
 
-    Its threads may be the last to let go of a buffer. With one of Python's they would need the
+    Arrow's threads may be the last to let go of a buffer. With one of Python's they would need the
     interpreter, and abort the process if that is exiting.
     """
     buffer = pa.allocate_buffer(len(data))
@@ -83,7 +90,7 @@ def in_memory(data: bytes) -> pa.BufferReader:
 def _settings(columns: Sequence[Column]) -> dict[str, Any]:
     # pyarrow silently ignores a setting for a list column unless it names the innermost element.
     leaves = {
-        c.name + ".list.element" * (0 if c.kind.is_packed else len(c.shape)): c for c in columns
+        c.name if c.kind.is_packed else c.name + ".list.element" * len(c.shape): c for c in columns
     }
     # DuckDB cannot read float16 in the encoding that the wider floats get.
     floats = [
@@ -91,6 +98,7 @@ def _settings(columns: Sequence[Column]) -> dict[str, Any]:
         for leaf, c in leaves.items()
         if c.dtype.kind == "f" and c.dtype.itemsize > 2 and not c.kind.is_packed
     ]
+    has_large_cells = any(c.kind.is_packed or not c.kind.has_fixed_size for c in columns)
     return {
         "compression": "zstd",
         # Pixels shrink by matching earlier frames in their page, which takes a longer search.
@@ -102,13 +110,11 @@ def _settings(columns: Sequence[Column]) -> dict[str, Any]:
         "write_statistics": ["episode"],
         "write_page_checksum": True,
         # Pages end only between batches. Numbers go quicker in large ones, and pixels are large.
-        "write_batch_size": 1024
-        if any(c.kind.is_packed or not c.kind.has_fixed_size for c in columns)
-        else 2**16,
+        "write_batch_size": 1024 if has_large_cells else 2**16,
     }
 
 
-def open_parquet(source: Any, rows: int) -> pq.ParquetFile:
+def _open(source: Any, rows: int) -> pq.ParquetFile:
     try:
         file = pq.ParquetFile(source, page_checksum_verification=True, pre_buffer=False)
     except UnicodeDecodeError as error:
@@ -118,17 +124,18 @@ def open_parquet(source: Any, rows: int) -> pq.ParquetFile:
     return file
 
 
-def check_names(found: Sequence[str], wanted: Iterable[str]) -> None:
+def check_names(names: Sequence[str], wanted: Iterable[str]) -> None:
     """Refuse a table that does not have each wanted column exactly once."""
-    counts = Counter(found)
+    counts = Counter(names)
     for name in wanted:
         if counts[name] != 1:
             raise MalformedError(f"column {name!r} is missing or repeated")
 
 
-def check_size(file: pq.ParquetFile, groups: Iterable[int]) -> None:
+def _check_size(file: pq.ParquetFile, groups: Iterable[int]) -> None:
     """Refuse row groups that would decode to more than the limit, going by the footer."""
-    metadata, total = file.metadata, 0
+    metadata = file.metadata
+    total = 0
     for group in map(metadata.row_group, groups):
         for number in range(group.num_columns):
             chunk = group.column(number)
@@ -138,15 +145,14 @@ def check_size(file: pq.ParquetFile, groups: Iterable[int]) -> None:
                     f"{chunk.path_in_schema!r} has an encoding that hides its size"
                 )
             width = _WIDTHS.get(kind) or metadata.schema.column(number).length
-            total += max(
-                max(chunk.num_values, group.num_rows) * width, chunk.total_uncompressed_size
-            )
+            values = max(chunk.num_values, group.num_rows)
+            total += max(values * width, chunk.total_uncompressed_size)
     if total > MAX_BLOCK_BYTES:
         raise MalformedError(f"it decodes to more than {MAX_BLOCK_BYTES:,} bytes at once")
 
 
 def encode_table(table: pa.Table) -> bytes:
-    """A file of one of the small tables."""
+    """The bytes of a file of episodes, evals or metrics."""
     sink = pa.BufferOutputStream()
     # With no dictionary, the sizes in the footer say how much memory the file takes.
     settings = {"write_statistics": False, "store_schema": False, "use_dictionary": False}
@@ -155,23 +161,23 @@ def encode_table(table: pa.Table) -> bytes:
 
 
 def open_whole(data: bytes, rows: int) -> pq.ParquetFile:
-    """Refuses a file that is too large to decode at once."""
-    file = open_parquet(in_memory(data), rows)
-    check_size(file, range(file.num_row_groups))
+    """Open a file of `rows` rows. Raises `MalformedError` if it is too large to decode at once."""
+    file = _open(in_memory(data), rows)
+    _check_size(file, range(file.num_row_groups))
     return file
 
 
 class RowGroup:
-    """One block of a shard, decoded only as far as it is asked for."""
+    """A `formats.Group` that is one row group of a shard."""
 
     def __init__(self, file: pq.ParquetFile, number: int, threads: bool) -> None:
-        check_size(file, [number])
-        self._file, self._number, self._threads = file, number, threads
+        _check_size(file, [number])
+        self._read = partial(file.read_row_group, number, use_threads=threads)
         self.rows: int = file.metadata.row_group(number).num_rows
 
     def read(self, columns: Sequence[Column]) -> Block:
         names = [column.name for column in columns]
-        table = self._file.read_row_group(self._number, names, use_threads=self._threads)
+        table = self._read(names)
         check_names(table.column_names, names)
         block = Block(self.rows)
         for column in columns:
@@ -184,8 +190,9 @@ class RowGroup:
         return block
 
 
-def row_groups(source: Any, rows: int) -> Iterator[RowGroup]:
-    file = open_parquet(source, rows)
+def row_groups(source: Any, shard: Shard, schema: Schema) -> Iterator[RowGroup]:
+    """The row groups of a shard, whose `source` is its bytes or a binary file."""
     # Arrow's threads must not call back into a Python file.
-    threads = isinstance(source, pa.NativeFile)
+    threads = isinstance(source, bytes)
+    file = _open(in_memory(source) if threads else source, shard.rows)
     return (RowGroup(file, number, threads) for number in range(file.num_row_groups))

@@ -1,11 +1,9 @@
 """Decoding shards of either format into blocks, in bounded memory."""
 
-from __future__ import annotations
-
 import io
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Any
 
 from expstore.errors import DamageError
 from expstore.schema.arrays import Array
@@ -16,19 +14,14 @@ from expstore.storage.folders.parallel import fetch_ahead
 from expstore.storage.records.documents import MalformedError
 from expstore.storage.records.files import File, Shard
 from expstore.storage.shards.decoding import UndecodedError, decoding
-from expstore.storage.shards.parquet import in_memory, row_groups
+from expstore.storage.shards.formats import FORMATS, Group
 
-# Given `episode` and `t`, says which rows to keep.
+# A filter takes a block of `episode` and `t`, and returns a mask of the rows to keep.
 RowFilter = Callable[[Block], Array]
 
 # Fetching this much costs about the same as making one more remote request.
 _REQUEST_BYTES = 2 * 2**20
-
-
-class _Group(Protocol):
-    rows: int
-
-    def read(self, columns: Sequence[Column]) -> Block: ...
+_NEVER_NULL = ("episode", "t", "terminated", "truncated")
 
 
 def read_blocks(
@@ -47,17 +40,19 @@ def read_blocks(
     are checked.
     """
 
-    def is_fetched_whole(shard: Shard) -> bool:
-        is_small = folder.is_remote and shard.size <= _REQUEST_BYTES
-        return verify or shard.format == "jsonl" or is_small
+    def is_checked(shard: Shard) -> bool:
+        return verify or not FORMATS[shard.format].can_be_read_in_parts
 
-    def fetch(shard: Shard) -> Any:
-        if not is_fetched_whole(shard):
-            buffer_size = _REQUEST_BYTES if folder.is_remote else io.DEFAULT_BUFFER_SIZE
-            return io.BufferedReader(_RangeReader(folder, shard), buffer_size)
-        if verify or shard.format == "jsonl":
+    def is_fetched_whole(shard: Shard) -> bool:
+        return is_checked(shard) or (folder.is_remote and shard.size <= _REQUEST_BYTES)
+
+    def fetch(shard: Shard) -> bytes | io.BufferedReader:
+        if is_checked(shard):
             return shard.read(folder)
-        return shard.read_range(folder, 0, shard.size)
+        if is_fetched_whole(shard):
+            return shard.read_range(folder, 0, shard.size)
+        buffer_size = _REQUEST_BYTES if folder.is_remote else io.DEFAULT_BUFFER_SIZE
+        return io.BufferedReader(_RangeReader(folder, shard), buffer_size)
 
     sources = fetch_ahead(
         fetch,
@@ -66,27 +61,21 @@ def read_blocks(
         size=lambda shard: shard.size if is_fetched_whole(shard) else 0,
     )
     for shard, source in zip(shards, sources, strict=True):
-        held = [
-            column for column in columns if shard.counts.get(column.name) or column.name in _KEYS
-        ]
-        is_checked = verify or shard.format == "jsonl"
-        with _decoding(folder, shard, is_checked=is_checked):
+        present = [c for c in columns if shard.counts.get(c.name) or c.name in _NEVER_NULL]
+        with _decoding(folder, shard, is_checked=is_checked(shard)):
             if unknown := shard.counts.keys() - schema.stored.keys():
                 raise MalformedError(
                     f"the log gives it a column {min(unknown)!r}, which is not defined"
                 )
             rows = 0
-            for group in _groups(shard, source, schema):
+            for group in FORMATS[shard.format].groups(source, shard, schema):
                 rows += group.rows
-                block = _read_group(group, held, keep)
+                block = _read_group(group, present, keep)
                 if block.rows:
-                    _check_nulls(block, shard, held)
+                    _check_nulls(block, shard, present)
                     yield block
             if rows != shard.rows:
                 raise MalformedError(f"it has {rows:,} rows, and the log says {shard.rows:,}")
-
-
-_KEYS = ("episode", "t", "terminated", "truncated")
 
 
 @contextmanager
@@ -101,15 +90,7 @@ def _decoding(folder: Folder, file: File, *, is_checked: bool) -> Iterator[None]
         raise
 
 
-def _groups(shard: Shard, source: Any, schema: Schema) -> Iterator[_Group]:
-    if shard.format == "parquet":
-        return row_groups(in_memory(source) if isinstance(source, bytes) else source, shard.rows)
-    from expstore.storage.shards.jsonl import line_groups
-
-    return line_groups(source, schema, shard.compressed)
-
-
-def _read_group(group: _Group, columns: Sequence[Column], keep: RowFilter | None) -> Block:
+def _read_group(group: Group, columns: Sequence[Column], keep: RowFilter | None) -> Block:
     if keep is None:
         return group.read(columns)
     keys = group.read([EPISODE, T])
@@ -125,13 +106,18 @@ def _read_group(group: _Group, columns: Sequence[Column], keep: RowFilter | None
 
 def _check_nulls(block: Block, shard: Shard, columns: Sequence[Column]) -> None:
     for column in columns:
-        if (column.name in _KEYS or shard.is_full(column.name)) and not block.is_full(column.name):
+        must_be_full = column.name in _NEVER_NULL or shard.is_full(column.name)
+        if must_be_full and not block.is_full(column.name):
             raise MalformedError(f"column {column.name!r} has nulls that it may not")
 
 
 class _RangeReader(io.RawIOBase):
+    """A stored file as a binary file, each read of which is one request."""
+
     def __init__(self, folder: Folder, file: File) -> None:
-        self._folder, self._file, self._position = folder, file, 0
+        self._folder = folder
+        self._file = file
+        self._position = 0
 
     def readable(self) -> bool:
         return True
