@@ -1,6 +1,7 @@
-"""From what a user calls a store to its `Folder`."""
+"""Turning the path or URI that a user gives into a `Folder`."""
 
 import os
+import pkgutil
 import re
 import threading
 from collections.abc import Mapping
@@ -11,12 +12,8 @@ import fsspec
 from fsspec.implementations.memory import MemoryFileSystem
 
 from expstore.errors import ArgumentError, MissingExtraError, require
-from expstore.storage.folders.buckets import BucketFolder
 from expstore.storage.folders.folder import Folder, without_credentials
-from expstore.storage.folders.hub import HubFolder
 from expstore.storage.folders.local import LocalFolder
-from expstore.storage.folders.s3 import S3Folder
-from expstore.storage.folders.web import WebFolder
 from expstore.storage.folders.wrappers import CachedFolder, ZippedFolder
 from expstore.support.interrupts import uninterrupted
 
@@ -24,6 +21,8 @@ Location = str | os.PathLike[str]
 
 
 class MemoryFolder(Folder):
+    """A folder in this process's memory, as in `memory://name`."""
+
     is_remote = False
     is_shared = False
     _creating = threading.Lock()
@@ -37,23 +36,16 @@ class MemoryFolder(Folder):
             self.fs.pipe_file(full, data, mode="create")
 
 
-# Any other protocol gets the plain `Folder`.
-_FOLDERS: dict[str, type[Folder]] = {
-    "s3": S3Folder,
-    "gs": BucketFolder,
-    "az": BucketFolder,
-    "http": WebFolder,
-    "hf": HubFolder,
+# Each protocol has a class, the client that it needs, and the extra that installs the client. The
+# class is imported on first use, so a local store does not wait for it. Others get a `Folder`.
+_PROTOCOLS = {
+    "s3": ("s3:S3Folder", "s3fs", "s3"),
+    "gs": ("buckets:BucketFolder", "gcsfs", "gcs"),
+    "az": ("buckets:BucketFolder", "adlfs", "azure"),
+    "http": ("web:WebFolder", "aiohttp", "http"),
+    "hf": ("hub:HubFolder", "huggingface_hub", "hf"),
 }
 _SYNONYMS = {"s3a": "s3", "gcs": "gs", "abfs": "az", "abfss": "az", "https": "http"}
-# The module that a protocol needs, and the extra that installs it.
-_NEEDS = {
-    "s3": ("s3fs", "s3"),
-    "gs": ("gcsfs", "gcs"),
-    "az": ("adlfs", "azure"),
-    "http": ("aiohttp", "http"),
-    "hf": ("huggingface_hub", "hf"),
-}
 _CACHES = ("simplecache", "filecache", "blockcache")
 
 
@@ -63,7 +55,7 @@ def folder_at(
     single_writer: bool = False,
     follow_symlinks: bool = False,
 ) -> Folder:
-    """The two switches may also be among the options, which every call and command takes."""
+    """The folder at a location. The two switches may also be given among the `options`."""
     uri = os.fspath(location) if isinstance(location, os.PathLike) else location
     if not isinstance(uri, str) or not uri:
         raise ArgumentError(f"a store's location is a path or a URI, got {location!r}")
@@ -86,13 +78,16 @@ def folder_at(
         return LocalFolder(path, single_writer=single_writer, follow_symlinks=follow_symlinks)
 
     family = _SYNONYMS.get(protocol, protocol)
-    if family in _NEEDS:
-        module, extra = _NEEDS[family]
-        require(module, extra=extra)
+    kind: type[Folder] = Folder
+    if family in _PROTOCOLS:
+        name, client, extra = _PROTOCOLS[family]
+        require(client, extra=extra)
+        kind = pkgutil.resolve_name(f"expstore.storage.folders.{name}")
     if family == "s3" and re.match(r"[^/]*[:@]", rest) and not rest.startswith("arn:"):
         raise ArgumentError("an S3 URI takes no credentials or port; give them in storage_options")
     system = _file_system_class(protocol, uri)
-    kind = MemoryFolder if issubclass(system, MemoryFileSystem) else _FOLDERS.get(family, Folder)
+    if issubclass(system, MemoryFileSystem):
+        kind = MemoryFolder
     # With the listings cache on, other writers' files would stay invisible.
     options = {**system._get_kwargs_from_urls(uri), **options, "use_listings_cache": False}
     return kind(protocol, system._strip_protocol(uri), uri, options, single_writer)
@@ -109,8 +104,8 @@ def _pop_switch(options: dict[str, Any], name: str) -> bool:
 
 
 def _cached(cache: str, uri: str, options: dict[str, Any], follow_symlinks: bool) -> Folder:
-    own_options = options.pop(cache, {})
-    directory = options.pop("cache_storage", own_options.get("cache_storage"))
+    cache_options = options.pop(cache, {})
+    directory = options.pop("cache_storage", cache_options.get("cache_storage"))
     origin = folder_at(uri, _inner_options(uri, options), follow_symlinks=follow_symlinks)
     return CachedFolder(origin, directory)
 
