@@ -1,4 +1,4 @@
-"""Trying again while storage fails in a way that may pass."""
+"""Trying again while storage fails in a way that may pass, or after losing to another writer."""
 
 import logging
 import math
@@ -14,13 +14,15 @@ from expstore.errors import UnreachableError
 _Result = TypeVar("_Result")
 _FIRST_PAUSE = 0.05
 _LONGEST_PAUSE = 5.0
+# A slower request than this does not make writers wait any longer for each other.
+LONGEST_ROUND_TRIP = 0.25
 # An outage is logged once it has lasted this long, so that a waiting user knows why.
 _SECONDS_BEFORE_NOTICE = 5.0
 # Many threads meet the same outage, and one line a minute is enough for all of them.
 _SECONDS_BETWEEN_NOTICES = 60.0
 _last_notice = -math.inf
-# The module's shared generator belongs to the user's experiment, so it is left alone.
-_jitter = random.SystemRandom()
+# The `random` module's shared generator belongs to the user's experiment, so it is left alone.
+jitter = random.SystemRandom()
 _deadline: ContextVar[float] = ContextVar("deadline", default=math.inf)
 _unwanted: ContextVar[Event | None] = ContextVar("unwanted", default=None)
 
@@ -46,10 +48,15 @@ def retrying(action: Callable[[], _Result], timeout: float) -> _Result:
                     raise first_error from first_error.__cause__
                 if time.monotonic() - started >= _SECONDS_BEFORE_NOTICE:
                     _give_notice(error)
-            time.sleep(max(0.0, min(pause * _jitter.uniform(0.5, 1), seconds_left())))
+            time.sleep(max(0.0, min(pause * jitter.uniform(0.5, 1), seconds_left())))
             pause = min(pause * 2, _LONGEST_PAUSE)
     finally:
         _deadline.reset(token)
+
+
+def pause_after_loss(round_trip: float, losses: int) -> None:
+    """Wait after a lost race. Each loss shortens the pause, so the longest waiter goes first."""
+    time.sleep(jitter.uniform(0, 8 * min(round_trip, LONGEST_ROUND_TRIP) / losses))
 
 
 def seconds_left() -> float:

@@ -5,8 +5,6 @@ Whoever commits the last entry of a stretch folds it. A reader then needs a few 
 no commit ever rewrites the whole store.
 """
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
@@ -46,8 +44,7 @@ def write_due(log: Log, version: int) -> None:
 def write_missing(log: Log, version: int, dropped: Collection[str]) -> None:
     """Make up for committers that were killed, or failed, before they had folded their stretch."""
     for length in LENGTHS:
-        found = spans.list_checkpoints(log)
-        extents = spans.cover(0, version, found)
+        extents = spans.cover(0, version, spans.list_checkpoints(log))
         starts = {extent.first for extent in extents if extent.last - extent.first + 1 < length}
         for first in sorted(starts):
             if first % length == 0 and first + length <= version + 1:
@@ -55,6 +52,7 @@ def write_missing(log: Log, version: int, dropped: Collection[str]) -> None:
 
 
 def write(log: Log, first: int, last: int, dropped: Collection[str] = ()) -> None:
+    """Fold versions `first` to `last`. `dropped` has the paths that later repairs gave up."""
     smaller = spans.list_checkpoints(log, first) if last - first >= LENGTHS[0] else []
     parts = spans.load(log, spans.cover(first, last, smaller))
     entries = [part.entry for part in parts]
@@ -66,23 +64,22 @@ def write(log: Log, first: int, last: int, dropped: Collection[str] = ()) -> Non
         manifest = Manifest(changes=changes).encoded()
     except SchemaError:
         return  # Too large for one document, so the smaller checkpoints go on serving.
-    own_dropped = [path for entry in entries for path in entry.dropped]
-    merged = partial(_merged, log.folder, {*dropped, *own_dropped})
+    dropped_here = [path for entry in entries for path in entry.dropped]
+    merged = partial(_merged, log.folder, {*dropped, *dropped_here})
+    manifest_upload = new_upload(File, manifest, CHECKPOINTS, "json", rows=len(changes))
     checkpoint = Entry(
         operation="checkpoint",
         columns=[column for entry in entries for column in entry.columns],
         envs={key: env for entry in entries for key, env in entry.envs.items()},
         snapshots={name: v for entry in entries for name, v in entry.snapshots.items()},
         horizon=max(entry.horizon for entry in entries),
-        dropped=own_dropped,
+        dropped=dropped_here,
         episodes=list(merged([f for entry in entries for f in entry.episodes], episode_files.read)),
         evals=list(merged([f for entry in entries for f in entry.evals], eval_files.read)),
         evaluations={name: e for entry in entries for name, e in entry.evaluations.items()},
         metrics=[file for entry in entries for file in entry.metrics],
         imports={key: source for entry in entries for key, source in entry.imports.items()},
-        manifest=new_upload(File, manifest, CHECKPOINTS, "json", rows=len(changes)).store(
-            log.folder
-        ),
+        manifest=manifest_upload.store(log.folder),
     )
     data = checkpoint.encoded()
     log.folder.create(f"{CHECKPOINTS}/{spans.checkpoint_name(first, last, data)}", data)
@@ -94,6 +91,7 @@ def _merged(
     files: Sequence[File],
     read: Callable[[Folder, File], pa.Table],
 ) -> Iterator[File]:
+    """Records of files with the same rows as `files`, of which the small ones are merged."""
     small = []
     for file in files:
         # A dropped file stays listed, so that versions before its repair raise and lose no rows.

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import itertools
-import random
 import time
 from collections.abc import Callable
 from functools import partial
 
 from expstore.errors import CommitUnknownError, StaleUploadError, StorageError, UnreachableError
-from expstore.storage.folders.retry import retrying
+from expstore.storage.folders.retry import LONGEST_ROUND_TRIP, jitter, pause_after_loss, retrying
 from expstore.storage.log import checkpoints
 from expstore.storage.log.log import Log
 from expstore.storage.log.state import State
@@ -17,19 +16,20 @@ from expstore.storage.paths import entry_path
 from expstore.storage.records.entry import Entry
 from expstore.storage.records.files import UPLOAD_SECONDS
 
-# Not the module's shared generator, which belongs to the user's experiment.
-_jitter = random.SystemRandom()
-
 
 class Committer:
-    """Commits for one thread. Writers compete for slot N+1 with create-if-absent."""
+    """Commits entries for one thread.
+
+    A slot is the file of one version. Writers race to create the next one, and only one can win.
+    """
 
     def __init__(self, log: Log) -> None:
         self._log = log
-        # The entry and slot of a create whose outcome we have not yet read.
+        # These are the entry's id and the slot of a create whose outcome we have not yet read.
         self._unresolved: tuple[str, int] | None = None
-        # The entry and slot of the last commit, in case an error came after it had landed.
+        # The last commit's id and slot are kept, in case an error came after it had landed.
         self._landed = "", -1
+        # A lost race sets this to the seconds that it took. It fades with each uncontested commit.
         self._round_trip = 0.0
         self._resume_at = 0.0
 
@@ -82,7 +82,10 @@ class Committer:
         return state
 
     def try_slot(self, slot: int, entry: Entry) -> bool:
-        """Say whether the slot is ours. We stay on it until we know whose it is."""
+        """Try to put the entry in the slot, and say whether it is there.
+
+        Raises `CommitUnknownError` if storage fails for so long that we cannot tell.
+        """
         data = entry.encoded()
         if self._unresolved != (entry.id, slot):
             _check_fresh(entry, self._log)
@@ -104,7 +107,7 @@ class Committer:
         started = time.monotonic()
         if self._log.folder.create(entry_path(slot), data):
             return True
-        self._round_trip = min(time.monotonic() - started, 0.25)
+        self._round_trip = min(time.monotonic() - started, LONGEST_ROUND_TRIP)
         # An earlier try of ours may have landed with its answer lost, or landed late.
         owner = self._log.find(slot)
         if owner is None:
@@ -112,6 +115,7 @@ class Committer:
         return owner.id == id
 
     def _begin(self) -> float:
+        """Get ready to commit, and return the deadline for winning a slot."""
         time.sleep(max(0.0, self._resume_at - time.monotonic()))
         self._log.check_not_replaced()
         self._log.remove_stray_checkpoints()
@@ -126,21 +130,19 @@ class Committer:
 
     def _back_off(self, losses: int, deadline: float) -> None:
         self._check_deadline(deadline)
-        # The pause shrinks with each loss, so whoever has waited longest goes first.
-        time.sleep(_jitter.uniform(0, 8 * self._round_trip / losses))
+        pause_after_loss(self._round_trip, losses)
 
     def _finish(self, version: int, entry: Entry, losses: int) -> None:
         self._log.committed(version, entry.id)
         # A winner already knows the head, and would win forever unless it stood back for a while.
-        # `_round_trip` is set by a loss and fades with each uncontested commit.
         if not losses:
             self._round_trip *= 0.8
-        self._resume_at = time.monotonic() + _jitter.uniform(4, 12) * self._round_trip
+        self._resume_at = time.monotonic() + jitter.uniform(4, 12) * self._round_trip
         checkpoints.write_due(self._log, version)
 
 
 def _check_fresh(entry: Entry, log: Log) -> None:
-    """An entry is made before its files are uploaded, so its time bounds their age.
+    """Raise `StaleUploadError` if the entry's files may be gone. Its time bounds their age.
 
     A vacuum commits before it removes anything. If it does so after this check, it takes the
     slot that we have chosen or finds our entry there, so even a long suspension is safe.

@@ -1,8 +1,5 @@
 """The commit log: entry N is version N, and no entry is ever changed or deleted."""
 
-from __future__ import annotations
-
-import re
 import time
 from collections.abc import Iterator
 from itertools import compress
@@ -11,10 +8,9 @@ from expstore.errors import DamageError, StorageError
 from expstore.schema.limits import MAX_DOCUMENT_BYTES
 from expstore.storage.folders.folder import Folder
 from expstore.storage.folders.parallel import fetch_ahead
-from expstore.storage.paths import LOG, entry_path
+from expstore.storage.paths import LOG, entry_path, numbers_in
 from expstore.storage.records.entry import Entry
 
-_NAME = re.compile(r"([0-9]{12})\.json")
 _MOST_VERSIONS = 10**12
 _BYTES_UP_TO_ID = 128
 # Where no listing can be trusted, these are tried beyond the first entry that is missing.
@@ -22,18 +18,20 @@ _DISTANCES_PAST_A_GAP = (2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 64, 128, 256, 1024)
 
 
 class Log:
+    """A store's entries, and what this process has learnt of them. Threads share one."""
+
     def __init__(self, folder: Folder, timeout: float) -> None:
         self.folder = folder
         self.timeout = timeout
-        # The highest version known to exist. Commits start from here.
+        # This is the highest version that is known to exist, and commits start from it.
         self.newest = -1
-        # The highest version committed through this object, which its store must show.
+        # This is the highest version committed through this object, so its store must show it.
         self.own = -1
-        # The version and id of the newest entry that this process has built on.
+        # The landmark is the version and id of the newest entry that this process has built on.
         self._landmark = (-1, "")
-        # When the store was last found replaced. Uploads until then may have gone to the other one.
+        # Files that were uploaded before this time may have gone to a store that is now replaced.
         self.found_replaced_at = 0.0
-        # The paths of checkpoints that fold entries which the log lacks, as in a hasty copy.
+        # The checkpoints at these paths fold entries that the log lacks, as in a hasty copy.
         self.stray_checkpoints: list[str] = []
 
     @property
@@ -46,16 +44,19 @@ class Log:
         self.folder.timeout = seconds
 
     def saw(self, version: int) -> None:
-        # Not `max`: threads share a log, and may switch during a call but not a comparison.
+        """Note that this version exists."""
+        # Threads may switch during a call such as `max`, but not during a comparison.
         if version > self.newest:
             self.newest = version
 
     def committed(self, version: int, id: str) -> None:
+        """Note that this process has committed the entry."""
         self.built_on(version, id)
         if version > self.own:
             self.own = version
 
     def built_on(self, version: int, id: str) -> None:
+        """Note that this process relies on the entry, for `check_not_replaced` to look for."""
         if version > self._landmark[0]:
             self._landmark = (version, id)
 
@@ -72,7 +73,7 @@ class Log:
             raise self._replaced(newest)
 
     def remove_stray_checkpoints(self) -> None:
-        """Once the log has grown past them, they would pass for folds of the new entries."""
+        """Remove them before the log grows, or they would pass for folds of the new entries."""
         for path in self.stray_checkpoints:
             self.folder.remove(path)
         self.stray_checkpoints = []
@@ -96,6 +97,7 @@ class Log:
         return self.folder.read(entry_path(version), 0, MAX_DOCUMENT_BYTES + 1)
 
     def find(self, version: int) -> Entry | None:
+        """The entry of a version, or None if it has not been committed."""
         data = self.read_bytes(version)
         if data is None:
             return None
@@ -117,14 +119,14 @@ class Log:
         """The highest version from `known` on. Unlike `head`, it sees past a missing entry."""
         if self.folder.can_list:
             names = self.folder.names(LOG, after=entry_path(known).removeprefix(f"{LOG}/"))
-            known = max((int(name[:12]) for name in names if _NAME.fullmatch(name)), default=known)
+            known = max(numbers_in(names), default=known)
         while not self.folder.lists_everything:
             known = self.head(known)
             later = [known + distance for distance in _DISTANCES_PAST_A_GAP]
-            found = list(compress(later, fetch_ahead(self._exists, later, overlap=True)))
-            if not found:
+            existing = list(compress(later, fetch_ahead(self._exists, later, overlap=True)))
+            if not existing:
                 break
-            known = max(found)
+            known = max(existing)
         return known
 
     def head(self, known: int) -> int:
@@ -134,7 +136,8 @@ class Log:
         stride = 1
         while stride:
             if self._exists(known + stride):
-                known, stride = known + stride, stride * 2
+                known += stride
+                stride *= 2
             else:
                 stride //= 2
             if stride > _MOST_VERSIONS:

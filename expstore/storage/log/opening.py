@@ -16,22 +16,23 @@ from expstore.support.notices import warn
 
 
 def open_state(log: Log, mode: str, version: int | str | None) -> State:
+    """The state to open a store at, creating the store if need be. See `expstore.open`."""
     folder = log.folder
     if mode != "r" and not folder.is_writable:
         raise UnsupportedError(
             f"{folder.uri} can only be read through a cache, a zip file or symbolic links; "
             "use mode 'r', or write to the store itself"
         )
-    first = log.read_bytes(0)
-    is_ours = False
-    if first is None and not _holds_a_log(log):
+    first_entry = log.read_bytes(0)
+    was_created = False
+    if first_entry is None and not _holds_a_log(log):
         if mode == "r":
             raise StoreNotFoundError(
                 f"there is no store at {folder.uri}; check the location, "
                 "or create one by writing to it (mode 'a')"
             )
-        is_ours = Committer(log).try_slot(0, Entry(operation="create"))
-    if mode == "x" and not is_ours:
+        was_created = Committer(log).try_slot(0, Entry(operation="create"))
+    if mode == "x" and not was_created:
         raise StoreExistsError(f"there is already a store at {folder.uri}; mode 'a' appends to it")
 
     state = _newest_state(log, version)
@@ -41,7 +42,7 @@ def open_state(log: Log, mode: str, version: int | str | None) -> State:
         state = State.load(log, version)
     if mode != "r":
         state.check_writable()
-        if data := first or log.read_bytes(0):
+        if data := first_entry or log.read_bytes(0):
             folder.check_can_create(entry_path(0), data)
     return state
 
@@ -66,7 +67,7 @@ def _newest_state(log: Log, wanted: int | str | None) -> State:
 
 
 def _holds_a_log(log: Log) -> bool:
-    """False for an empty place. Raises for one that holds other people's files."""
+    """Whether there is a log. Raises `NotAStoreError` if there are only other people's files."""
     if not log.folder.can_list:
         return log.highest(-1) >= 0
     names = [n for n in log.folder.names() if not n.startswith(".") and n != "lost+found"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple, TypeVar
 
 import pyarrow as pa
@@ -17,10 +18,13 @@ from expstore.storage.paths import CHECKPOINTS
 from expstore.storage.records import checkouts
 from expstore.storage.records.documents import checksum
 from expstore.storage.records.entry import Change, Entry, Manifest
+from expstore.storage.records.files import File
 from expstore.storage.tables import episode_files, eval_files
 
 _NAME = re.compile(r"([0-9]{12})-([0-9]{12})-([0-9a-f]{16})\.json")
+_Item = TypeVar("_Item")
 _Part = TypeVar("_Part")
+_TABLE_READERS = {"episodes": episode_files.read, "evals": eval_files.read}
 
 
 class Extent(NamedTuple):
@@ -36,16 +40,17 @@ class Extent(NamedTuple):
 
 
 def checkpoint_name(first: int, last: int, data: bytes) -> str:
-    # No entry refers to a checkpoint, so its name carries its checksum.
+    """The file name of a checkpoint, which carries its checksum because no entry does."""
     return f"{first:012}-{last:012}-{checksum(data)[:16]}.json"
 
 
 def list_checkpoints(log: Log, first: int = 0) -> list[Extent]:
+    """The extents of the stored checkpoints that start at version `first` or later."""
     if not log.folder.can_list:
         return []  # The log is whole without them.
     names = log.folder.names(CHECKPOINTS, after=f"{first:012}")
-    found = (Extent(int(m[1]), int(m[2]), m[0]) for m in map(_NAME.fullmatch, names) if m)
-    return [extent for extent in found if extent.first < extent.last]
+    extents = (Extent(int(m[1]), int(m[2]), m[0]) for m in map(_NAME.fullmatch, names) if m)
+    return [extent for extent in extents if extent.first < extent.last]
 
 
 def cover(first: int, last: int, checkpoints: Iterable[Extent] = ()) -> Iterator[Extent]:
@@ -61,25 +66,34 @@ class Span:
     """An extent's entry, with its changes, episodes and evals read on first use."""
 
     def __init__(self, log: Log, extent: Extent, entry: Entry) -> None:
-        self._log, self.extent, self.entry = log, extent, entry
+        self._log = log
+        self.extent = extent
+        self.entry = entry
         self._changes: list[Change] | None = None
-        self._episodes: tuple[frozenset[str], list[pa.Table]] | None = None
-        self._evals: tuple[frozenset[str], list[pa.Table]] | None = None
+        # Each key's tables are kept with the dropped paths that were left out of them.
+        self._tables: dict[str, tuple[frozenset[str], list[pa.Table]]] = {}
 
     def changes(self) -> list[Change]:
+        """What each version in the span did to the list of shards, if it did anything."""
         if self._changes is None:
             self._changes = self._read(Span._read_changes)
         return self._changes
 
     def episodes(self, dropped: frozenset[str]) -> list[pa.Table]:
-        if self._episodes is None or self._episodes[0] != dropped:
-            self._episodes = dropped, self._read(lambda span: span._read_episodes(dropped))
-        return self._episodes[1]
+        """The span's episodes files, less those whose paths a repair has `dropped`."""
+        return self.tables("episodes", dropped)
 
-    def evals(self, dropped: frozenset[str]) -> list[pa.Table]:
-        if self._evals is None or self._evals[0] != dropped:
-            self._evals = dropped, self._read(lambda span: span._read_evals(dropped))
-        return self._evals[1]
+    def tables(self, key: str, dropped: frozenset[str]) -> list[pa.Table]:
+        """The files that the entry lists under "episodes" or "evals", less the `dropped` ones."""
+
+        def read(span: Span) -> list[pa.Table]:
+            files: list[File] = getattr(span.entry, key)
+            kept = (file for file in files if file.path not in dropped)
+            return [_TABLE_READERS[key](self._log.folder, file) for file in kept]
+
+        if key not in self._tables or self._tables[key][0] != dropped:
+            self._tables[key] = dropped, self._read(read)
+        return self._tables[key][1]
 
     def _read_changes(self) -> list[Change]:
         entry = self.entry
@@ -90,15 +104,8 @@ class Span:
             return []
         return [Change(version=self.extent.last, steps=entry.steps, removed=entry.removed)]
 
-    def _read_episodes(self, dropped: frozenset[str]) -> list[pa.Table]:
-        files = [file for file in self.entry.episodes if file.path not in dropped]
-        return [episode_files.read(self._log.folder, file) for file in files]
-
-    def _read_evals(self, dropped: frozenset[str]) -> list[pa.Table]:
-        files = [file for file in self.entry.evals if file.path not in dropped]
-        return [eval_files.read(self._log.folder, file) for file in files]
-
     def _read(self, read: Callable[[Span], list[_Part]]) -> list[_Part]:
+        """Read this span or, if its checkpoint proves damaged, each entry that it folds."""
         try:
             return read(self)
         except DamageError as error:
@@ -121,16 +128,17 @@ def load(log: Log, extents: Iterable[Extent], held: Sequence[Span] = ()) -> list
         except DamageError as error:
             return _fall_back(log, extent, error)
 
-    found = fetch_ahead(read, extents, overlap=log.folder.is_remote)
-    return [span for spans in found for span in spans]
+    return gather(log, extents, read)
 
 
-def gather(log: Log, spans: Iterable[Span], read: Callable[[Span], list[_Part]]) -> list[_Part]:
-    found = fetch_ahead(read, spans, overlap=log.folder.is_remote)
-    return [part for parts in found for part in parts]
+def gather(log: Log, items: Iterable[_Item], read: Callable[[_Item], list[_Part]]) -> list[_Part]:
+    """Join the lists that `read` makes of the items. Remote storage is asked for many at once."""
+    return list(chain.from_iterable(fetch_ahead(read, items, overlap=log.folder.is_remote)))
 
 
 def read_checkpoint(log: Log, extent: Extent) -> Entry:
+    """The extent's checkpoint. Raises `DamageError` if it is not as it was written."""
+
     def is_original(data: bytes) -> bool:
         return checkpoint_name(extent.first, extent.last, data) == extent.checkpoint
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 from msgspec.structs import replace
@@ -27,16 +28,11 @@ class Staged:
         episodes: Iterable[Upload[File]] = (),
         evals: Iterable[Upload[File]] = (),
     ) -> None:
-        self._steps = list(steps)
-        self._episodes = list(episodes)
-        self._evals = list(evals)
-        self._waiting = deque[Upload[Any]]([*self._steps, *self._episodes, *self._evals])
-        self._entry = replace(
-            entry.renewed(),
-            steps=[upload.file for upload in self._steps],
-            episodes=[upload.file for upload in self._episodes],
-            evals=[upload.file for upload in self._evals],
-        )
+        self._uploads: dict[str, list[Upload[Any]]]
+        self._uploads = {"steps": list(steps), "episodes": list(episodes), "evals": list(evals)}
+        self._waiting = deque(chain.from_iterable(self._uploads.values()))
+        files = {key: [upload.file for upload in uploads] for key, uploads in self._uploads.items()}
+        self._entry = replace(entry.renewed(), **files)
 
     def upload(self, log: Log) -> Entry:
         """Store the files that are not yet stored, and return the entry to commit."""
@@ -47,9 +43,5 @@ class Staged:
 
     def renamed(self) -> Staged:
         """The same content under new names, for when a vacuum may have removed the uploads."""
-        return Staged(
-            self._entry,
-            steps=[upload.renamed() for upload in self._steps],
-            episodes=[upload.renamed() for upload in self._episodes],
-            evals=[upload.renamed() for upload in self._evals],
-        )
+        renamed = {key: map(Upload.renamed, uploads) for key, uploads in self._uploads.items()}
+        return Staged(self._entry, **renamed)

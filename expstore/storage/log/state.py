@@ -19,30 +19,35 @@ from expstore.storage.records.entry import Change, Entry, ImportRecord
 from expstore.storage.records.files import MetricFile, Shard
 from expstore.storage.records.record import FORMAT_VERSION
 from expstore.storage.tables import episode_files, eval_files
+from expstore.support.caching import cached_property
 from expstore.support.notices import warn
 
-# After this many entries, moving on looks for checkpoints again.
+# A state that has moved on by more than this many entries looks for checkpoints again.
 _LONGEST_TAIL = 64
 
 
 class State:
-    """Immutable. The shard list and the episodes table are read on first use."""
+    """What the log's entries up to `version` add up to. It never changes.
+
+    `parts` cover those versions in order, with the checkpoints that there were at `planned_at`.
+    """
 
     def __init__(self, log: Log, parts: Sequence[Span], planned_at: int) -> None:
-        self.log, self.spans, self._planned_at = log, parts, planned_at
+        self.log = log
+        self.spans = parts
+        self._planned_at = planned_at
         self.version = parts[-1].extent.last
-        self.envs = {key: env for span in parts for key, env in span.entry.envs.items()}
         entries = [span.entry for span in parts]
+        self.envs = {key: env for entry in entries for key, env in entry.envs.items()}
         named = {name: version for entry in entries for name, version in entry.snapshots.items()}
         self.snapshots = {name: version for name, version in named.items() if version is not None}
         self.evaluations = {name: e for entry in entries for name, e in entry.evaluations.items()}
         # Versions before this one were vacuumed, unless a snapshot kept them.
         self.horizon = max(entry.horizon for entry in entries)
+        # A repair has given up the episodes, evals and metrics files at these paths.
         self.dropped = frozenset(path for entry in entries for path in entry.dropped)
         with as_damage(log.folder.locate(LOG)):
-            self.schema = Schema().extended(c for span in parts for c in span.entry.defined_columns)
-        self._shards: list[Shard] | None = None
-        self._episodes: pa.Table | None = None
+            self.schema = Schema().extended(c for entry in entries for c in entry.defined_columns)
         log.saw(self.version)
         if not parts[-1].extent.checkpoint:
             log.built_on(self.version, parts[-1].entry.id)
@@ -100,6 +105,7 @@ class State:
         return self.spans[-1].entry.id == entry.id
 
     def check_writable(self) -> None:
+        """Raise `UnsupportedError` if only a later release may write to the store."""
         needed = max(span.entry.min_writer for span in self.spans)
         if needed > FORMAT_VERSION:
             raise UnsupportedError(
@@ -108,6 +114,7 @@ class State:
             )
 
     def version_named(self, name: str) -> int:
+        """The version of a snapshot. Raises `NotFoundError` if there is none of that name."""
         if not isinstance(name, str) or name not in self.snapshots:
             raise NotFoundError(f"there is no snapshot {name!r}; there are {list(self.snapshots)}")
         return self.snapshots[name]
@@ -120,26 +127,21 @@ class State:
             )
 
     def changes(self, after: int = -1) -> list[Change]:
+        """What each version later than `after` did to the list of shards."""
         recent = [span for span in self.spans if span.extent.last > after]
         return [c for c in spans.gather(self.log, recent, Span.changes) if c.version > after]
 
-    @property
+    @cached_property
     def shards(self) -> list[Shard]:
-        """In the order in which their rows were first committed."""
-        if self._shards is None:
-            changes = self.changes()
-            with as_damage(self.log.folder.locate(LOG)):
-                self._shards = _replay(changes)
-        return self._shards
+        """The store's shards, in the order in which their rows were first committed."""
+        changes = self.changes()
+        with as_damage(self.log.folder.locate(LOG)):
+            return _replay(changes)
 
-    @property
+    @cached_property
     def episodes(self) -> pa.Table:
-        """One row per episode, ordered by id, hidden columns included."""
-        if self._episodes is None:
-            self._episodes = episode_files.resolve(
-                spans.gather(self.log, self.spans, lambda span: span.episodes(self.dropped))
-            )
-        return self._episodes
+        """The episodes table, ordered by id and with its hidden columns."""
+        return episode_files.resolve(self._tables("episodes"))
 
     @property
     def imports(self) -> dict[str, ImportRecord]:
@@ -152,15 +154,20 @@ class State:
 
     def eval_tables(self) -> list[pa.Table]:
         """The rows of all attempts, shown or not."""
-        return spans.gather(self.log, self.spans, lambda span: span.evals(self.dropped))
+        return self._tables("evals")
 
     @property
     def evals(self) -> pa.Table:
+        """The evals table, which has the rows of the attempt that each evaluation shows."""
         shown = [evaluation.shown.id for evaluation in self.evaluations.values()]
         return eval_files.resolve(self.eval_tables(), shown)
 
+    def _tables(self, key: str) -> list[pa.Table]:
+        return spans.gather(self.log, self.spans, lambda span: span.tables(key, self.dropped))
+
 
 def _find_head(log: Log, checkpoints: Sequence[Extent]) -> int:
+    """The newest version. Checkpoints that go beyond it are noted in the log as strays."""
     folded = max((extent.last for extent in checkpoints), default=0)
     head = log.highest(folded)
     # A checkpoint is no proof of its entries: the log is the truth.
@@ -179,6 +186,7 @@ def _find_head(log: Log, checkpoints: Sequence[Extent]) -> int:
 
 
 def _replay(changes: Sequence[Change]) -> list[Shard]:
+    """The list of shards that these changes leave."""
     # A shard's place extends that of the first shard it replaces, and so sorts where that did.
     live: dict[str, tuple[tuple[int, ...], Shard]] = {}
     for change in changes:

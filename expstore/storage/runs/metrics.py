@@ -37,7 +37,8 @@ def due_to_merge(files: Sequence[RunMetricFile]) -> Sequence[RunMetricFile]:
 
     Sizes then fall off geometrically, so files are few, and a row is rewritten only a few times.
     """
-    due, later = len(files), 0
+    due = len(files)
+    later = 0  # The files after the one at `position` hold this many numbers.
     for position in reversed(range(len(files))):
         file = files[position]
         ends_at = file.first + file.rows
