@@ -31,10 +31,10 @@ class BucketFolder(Folder):
         """The names in a folder, with None for those that are folders themselves."""
         full = self._full(path)
         try:
-            found = self.request("ls", full, detail=True)
+            items = self.request("ls", full, detail=True)
         except FileNotFoundError:
             return
-        for item in found:
+        for item in items:
             name = item["name"].rstrip("/").rpartition("/")[2]
             if item["type"] == "file":
                 # The first is Google's name for it, and the second is Azure's.

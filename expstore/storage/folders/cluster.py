@@ -8,6 +8,7 @@ from expstore.storage.folders.folder import Folder
 
 
 def ray() -> Any:
+    """The `ray` module. Raises `MissingExtraError` if it is not installed."""
     return require("ray", extra="ray")
 
 

@@ -47,7 +47,7 @@ _LASTING_SERVER_STATUSES = {HTTPStatus.NOT_IMPLEMENTED, HTTPStatus.INSUFFICIENT_
 
 def classify(error: Exception) -> type[StorageError]:
     """Our error for a remote file system's. Only an `UnreachableError` is worth another try."""
-    code = server_code(error)
+    code = _server_code(error)
     if _BUSY_CODE.search(code):
         return UnreachableError
     if _LASTING_CODE.search(code):
@@ -60,14 +60,14 @@ def classify(error: Exception) -> type[StorageError]:
 
 
 def is_missing_bucket(error: Exception) -> bool:
-    return server_code(error) in _NO_BUCKET_CODES
+    return _server_code(error) in _NO_BUCKET_CODES
 
 
 def lacks_credentials(error: Exception) -> bool:
     return any(type(cause).__name__ in _NO_CREDENTIALS for cause in _causes(error))
 
 
-def server_code(error: Exception) -> str:
+def _server_code(error: Exception) -> str:
     """The server's own name for the error, such as "NoSuchBucket", or "" if it gave none."""
     for cause in _causes(error):
         response = getattr(cause, "response", None)
@@ -99,7 +99,7 @@ def _is_denial(error: Exception) -> bool:
     return (
         isinstance(error, PermissionError)
         or http_status(error) in _DENIED_STATUSES
-        or server_code(error) in _BAD_TOKEN_CODES
+        or _server_code(error) in _BAD_TOKEN_CODES
         or lacks_credentials(error)
         # For a 403, gcsfs raises a plain OSError with this word.
         or str(error).startswith("Forbidden")

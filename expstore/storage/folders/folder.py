@@ -1,7 +1,5 @@
 """A store's folder on any fsspec file system, with errors translated into ours."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -12,12 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import fsspec
 
-from expstore.errors import (
-    AccessDeniedError,
-    ExpstoreError,
-    StorageError,
-    UnsupportedError,
-)
+from expstore.errors import AccessDeniedError, ExpstoreError, StorageError, UnsupportedError
 from expstore.schema.limits import MAX_DOCUMENT_BYTES
 from expstore.storage.folders import failures
 from expstore.storage.folders.retry import retrying
@@ -31,6 +24,8 @@ _URL = re.compile(r"(://)(?:(?![a-z0-9-]+@\w+\.(?:dfs|blob)\.)[^/\s]*@)?([^?\s]*
 
 
 class Details(NamedTuple):
+    """What a listing says about a file."""
+
     size: int
     modified: float  # Seconds since 1970.
 
@@ -41,6 +36,9 @@ class Folder:
     A missing file is None, and a taken name is False; every other failure is a `StorageError`.
     A failure that may pass is retried for `timeout` seconds. This base serves file systems we
     know nothing about, so it does not trust them to create a file only if it is absent.
+
+    A subclass overrides the private methods, which make one try and may raise whatever the file
+    system does. In those, `path` is inside the store and `full` is the file system's own path.
     """
 
     is_remote = True
@@ -56,7 +54,9 @@ class Folder:
     def __init__(
         self, protocol: str, root: str, uri: str, options: Mapping[str, Any], single_writer: bool
     ) -> None:
-        self._protocol, self.root, self._options = protocol, root.rstrip("/"), dict(options)
+        self._protocol = protocol
+        self.root = root.rstrip("/")
+        self._options = dict(options)
         self._single_writer = single_writer
         self._fs: Any = None
         self._pid = 0
@@ -67,6 +67,7 @@ class Folder:
 
     @property
     def fs(self) -> Any:
+        """This process's fsspec client."""
         # A client inherited through fork is unusable.
         if self._pid != os.getpid():
             self._fs = fsspec.filesystem(self._protocol, **self._client_options())
@@ -84,7 +85,6 @@ class Folder:
 
     def read(self, path: str, start: int, end: int) -> bytes | None:
         """The bytes from `start` up to `end` or the file's end, or None if there is no file."""
-
         may_be_half_written = (
             self._single_writer and not self._shows_only_whole_files and path.endswith(".json")
         )
@@ -100,9 +100,9 @@ class Folder:
         return self.retried("read", path, read_unless_missing)
 
     def names(self, path: str = "", *, after: str = "") -> list[str]:
-        """The sorted names directly inside a folder."""
-        found = self.retried("list", path, partial(self._list, path, after))
-        return sorted(name for name in found if name > after)
+        """The names directly inside a folder that sort later than `after`, in order."""
+        names = self.retried("list", path, partial(self._list, path, after))
+        return sorted(name for name in names if name > after)
 
     def details(self, path: str) -> dict[str, Details]:
         """The files directly inside a folder, by name."""
@@ -187,10 +187,10 @@ class Folder:
 
     def _list(self, path: str, after: str) -> list[str]:
         try:
-            found = self.request("ls", self._full(path), detail=False)
+            paths = self.request("ls", self._full(path), detail=False)
         except FileNotFoundError:
             return []
-        return [name.rstrip("/").rpartition("/")[2] for name in found]
+        return [full.rstrip("/").rpartition("/")[2] for full in paths]
 
     def _details(self, path: str) -> Iterator[tuple[str, Details]]:
         for name in self._list(path, ""):
@@ -246,7 +246,7 @@ class Folder:
         )
 
     def check_missing(self, error: Exception) -> None:
-        """Raise if more than the file is missing."""
+        """Raise this error about a missing file if more is missing, such as the whole bucket."""
 
     def _classify(self, error: Exception) -> tuple[type[StorageError], str]:
         """Our error for a failure, and advice to go with it."""
@@ -266,9 +266,7 @@ class Folder:
         except Exception as error:  # noqa: BLE001 (clients have exceptions of their own)
             kind, advice = self._classify(error)
             reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
-            shown = without_credentials(reason)
-            for secret in _secrets(self._options):
-                shown = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", shown)
+            shown = _without_secret_options(without_credentials(reason), self._options)
             failure = kind(f"cannot {verb} {self.locate(path)}: {shown.rstrip('.')}{advice}")
             failure.errno = getattr(error, "errno", None)
             raise failure from (error if shown == reason else None)
@@ -284,9 +282,10 @@ def without_credentials(text: str) -> str:
     return _URL.sub(r"\1\2", text)
 
 
-def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
+def _without_secret_options(text: str, options: Mapping[str, Any]) -> str:
     for name, value in options.items():
         if isinstance(value, Mapping):
-            yield from _secrets(value)
+            text = _without_secret_options(text, value)
         elif isinstance(value, str) and value and _SECRET_OPTION.search(str(name)):
-            yield value
+            text = re.sub(rf"(?<!\w){re.escape(value)}(?!\w)", "***", text)
+    return text

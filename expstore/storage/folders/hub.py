@@ -6,6 +6,8 @@ _NO_REPOSITORY = {"HFValidationError", "RepositoryNotFoundError", "RevisionNotFo
 
 
 class HubFolder(Folder):
+    """A folder in a repository. A file counts as missing only if a fresh listing lacks it."""
+
     _shows_only_whole_files = True
 
     def _list(self, path: str, after: str) -> list[str]:
@@ -31,11 +33,11 @@ class HubFolder(Folder):
 
     def _list_afresh(self, full: str) -> list[str]:
         try:
-            found = self.request("ls", full, detail=False, refresh=True)
+            paths = self.request("ls", full, detail=False, refresh=True)
         except FileNotFoundError as error:
             self.check_missing(error)
             return []
-        return [name.rpartition("/")[2] for name in found]
+        return [path.rpartition("/")[2] for path in paths]
 
     def check_missing(self, error: Exception) -> None:
         if type(error.__cause__).__name__ in _NO_REPOSITORY:

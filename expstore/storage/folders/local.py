@@ -18,6 +18,8 @@ _NO_SPACE = {errno.ENOSPC, errno.EDQUOT}
 
 
 class LocalFolder(Folder):
+    """A folder on a disk that this machine has mounted."""
+
     is_remote = False
     _shows_only_whole_files = True
     _follows_symlinks = False
@@ -38,9 +40,11 @@ class LocalFolder(Folder):
                 raise
 
     def _full(self, path: str) -> str:
-        """Links are refused, since a store from a stranger could lead anywhere through one."""
+        """Refuse symbolic links, since a store from a stranger could lead anywhere by one."""
         full = part = super()._full(path)
-        for _ in path.split("/") if path and not self._follows_symlinks else ():
+        if self._follows_symlinks or not path:
+            return full
+        for _ in path.split("/"):
             if os.path.islink(part):
                 raise StorageError(
                     f"{full} is reached through a symbolic link; if you trust where it leads, "
@@ -95,7 +99,7 @@ class LocalFolder(Folder):
         finally:
             with suppress(FileNotFoundError):
                 os.unlink(temporary)
-            # Also when the name was taken: it may be ours, from a try whose sync failed.
+            # A taken name needs the sync too: it may be ours, from a try whose sync failed.
             sync_folder(folder)
 
     @cached_property
@@ -103,7 +107,10 @@ class LocalFolder(Folder):
         return set()
 
     def _make_folder(self, folder: str) -> None:
-        """One of the store's is synced even if it exists: its maker may not have got that far."""
+        """Durably make a folder and its parents.
+
+        One inside the store is synced even if it exists, as its maker may not have got that far.
+        """
         parent = os.path.dirname(folder)
         is_inside = len(folder) >= len(self.root) and parent != folder
         if folder in self._durable_folders or (not is_inside and os.path.isdir(folder)):

@@ -43,7 +43,7 @@ def fetch_ahead(
                 yield from (future.result() for future, _ in running)
                 yield from map(fetch, chain([item], items))
                 return
-            while len(running) >= _THREADS or sum(held for _, held in running) > _AHEAD_BYTES:
+            while len(running) >= _THREADS or sum(nbytes for _, nbytes in running) > _AHEAD_BYTES:
                 yield running.popleft()[0].result()
         while running:
             yield running.popleft()[0].result()

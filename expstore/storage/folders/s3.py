@@ -17,6 +17,8 @@ _CONNECTIONS = 64
 
 
 class S3Folder(BucketFolder):
+    """A bucket that we list ourselves, since s3fs cannot start a listing after a name."""
+
     lists_from_a_name = True
 
     def _client_options(self) -> dict[str, Any]:
@@ -45,15 +47,9 @@ class S3Folder(BucketFolder):
             position = {"ContinuationToken": page["NextContinuationToken"]}
 
     def _page(self, bucket: str, prefix: str, position: dict[str, Any]) -> Any:
+        query = {"Bucket": bucket, "Prefix": prefix, "Delimiter": "/", **position}
         try:
-            return self.request(
-                "call_s3",
-                "list_objects_v2",
-                Bucket=bucket,
-                Prefix=prefix,
-                Delimiter="/",
-                **position,
-            )
+            return self.request("call_s3", "list_objects_v2", **query)
         except OSError as error:
             refusals = (HTTPStatus.BAD_REQUEST, HTTPStatus.NOT_IMPLEMENTED)
             if "StartAfter" not in position or failures.http_status(error) not in refusals:

@@ -30,6 +30,7 @@ def seconds_for_an_answer() -> float:
 
 
 def seconds_to_move(size: int) -> float:
+    """The longest that a transfer of `size` bytes may take."""
     return size / _LEAST_BYTES_A_SECOND
 
 

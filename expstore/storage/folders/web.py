@@ -1,7 +1,5 @@
 """Stores on static web servers, which need offer neither listings nor ranges."""
 
-from __future__ import annotations
-
 import asyncio
 import codecs
 import uuid
@@ -21,7 +19,7 @@ from expstore.support.caching import cached_property
 
 _MISSING = (HTTPStatus.NOT_FOUND, HTTPStatus.GONE)
 # These say something about the file that was asked for. Any other failure is raised as it is.
-_TELLING = (*_MISSING, HTTPStatus.FORBIDDEN, HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE)
+_ABOUT_THE_FILE = (*_MISSING, HTTPStatus.FORBIDDEN, HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE)
 
 
 class _Answer(NamedTuple):
@@ -32,9 +30,9 @@ class _Answer(NamedTuple):
 
     @property
     def is_page(self) -> bool:
-        """Some servers label every file as HTML, and no file of a store starts with a tag."""
+        """Whether this is a web page. The label is no proof, as some servers give it to all."""
         is_ok = self.status in (HTTPStatus.OK, HTTPStatus.PARTIAL_CONTENT)
-        # A short range may end before the first tag.
+        # No file of a store starts with a tag. A short range may end before a page's first tag.
         start = self.body.lstrip(codecs.BOM_UTF8).lstrip()[:1]
         return is_ok and self.is_html and start in (b"<", b"")
 
@@ -44,15 +42,17 @@ class _Answer(NamedTuple):
 
 
 class WebFolder(Folder):
+    """A folder under an HTTP address, which can only be read."""
+
     # A listing is a page that is made for people, and may be cut short or out of date.
     lists_everything = False
-    # The last file that was sent whole when a range was asked for. A scan asks for several.
+    # A server may send a whole file for a range. The last is kept, as a scan asks for many ranges.
     _last_sent: tuple[str, bytes] = ("", b"")
 
     def __init__(
         self, protocol: str, root: str, uri: str, options: Mapping[str, Any], single_writer: bool
     ) -> None:
-        super().__init__(protocol, root, _without_secrets(uri), options, single_writer)
+        super().__init__(protocol, root, _shown(uri), options, single_writer)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_last_sent": WebFolder._last_sent}
@@ -140,10 +140,10 @@ class WebFolder(Folder):
         return answer.body[start:end]
 
     def _means_missing(self, answer: _Answer) -> bool:
-        """Many hosts answer for a missing file with 403, or with their home page.
+        """Whether a 403 or a web page is this host's way to say that a file is missing.
 
-        So does one that wants a login, which must not pass for the end of the log. The difference
-        is that the first still serves a file that exists, and answers alike for one that cannot.
+        A host that wants a login answers the same, and that must not pass for the end of the log.
+        Only the first still serves a file that exists, and answers alike for one that cannot.
         """
         if answer.status in _MISSING:
             return True
@@ -154,7 +154,7 @@ class WebFolder(Folder):
         return impossible.status not in _MISSING and first.is_file
 
     def _get(self, url: str, headers: dict[str, str], size: int = 0) -> _Answer:
-        """A large file may take long, but only while its bytes keep coming."""
+        """Request about `size` bytes. That may take long, but only while they keep coming."""
         from aiohttp import ClientTimeout
 
         # fsspec's own reads hide the status, and so cannot tell a range from a whole file.
@@ -169,7 +169,7 @@ class WebFolder(Folder):
         async def get() -> _Answer:
             session = await system.set_session()
             async with session.get(system.encode_url(url), **options) as response:
-                if response.status not in _TELLING:
+                if response.status not in _ABOUT_THE_FILE:
                     response.raise_for_status()
                 is_html = response.content_type == "text/html"
                 return _Answer(str(response.url), response.status, is_html, await response.read())
@@ -197,13 +197,13 @@ def _byte_range(start: int, end: int) -> dict[str, str]:
     return {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
 
 
-def _without_secrets(url: str) -> str:
+def _shown(url: str) -> str:
     # In running text a space ends an address, but one that a user types may have spaces.
     return without_credentials(url.partition("?")[0])
 
 
 def _refusal(url: str, answer: _Answer) -> StorageError:
-    shown = _without_secrets(url)
+    shown = _shown(url)
     if answer.is_page:
         return StorageError(
             f"cannot read {shown}: the server sent a web page in its place; give the address of "

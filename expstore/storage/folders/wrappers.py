@@ -1,7 +1,5 @@
 """Stores that are read through something else: a cache on the local disk, or a zip file."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import shutil
@@ -82,16 +80,16 @@ class CachedFolder(Folder):
 
     def _read_copy(self, path: str, start: int, end: int) -> bytes | None:
         copy = self._copy_of(path)
-        with suppress(FileNotFoundError), open(copy, "rb") as kept:
-            size = os.fstat(kept.fileno()).st_size
-            kept.seek(start)
-            return kept.read(max(0, min(end, size) - start))
+        with suppress(FileNotFoundError), open(copy, "rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            file.seek(start)
+            return file.read(max(0, min(end, size) - start))
         data = self._origin.read(path, 0, MAX_FILE_BYTES + 1)
         if data is None:
             return None
         os.makedirs(self._directory, exist_ok=True)
-        with replacing(copy) as (file, replace):
-            file.write(data)
+        with replacing(copy) as (new_file, replace):
+            new_file.write(data)
             replace()
         return data[start:end]
 

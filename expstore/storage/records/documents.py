@@ -55,6 +55,7 @@ def decode(data: bytes) -> Document:
 
 
 def parse_json(data: bytes) -> Any:
+    """As `json.loads`, but it raises `MalformedError`."""
     try:
         return json.loads(data)
     except ValueError as error:

@@ -57,6 +57,7 @@ class File(Record, frozen=True, kw_only=True):
         return data
 
     def read_range(self, folder: Folder, start: int, end: int) -> bytes:
+        """A part of the file, unchecked. Raises `AbsentError` if the file is missing."""
         data = folder.read(self.path, start, end)
         if data is None:
             raise AbsentError(f"{folder.locate(self.path)} is missing")
@@ -123,6 +124,7 @@ class Upload(Generic[FileType]):
     file: FileType
 
     def renamed(self) -> Upload[FileType]:
+        """The same file under a new random name."""
         path = re.sub("[0-9a-f]{32}", uuid.uuid4().hex, self.file.path)
         return Upload(self.data, replace(self.file, path=path))
 

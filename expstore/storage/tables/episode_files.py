@@ -5,8 +5,6 @@ Files keep tags in the types they were given; only the final table widens them. 
 result independent of how rows were grouped into files.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -21,7 +19,7 @@ from expstore.storage.records.files import File, Upload, new_upload
 from expstore.storage.shards.decoding import decoding
 from expstore.storage.shards.parquet import check_names, encode_table, open_whole
 
-_WIDTH = {kind: width for width, kind in enumerate(WIDENING.values())}
+_WIDENESS = {kind: width for width, kind in enumerate(WIDENING.values())}
 _BUILT_IN_TYPES = dict(zip(BUILT_IN.names, BUILT_IN.types, strict=True))
 _DELETED_LENGTH = 2**63 - 1
 _MERGED_BYTES = 16 * 2**20
@@ -31,9 +29,9 @@ _NEVER_NULL = ("episode", "episode_length", "outcome", "_has_steps")
 
 
 def encode(tables: Iterable[pa.Table], directory: str = "episodes") -> Iterator[Upload[File]]:
-    """As few files as the tags' types allow, in bounded memory."""
+    """Merge the tables into as few files as their tags' types allow, in bounded memory."""
     groups: list[tuple[dict[str, pa.DataType], list[pa.Table]]] = []
-    held = 0
+    pending_bytes = 0
     for table in tables:
         types = _types(table)
         for known, group in groups:
@@ -44,10 +42,11 @@ def encode(tables: Iterable[pa.Table], directory: str = "episodes") -> Iterator[
                 break
         else:
             groups.append((types, [table]))
-        held += table.nbytes
-        if held >= _MERGED_BYTES:
+        pending_bytes += table.nbytes
+        if pending_bytes >= _MERGED_BYTES:
             yield from (_upload(group, directory) for _, group in groups)
-            groups, held = [], 0
+            groups = []
+            pending_bytes = 0
     yield from (_upload(group, directory) for _, group in groups)
 
 
@@ -64,13 +63,18 @@ def tombstones(ids: Array) -> pa.Table:
 
 
 def deleted(tables: Sequence[pa.Table]) -> Array:
-    found = [
-        t["episode"].to_numpy()[t["episode_length"].to_numpy() == _DELETED_LENGTH] for t in tables
-    ]
-    return np.concatenate([np.empty(0, np.int64), *found])
+    """The ids of the episodes that have a tombstone in these tables."""
+    ids = [table["episode"].to_numpy()[_is_tombstone(table)] for table in tables]
+    return np.concatenate([np.empty(0, np.int64), *ids])
+
+
+def _is_tombstone(table: pa.Table) -> Array:
+    is_tombstone: Array = table["episode_length"].to_numpy() == _DELETED_LENGTH
+    return is_tombstone
 
 
 def read(folder: Folder, file: File, never_null: Sequence[str] = _NEVER_NULL) -> pa.Table:
+    """The rows of one file. Raises `DamageError` unless they are what the format allows."""
     data = file.read(folder)
     with decoding(folder.locate(file.path)):
         table = open_whole(data, file.rows).read(use_threads=False)
@@ -81,7 +85,7 @@ def read(folder: Folder, file: File, never_null: Sequence[str] = _NEVER_NULL) ->
             if table[name].null_count:
                 raise MalformedError(f"column {name!r} has nulls that it may not")
         for name, kind in types.items():
-            allowed = [_BUILT_IN_TYPES[name]] if name in _BUILT_IN_TYPES else _WIDTH
+            allowed = [_BUILT_IN_TYPES[name]] if name in _BUILT_IN_TYPES else _WIDENESS
             if kind not in allowed and not _is_unknown(name):
                 raise MalformedError(f"column {name!r} has a wrong type")
         if table["episode_length"].to_numpy().min(initial=1) < 1:
@@ -90,12 +94,12 @@ def read(folder: Folder, file: File, never_null: Sequence[str] = _NEVER_NULL) ->
 
 
 def resolve(tables: Sequence[pa.Table]) -> pa.Table:
-    """The episodes table: built-in columns, then tags, then infos."""
+    """The table that the files' rows add up to: built-in columns, then tags, then infos."""
     widest: dict[str, pa.DataType] = {}
     for table in tables:
         for name, kind in _types(table).items():
             if name not in _BUILT_IN_TYPES and not _is_unknown(name):
-                widest[name] = max(kind, widest.get(name, kind), key=_WIDTH.__getitem__)
+                widest[name] = max(kind, widest.get(name, kind), key=_WIDENESS.__getitem__)
 
     def widened(table: pa.Table) -> pa.Table:
         table = table.drop_columns(list(filter(_is_unknown, table.column_names)))
@@ -106,7 +110,7 @@ def resolve(tables: Sequence[pa.Table]) -> pa.Table:
 
     order = BUILT_IN.names + sorted(widest, key=lambda name: (name.startswith("info/"), name))
     table = _current([BUILT_IN.empty_table(), *map(widened, tables)]).select(order)
-    is_deleted = table["episode_length"].to_numpy() == _DELETED_LENGTH
+    is_deleted = _is_tombstone(table)
     return table.filter(~is_deleted) if is_deleted.any() else table
 
 
@@ -126,5 +130,5 @@ def _types(table: pa.Table) -> dict[str, pa.DataType]:
 
 
 def _is_unknown(name: str) -> bool:
-    """Later formats may add columns whose names start with an underscore."""
+    """Whether a later format has added this column, as it may with a leading underscore."""
     return name.startswith("_") and name not in _BUILT_IN_TYPES

@@ -1,7 +1,5 @@
 """The evals table. Its files are those of episodes, with three more columns."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -20,6 +18,7 @@ KEYS = pa.schema({"name": pa.string(), "index": pa.int64(), "_attempt": pa.strin
 
 
 def read(folder: Folder, file: File) -> pa.Table:
+    """The rows of one file. Raises `DamageError` unless they are what the format allows."""
     table = episode_files.read(folder, file, never_null=["episode", *KEYS.names])
     with decoding(folder.locate(file.path)):
         if table.select(KEYS.names).schema.types != KEYS.types:
@@ -29,15 +28,17 @@ def read(folder: Folder, file: File) -> pa.Table:
 
 def resolve(tables: Sequence[pa.Table], attempts: Collection[str]) -> pa.Table:
     """The rows of these attempts, one for each name and index, and in that order."""
-    wanted, kept = pa.array(attempts, pa.string()), [pa.schema([*BUILT_IN, *KEYS]).empty_table()]
+    wanted = pa.array(attempts, pa.string())
+    kept = [pa.schema([*BUILT_IN, *KEYS]).empty_table()]
     for table in tables:
         table = table.filter(pc.is_in(table["_attempt"], wanted))
         # A merged file has the tags of other attempts as well.
-        others = [name for name in table.column_names if name not in kept[0].column_names]
-        kept.append(table.drop_columns([n for n in others if table[n].null_count == len(table)]))
+        tags = [name for name in table.column_names if name not in kept[0].column_names]
+        kept.append(table.drop_columns([n for n in tags if table[n].null_count == len(table)]))
     table = episode_files.resolve(kept).sort_by([("name", "ascending"), ("index", "ascending")])
     # Two processes may have resumed the same attempt at once.
-    names, is_first = table["name"].to_numpy(), np.ones(len(table), bool)
+    names = table["name"].to_numpy()
+    is_first = np.ones(len(table), bool)
     is_first[1:] = (names[1:] != names[:-1]) | (np.diff(table["index"].to_numpy()) != 0)
     rest = [name for name in table.column_names if name not in (*KEYS.names, *HIDDEN)]
     return table.filter(is_first).select(["name", "index", *rest])

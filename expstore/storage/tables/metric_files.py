@@ -1,7 +1,5 @@
 """Parquet files of metrics."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -32,6 +30,7 @@ MOST_NUMBERS = 2**20
 
 
 def encode(table: pa.Table, directory: str) -> Iterator[Upload[MetricFile]]:
+    """Cut a table of metrics into files of about `MOST_NUMBERS` numbers at most."""
     numbers = 1 + pc.list_value_length(table["values"]).fill_null(0).to_numpy()
     _, starts = np.unique((np.cumsum(numbers) - numbers) // MOST_NUMBERS, return_index=True)
     for start, part in zip(starts, np.split(numbers, starts[1:]), strict=False):
@@ -42,6 +41,7 @@ def encode(table: pa.Table, directory: str) -> Iterator[Upload[MetricFile]]:
 
 
 def read(folder: Folder, files: Sequence[File]) -> pa.Table:
+    """The rows of these files, in order. Raises `DamageError`, naming a file that is bad."""
     tables = fetch_ahead(partial(_read, folder), files, overlap=folder.is_remote)
     return pa.concat_tables([METRICS.empty_table(), *tables])
 
