@@ -1,8 +1,7 @@
 """What an audit finds, as a table."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
+from typing import Literal, get_args
 
 import polars as pl
 from numpy.typing import ArrayLike
@@ -10,7 +9,8 @@ from numpy.typing import ArrayLike
 from expstore.schema.arrays import Array
 from expstore.schema.block import Block
 
-CHECKS = (
+# Findings are listed in this order.
+Check = Literal[
     "not_finite",
     "out_of_space",
     "teleport",
@@ -19,7 +19,8 @@ CHECKS = (
     "duplicate",
     "constant",
     "replay",
-)
+]
+CHECKS: tuple[Check, ...] = get_args(Check)
 _SCHEMA = pl.Schema(
     {
         "check": pl.String(),
@@ -33,32 +34,35 @@ _SCHEMA = pl.Schema(
 
 
 class Findings:
+    """Collects the findings of all checks."""
+
     def __init__(self) -> None:
         self._frames = [_SCHEMA.to_frame()]
 
     def add(
         self,
-        check: str,
+        check: Check,
         episode: ArrayLike,
         t: ArrayLike,
         column: str | None,
         message: str | Sequence[str],
         steps: ArrayLike = 1,
     ) -> None:
+        """Add a finding for each episode. The other arguments may be one value for them all."""
         cells = {"episode": episode, "t": t, "steps": steps, "message": message}
         frame = pl.DataFrame(cells).with_columns(check=pl.lit(check), column=pl.lit(column))
         self._frames.append(frame.select(_SCHEMA.names()).cast(_SCHEMA))
 
-    def add_rows(self, check: str, block: Block, rows: Array, column: str, message: str) -> None:
-        """One finding for each episode that has any of the rows in this mask, at the first."""
-        if rows.any():
-            found = pl.DataFrame({name: block[name][rows] for name in ("episode", "t")})
-            first = found.group_by("episode").agg(pl.col("t").min(), steps=pl.len())
+    def add_rows(self, check: Check, block: Block, rows: Array, column: str, message: str) -> None:
+        """Add a finding for each episode with a row at these positions, at its first such row."""
+        if len(rows):
+            steps = pl.DataFrame({name: block[name][rows] for name in ("episode", "t")})
+            first = steps.group_by("episode").agg(pl.col("t").min(), steps=pl.len())
             self.add(check, first["episode"], first["t"], column, message, first["steps"])
 
     def table(self) -> pl.DataFrame:
         order = pl.col("check").cast(pl.Enum(CHECKS))
-        # Several tests may find the same teleport, and the surest come first.
+        # Several tests may find the same teleport. The surest run first, so the first is kept.
         place = ["check", "episode", "t", "column"]
         is_new = pl.struct(place).is_first_distinct() | (pl.col("check") != "teleport")
         return pl.concat(self._frames).filter(is_new).sort(order, *place[1:])

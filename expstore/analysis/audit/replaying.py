@@ -1,12 +1,11 @@
-"""Playing episodes again from their seeds and actions."""
-
-from __future__ import annotations
+"""The check `replay`, which plays episodes again from their seeds and actions."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
+import polars as pl
 
 from expstore.analysis.audit.findings import Findings
 from expstore.dataset.dataset import Dataset, view_of
@@ -19,46 +18,54 @@ from expstore.storage.records.documents import Document
 from expstore.support.notices import warn
 
 
-class Replay:
-    def __init__(self, dataset: Dataset, env: str | MakeEnv | None, findings: Findings) -> None:
-        view = view_of(dataset)
-        episodes = view.episodes
-        self._selection = view.selection
-        self._episodes = episodes.filter(episodes["_has_steps"]).select(["reset_seed", "_env"])
-        self._findings = findings
+class _Difference(NamedTuple):
+    t: int
+    column: str
+    message: str
+    is_at_reset: bool = False
+
+
+class Replayer:
+    """`episodes` has the `reset_seed` and the `_env` of each of the dataset's episodes of steps."""
+
+    def __init__(self, dataset: Dataset, episodes: pl.DataFrame, env: str | MakeEnv | None) -> None:
+        self._selection = view_of(dataset).selection
+        self._episodes = episodes.select("episode", "reset_seed", "_env")
         actions = [column.path for column in dataset.schema.values() if column.path[0] == "action"]
-        if not actions or self._episodes["reset_seed"].null_count == len(self._episodes):
+        if not actions or not episodes["reset_seed"].count():
             raise ArgumentError(
                 "replay needs actions and each episode's reset_seed, and there are none"
             )
         self._actions = list(map(name_of, actions))
-        self._nest, keys = nester(actions), self._episodes["_env"].unique().to_pylist()
+        self._nest = nester(actions)
+        keys = episodes["_env"].unique(maintain_order=True)
         if env is None:
             self._envs = {key: _registered(self._selection.state.envs.get(key, {})) for key in keys}
         else:
             self._envs = dict.fromkeys(keys, tried(env, lambda made: None)())
-        self._last: tuple[int, Any] | None = None
+        # This is the id and the env's key of the episode before, if it was replayed exactly.
+        self._last: tuple[int, str | None] | None = None
         self._unseeded = 0
 
-    def check(self, block: Block) -> None:
-        """The block has whole episodes."""
+    def check(self, block: Block, findings: Findings) -> None:
+        """Replay a block of whole episodes, and report the first difference in each."""
         for start, stop in block.runs():
             episode = block.slice(start, stop)
-            id = int(episode["episode"][0])
             position = int(self._selection.positions(episode["episode"][:1])[0])
-            seed, key = (column[position].as_py() for column in self._episodes.columns)
+            id, seed, key = self._episodes.row(position)
             # An env that was seeded once goes on drawing its starts from that seed.
-            follows, self._last = self._last == (id - 1, key), None
-            difference = None
-            if seed is not None or follows:
-                difference = next(self._differences(episode, self._envs[key], seed), None)
-            if seed is None and (not follows or (difference and difference[:2] == (0, True))):
+            follows_last = self._last == (id - 1, key)
+            self._last = None
+            if seed is None and not follows_last:
                 self._unseeded += 1
-            elif difference:
-                t, _, name, message = difference
-                self._findings.add("replay", [id], t, name, message)
-            else:
+                continue
+            difference = next(self._differences(episode, self._envs[key], seed), None)
+            if difference is None:
                 self._last = id, key
+            elif seed is None and difference.is_at_reset:
+                self._unseeded += 1
+            else:
+                findings.add("replay", [id], difference.t, difference.column, difference.message)
 
     def close(self) -> None:
         for env in self._envs.values():
@@ -66,28 +73,28 @@ class Replay:
         if self._unseeded:
             warn(f"{self._unseeded:,} episodes have no seed to start from, and were not replayed")
 
-    def _differences(
-        self, episode: Block, env: Any, seed: int | None
-    ) -> Iterator[tuple[int, bool, str, str]]:
-        """The step, whether it is at the reset, the column, and what differs."""
+    def _differences(self, episode: Block, env: Any, seed: int | None) -> Iterator[_Difference]:
         obs, _ = env.reset(seed=seed)
-        yield from ((0, True, *found) for found in _compared(episode, 0, {"obs": obs}))
+        for difference in _compared(episode, 0, {"obs": obs}):
+            yield difference._replace(is_at_reset=True)
         for t in range(episode.rows):
             if not all(episode.mask(name)[t] for name in self._actions):
-                yield t, False, "action", "no action is stored"
+                yield _Difference(t, "action", "no action is stored")
                 return
             action = self._nest({name: episode[name][t] for name in self._actions})
             try:
                 obs, reward, terminated, truncated, _ = env.step(action["action"])
             except Exception as error:  # noqa: BLE001 (it is a finding)
-                yield t, False, "action", f"the env raises {type(error).__name__}: {error}"
+                yield _Difference(t, "action", f"the env raises {type(error).__name__}: {error}")
                 return
             given = {"next_obs": obs, "reward": reward, "terminated": terminated}
-            # Without its own, a last step repeats its `obs`. And anyone may cut an episode short.
+            # A last step that was stored with no next observation repeats its `obs`.
             if not episode["has_next"][t] or (terminated and _repeats_obs(episode, t)):
                 del given["next_obs"]
-            given |= {"truncated": truncated} if truncated else {}
-            yield from ((t, False, *found) for found in _compared(episode, t, given))
+            # Anyone may cut an episode short, so only the env's own truncation must match.
+            if truncated:
+                given["truncated"] = truncated
+            yield from _compared(episode, t, given)
 
 
 def _repeats_obs(episode: Block, t: int) -> bool:
@@ -95,31 +102,34 @@ def _repeats_obs(episode: Block, t: int) -> bool:
     return all(np.array_equal(episode[name][t], episode[f"next_{name}"][t]) for name in names)
 
 
-def _compared(episode: Block, t: int, given: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def _compared(episode: Block, t: int, given: dict[str, Any]) -> Iterator[_Difference]:
     for path, value in leaves(given):
         name = name_of(path)
-        if episode.is_full(name):
-            stored = episode[name][t : t + 1]
-            played = np.asarray(value).astype(stored.dtype)[None]
-            if played.shape != stored.shape:
-                yield name, f"the env gives the shape {played.shape[1:]}, not {stored.shape[1:]}"
-            elif (differs := (played != stored) & ((played == played) | (stored == stored))).any():
-                at = np.argwhere(differs)[0]
-                place = f" at {at[1:].tolist()}" if len(at) > 1 else ""
-                yield name, f"the env gives {played[*at]}{place}, and {stored[*at]} is stored"
+        if not episode.is_full(name):
+            continue
+        stored = episode[name][t : t + 1]
+        played = np.asarray(value).astype(stored.dtype)[None]
+        if played.shape != stored.shape:
+            shapes = f"{played.shape[1:]}, not {stored.shape[1:]}"
+            yield _Difference(t, name, f"the env gives the shape {shapes}")
+        # Only a NaN differs from itself, and here two of them agree.
+        elif (differs := (played != stored) & ((played == played) | (stored == stored))).any():
+            at = np.argwhere(differs)[0]
+            place = f" at {at[1:].tolist()}" if len(at) > 1 else ""
+            message = f"the env gives {played[*at]}{place}, and {stored[*at]} is stored"
+            yield _Difference(t, name, message)
 
 
 def _registered(described: Document) -> gym.Env[Any, Any]:
-    """The store chooses only among the envs that are registered here, and gives no arguments."""
+    """Make a recorded env. A store only chooses among registered envs, and passes no arguments."""
     spec = described.get("spec") or {}
     known = gym.registry.get(str(spec.get("id")))
     if known is not None:
         limit = spec.get("max_episode_steps")
         env = gym.make(known, max_episode_steps=limit if isinstance(limit, int) else -1)
         made = describe_env(env.spec, env.observation_space, env.action_space)[1]["spec"]
-        if all(
-            _setting(made, key) == _setting(spec, key) for key in ("kwargs", "additional_wrappers")
-        ):
+        keys = ("kwargs", "additional_wrappers")
+        if all(_setting(made, key) == _setting(spec, key) for key in keys):
             return env
         env.close()
     raise ArgumentError(
@@ -129,9 +139,7 @@ def _registered(described: Document) -> gym.Env[Any, Any]:
 
 
 def _setting(spec: Document, key: str) -> Any:
-    value = spec.get(key) or None
-    return (
-        ({k: v for k, v in value.items() if k != "render_mode"} or None)
-        if isinstance(value, dict)
-        else value
-    )
+    value = spec.get(key)
+    if isinstance(value, dict):
+        value = {name: given for name, given in value.items() if name != "render_mode"}
+    return value or None

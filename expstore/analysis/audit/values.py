@@ -1,0 +1,114 @@
+"""The checks of single values: `not_finite`, `done`, `out_of_space` and `constant`."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from expstore.analysis.audit.findings import Findings
+from expstore.schema.arrays import Array, is_numeric
+from expstore.schema.block import Block
+from expstore.schema.columns import FLAGS
+from expstore.schema.envs import leaves_of
+from expstore.schema.flags import named_like_flags
+from expstore.schema.nesting import name_of
+from expstore.storage.records.documents import Document
+
+_SPACES = {"obs": "observation_space", "next_obs": "observation_space", "action": "action_space"}
+
+
+def check_finite(block: Block, findings: Findings) -> None:
+    for name, values in block.values.items():
+        if values.dtype.kind == "f":
+            for is_bad, what in ((np.isnan, "NaN"), (np.isinf, "infinite")):
+                rows = _bad_rows(block, name, is_bad)
+                findings.add_rows("not_finite", block, rows, name, f"a value is {what}")
+
+
+def check_flags(block: Block, findings: Findings) -> None:
+    """Find steps at which a column such as `done` is true, and the episode runs on."""
+    for name in named_like_flags(block.values):
+        values = block[name]
+        is_one_number = is_numeric(values.dtype) and values.size == len(values)
+        # A column with other values than 0 and 1, such as a timeout in seconds, is no flag.
+        if is_one_number and np.isin(values, (0, 1)).all():
+            rows = np.flatnonzero(block.mask(name))[values.ravel() != 0]
+            message = "it is true in a step that is neither terminated nor truncated"
+            findings.add_rows("done", block, rows[~block.done[rows]], name, message)
+
+
+def check_spaces(block: Block, env: Document, findings: Findings) -> None:
+    """Find observations and actions outside the spaces of the env that recorded the block."""
+    for root, key in _SPACES.items():
+        for path, space in leaves_of(env[key], (root,)):
+            name = name_of(path)
+            bounds = _bounds(space)
+            if bounds and name in block.values and list(block[name].shape[1:]) == space["shape"]:
+                rows = _bad_rows(block, name, partial(_is_outside, *bounds, space["type"] != "Box"))
+                message = f"a value is outside the recorded {space['type']} space"
+                findings.add_rows("out_of_space", block, rows, name, message)
+
+
+def _bad_rows(block: Block, name: str, is_bad: Callable[[Array], Array]) -> Array:
+    """The positions of the rows in which any element of this column is bad."""
+    rows = np.flatnonzero(block.mask(name))
+    values = block[name]
+    if name.startswith("next_obs"):
+        # Except at an episode's end, it is the following `obs`, which is checked in its own row.
+        is_checked = (np.append(block["t"][1:] == 0, True) & block["has_next"])[rows]
+        rows = rows[is_checked]
+        values = values[is_checked]
+    return rows[is_bad(values).any(axis=tuple(range(1, values.ndim)))]
+
+
+def _is_outside(low: Array, high: Array, is_discrete: bool, values: Array) -> Array:
+    outside: Array = (values < low) | (values > high)
+    return outside | (np.floor(values) < values) if is_discrete else outside
+
+
+def _bounds(space: Document) -> tuple[Array, Array] | None:
+    def values(key: str) -> Array:
+        return np.array(space.get(key, 0), object).astype(space.get("dtype", "int64"))
+
+    if space["type"] == "Box":
+        return values("low"), values("high")
+    if space["type"] in ("Discrete", "MultiDiscrete"):
+        count = values("n" if "n" in space else "nvec")
+        return values("start"), values("start") + (count - 1)
+    return (np.zeros(()), np.ones(())) if space["type"] == "MultiBinary" else None
+
+
+class Constants:
+    """Finds the columns, and the elements of vectors, that never change."""
+
+    def __init__(self) -> None:
+        # These hold each column's first episode, step and value, and which elements have changed.
+        self._firsts: dict[str, tuple[int, int, Array]] = {}
+        self._varies: dict[str, Array] = {}
+
+    def add(self, block: Block) -> None:
+        for name, values in block.values.items():
+            if name in ("episode", "t", "has_next", *FLAGS) or name.startswith("next_obs"):
+                continue
+            if name not in self._firsts:
+                row = block.mask(name).argmax()
+                self._firsts[name] = block["episode"][row], block["t"][row], values[:1].copy()
+                self._varies[name] = np.zeros(values.shape[1:], bool)
+            varies = self._varies[name]
+            # Only a vector's elements are reported, so one change settles any larger array.
+            if not (varies.all() or (varies.ndim > 1 and varies.any())):
+                self._varies[name] = varies | (values != self._firsts[name][2]).any(axis=0)
+
+    def finish(self, steps: int, findings: Findings, *, by_element: bool) -> None:
+        for name, varies in self._varies.items():
+            episode, t, first = self._firsts[name]
+            # Many a sound env pays the same at each step, or has elements that never change.
+            if not varies.any() and not (name == "reward" and first.any()):
+                message = (
+                    f"it is always {first.item()!r}" if first.size == 1 else "it never changes"
+                )
+            elif by_element and varies.ndim == 1 and not varies.all():
+                message = f"its elements {np.flatnonzero(~varies).tolist()} never change"
+            else:
+                continue
+            findings.add("constant", [episode], t, name, message, steps)
