@@ -1,10 +1,8 @@
 """Where the readers of every format put what they find.
 
-A source that has grown is read again from its start. Readers need not know: this leaves out as
-many rows of each table as its earlier import had.
+A source that has grown is read again from its start. Readers need not know: the log keeps a *tally*
+of what its earlier import had, and as many rows of each table are left out here.
 """
-
-from __future__ import annotations
 
 import posixpath
 from collections import defaultdict
@@ -28,10 +26,13 @@ from expstore.writer.evals.given_rows import checked_cell
 from expstore.writer.transaction import Transaction
 
 _BATCH_ROWS = 20_000
-_REOPENED = 1000
+# A tally lists at most this many unfinished episodes, for a later import to continue.
+_MOST_REOPENED = 1000
 
 
 class Destination:
+    """One try at an import, of any number of sources. `widened` is as in `Fitter`."""
+
     def __init__(
         self,
         transaction: Transaction,
@@ -39,57 +40,62 @@ class Destination:
         notes: Notes,
         widened: Mapping[str, DType | None],
     ) -> None:
-        self.transaction, self.options, self.notes = transaction, options, notes
+        self.transaction = transaction
+        self.options = options
+        self.notes = notes
         self.steps = Steps(transaction, options, notes, widened)
-        # For every episode of the file that is being read.
+        # Every episode of the file that is being read gets these.
         self.tags: Mapping[str, Any] = options.tags
         self.has_many_sources = False
-        # The shapes of each RLlib policy's observations and actions, and which are tuples.
+        # RLlib's reader keeps here the shapes of each policy's columns, and which are tuples.
         self.policies: dict[str, str] = {}
         self.tuples: set[str] = set()
         self.added = {"steps": 0, "episodes": 0, "evals": 0, "metrics": 0}
-        # The log's records of earlier imports, and those to add.
+        # The log has the `earlier` records of imports, and the commit adds `imports`.
         self.earlier = {} if options.again else transaction.state.imports
         self.imports: dict[str, ImportRecord] = {}
-        # What this import has copied from stores so far: episodes by origin, and evals by name.
+        # This import has copied these from stores so far: episodes by origin, and evals by name.
         self.copied_episodes: dict[str, list[Copies]] = defaultdict(list)
         self.copied_evals: dict[str, list[Row]] = {}
         self.replaced_episodes: set[int] = set()
-        # What cannot be part of the commit.
+        # These are called after the commit, for what cannot be part of it.
         self.afterwards: list[Callable[[], None]] = []
         self._episodes: list[Row] = []
         self._metrics: list[Row] = []
         state = transaction.state
         runs = (run for file in state.imported_metrics for run in file.runs)
-        self._taken = {*runs, *state.evaluations} if not options.replaces else set()
+        self._taken_names = set() if options.replaces else {*runs, *state.evaluations}
         self.begin({})
 
-    def begin(self, had: Document) -> None:
-        """A source starts. `had` is what `end` returned when less of it was imported, if ever."""
-        self._had, self._names = had, dict(had.get("names", {}))
-        self._counts = {"episodes": 0, "metrics": 0}
+    def begin(self, tally: Document) -> None:
+        """Start a source. `tally` is that of its earlier import, or empty if there was none."""
+        self._tally = tally
+        self._given_names = dict(tally.get("names", {}))
+        self._rows_read = {"episodes": 0, "metrics": 0}
         self._evals: dict[str, list[Row]] = defaultdict(list)
         # An episode that was unfinished may go on now, so it is replaced.
-        reopened = dict(had.get("unfinished", ()))
+        reopened = dict(tally.get("unfinished", ()))
         self.transaction.delete(np.array(list(reopened.values()), np.int64))
-        self.steps.begin(had.get("trajectories", 0), reopened.keys())
+        self.steps.begin(tally.get("trajectories", 0), reopened.keys())
 
     def end(self) -> Document:
+        """End the source, and return its tally."""
         trajectories = self.steps.trajectories
-        unfinished = trajectories.open_episodes()[-_REOPENED:]
+        unfinished = trajectories.open_episodes()[-_MOST_REOPENED:]
         trajectories.end()
         for name, rows in self._evals.items():
-            self.added["evals"] += len(rows) - self._had.get("evals", {}).get(name, 0)
+            self.added["evals"] += len(rows) - self._tally.get("evals", {}).get(name, 0)
             self.transaction.add_evals(name, self._indexed(name, rows))
-        record = self._counts | {
-            "trajectories": trajectories.count,
+        tally = self._rows_read | {
+            "trajectories": trajectories.episode_count,
             "unfinished": unfinished,
             "evals": {name: len(rows) for name, rows in self._evals.items()},
-            "names": self._names,
+            "names": self._given_names,
         }
-        return {key: value for key, value in record.items() if value}
+        return {key: value for key, value in tally.items() if value}
 
     def add_episode(self, where: str, row: Row) -> None:
+        """Add an episode of which the source has no steps. `where` places it in a warning."""
         if not row.get("episode_length"):
             self.notes.skip(where, "the episode has no steps")
         elif self._is_new("episodes"):
@@ -104,49 +110,47 @@ class Destination:
                 self._store_metrics()
 
     def add_evals(self, name: str, rows: Iterable[Row]) -> None:
-        """Under a name from `free_name`, or one inside it."""
+        """Add rows to an evaluation, whose name is from `free_name` or lies inside one that is."""
         for row in rows:
             self._evals[name].append(self._checked(row))
 
     def name_for(self, file: File, *, of_folder: bool = False) -> str:
-        """For a file's evaluation or run. Tools that always use one file name vary the folder."""
-        own = posixpath.splitext(file.name)[0]
+        """A free name for a file's results. Use `of_folder` if the tool always writes one name."""
+        name = posixpath.splitext(file.name)[0]
         if of_folder:
-            folders = (file.folder, posixpath.dirname(file.location))
-            inner, outer = (
-                [part for part in f.split("/") if "=" not in part or not file.partition]
-                for f in folders
-            )
-            own = "/".join(inner) or outer[-1]
+            inner = _folder_names(file.folder, file)
+            name = "/".join(inner) or _folder_names(posixpath.dirname(file.location), file)[-1]
         if (given := self.options.name) is not None:
-            own = f"{given}/{own}" if self.has_many_sources else given
-        return self.free_name(own[-200:] or "imported", key="")
+            name = f"{given}/{name}" if self.has_many_sources else given
+        return self.free_name(name[-200:] or "imported", key="")
 
     def free_name(self, wanted: str, key: str | None = None) -> str:
-        """One that no other source's results have. It is the same when the source has grown."""
+        """A name that no other source's results have. The tally keeps it, under `key`."""
         key = wanted if key is None else key
-        if key not in self._names:
+        if key not in self._given_names:
             names = (wanted if number == 1 else f"{wanted}-{number}" for number in count(1))
-            name = next(
-                n for n in names if self._taken.isdisjoint((n, f"{n}/train", f"{n}/evaluation"))
-            )
+            is_free = self._taken_names.isdisjoint
+            name = next(n for n in names if is_free((n, f"{n}/train", f"{n}/evaluation")))
             if name != wanted:
                 self.notes.add(f"the name {wanted!r} is taken, so these results are {name!r}")
-            self._names[key] = name
-            self._taken.add(name)
-        return str(self._names[key])
+            self._given_names[key] = name
+            self._taken_names.add(name)
+        return str(self._given_names[key])
 
     def finish(self) -> None:
+        """Store what is buffered and complete `added`, once every source has ended."""
         self._store_episodes()
         self._store_metrics()
         self.added["steps"] += self.steps.rows
         self.added["episodes"] += self.steps.episodes
 
     def _is_new(self, table: str) -> bool:
-        self._counts[table] += 1
-        return bool(self._counts[table] > self._had.get(table, 0))
+        """Count a row, and tell whether it lies beyond those of the earlier import."""
+        self._rows_read[table] += 1
+        return bool(self._rows_read[table] > self._tally.get(table, 0))
 
     def _indexed(self, name: str, rows: list[Row]) -> list[Row]:
+        """The rows, numbered afresh unless each has an `index` of its own."""
         given = {row.get("index") for row in rows}
         if len(given - {None}) == len(rows):
             return rows
@@ -175,3 +179,8 @@ class Destination:
         if rows:
             self.transaction.add_metrics(pa.Table.from_pylist(rows, METRICS))
         self.added["metrics"] += len(rows)
+
+
+def _folder_names(folder: str, file: File) -> list[str]:
+    """The parts of a folder's path, less any `column=value` of a partitioned file."""
+    return [part for part in folder.split("/") if "=" not in part or not file.partition]

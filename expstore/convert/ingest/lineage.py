@@ -7,8 +7,6 @@ have random ids of their own. So a copied episode remembers its claim, in a hidd
 Copies that an earlier release made have no claim, and are recognised by what they hold.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -20,7 +18,6 @@ import pyarrow.compute as pc
 from expstore.dataset.reading.digests import DIGEST, episode_digests
 from expstore.dataset.reading.selection import Selection
 from expstore.schema.arrays import Array
-from expstore.schema.columns import Column
 from expstore.schema.episodes import BUILT_IN, COPIED_EPISODE, COPIED_FROM, WIDENING
 from expstore.storage.folders.parallel import fetch_ahead
 from expstore.storage.log import spans
@@ -47,14 +44,14 @@ class Copies:
 class Comparison(NamedTuple):
     """For each episode of a source, how it relates to some `Copies`."""
 
-    # One of the copies has all of its steps.
+    # True if one of the copies has all of its steps.
     is_held: Array
-    # The position of a copy that is an unfinished start of it, or else -1.
+    # This is the position of a copy that is an unfinished start of it, or else -1.
     continues: Array
 
 
 def origin_of(state: State) -> str:
-    """The same for a store and for every copy of its folder."""
+    """An id that a store shares with every copy of its folder, and with no other store."""
     return state.log.entry(0).id[:16]
 
 
@@ -96,9 +93,9 @@ def compare(
     `given_tags` are those that the import sets, so that a copy does not have the source's.
     """
     copied_ids = copies.rows[COPIED_EPISODE].cast(pa.int64())
-    found = pc.index_in(copied_ids, episodes["episode"].combine_chunks()).fill_null(-1).to_numpy()
-    copy_positions = np.flatnonzero(found >= 0)
-    source_positions = found[copy_positions]
+    matches = pc.index_in(copied_ids, episodes["episode"].combine_chunks()).fill_null(-1).to_numpy()
+    copy_positions = np.flatnonzero(matches >= 0)
+    source_positions = matches[copy_positions]
     # From here on, row n of one table is paired with row n of the other.
     ours = copies.rows.take(copy_positions)
     theirs = episodes.take(source_positions)
@@ -159,22 +156,22 @@ def _agree(ours: pa.Table, theirs: pa.Table, names: Sequence[str]) -> Array:
     agrees = np.ones(len(ours), bool)
     for name in names:
         expected = theirs[name]
-        found = ours[name] if name in ours.column_names else pa.nulls(len(ours), expected.type)
-        if found.type != expected.type:
+        actual = ours[name] if name in ours.column_names else pa.nulls(len(ours), expected.type)
+        if actual.type != expected.type:
             # Either store may have widened a tag for the sake of other episodes.
-            widest = max(found.type, expected.type, key=list(WIDENING.values()).index)
-            found = found.cast(widest, safe=False)
+            widest = max(actual.type, expected.type, key=list(WIDENING.values()).index)
+            actual = actual.cast(widest, safe=False)
             expected = expected.cast(widest, safe=False)
-        is_equal = pc.equal(found, expected)
+        is_equal = pc.equal(actual, expected)
         if pa.types.is_floating(expected.type):
-            is_equal = pc.or_(is_equal, pc.and_(pc.is_nan(found), pc.is_nan(expected)))
+            is_equal = pc.or_(is_equal, pc.and_(pc.is_nan(actual), pc.is_nan(expected)))
         agrees &= pc.or_(is_equal.fill_null(False), expected.is_null()).to_numpy()
     return agrees
 
 
 def _digests(state: State, ids: Array, lengths: Array, names: Sequence[str]) -> Array:
     """A digest of the first `lengths` steps of each episode. An id may be given several times."""
-    columns: list[Column] = [state.schema[n] for n in names if n in state.schema and n != "episode"]
+    columns = [state.schema[n] for n in names if n in state.schema and n != "episode"]
     digests = np.zeros(len(ids), DIGEST)
     waiting = np.arange(len(ids))
     while len(waiting):

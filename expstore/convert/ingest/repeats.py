@@ -1,7 +1,5 @@
 """Recognising rows that RLlib wrote a second time."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import cache
@@ -14,7 +12,7 @@ _REMEMBERED_ROWS = 2**18
 
 
 def row_hashes(arrays: Iterable[Array], rows: int) -> Array:
-    """64 bits for each row of these columns."""
+    """A 64-bit hash for each row of these columns."""
     total = np.zeros(rows, np.uint64)
     for array in arrays:
         if not has_fixed_size(array.dtype):
@@ -27,7 +25,7 @@ def row_hashes(arrays: Iterable[Array], rows: int) -> Array:
 
 
 def _as_words(data: Array) -> list[Array]:
-    """Every byte is in the low half of some word, since a product loses the high half's bits."""
+    """The bytes as words, each in some word's low half, since a product loses the high half."""
     width = data.shape[1]
     if width % 8 or width < 1024:
         return [data.view(f"u{np.gcd(width, 4)}")]
@@ -40,17 +38,18 @@ def _factors(count: int) -> Array:
 
 
 @dataclass
-class _Trail:
+class _History:
+    # These are the rows of a trajectory's latest episode.
     hashes: list[int] = field(default_factory=list)
-    # Where a repetition that is under way has got to.
+    # A repetition that is under way has got to this row.
     position: int | None = None
 
 
 class Repeats:
-    """Remembers the rows of the most recent trajectories."""
+    """Remembers the hashes of the rows of the most recent trajectories."""
 
     def __init__(self) -> None:
-        self._trails: dict[Hashable, _Trail] = {}
+        self._histories: dict[Hashable, _History] = {}
         self._rows = 0
 
     def count(self, key: Hashable, hashes: list[int], *, continues: bool, anywhere: bool) -> int:
@@ -59,27 +58,29 @@ class Repeats:
         A repetition starts only where the rows do not continue it: at its first row, or else
         `anywhere` if the hashes include the step's number.
         """
-        trail = self._trails.get(key)
-        if trail is None or (continues and trail.position is None):
+        history = self._histories.get(key)
+        if history is None or (continues and history.position is None):
             return 0
-        starts = [0] if trail.position is None else [trail.position, 0]
-        if anywhere and hashes[0] in trail.hashes:
-            starts = [trail.hashes.index(hashes[0])]
-        trail.position = None
+        starts = [0] if history.position is None else [history.position, 0]
+        if anywhere and hashes[0] in history.hashes:
+            starts = [history.hashes.index(hashes[0])]
+        history.position = None
         for start in starts:
-            known = trail.hashes[start : start + len(hashes)]
+            known = history.hashes[start : start + len(hashes)]
             if known and known == hashes[: len(known)]:
-                if start + len(known) < len(trail.hashes):
-                    trail.position = start + len(known)
+                if start + len(known) < len(history.hashes):
+                    history.position = start + len(known)
                 return len(known)
         return 0
 
     def add(self, key: Hashable, hashes: list[int], *, is_new: bool) -> None:
-        trail = self._trails.pop(key, None)
-        if trail is None or is_new:
-            self._rows -= len(trail.hashes) if trail else 0
-            trail = _Trail()
-        trail.hashes += hashes
-        self._trails[key], self._rows = trail, self._rows + len(hashes)
+        """Remember more rows, and with `is_new` forget the trajectory's episode before them."""
+        history = self._histories.pop(key, None)
+        if history is None or is_new:
+            self._rows -= len(history.hashes) if history else 0
+            history = _History()
+        history.hashes += hashes
+        self._histories[key] = history
+        self._rows += len(hashes)
         while self._rows > _REMEMBERED_ROWS:
-            self._rows -= len(self._trails.pop(next(iter(self._trails))).hashes)
+            self._rows -= len(self._histories.pop(next(iter(self._histories))).hashes)

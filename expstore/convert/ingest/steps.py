@@ -1,33 +1,34 @@
-"""A source's columns of steps, checked and fitted to the store's."""
+"""A source's columns of steps, from their own names to blocks of episodes.
 
-from __future__ import annotations
+An *exported* column is one that expstore wrote into the source. It goes back as it is, whereas the
+names of other columns are taken for aliases: `dones` for `done`, and so on.
+"""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import numpy as np
 
 from expstore.convert import names
 from expstore.convert.containers.cells import Leaf, child_path, leaves
-from expstore.convert.ingest.trajectories import KEYS, Trajectories
+from expstore.convert.ingest.fitting import Fitter, StepTarget, squeezed
+from expstore.convert.ingest.fitting import TooNarrow as TooNarrow
+from expstore.convert.ingest.trajectories import KEY_TAGS, Trajectories
 from expstore.convert.names import AGENT, DONE, ENDS, POLICY
 from expstore.convert.options import Notes, Options
 from expstore.convert.own_exports import Paths
-from expstore.errors import SchemaError
-from expstore.schema.arrays import Array, DType, is_numeric
+from expstore.schema.arrays import Array, DType
 from expstore.schema.block import Block
-from expstore.schema.casting import Value, check, is_lossless
-from expstore.schema.columns import FLAGS, Column, Schema
+from expstore.schema.columns import FLAGS, Column
 from expstore.schema.kinds.kind import STRING
 from expstore.schema.kinds.table import DTYPES
-from expstore.schema.nesting import Path, lookup, name_of, root_of, with_root
+from expstore.schema.nesting import Path, name_of, root_of, with_root
 from expstore.schema.successors import has_final, successors, without_implied_finals
 
-_MARKS = (*FLAGS, "done", "has_next", ENDS)
+_BOOLEANS = (*FLAGS, "done", "has_next", ENDS)
 # In other people's data these say where episodes end and whose they are. A store may have columns
 # of the same names, so they go by other names on their way to `Trajectories`.
 _ROLES = {"done": DONE, "agent": AGENT}
-_CORE = ("obs", "next_obs", "action", "reward")
 _TIME_LIMIT = "info/TimeLimit.truncated"
 _JUMPS = (
     "# step(s) [has|have] a next observation that is not the following step's; that is kept, "
@@ -35,46 +36,34 @@ _JUMPS = (
 )
 
 
-class Sink(Protocol):
-    @property
-    def schema(self) -> Schema: ...
-    def define(self, columns: Sequence[Column]) -> None: ...
-    def new_ids(self, episodes: int) -> Array: ...
-    def add(self, block: Block, unfinished: Iterable[int] = ()) -> None: ...
-
-
-class TooNarrow(Exception):  # noqa: N818 (it is no error, but a request to start again)
-    """Later rows need a wider dtype than the first ones gave a column, or JSON text if None."""
-
-    def __init__(self, name: str, dtype: DType | None) -> None:
-        self.name, self.dtype = name, dtype
-
-
 class Steps:
-    """`widened` is what earlier tries have learnt from `TooNarrow`, or None if there is one try."""
+    """Takes a source's steps in chunks, and adds them to a target. `widened` is as in `Fitter`."""
 
     def __init__(
-        self, sink: Sink, options: Options, notes: Notes, widened: Mapping[str, DType | None] | None
+        self,
+        target: StepTarget,
+        options: Options,
+        notes: Notes,
+        widened: Mapping[str, DType | None] | None,
     ) -> None:
-        self._sink, self._options, self._notes, self._widened = sink, options, notes, widened
-        self._fixed = sink.schema
+        self._target = target
+        self._options = options
+        self._notes = notes
+        self._fitter = Fitter(target, options.dtypes, notes, widened)
+        self.trajectories = Trajectories(target.new_ids, options, notes)
         self.rows = self.episodes = 0
-        # The source's own names for every column so far.
+        # These are the sources' own names for every column so far.
         self.seen: set[str] = set()
-        self.trajectories = Trajectories(sink.new_ids, options, notes)
-        self._counts_steps: bool | None = None
-        # The columns of the rows being added that came from a store.
-        self._own_names: set[str] = set()
+        # A source's first chunk decides whether its `t` numbers the steps.
+        self._t_counts_steps: bool | None = None
 
     def begin(self, known: int, reopened: Collection[int]) -> None:
-        """Another source starts. The arguments are those of `Trajectories`."""
-        unfinished, self._counts_steps = self.trajectories.unfinished, None
-        self.trajectories = Trajectories(
-            self._sink.new_ids, self._options, self._notes, known, reopened
-        )
-        self.trajectories.unfinished = unfinished
+        """Start another source. The arguments are as in `Trajectories.begin`."""
+        self._t_counts_steps = None
+        self.trajectories.begin(known, reopened)
 
     def has_seen(self, name: str) -> bool:
+        """Whether `--map` would find a column by this name in any source so far."""
         return names.mapped(self.seen, {name: ""}).keys() != self.seen
 
     def mapped(self, columns: Mapping[str, Any]) -> dict[str, Any]:
@@ -86,31 +75,29 @@ class Steps:
         return {name: columns[header] for header, name in given.items()}
 
     def named(self, columns: Mapping[str, Any]) -> dict[str, Any]:
+        """Columns of steps under our names, once the user's renaming is done."""
         return self.ours(self.mapped(columns), "steps")
 
     def ours(self, columns: Mapping[str, Any], table: str) -> dict[str, Any]:
         """The columns under our names for those of this table."""
-        found = names.canonical(columns, table)
-        for name, rivals in names.rivals(found, table):
-            self._notes.add(f"{name!r} was taken as {found[name]!r}, and not {rivals}; see --map")
-        return {found[name]: cells for name, cells in columns.items()}
+        ours = names.canonical(columns, table)
+        for name, rivals in names.rivals(ours, table):
+            self._notes.add(f"{name!r} was taken as {ours[name]!r}, and not {rivals}; see --map")
+        return {ours[name]: cells for name, cells in columns.items()}
 
     def split_own(
         self, columns: Mapping[str, Any], paths: Paths
     ) -> tuple[dict[Path, Any], dict[str, Any]]:
-        """The columns that we exported, and those that the user has renamed or added since."""
-        own, others = {}, {}
-        for name, cells in self.mapped(columns).items():
-            if name in paths and cells is columns[name]:
-                own[paths[name]] = cells
-            else:
-                others[name] = cells
+        """The exported columns by path, and those that the user has renamed or added since."""
+        others = self.mapped(columns)
+        untouched = [name for name in others if name in paths and others[name] is columns[name]]
+        own = {paths[name]: others.pop(name) for name in untouched}
         return own, others
 
     def add_own(
         self, own: Mapping[Path, Any], others: Mapping[str, Any], facts: Mapping[str, Any]
     ) -> None:
-        """Add both parts from `split_own`. No other column is an alias for one that we exported."""
+        """Add both parts from `split_own`. No other column is an alias for an exported one."""
         taken = {path[0] for path in own}
         named = {
             name if root_of(alias) in taken else alias: others[name]
@@ -128,23 +115,25 @@ class Steps:
         is_rllib: bool = False,
         own: Mapping[Path, Any] | None = None,
     ) -> None:
-        """Columns under our names, in any form that `cells.leaves` takes.
+        """Add a chunk of rows. Raises `ValueError` if its columns make no sense as steps.
 
-        `own` has more columns by path. They came from a store, and go back as they are.
+        Args:
+            columns: Under our names, in any form that `cells.leaves` takes.
+            facts: Tags and built-in columns for each episode that starts here.
+            is_rllib: RLlib numbers steps from 0, keeps them in order, and may write some twice.
+            own: Exported columns, by path.
         """
-        found = [leaf for path, cells in (own or {}).items() for leaf in leaves(path, cells)]
-        self._own_names = {name_of(leaf.path) for leaf in found}
-        found += [
-            leaf
-            for name, cells in columns.items()
-            for leaf in leaves((name,) if name.startswith("/") else child_path(name), cells)
-        ]
-        lengths = {name_of(leaf.path): len(leaf.present) for leaf in found}
+        flat = [leaf for path, cells in (own or {}).items() for leaf in leaves(path, cells)]
+        exported = {name_of(leaf.path) for leaf in flat}
+        for name, cells in columns.items():
+            # A name with a leading slash, such as `POLICY`, is no path.
+            flat += leaves((name,) if name.startswith("/") else child_path(name), cells)
+        lengths = {name_of(leaf.path): len(leaf.present) for leaf in flat}
         if len(set(lengths.values())) > 1:
             raise ValueError(f"its columns differ in length: {lengths}")
-        if not found:
+        if not flat:
             return
-        block = self._block(found, is_rllib)
+        block = self._block(flat, exported, is_rllib)
         self._settle_flags(block)
         block = self.trajectories.assign(block, facts, is_rllib=is_rllib)
         if block.rows:
@@ -153,43 +142,44 @@ class Steps:
             self._notes.add(_JUMPS, np.count_nonzero(jumps))
             self.episodes += int(np.count_nonzero(block["t"] == 0))
         self.rows += block.rows
-        self._sink.add(block, self.trajectories.unfinished)
+        self._target.add(block, self.trajectories.unfinished)
         self.trajectories.unfinished = []
 
-    def _block(self, found: list[Leaf], is_rllib: bool) -> Block:
-        block, finals = Block(len(found[0].present)), []
-        for leaf in found:
+    def _block(self, flat: list[Leaf], exported: set[str], is_rllib: bool) -> Block:
+        block = Block(len(flat[0].present))
+        next_obs = []
+        for leaf in flat:
             name = name_of(leaf.path)
             role = _ROLES.get(name, name)
-            if leaf.path[0] in _ROLES and name in self._own_names:
-                self._put(block, name, leaf)
-            elif leaf.path[0] in _MARKS and name not in _MARKS:
+            if leaf.path[0] in _ROLES and name in exported:
+                self._fitter.put(block, name, leaf)
+            elif leaf.path[0] in _BOOLEANS and name not in _BOOLEANS:
                 raise ValueError(f"column {leaf.path[0]!r} has parts, and is not a flag a step")
-            elif name in _MARKS:
+            elif name in _BOOLEANS:
                 block.put(role, _flags(name, leaf))
-            elif role in KEYS:
+            elif role in KEY_TAGS:
                 block.put(role, _ids(name, leaf))
             elif leaf.path[0] == "next_obs":
-                finals.append(leaf)
+                next_obs.append(leaf)
             elif name != "t":
-                self._put(block, name, leaf)
-        for leaf in finals:
+                self._fitter.put(block, name, leaf, is_exported=name in exported)
+        # `next_obs` is stored as `final_obs`, in the dtype of `obs`, which is defined by now.
+        for leaf in next_obs:
             name = with_root(name_of(leaf.path), "obs")
-            if name not in self._sink.schema:
+            if name not in self._target.schema:
                 raise ValueError(f"it has {name_of(leaf.path)!r}, but no {name!r}")
-            self._put(
-                block, with_root(name, "final_obs"), leaf._replace(path=("obs", *leaf.path[1:]))
-            )
+            as_obs = leaf._replace(path=("obs", *leaf.path[1:]))
+            self._fitter.put(block, with_root(name, "final_obs"), as_obs)
         if (has_next := block.values.pop("has_next", None)) is not None:
             for name in block.names_under("final_obs"):
                 block.nullify(name, ~has_next)
-        for leaf in found:
+        for leaf in flat:
             if leaf.path == ("t",):
                 self._put_t(block, leaf, is_rllib)
         return block
 
     def _settle_flags(self, block: Block) -> None:
-        """Leave `done` only where nothing says how the episode ended."""
+        """Give the block both flags and marks. `DONE` stays only where no flag explains it."""
         terminated, truncated, done, ends = (
             block.values.get(name, np.zeros(block.rows, bool)) for name in (*FLAGS, DONE, ENDS)
         )
@@ -209,98 +199,23 @@ class Steps:
         block.values |= {"terminated": terminated, "truncated": truncated, DONE: done, ENDS: ends}
 
     def _put_t(self, block: Block, leaf: Leaf, is_rllib: bool) -> None:
-        """A `t` that is a time, or counts in strides, says nothing of missing steps."""
-        t = _scalars(leaf.values) if isinstance(leaf.values, np.ndarray) else np.empty(0, STRING)
+        """Keep `t` if it numbers the steps. A time, or a count in strides, shows false gaps."""
+        t = squeezed(leaf.values) if isinstance(leaf.values, np.ndarray) else np.empty(0, STRING)
         is_whole = t.ndim == 1 and t.dtype.kind in "iuf" and bool(leaf.present.all())
         is_whole = is_whole and bool(np.isfinite(t).all() and (t % 1 == 0).all())
-        if self._counts_steps is None:
+        if self._t_counts_steps is None:
             strides = np.diff(np.unique(t)) if is_whole else t[:0]
-            self._counts_steps = is_whole and (
-                is_rllib or 2 * int((strides == 1).sum()) >= len(strides)
-            )
-        if self._counts_steps and is_whole:
+            is_mostly_by_one = 2 * int((strides == 1).sum()) >= len(strides)
+            self._t_counts_steps = is_whole and (is_rllib or is_mostly_by_one)
+        if self._t_counts_steps and is_whole:
             block.put("t", t.astype(np.int64))
         else:
             self._notes.add("'t' does not count steps one by one, so it is kept as 'source_t'")
-            self._put(block, "source_t", leaf._replace(path=("source_t",)))
-
-    def _put(self, block: Block, name: str, leaf: Leaf) -> None:
-        try:
-            block.put(name, self._fitted(leaf), leaf.present)
-        except SchemaError as error:
-            if self._widened is not None or leaf.path[0] in _CORE:
-                raise
-            self._notes.skip(f"column {name!r}", f"it does not fit the store ({error})")
-
-    def _fitted(self, leaf: Leaf) -> Array:
-        name, values, widened = name_of(leaf.path), leaf.values, self._widened or {}
-        column, declared = self._sink.schema.get(name), lookup(self._options.dtypes, name)
-        is_text = column is not None and column.is_string and not column.shape
-        is_foreign_reward = name == "reward" and name not in self._own_names
-        if isinstance(values, list) or is_text or widened.get(name, STRING) is None:
-            if isinstance(values, list) and root_of(name) in _CORE:
-                raise SchemaError(f"column {name!r} has rows of different shapes or types")
-            if isinstance(values, list) or (values.dtype.kind, values.ndim) != ("T", 1):
-                self._notes.add(f"column {name!r} varies in shape or type, so it is kept as JSON")
-            values = leaf.as_text()
-        elif is_foreign_reward or (name == "reward" and column and not column.shape):
-            values = _scalars(values)
-        if is_foreign_reward and not is_numeric(values.dtype):
-            self._notes.add(
-                "the rewards are text, so no episode has a return; save them as numbers"
-            )
-        if column is None:
-            dtype = DTYPES["float64"] if is_foreign_reward and values.dtype.kind in "biu" else None
-            choices = (declared, widened.get(name), dtype, values.dtype)
-            column = Column(leaf.path, next(c for c in choices if c is not None), values.shape[1:])
-            self._sink.define([column])
-        if declared is not None:
-            check(column, Value(values, is_python=False), rounding=True)
-            return values.astype(column.dtype, copy=False)
-        if (
-            values.shape[1:] == column.shape
-            and (exact := _exactly(values, column.dtype)) is not None
-        ):
-            return exact
-        raise self._misfit(column, values)
-
-    def _misfit(self, column: Column, values: Array) -> Exception:
-        name, received = column.name, Column(column.path, values.dtype, values.shape[1:])
-        can_widen = (
-            received.shape == column.shape and column.kind.is_numeric and received.kind.is_numeric
-        )
-        if self._widened is not None and name not in self._fixed:
-            wider = np.promote_types(column.dtype, values.dtype) if can_widen else column.dtype
-            if wider != column.dtype:
-                return TooNarrow(name, wider)
-            if root_of(name) not in _CORE:
-                return TooNarrow(name, None)
-        advice = (
-            f"pass --dtype {name}={column.dtype} to permit rounding"
-            if can_widen
-            else f"import it into a store of its own, or rename it with --map {name}=NAME"
-        )
-        return SchemaError(f"column {name!r}: expected {column}, received {received}; {advice}")
-
-
-def _exactly(values: Array, dtype: DType) -> Array | None:
-    """The same numbers in this dtype, if it has them. Text has no dtype to go by."""
-    if is_lossless(values.dtype, dtype):
-        return values.astype(dtype, copy=False)
-    if not (is_numeric(values.dtype) and is_numeric(dtype)):
-        return None
-    with np.errstate(all="ignore"):
-        cast = values.astype(dtype)
-        is_same = np.array_equal(cast.astype(values.dtype), values, equal_nan=True)
-        return cast if is_same and ((cast < 0) == (values < 0)).all() else None
-
-
-def _scalars(values: Array) -> Array:
-    return values[:, 0] if values.shape[1:] == (1,) else values
+            self._fitter.put(block, "source_t", leaf._replace(path=("source_t",)))
 
 
 def _flags(name: str, leaf: Leaf) -> Array:
-    values = _scalars(np.asarray(leaf.values))
+    values = squeezed(np.asarray(leaf.values))
     if values.ndim > 1:
         raise ValueError(f"column {name!r} has the shape {values.shape}, and not a flag a step")
     wrong = values[(values != 0) & (values != 1)] if values.dtype.kind in "biuf" else values
@@ -312,9 +227,10 @@ def _flags(name: str, leaf: Leaf) -> Array:
 
 
 def _ids(name: str, leaf: Leaf) -> Array:
-    values = leaf.as_text() if isinstance(leaf.values, list) else _scalars(leaf.values)
+    values = leaf.as_text() if isinstance(leaf.values, list) else squeezed(leaf.values)
     if values.ndim > 1 or not leaf.present.all():
-        raise ValueError(f"column {KEYS[name] if name == POLICY else name!r} needs one id a row")
+        shown = KEY_TAGS[name] if name == POLICY else name
+        raise ValueError(f"column {shown!r} needs one id a row")
     if values.dtype.kind == "f":
         if not ((np.abs(values) < 2**53) & (np.floor(values) == values)).all():
             raise ValueError(

@@ -1,6 +1,12 @@
-"""Sorting a source's rows into episodes, by whatever ids, step numbers and flags it has."""
+"""Sorting a source's rows into episodes, by whatever ids, step numbers and flags it has.
 
-from __future__ import annotations
+A row's *key* is its episode id, agent and policy, each of which is None if the source lacks it.
+The rows with one key are a *trajectory*. That may hold several episodes one after another, and the
+last is *open* while more rows could continue it. Trajectories may interleave, and span blocks.
+
+Besides `terminated` and `truncated`, two marks end an episode: `DONE`, which does not say how it
+ended, and `ENDS`, which leaves it unfinished.
+"""
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -18,205 +24,228 @@ from expstore.schema.nesting import root_of, with_root
 from expstore.schema.streams import NewIds
 from expstore.schema.successors import same_bits
 
-# The columns that tell trajectories apart, and the tags that keep them.
-KEYS = {"episode": "source_episode", AGENT: "agent", POLICY: "policy"}
+# These are the columns of a key, each with the tag that keeps it.
+KEY_TAGS = {"episode": "source_episode", AGENT: "agent", POLICY: "policy"}
 Key = tuple[Any, ...]
 
+_LEFT_OUT = -1
 _NO_FLAG = "# episode(s) with no last flag [is|are] unfinished; see --time-limit"
-_DONE = (
+_REPEATED = "# row(s) that RLlib wrote twice [was|were] dropped"
+_BROKEN_OFF = "# episode(s) [stops|stop] unfinished where steps are missing or restart"
+_ONLY_DONE = (
     "# episode(s) [ends|end] with only 'done': the outcome is 'done' and the last step is "
     "terminated, unless you pass --done-as truncated or --time-limit"
 )
 
 
 @dataclass(slots=True)
-class _Open:
-    number: int
-    # -1 if it is left out.
-    episode: int
-    # How many steps came before the source's first, if it numbers them from 0.
-    offset: int
+class _OpenEpisode:
+    number: int  # Its place among the source's episodes.
+    id: int  # In the store, or `_LEFT_OUT` if an earlier import has it.
+    missing_steps: int  # Those before its first row, which count towards a time limit.
     length: int = 0
-    last_t: int | None = None
-    # A hash of the last row's next observation.
-    expects: int | None = None
-    # Rows that could not be read have gone by since.
-    is_in_doubt: bool = False
+    last_source_t: int | None = None
+    next_obs_hash: int | None = None  # Of its last row.
+    is_in_doubt: bool = False  # Rows that could not be read have gone by since its last.
 
 
-class _Run(NamedTuple):
-    """Rows that surely belong together."""
+class _Stretch(NamedTuple):
+    """Neighbouring rows of one trajectory, with no flag or gap between them."""
 
     key: Key
     start: int
     stop: int
-    obs: int | None
-    next_obs: int | None
+    obs_hash: int | None  # Of the first row.
+    next_obs_hash: int | None  # Of the last row.
+
+
+class _Assignment:
+    """The `episode`, `t` and facts of one block's rows, as they are worked out."""
+
+    def __init__(self, block: Block, facts: Mapping[str, Any], is_rllib: bool) -> None:
+        self.block = block
+        self.facts = facts
+        self.is_rllib = is_rllib
+        self.source_t = block.values.get("t")
+        self.episode = np.full(block.rows, _LEFT_OUT)
+        self.t = np.zeros(block.rows, np.int64)
+        self.start_facts: dict[int, Any] = {}
+        self.end_facts: dict[int, Any] = {}
+
+    def finish(self) -> Block:
+        used = {*KEY_TAGS, DONE, ENDS}
+        block = self.block.select(name for name in self.block.values if name not in used)
+        block.values |= {"episode": self.episode, "t": self.t}
+        for name, facts in ((START_FACTS, self.start_facts), (END_FACTS, self.end_facts)):
+            positions = sorted(facts)
+            block.put_at(name, np.array([facts[row] for row in positions], object), positions)
+        return block.filter(self.episode != _LEFT_OUT)
 
 
 class Trajectories:
-    """Rows come with `terminated`, `truncated`, `DONE` and `ENDS`, and perhaps `KEYS` and `t`."""
+    """Follows the trajectories of one source at a time, from block to block."""
 
-    def __init__(
-        self,
-        new_ids: NewIds,
-        options: Options,
-        notes: Notes,
-        known: int = 0,
-        reopened: Collection[int] = (),
-    ) -> None:
-        """The first `known` are left out, except those whose numbers are `reopened`."""
-        self._known, self._reopened = known, reopened
-        self._new_ids, self._options, self._notes = new_ids, options, notes
-        self._open: dict[Key, _Open] = {}
-        self._repeats = Repeats()
-        self.count = 0
-        # Those that will get no more rows. The caller empties it.
+    def __init__(self, new_ids: NewIds, options: Options, notes: Notes) -> None:
+        self._new_ids = new_ids
+        self._options = options
+        self._notes = notes
+        # These episodes will get no more rows. The caller empties the list.
         self.unfinished: list[int] = []
+        self.begin(0, ())
+
+    def begin(self, known: int, reopened: Collection[int]) -> None:
+        """Start a source. Of its first `known` episodes, only the `reopened` numbers are kept."""
+        self._known = known
+        self._reopened = reopened
+        self._open: dict[Key, _OpenEpisode] = {}
+        self._repeats = Repeats()
+        self.episode_count = 0
 
     def open_episodes(self) -> list[tuple[int, int]]:
-        """The number and id of each that more rows could continue."""
-        return [(held.number, held.episode) for held in self._open.values() if held.episode >= 0]
+        """The number and the id of each episode that more rows could continue."""
+        return [(each.number, each.id) for each in self._open.values() if each.id != _LEFT_OUT]
 
     def end(self) -> None:
-        """Nothing that follows continues or repeats what came before."""
-        self.unfinished += [held.episode for held in self._open.values()]
+        """Note that nothing that follows continues or repeats what came before."""
+        self.unfinished += [episode.id for episode in self._open.values()]
         self._notes.add(_NO_FLAG, len(self._open))
-        self._open, self._repeats = {}, Repeats()
+        self._open = {}
+        self._repeats = Repeats()
 
     def doubt(self) -> None:
-        """Rows are missing here, so an episode goes on only if its next row proves that it does."""
-        for held in self._open.values():
-            held.is_in_doubt = True
+        """Note that rows are missing, so an episode goes on only if its next row proves it."""
+        for episode in self._open.values():
+            episode.is_in_doubt = True
 
     def assign(self, block: Block, facts: Mapping[str, Any], *, is_rllib: bool) -> Block:
-        """The rows with their `episode`, `t`, flags and facts, less any that are repeats."""
-        block, groups, arrival = _grouped(block, by_t=not is_rllib)
-        source_t = block.values.get("t")
-        # Only the recorder that makes text ids repeats rows without numbering them.
+        """The rows with their `episode`, `t`, flags and facts, less any that are repeats.
+
+        The block has both flags and both marks, and perhaps columns of the key and its own `t`.
+        """
+        block, trajectories, arrival = _grouped(block, by_t=not is_rllib)
+        rows = _Assignment(block, facts, is_rllib)
+        has_t = rows.source_t is not None
+        # Only the RLlib recorder that makes text ids repeats rows without numbering them.
         has_text_ids = "episode" in block.values and block["episode"].dtype.kind == "T"
-        may_repeat = is_rllib and (source_t is not None or has_text_ids)
-        hashes = _hashes(block).tolist() if may_repeat else []
-        rows = _Rows(block, facts, is_rllib)
-        runs = _runs(block, groups, at_jumps=may_repeat and source_t is None)
-        for run in sorted(runs, key=lambda run: arrival[run.start]):
-            start = run.start
+        may_repeat = is_rllib and (has_t or has_text_ids)
+        hashes = _step_hashes(block).tolist() if may_repeat else []
+        stretches = _stretches(block, trajectories, break_at_jumps=may_repeat and not has_t)
+        # Episodes get their ids in the source's order.
+        for stretch in sorted(stretches, key=lambda stretch: arrival[stretch.start]):
+            start = stretch.start
             if may_repeat:
-                start += self._repeats.count(
-                    run.key,
-                    hashes[run.start : run.stop],
-                    continues=self._is_proved(run, run.start, source_t),
-                    anywhere=source_t is not None,
+                continues = self._is_proved_to_continue(stretch, start, rows)
+                repeated = self._repeats.count(
+                    stretch.key, hashes[start : stretch.stop], continues=continues, anywhere=has_t
                 )
-                self._notes.add(
-                    "# row(s) that RLlib wrote twice [was|were] dropped", start - run.start
-                )
-            while start < run.stop:
-                held = self._episode_for(run, start, rows)
-                is_new, stop = not held.length, self._extend(held, run, start, rows)
+                self._notes.add(_REPEATED, repeated)
+                start += repeated
+            # A time limit may cut one stretch into several episodes.
+            while start < stretch.stop:
+                episode = self._episode_for(stretch, start, rows)
+                is_new = episode.length == 0
+                stop = self._extend(episode, stretch, start, rows)
+                if self._ends_at(episode, stop - 1, rows):
+                    del self._open[stretch.key]
                 if may_repeat:
-                    self._repeats.add(run.key, hashes[start:stop], is_new=is_new)
+                    self._repeats.add(stretch.key, hashes[start:stop], is_new=is_new)
                 start = stop
         return rows.finish()
 
-    def _is_proved(self, run: _Run, start: int, source_t: Array | None) -> bool:
-        held = self._open.get(run.key)
-        if held is None:
+    def _is_proved_to_continue(self, stretch: _Stretch, start: int, rows: _Assignment) -> bool:
+        """Whether the row's step number or its observation follows the open episode's last."""
+        episode = self._open.get(stretch.key)
+        if episode is None:
             return False
-        is_seamless = start == run.start and run.obs is not None and run.obs == held.expects
-        if source_t is None or held.last_t is None:
+        has_hash = start == stretch.start and stretch.obs_hash is not None
+        is_seamless = has_hash and stretch.obs_hash == episode.next_obs_hash
+        if rows.source_t is None or episode.last_source_t is None:
             return is_seamless
+        advance = int(rows.source_t[start]) - episode.last_source_t
         # Agents that take turns skip step numbers.
-        return bool(source_t[start] == held.last_t + 1) or (
-            is_seamless and source_t[start] > held.last_t
-        )
+        return advance == 1 or (is_seamless and advance > 0)
 
-    def _episode_for(self, run: _Run, start: int, rows: _Rows) -> _Open:
-        held, source_t = self._open.get(run.key), rows.block.values.get("t")
-        if held and (
-            self._is_proved(run, start, source_t) or (source_t is None and not held.is_in_doubt)
-        ):
-            return held
-        first_t = 0 if source_t is None else int(source_t[start])
-        facts = {
-            tag: _as_tag(v) for tag, v in zip(KEYS.values(), run.key, strict=True) if v is not None
-        }
-        is_fragment = rows.is_rllib and first_t > 0
-        if held:
-            self.unfinished.append(held.episode)
-            is_fragment |= held.last_t is None or first_t > held.last_t
-            self._notes.add(
-                "# episode(s) [stops|stop] unfinished where steps are missing or restart"
-            )
+    def _episode_for(self, stretch: _Stretch, start: int, rows: _Assignment) -> _OpenEpisode:
+        """The open episode if this row continues it, and otherwise a new one."""
+        before = self._open.get(stretch.key)
+        if before:
+            is_presumed = rows.source_t is None and not before.is_in_doubt
+            if is_presumed or self._is_proved_to_continue(stretch, start, rows):
+                return before
+        first_t = 0 if rows.source_t is None else int(rows.source_t[start])
+        # Only RLlib is known to number an episode's steps from 0.
+        missing_steps = first_t if rows.is_rllib else 0
+        is_fragment = missing_steps > 0
+        if before:
+            self.unfinished.append(before.id)
+            self._notes.add(_BROKEN_OFF)
+            is_fragment |= before.last_source_t is None or first_t > before.last_source_t
+
+        key_parts = zip(KEY_TAGS.values(), stretch.key, strict=True)
+        tags = {tag: _as_tag(part) for tag, part in key_parts if part is not None}
         if first_t:
-            facts["source_first_t"] = first_t
+            tags["source_first_t"] = first_t
         if is_fragment:
-            facts["is_fragment"] = True
+            tags["is_fragment"] = True
             self._notes.add("# episode(s) [lacks|lack] the first steps: see the tag is_fragment")
-        rows.starts[start] = {**facts, **rows.facts}
-        number, self.count = self.count, self.count + 1
+        rows.start_facts[start] = {**tags, **rows.facts}
+
+        number = self.episode_count
+        self.episode_count += 1
         is_known = number < self._known and number not in self._reopened
-        episode = -1 if is_known else int(self._new_ids(1)[0])
-        held = self._open[run.key] = _Open(number, episode, first_t * rows.is_rllib)
-        return held
+        id = _LEFT_OUT if is_known else int(self._new_ids(1)[0])
+        episode = self._open[stretch.key] = _OpenEpisode(number, id, missing_steps)
+        return episode
 
-    def _extend(self, held: _Open, run: _Run, start: int, rows: _Rows) -> int:
+    def _extend(
+        self, episode: _OpenEpisode, stretch: _Stretch, start: int, rows: _Assignment
+    ) -> int:
         """Give the episode as many of the rows as the time limit allows, and return their end."""
-        block, limit, stop = rows.block, self._options.time_limit, run.stop
-        if limit and (room := limit - held.offset - held.length) < stop - start:
-            if "episode" in block.values or room < 1:
-                raise ValueError(f"episode {run.key[0]} is longer than the time limit of {limit}")
+        limit = self._options.time_limit
+        stop = stretch.stop
+        if limit and (room := limit - episode.missing_steps - episode.length) < stop - start:
+            if "episode" in rows.block.values or room < 1:
+                source_id = stretch.key[0]
+                raise ValueError(f"episode {source_id} is longer than the time limit of {limit}")
             stop = start + room
-        rows.episode[start:stop] = held.episode
-        rows.t[start:stop] = np.arange(held.length, held.length + stop - start)
-        held.length += stop - start
-        held.last_t = int(block["t"][stop - 1]) if "t" in block.values else None
-        held.expects, held.is_in_doubt = run.next_obs, False
-
-        last, length = stop - 1, held.offset + held.length
-        if not (block["terminated"][last] or block["truncated"][last]):
-            if block[DONE][last] or length == limit:
-                self._settle(self._options.outcome(length), last, rows)
-            elif block[ENDS][last]:
-                self.unfinished.append(held.episode)
-            else:
-                return stop
-        del self._open[run.key]
+        rows.episode[start:stop] = episode.id
+        rows.t[start:stop] = np.arange(episode.length, episode.length + stop - start)
+        episode.length += stop - start
+        episode.last_source_t = None if rows.source_t is None else int(rows.source_t[stop - 1])
+        episode.next_obs_hash = stretch.next_obs_hash
+        episode.is_in_doubt = False
         return stop
 
-    def _settle(self, outcome: str, row: int, rows: _Rows) -> None:
-        rows.block["truncated" if outcome == "truncated" else "terminated"][row] = True
-        if outcome == "done":
-            rows.ends[row] = {"outcome": "done"}
-            self._notes.add(_DONE)
-        else:
-            self._notes.add(f"# episode(s) without such a flag [was|were] marked {outcome}")
-
-
-class _Rows:
-    """What is worked out for one block."""
-
-    def __init__(self, block: Block, facts: Mapping[str, Any], is_rllib: bool) -> None:
-        self.block, self.facts, self.is_rllib = block, facts, is_rllib
-        self.episode, self.t = np.full(block.rows, -1), np.zeros(block.rows, np.int64)
-        self.starts: dict[int, Any] = {}
-        self.ends: dict[int, Any] = {}
-
-    def finish(self) -> Block:
-        used = {*KEYS, DONE, ENDS}
-        block = self.block.select(name for name in self.block.values if name not in used)
-        block.values |= {"episode": self.episode, "t": self.t}
-        for name, facts in ((START_FACTS, self.starts), (END_FACTS, self.ends)):
-            positions = sorted(facts)
-            block.put_at(name, np.array([facts[row] for row in positions], object), positions)
-        return block.filter(self.episode >= 0)
+    def _ends_at(self, episode: _OpenEpisode, row: int, rows: _Assignment) -> bool:
+        """Whether the episode ends at this row, which then gets any flag that it lacks."""
+        block = rows.block
+        if block["terminated"][row] or block["truncated"][row]:
+            return True
+        length = episode.missing_steps + episode.length
+        if block[DONE][row] or length == self._options.time_limit:
+            outcome = self._options.outcome(length)
+            block["truncated" if outcome == "truncated" else "terminated"][row] = True
+            if outcome == "done":
+                rows.end_facts[row] = {"outcome": "done"}
+                self._notes.add(_ONLY_DONE)
+            else:
+                self._notes.add(f"# episode(s) without such a flag [was|were] marked {outcome}")
+            return True
+        if block[ENDS][row]:
+            self.unfinished.append(episode.id)
+            return True
+        return False
 
 
 def _grouped(block: Block, *, by_t: bool) -> tuple[Block, Array, Array]:
-    """The rows with each trajectory's together, each row's trajectory, and its place before."""
+    """Bring each trajectory's rows together, and with `by_t` into the order of their steps.
+
+    Returns the block, the number of each row's trajectory, and the positions that each trajectory's
+    rows had before, in increasing order.
+    """
     changes = np.zeros(block.rows, bool)
     changes[0] = True
-    for name in KEYS.keys() & block.values.keys():
+    for name in KEY_TAGS.keys() & block.values.keys():
         changes[1:] |= block[name][1:] != block[name][:-1]
     numbers: dict[Key, int] = {}
     firsts = [numbers.setdefault(key, len(numbers)) for key in _keys(block, changes.nonzero()[0])]
@@ -234,32 +263,34 @@ def _grouped(block: Block, *, by_t: bool) -> tuple[Block, Array, Array]:
 
 
 def _keys(block: Block, rows: Array) -> Iterator[Key]:
-    parts = (block[n][rows].tolist() if n in block.values else [None] * len(rows) for n in KEYS)
+    absent = [None] * len(rows)
+    parts = (block[name][rows].tolist() if name in block.values else absent for name in KEY_TAGS)
     return zip(*parts, strict=True)
 
 
-def _runs(block: Block, groups: Array, *, at_jumps: bool) -> Iterator[_Run]:
-    breaks = (block.done | block[DONE] | block[ENDS])[:-1] | (np.diff(groups) != 0)
+def _stretches(block: Block, trajectories: Array, *, break_at_jumps: bool) -> Iterator[_Stretch]:
+    """Cut a grouped block. A *jump* is a row whose next observation is not the next row's `obs`."""
+    breaks = (block.done | block[DONE] | block[ENDS])[:-1] | (np.diff(trajectories) != 0)
     finals = [name for name in block.names_under("final_obs") if block.is_full(name)]
     observed = [with_root(name, "obs") for name in finals]
     is_comparable = bool(finals) and all(map(block.is_full, observed))
     if "t" in block.values:
         breaks |= np.diff(block["t"]) != 1
-    if at_jumps and is_comparable and block.rows > 1:
+    if break_at_jumps and is_comparable and block.rows > 1:
         for final, obs in zip(finals, observed, strict=True):
             breaks |= ~same_bits(block[final][:-1], block[obs][1:])
-    edges = np.concatenate([[0], np.flatnonzero(breaks) + 1, [block.rows]])
 
     def hashed(names: list[str], rows: Array) -> list[Any]:
         arrays = (block[name][rows] for name in names)
         return row_hashes(arrays, len(rows)).tolist() if is_comparable else [None] * len(rows)
 
-    starts, stops = edges[:-1], edges[1:]
-    ends = hashed(observed, starts), hashed(finals, stops - 1)
-    return map(_Run, _keys(block, starts), starts.tolist(), stops.tolist(), *ends)
+    stops = np.append(np.flatnonzero(breaks) + 1, block.rows)
+    starts = np.append(0, stops[:-1])
+    hashes = hashed(observed, starts), hashed(finals, stops - 1)
+    return map(_Stretch, _keys(block, starts), starts.tolist(), stops.tolist(), *hashes)
 
 
-def _hashes(block: Block) -> Array:
+def _step_hashes(block: Block) -> Array:
     names = (n for n in sorted(block.values) if root_of(n) in ("obs", "action", "reward", "t"))
     return row_hashes((block[name] for name in names if block.is_full(name)), block.rows)
 
