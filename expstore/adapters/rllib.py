@@ -24,7 +24,7 @@ from expstore.writer.options import WriterOptions
 from expstore.writer.pipeline.live import LivePipeline
 from expstore.writer.pipeline.policies import CommitAsYouGo
 
-_COLUMNS = {"new_obs": "next_obs", "actions": "action", "rewards": "reward", "infos": "info"}
+_OUR_NAMES = {"new_obs": "next_obs", "actions": "action", "rewards": "reward", "infos": "info"}
 
 
 class _ForTheOldStack:
@@ -70,9 +70,15 @@ class _ForTheOldStack:
 
 @_ForTheOldStack
 def output_writer(ioctx: Any) -> OutputWriter:
-    """For `output=`, where RLlib takes a function and no class.
+    """Make an `OutputWriter`. Pass this as `output=`, where RLlib takes a function and no class.
 
     On RLlib's new API stack, building the algorithm raises `UsageError`.
+
+    Args:
+        ioctx: The `IOContext`, which RLlib passes.
+
+    Returns:
+        The writer for one worker.
     """
     return OutputWriter(ioctx)
 
@@ -80,11 +86,16 @@ def output_writer(ioctx: Any) -> OutputWriter:
 class OutputWriter:
     """Appends each SampleBatch or MultiAgentBatch to the store at `output_config["path"]`.
 
-    `format` is "parquet" or "json". `max_num_samples_per_file` counts steps. `compress_columns`
-    has SampleBatch names. `output_config` may also have `storage_options`, a `policy` to keep,
-    and any option of `Store.writer`.
-
     Steps are durable once `flush()` or `close()` returns, or the worker has been stopped.
+
+    Args:
+        ioctx: RLlib's `IOContext`. Its `output_config` needs a `path`. It may have `format`
+            ("parquet" or "json"), `max_num_samples_per_file` (in steps), `compress_columns`,
+            `storage_options`, the one `policy` to keep, and any option of `Store.writer`.
+        compress_columns: SampleBatch names. By default they come from the config.
+
+    Raises:
+        ArgumentError: There is no `path`, or an option is unknown or wrong.
     """
 
     def __init__(self, ioctx: Any, compress_columns: Iterable[str] | None = None) -> None:
@@ -95,24 +106,32 @@ class OutputWriter:
             given = (getattr(ioctx, "config", None) or {}).get("output_compress_columns")
             compress_columns = config.get("compress_columns", given) or ()
         config.pop("compress_columns", None)
-        config.setdefault("compress", [_COLUMNS.get(name, name) for name in compress_columns])
+        config.setdefault("compress", [_OUR_NAMES.get(name, name) for name in compress_columns])
         config.setdefault("max_rows", config.pop("max_num_samples_per_file", 100_000))
         if config.get("format") == "json":
             config["format"] = "jsonl"
-        path, storage_options = config.pop("path"), config.pop("storage_options", None)
-        self._policy, options = config.pop("policy", None), WriterOptions.checked(**config)
+        path = config.pop("path")
+        storage_options = config.pop("storage_options", None)
+        self._policy = config.pop("policy", None)
+        options = WriterOptions.checked(**config)
         store = open(path, "a", storage_options=storage_options)
         self._pipeline = LivePipeline(CommitAsYouGo(writable_state(store)), options)
         self._notes = Notes()
-        self._steps = Steps(
-            _CopyingSink(self._pipeline), Options(dtypes=options.dtypes), self._notes, None
-        )
+        target = _CopyingTarget(self._pipeline)
+        self._steps = Steps(target, Options(dtypes=options.dtypes), self._notes, widened=None)
         self._warned: set[str] = set()
         if (worker := getattr(ioctx, "worker", None)) is not None:
             self._close_with(worker)
 
     def write(self, sample_batch: Any) -> None:
-        """Raises `SchemaError` if observations, actions or rewards do not fit the store's."""
+        """Append a batch. An info or an extra column that does not fit is skipped, with a warning.
+
+        Args:
+            sample_batch: A SampleBatch or a MultiAgentBatch.
+
+        Raises:
+            SchemaError: Observations, actions or rewards do not fit the store's.
+        """
         batches: Mapping[str, Any] = getattr(sample_batch, "policy_batches", None) or {
             DEFAULT_POLICY: sample_batch
         }
@@ -129,9 +148,11 @@ class OutputWriter:
         self._notes.warnings.clear()
 
     def flush(self) -> None:
+        """Make every step so far durable."""
         self._pipeline.flush()
 
     def close(self) -> None:
+        """Flush, and take no more batches."""
         self._pipeline.close()
 
     def _close_with(self, worker: Any) -> None:
@@ -147,8 +168,8 @@ class OutputWriter:
         worker.stop = close_and_stop
 
 
-class _CopyingSink:
-    """Passes copies of the rows to a pipeline, since RLlib goes on to change its batch."""
+class _CopyingTarget:
+    """A `StepTarget` that gives a pipeline copies, since RLlib goes on to change its batch."""
 
     def __init__(self, pipeline: LivePipeline) -> None:
         self._pipeline = pipeline
