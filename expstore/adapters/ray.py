@@ -133,8 +133,8 @@ def _ordinary_columns(table: pa.Table) -> list[str]:
 
 
 def _has_one_agent_an_episode(table: pa.Table) -> bool:
-    type = table["agent"].type
-    is_name = pa.types.is_integer(type) or type in (pa.string(), pa.large_string())
+    dtype = table["agent"].type
+    is_name = pa.types.is_integer(dtype) or dtype in (pa.string(), pa.large_string())
     if not is_name or table["agent"].null_count:
         return False
     return _count_distinct(table, "episode", "agent") == _count_distinct(table, "episode")
