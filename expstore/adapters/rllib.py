@@ -135,7 +135,8 @@ class OutputWriter:
         batches: Mapping[str, Any] = getattr(sample_batch, "policy_batches", None) or {
             DEFAULT_POLICY: sample_batch
         }
-        with self._pipeline.accepting():
+        with self._pipeline.lock:
+            self._pipeline.admit()
             for policy, batch in batches.items():
                 if self._policy in (None, policy) and (columns := dict(batch.items())):
                     rows = count_rows(columns, self._notes, set())
