@@ -226,7 +226,9 @@ def check_rllibs_new_stack_is_refused(folder):
 
 
 if __name__ == "__main__":
-    home, temporary, failures = Path(sys.argv[1]), start(), {}
+    home = Path(sys.argv[1])
+    temporary = start()
+    failures = {}
     try:
         for name, check in list(globals().items()):
             if name.startswith("check_") and any(word in name for word in sys.argv[2:] or [""]):

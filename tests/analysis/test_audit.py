@@ -115,7 +115,8 @@ def test_flags_that_are_shifted_by_a_row(name, without, shift):
         batch | {f: np.roll(batch[f], shift) for f in ("terminated", "truncated")}, without=without
     )
     keys = store.steps().select("episode", "t").collect()
-    found, planted = set(places(store, "teleport")), set(keys[ends].rows())
+    found = set(places(store, "teleport"))
+    planted = set(keys[ends].rows())
     assert found <= planted
     assert len(found) >= (0.8 if without else 0.98) * len(planted) > 0
 
@@ -144,7 +145,8 @@ def test_time_limits_marked_as_terminations(store):
 
 
 def test_duplicates_within_and_between_stores(cartpole):
-    store, other = written(cartpole), fresh()
+    store = written(cartpole)
+    other = fresh()
     with store.writer() as writer, other.writer() as second:
         copy = writer.write_episode(store.episode(3))
         second.write_episode(store.episode(5) | {"extra": store.episode(5)["t"]})

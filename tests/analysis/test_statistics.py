@@ -27,7 +27,8 @@ def random_tasks(seed, counts=(3, 5, 8, 4, 6)):
 
 
 def metrics(tasks):
-    pooled, means = np.sort(np.concatenate(tasks)), [runs.mean() for runs in tasks]
+    pooled = np.sort(np.concatenate(tasks))
+    means = [runs.mean() for runs in tasks]
     middle = pooled[len(pooled) // 4 : len(pooled) - len(pooled) // 4]
     return [np.mean(means), np.median(means), middle.mean(), np.maximum(1 - pooled, 0).mean()]
 
@@ -55,7 +56,8 @@ def test_aggregates_match_plain_numpy_with_uneven_runs():
 
 @pytest.mark.slow
 def test_profiles_match_plain_numpy():
-    tasks, levels = random_tasks(1), [0, 0.5, 1, 2]
+    tasks = random_tasks(1)
+    levels = [0, 0.5, 1, 2]
     result = expstore.performance_profile(table(tasks), **COLUMNS, thresholds=levels, reps=20_000)
     assert_matches_a_plain_bootstrap(
         result,
@@ -95,7 +97,8 @@ def test_a_result_depends_on_the_seed_and_not_on_order_episodes_or_other_groups(
 
 
 def test_scores_are_normalised_by_a_dict_or_a_frame():
-    frame, ranges = table([[10, 30], [-1, -3]]), {0: (10, 20), 1: (0, -4)}
+    frame = table([[10, 30], [-1, -3]])
+    ranges = {0: (10, 20), 1: (0, -4)}
     for reference in (
         ranges,
         pl.DataFrame([(t, *pair) for t, pair in ranges.items()], orient="row"),

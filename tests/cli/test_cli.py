@@ -49,20 +49,9 @@ def test_the_demo_leaves_a_store_to_explore():
 @pytest.mark.slow
 def test_collect_then_info(tmp_path):
     (tmp_path / "mine.py").write_text("def left(obs): return 0")
-    arguments = [
-        "--policy",
-        "mine:left",
-        "--workers",
-        2,
-        "--tag",
-        "lr=0.5",
-        "--tag",
-        "v=1.10",
-        "--max-rows",
-        20,
-    ]
+    arguments = "--policy mine:left --workers 2 --tag lr=0.5 --tag v=1.10 --max-rows 20"
     summary = json.loads(
-        run("collect", "CartPole-v1", "out", "--episodes", 6, *arguments, "--json").stdout
+        run("collect", "CartPole-v1", "out", "--episodes", 6, *arguments.split(), "--json").stdout
     )
     store = expstore.open("out")
     assert (summary["episodes"], summary["steps"]) == (6, len(store))
@@ -95,14 +84,8 @@ def test_query_formats(small):
         ["t", "obs", "pixels", "odd"],
         ["2", "[2.0, -2.0]", "QUFBQQ==", "0.1"],
     )
-    assert run("query", small, sql).stdout.splitlines()[3].split() == [
-        "1",
-        "[1,",
-        "-1]",
-        "<4",
-        "bytes>",
-        "inf",
-    ]
+    line = run("query", small, sql).stdout.splitlines()[3]
+    assert line.split() == ["1", "[1,", "-1]", "<4", "bytes>", "inf"]
     run("query", small, sql, "-o", "out.parquet")
     assert pl.read_parquet("out.parquet").equals(expstore.open(small).sql(sql))
     run("query", small, "SELECT policy FROM episodes", "-o", "out.csv")
@@ -206,19 +189,9 @@ def test_ctrl_c_and_sigterm_flush(tmp_path, number, whole_group, workers):
     def calls():
         return [path.stat().st_size for path in tmp_path.glob("calls-*")]
 
-    arguments = [
-        "collect",
-        "CartPole-v1",
-        "out",
-        "--steps",
-        "100000",
-        "--policy",
-        "slow:policy",
-        "--workers",
-        str(workers),
-    ]
+    arguments = f"collect CartPole-v1 out --steps 100000 --policy slow:policy --workers {workers}"
     with subprocess.Popen(
-        [*COMMAND, *arguments], stderr=subprocess.PIPE, text=True, start_new_session=True
+        [*COMMAND, *arguments.split()], stderr=subprocess.PIPE, text=True, start_new_session=True
     ) as process:
         eventually(lambda: len(calls()) == workers and min(calls()) > 20)
         (os.killpg if whole_group else os.kill)(process.pid, number)
