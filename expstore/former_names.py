@@ -20,7 +20,7 @@ PRESENT_NAMES = {
     "expstore.dataset.feed": "expstore.dataset.rings.feed",
     "expstore.dataset.projection": "expstore.dataset.reading.projection",
     "expstore.dataset.tables": "expstore.dataset.queries.tables",
-    "expstore.replay.sampler": "expstore.replay.sampling.sampler",
+    "expstore.replay.sampler": "expstore.replay.sampling.uniform",
     "expstore.rollout.recorder": "expstore.rollout.recorders.recorder",
     "expstore.rollout.vector_recorder": "expstore.rollout.recorders.vector_recorder",
     "expstore.storage.folder": "expstore.storage.folders.folder",

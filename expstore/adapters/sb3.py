@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 
@@ -30,14 +30,21 @@ _USUAL_GAMMA = _NotGiven(0.99)
 class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
     """Pass it as `replay_buffer_class`. Its steps are in `ring`, with a stream for each env.
 
-    `n_steps` and `gamma`, in `replay_buffer_kwargs`, give n-step returns. The buffer cannot see
-    the model's `gamma`, so it warns if that is left out. Under `VecNormalize` it is the rewards'
-    sum that is scaled and clipped. `optimize_memory_usage` has no effect, since each observation
-    is held once anyway.
-
     The algorithms scale continuous actions to [-1, 1], and so they are in `ring`. Unless those
     are the env's own bounds, `ring.save_latest` stores the actions that the env got, and tags the
     episodes `has_env_actions`. `ring.load` scales the actions of episodes with that tag.
+
+    Args:
+        buffer_size: The most steps that it holds, of all envs together.
+        observation_space: The env's.
+        action_space: The env's.
+        device: Where the sampled tensors go.
+        n_envs: How many envs step together.
+        optimize_memory_usage: This has no effect, since each observation is held once anyway.
+        handle_timeout_termination: Whether a step that hit a time limit is sampled as not done.
+        n_steps: Give it in `replay_buffer_kwargs` for n-step returns. Under `VecNormalize` it is
+            the rewards' sum that is scaled and clipped.
+        gamma: Their discount. The buffer cannot see the model's, so it warns if this is left out.
     """
 
     def __init__(
@@ -49,15 +56,16 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         n_envs: int = 1,
         optimize_memory_usage: bool = False,
         handle_timeout_termination: bool = True,
-        n_steps: int = 1,
+        n_steps: SupportsIndex = 1,
         gamma: float = _USUAL_GAMMA,
     ) -> None:
-        # Not the parent's own, which would allocate the arrays that the ring replaces.
+        # The parent's `__init__` is skipped, since it would allocate arrays that the ring replaces.
         buffers.BaseBuffer.__init__(
             self, max(buffer_size // n_envs, 1), observation_space, action_space, device, n_envs
         )
         self.handle_timeout_termination = handle_timeout_termination
-        self.n_steps, self.gamma = whole_number("n_steps", n_steps), fraction("gamma", gamma)
+        self.n_steps = whole_number("n_steps", n_steps)
+        self.gamma = fraction("gamma", gamma)
         if self.n_steps > 1 and gamma is _USUAL_GAMMA:
             warn(
                 f"{self.n_steps}-step returns are discounted by {gamma}, since a replay buffer is "
@@ -69,7 +77,9 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         self.reset()
 
     def reset(self) -> None:
+        """Replace `ring` with an empty one."""
         super().reset()
+        # These are the bytes of each env's last `next_obs`, which its next `obs` should have.
         self._expected: list[bytes | None] = [None] * self.n_envs
         action = self._maybe_cast_dtype(self.action_space.dtype)
         self.ring = RingBuffer(
@@ -82,7 +92,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        # A ring that the first release pickled does not know them.
+        # A ring that the first release pickled does not know the bounds.
         self._give_ring_the_bounds()
 
     def _give_ring_the_bounds(self) -> None:
@@ -100,6 +110,16 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         done: Array,
         infos: list[dict[str, Any]],
     ) -> None:
+        """Add one step of each env.
+
+        Args:
+            obs: An array of shape (n_envs, ...), or a dict of them.
+            next_obs: As `obs`.
+            action: An array of shape (n_envs, ...).
+            reward: An array of shape (n_envs,).
+            done: Whether each env's episode ended.
+            infos: Each env's info, whose "TimeLimit.truncated" tells a truncation.
+        """
         for env, info in enumerate(infos):
             timed_out = bool(done[env] and info.get("TimeLimit.truncated"))
             step = {
@@ -111,20 +131,30 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
                 "truncated": timed_out,
             }
             if _bits(step["obs"]) != self._expected[env]:
-                self.ring.end(env)  # It was reset, as by a second `learn`.
+                self.ring.end(env)  # The env was reset, as by a second `learn`.
             self.ring.add_step(step, stream=env)
             self._expected[env] = _bits(step["next_obs"])
         self.pos: int = (self.pos + 1) % self.buffer_size
         self.full: bool = self.full or self.pos == 0
 
-    def sample(self, batch_size: int, env: Any = None) -> Any:
+    def sample(self, batch_size: SupportsIndex, env: Any = None) -> Any:
+        """Draw transitions uniformly.
+
+        Args:
+            batch_size: How many.
+            env: A `VecNormalize` to normalize the observations and rewards with.
+
+        Returns:
+            Stable-Baselines3's `ReplayBufferSamples`, or `DictReplayBufferSamples` for dicts.
+        """
         batch = self.ring.sample(batch_size, n_step=self.n_steps, gamma=self.gamma)
         done = batch["terminated"]
         if not self.handle_timeout_termination:
             done = done | batch["truncated"]
         discount = batch.get("n_step_discount")
         is_dict = isinstance(self.obs_shape, dict)
-        return (buffers.DictReplayBufferSamples if is_dict else buffers.ReplayBufferSamples)(
+        samples = buffers.DictReplayBufferSamples if is_dict else buffers.ReplayBufferSamples
+        return samples(
             self._observations(batch["obs"], env),
             self._tensor(batch["action"].reshape(batch_size, self.action_dim)),
             self._observations(batch["next_obs"], env),

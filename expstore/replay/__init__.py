@@ -1,1 +1,1 @@
-"""The memory-mapped ring. It sees a store only through `source.Source`."""
+"""The memory-mapped ring and its samplers. It sees a store only through `persistence.source`."""

@@ -6,30 +6,33 @@ import copy
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, Self, SupportsIndex, Unpack
 
 import numpy as np
 
 from expstore.errors import ArgumentError, SchemaError
-from expstore.replay.prioritized import IMPORTANCE_WEIGHT, Prioritized
-from expstore.replay.ring import RingBuffer
-from expstore.replay.sampling.plans import Pad
+from expstore.replay.sampling.plans.plan import Plan
+from expstore.replay.sampling.plans.sequences import Pad
+from expstore.replay.sampling.plans.table import PlanOptions, plan_for
+from expstore.replay.sampling.sampler import IMPORTANCE_WEIGHT, Sampler
 from expstore.schema.columns import Columns
 from expstore.schema.nesting import Batch, Path, name_of
 from expstore.support.arguments import magnitude, whole_number
 from expstore.support.notices import listed, warn
 
-# So that 0.1 means a tenth.
+# Weights become fractions with at most this denominator, so that 0.1 means exactly a tenth.
 _LARGEST_DENOMINATOR = 10**12
 
 
-class Mixture:
-    """Takes a fixed share of each batch from each `(sampler, weight)`, in that order.
+class Mixture(Sampler):
+    """Takes a fixed share of each batch from each of several samplers, in their order.
 
     A share that is no whole number of rows is rounded up or down in turns, so that it is exact
-    over many batches. Batches have the columns that all samplers share, and `source`: the position
-    of each row's sampler. It warns once of each column that only some have. If any is
-    `Prioritized`, the others' `importance_weight` is 1.
+    over many batches. Batches have the columns that all samplers share, and it warns once of each
+    column that only some have. If any is `Prioritized`, the others' `importance_weight` is 1.
+
+    Args:
+        parts: Pairs of a sampler and its weight. A sampler is a ring, `Prioritized` or `Mixture`.
     """
 
     def __init__(self, parts: Iterable[tuple[Sampler, float]]) -> None:
@@ -46,9 +49,9 @@ class Mixture:
         scale = math.lcm(*(share.denominator for share in shares))
         self._samplers = [sampler for sampler, _ in pairs]
         self._weights = [int(share * scale) for share in shares]
-        # What each has been short of so far, in rows times the sum of the weights.
+        # This is what each has been short of so far, in rows times the sum of the weights.
         self._owed = [0] * len(pairs)
-        # The columns and dicts of columns that it has warned of.
+        # These are the columns and dicts of columns that it has warned of.
         self._reported: set[Path] = set()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -57,46 +60,84 @@ class Mixture:
 
     def sample(
         self,
-        batch_size: int,
+        batch_size: SupportsIndex,
         *,
         beta: float = 0.4,
         columns: Columns = None,
-        n_step: int = 1,
+        n_step: SupportsIndex = 1,
         gamma: float = 0.99,
+        **options: Unpack[PlanOptions],
     ) -> Batch:
-        """As `RingBuffer.sample`. Raises `SchemaError` if a column's dtypes or shapes differ."""
-        return self._mix("sample", batch_size, beta, columns, n_step=n_step, gamma=gamma)
+        """Draw each sampler's share of rows.
+
+        Args:
+            batch_size: How many rows to draw in all.
+            beta: As in `Prioritized.sample`.
+            columns: As in `RingBuffer.sample`.
+            n_step: As in `RingBuffer.sample`.
+            gamma: As in `RingBuffer.sample`.
+            **options: As in `RingBuffer.sample`.
+
+        Returns:
+            A batch with `source`, which is the position of each row's sampler.
+
+        Raises:
+            SchemaError: A column's dtype or shape differs between the samplers.
+        """
+        size = whole_number("batch_size", batch_size)
+        plan = plan_for("sample", (n_step, gamma), options)
+        return _with_source(*self._mix(size, plan, columns, beta))
 
     def sample_sequences(
         self,
-        batch_size: int,
-        length: int,
+        batch_size: SupportsIndex,
+        length: SupportsIndex,
         *,
         beta: float = 0.4,
         columns: Columns = None,
         pad: Pad = None,
+        **options: Unpack[PlanOptions],
     ) -> Batch:
-        """As `RingBuffer.sample_sequences`, with one `source` for each window."""
-        return self._mix("sample_sequences", batch_size, beta, columns, length=length, pad=pad)
+        """Draw each sampler's share of windows.
+
+        Args:
+            batch_size: How many windows to draw in all.
+            length: The steps in each.
+            beta: As in `Prioritized.sample`.
+            columns: As in `RingBuffer.sample_sequences`.
+            pad: As in `RingBuffer.sample_sequences`.
+            **options: As in `RingBuffer.sample_sequences`.
+
+        Returns:
+            A batch with one `source` for each window.
+        """
+        size = whole_number("batch_size", batch_size)
+        plan = plan_for("sample_sequences", (length, pad), options)
+        return _with_source(*self._mix(size, plan, columns, beta))
 
     def __repr__(self) -> str:
         pairs = zip(self._samplers, self._weights, strict=True)
         parts = (f"{weight / sum(self._weights):.1%} {sampler!r}" for sampler, weight in pairs)
         return f"<Mixture of {', '.join(parts)}>"
 
-    def _mix(self, method: str, size: int, beta: float, columns: Columns, **options: Any) -> Batch:
-        counts, owed = self._counts(whole_number("batch_size", size))
+    def _draw(self, size: int, plan: Plan, columns: Columns, beta: float) -> Batch:
+        return self._mix(size, plan, columns, beta)[0]
+
+    def _off_the_record(self) -> Self:
+        twin = copy.copy(self)
+        twin._samplers = [sampler._off_the_record() for sampler in self._samplers]
+        return twin
+
+    def _mix(self, size: int, plan: Plan, columns: Columns, beta: float) -> tuple[Batch, list[int]]:
+        """A batch, and how many of its rows each sampler gave."""
+        counts, owed = self._counts(size)
         columns = list(columns) if isinstance(columns, Iterator) else columns
         batches, kept = [], []
         for sampler, weight, count in zip(self._samplers, self._weights, counts, strict=True):
             if weight:
-                extra = {} if isinstance(sampler, RingBuffer) else {"beta": beta}
-                # One with no row in this batch still has a say in its columns.
-                sampler = sampler if count else _aside(sampler)
-                batch = getattr(sampler, method)(count or 1, columns=columns, **options, **extra)
-                if isinstance(sampler, Mixture):
-                    del batch["source"]
-                batches.append(batch)
+                # One with no share of this batch still has a say in its columns, so it draws a row.
+                sampler = sampler if count else sampler._off_the_record()
+                batches.append(sampler._draw(count or 1, plan, columns, beta))
                 kept.append(count)
         if any(IMPORTANCE_WEIGHT.name in batch for batch in batches):
             for batch, count in zip(batches, kept, strict=True):
@@ -108,20 +149,18 @@ class Mixture:
                 "a mixture adds a column 'source', and its rings have one of that name; "
                 "leave that out with columns=[...]"
             )
-        if not left_out <= self._reported:
-            self._report(left_out - self._reported)
+        if unreported := left_out - self._reported:
+            self._reported.update(unreported)
+            warn(
+                f"a mixture leaves out {listed(sorted(map(name_of, unreported)))}, which only some "
+                "of its samplers have; give the other rings such a column with add_field(), or "
+                "name the columns that you want with columns=[...]"
+            )
         self._owed = owed
-        return mixed | {"source": np.repeat(np.arange(len(counts)), counts)}
-
-    def _report(self, left_out: set[Path]) -> None:
-        self._reported.update(left_out)
-        warn(
-            f"a mixture leaves out {listed(sorted(map(name_of, left_out)))}, which only some of "
-            "its samplers have; give the other rings such a column with add_field(), or name the "
-            "columns that you want with columns=[...]"
-        )
+        return mixed, counts
 
     def _counts(self, size: int) -> tuple[list[int], list[int]]:
+        """Each sampler's rows in the next batch, and what each will be owed after it."""
         total = sum(self._weights)
         counts = [size * weight // total for weight in self._weights]
         rests = [size * weight % total for weight in self._weights]
@@ -133,15 +172,8 @@ class Mixture:
         return counts, owed
 
 
-Sampler = RingBuffer | Prioritized | Mixture
-
-
-def _aside(sampler: Sampler) -> Sampler:
-    """The same, but draws from it count towards no share."""
-    if isinstance(sampler, Mixture):
-        sampler = copy.copy(sampler)
-        sampler._samplers = list(map(_aside, sampler._samplers))
-    return sampler
+def _with_source(batch: Batch, counts: list[int]) -> Batch:
+    return batch | {"source": np.repeat(np.arange(len(counts)), counts)}
 
 
 def _is_part(pair: Any) -> bool:
@@ -149,12 +181,12 @@ def _is_part(pair: Any) -> bool:
 
 
 def _joined(parts: Sequence[Any], counts: Sequence[int], path: Path, left_out: set[Path]) -> Any:
-    """What all the parts have, end to end. The paths of the rest are added to `left_out`."""
+    """Join the first `counts` rows of what all parts have. The other paths go to `left_out`."""
     first = parts[0]
-    kinds = list(map(_kind, parts))
-    if kinds.count(kinds[0]) < len(kinds):
+    forms = list(map(_form, parts))
+    if forms.count(forms[0]) < len(forms):
         raise SchemaError(
-            f"column {name_of(path)!r} differs between the samplers: {kinds}; "
+            f"column {name_of(path)!r} differs between the samplers: {forms}; "
             "make the rings with the same dtypes={...}, or leave it out with columns=[...]"
         )
     if isinstance(first, np.ndarray):
@@ -176,5 +208,5 @@ def _joined(parts: Sequence[Any], counts: Sequence[int], path: Path, left_out: s
     }
 
 
-def _kind(part: Any) -> Any:
+def _form(part: Any) -> Any:
     return (part.dtype, part.shape[1:]) if isinstance(part, np.ndarray) else type(part).__name__

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, SupportsIndex, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,85 +11,122 @@ from numpy.typing import ArrayLike
 from expstore.errors import ArgumentError
 from expstore.replay.kernels import tree
 from expstore.replay.kernels.tree import FAN_OUT, MAX_WEIGHT
-from expstore.replay.ring import RingBuffer
-from expstore.replay.sampling.plans import Pad, Steps, as_indices, check_filled
-from expstore.replay.sampling.sampler import Planner, nothing_to_draw
+from expstore.replay.ring import RingBuffer, population_of
+from expstore.replay.sampling.lookup import as_indices, check_filled
+from expstore.replay.sampling.plans.plan import Plan, Workspace
+from expstore.replay.sampling.plans.sequences import Pad
+from expstore.replay.sampling.plans.table import PlanOptions, plan_for
+from expstore.replay.sampling.sampler import Batcher, Sampler, nothing_to_draw
 from expstore.schema.arrays import Array
 from expstore.schema.casting import as_value
-from expstore.schema.columns import Column, Columns
-from expstore.schema.kinds.table import DTYPES
+from expstore.schema.columns import Columns
 from expstore.schema.nesting import Batch
-from expstore.support.arguments import fraction, magnitude
-
-IMPORTANCE_WEIGHT = Column(("importance_weight",), DTYPES["float32"])
+from expstore.support.arguments import fraction, magnitude, whole_number
 
 
-class Prioritized:
+class Prioritized(Sampler):
     """Draws a ring's rows in proportion to their priority to the power of `alpha`.
 
     It follows the ring: new rows get the highest priority there has been, which starts at 1.
-    Batches add `importance_weight`, which is (least probability / the row's) ** `beta`, and so at
-    most 1. The least is over all rows held whose priority is not zero.
+
+    Args:
+        ring: The ring to draw from.
+        alpha: How much priorities count. With 0 the draw is uniform.
     """
 
     def __init__(self, ring: RingBuffer, *, alpha: float = 0.6) -> None:
         if not isinstance(ring, RingBuffer):
             raise ArgumentError(f"expected a RingBuffer, such as dataset.ring(); got {ring!r}")
-        self._ring, self._alpha = ring, magnitude("alpha", alpha)
-        self._planner = Planner(ring._rows, [IMPORTANCE_WEIGHT])
+        self._ring = ring
+        self._alpha = magnitude("alpha", alpha)
+        # `kernels.tree` describes these two arrays, and what weights and hidden rows are.
         self._sums: Array = np.empty(0)
         self._least: Array = np.empty(0)
-        self._seen, self._highest = 0, 1.0
+        self._seen = 0  # The rows before this index have been given a weight.
+        self._highest = 1.0  # The highest weight there has been.
         # The span and need of a successor for which rows are hidden, if any are.
         self._hidden_for: tuple[int, bool] | None = None
+        self._attach()
 
     def __len__(self) -> int:
         return len(self._ring)
 
     def sample(
         self,
-        batch_size: int,
+        batch_size: SupportsIndex,
         *,
         beta: float = 0.4,
         columns: Columns = None,
-        n_step: int = 1,
+        n_step: SupportsIndex = 1,
         gamma: float = 0.99,
         out: Batch | None = None,
+        **options: Unpack[PlanOptions],
     ) -> Batch:
-        """As `RingBuffer.sample`."""
-        with self._ring._lock:
-            return self._draw(self._planner.steps(batch_size, columns, n_step, gamma), beta, out)
+        """Draw rows by their priorities, with replacement.
+
+        Args:
+            batch_size: How many rows to draw.
+            beta: From 0 to 1, how fully the importance weights correct for the priorities.
+            columns: As in `RingBuffer.sample`.
+            n_step: As in `RingBuffer.sample`.
+            gamma: As in `RingBuffer.sample`.
+            out: As in `RingBuffer.sample`.
+            **options: As in `RingBuffer.sample`.
+
+        Returns:
+            A batch with `importance_weight`, which is (least probability / the row's) ** `beta`,
+            and so at most 1. The least is over all rows held whose priority is not zero.
+
+        Raises:
+            UsageError: There is no row to draw with a priority above 0.
+        """
+        size = whole_number("batch_size", batch_size)
+        plan = plan_for("sample", (n_step, gamma), options)
+        return self._batcher.draw(self._choose, size, plan, columns, beta, out)
 
     def sample_sequences(
         self,
-        batch_size: int,
-        length: int,
+        batch_size: SupportsIndex,
+        length: SupportsIndex,
         *,
         beta: float = 0.4,
         columns: Columns = None,
         pad: Pad = None,
+        **options: Unpack[PlanOptions],
     ) -> Batch:
-        """As `RingBuffer.sample_sequences`, with one `importance_weight` for each window.
+        """Draw windows by the priority of their first row, or with `pad="start"` of their last.
 
-        A window has the priority of its first row, `ring_index[:, 0]`, or with `pad="start"` of
-        its last.
+        Args:
+            batch_size: How many windows to draw.
+            length: The steps in each.
+            beta: As in `sample`.
+            columns: As in `RingBuffer.sample_sequences`.
+            pad: As in `RingBuffer.sample_sequences`.
+            **options: As in `RingBuffer.sample_sequences`.
+
+        Returns:
+            A batch with one `importance_weight` for each window. The first rows are
+            `ring_index[:, 0]`.
         """
-        with self._ring._lock:
-            plan = self._planner.sequences(batch_size, length, columns, pad)
-            batch = self._draw(plan, beta, None)
-            self._ring._coverage.review(plan)
-        return batch
+        size = whole_number("batch_size", batch_size)
+        plan = plan_for("sample_sequences", (length, pad), options)
+        return self._batcher.draw(self._choose, size, plan, columns, beta)
 
     def update(self, ring_index: ArrayLike, priorities: ArrayLike) -> None:
-        """Set a priority for each row, or one for all. Evicted rows are ignored.
+        """Set rows' priorities. A row of priority 0 is never drawn, unless `alpha` is 0.
 
-        A row of priority 0 is never drawn, unless `alpha` is 0. Raises `ArgumentError`, changing
-        nothing, if a priority is negative, NaN or infinite.
+        Args:
+            ring_index: Integers of any shape. Evicted rows are ignored.
+            priorities: One for each index, or one for all.
+
+        Raises:
+            ArgumentError: A priority is negative, NaN or infinite. Nothing is changed.
+            NotHeldError: An index was never filled. Nothing is changed.
         """
         indices = as_indices(ring_index)
         weights = self._weights(priorities, indices.shape)
-        with self._ring._lock:
-            rows = self._ring._rows
+        with self._population.lock:
+            rows = self._population.rows
             self._catch_up()
             highest = tree.update(rows.header, self._sums, self._least, indices.ravel(), weights)
             if highest < 0:
@@ -101,13 +138,18 @@ class Prioritized:
         return f"<Prioritized with alpha={self._alpha}: {self._ring!r}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        with self._ring._lock:
-            arrays = {"_sums": self._sums.copy(), "_least": self._least.copy()}
-            return vars(self) | arrays | {"_planner": None}
+        with self._population.lock:
+            state = vars(self) | {"_sums": self._sums.copy(), "_least": self._least.copy()}
+        del state["_population"], state["_batcher"]
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._planner = Planner(self._ring._rows, [IMPORTANCE_WEIGHT])
+        self._attach()
+
+    def _attach(self) -> None:
+        self._population = population_of(self._ring)
+        self._batcher = Batcher(self._population, has_weights=True)
 
     def _weights(self, priorities: ArrayLike, shape: tuple[int, ...]) -> Array:
         given = as_value("priorities", priorities).array
@@ -123,26 +165,31 @@ class Prioritized:
             raise ArgumentError(f"priorities must be finite and not negative, got {values[bad]}")
         return weights
 
-    def _draw(self, plan: Steps, beta: float, out: Batch | None) -> Batch:
-        beta, ring, kind = fraction("beta", beta), self._ring, (plan.span, plan.needs_next)
-        if self._hidden_for not in (None, kind):
+    def _draw(self, size: int, plan: Plan, columns: Columns, beta: float) -> Batch:
+        return self._batcher.draw(self._choose, size, plan, columns, beta)
+
+    def _choose(self, work: Workspace, random: Array, beta: float) -> Array:
+        beta = fraction("beta", beta)
+        span, needs_next = validity = work.span, work.needs_next
+        if self._hidden_for not in (None, validity):
             self._rebuild(len(self._sums) - len(self._least))
         self._catch_up()
-        ratios = np.empty(len(plan.anchors))
-        was_hidden, self._hidden_for = self._hidden_for, kind
+        ratios = np.empty(len(work.anchors))
+        # The draw may hide rows and then fail, so this is set first, and undone if it hid none.
+        was_hidden_for, self._hidden_for = self._hidden_for, validity
+        header = work.rows.header
         hidden = tree.draw(
-            ring._rows.header, self._sums, self._least, ring._random, *kind, plan.anchors, ratios
+            header, self._sums, self._least, random, span, needs_next, work.anchors, ratios
         )
         if hidden < 0:
-            raise nothing_to_draw(plan, " with a priority above 0")
+            raise nothing_to_draw(span, " with a priority above 0")
         if not hidden:
-            self._hidden_for = was_hidden
-        flat = plan.fill(out)
-        flat[IMPORTANCE_WEIGHT.name][:] = ratios**beta
-        return plan.nest(flat) if out is None else out
+            self._hidden_for = was_hidden_for
+        return ratios**beta
 
     def _catch_up(self) -> None:
-        rows = self._ring._rows
+        """Give the rows that the ring has gained the highest weight."""
+        rows = self._population.rows
         if self._seen < (stop := rows.stop):
             slots = len(self._sums) - len(self._least)
             if slots < min(stop, rows.capacity):
@@ -152,19 +199,21 @@ class Prioritized:
             self._seen = stop
 
     def _rebuild(self, slots: int) -> None:
-        """A tree with at least this many leaves, none of them hidden."""
+        """Move the weights to a tree with at least this many leaves, none of them hidden."""
         inner = width = FAN_OUT
         while width * FAN_OUT < slots:
             width *= FAN_OUT
             inner += width
         leaves = np.abs(self._sums[len(self._least) :])
-        sums, least = _aligned(inner + slots + -slots % FAN_OUT, 0), _aligned(inner, np.inf)
+        sums = _aligned(inner + slots + -slots % FAN_OUT, 0)
+        least = _aligned(inner, np.inf)
         sums[inner : inner + len(leaves)] = leaves
         tree.mend(sums, least, np.arange(inner, inner + len(leaves), FAN_OUT))
+        # One statement, so that a signal handler never pickles parts of two trees.
         self._sums, self._least, self._hidden_for = sums, least, None
 
 
 def _aligned(size: int, value: float) -> Array:
-    """Starting on a cache line, so that no node's children straddle two."""
+    """An array of `value` that starts on a cache line, so that no node's children straddle two."""
     padded = np.full(size + FAN_OUT, value, np.float64)
     return padded[-padded.ctypes.data % 64 // 8 :][:size]

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, SupportsIndex, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -22,9 +22,12 @@ from expstore.replay.persistence.contents import Contents
 from expstore.replay.persistence.ring_file import RingFile
 from expstore.replay.persistence.sharing import watch_forks
 from expstore.replay.persistence.source import AnyDataset, AnyStore, Source
-from expstore.replay.sampling.coverage import Coverage
-from expstore.replay.sampling.plans import Pad, Steps, checked_indices, read
-from expstore.replay.sampling.sampler import Planner, Uniform
+from expstore.replay.sampling.lookup import held_indices, read
+from expstore.replay.sampling.plans.plan import Plan
+from expstore.replay.sampling.plans.sequences import Pad
+from expstore.replay.sampling.plans.table import PlanOptions, plan_for
+from expstore.replay.sampling.sampler import Batcher, Population, Sampler, random_state
+from expstore.replay.sampling.uniform import Uniform
 from expstore.schema.columns import Columns
 from expstore.schema.nesting import Batch
 from expstore.schema.streams import checked_streams
@@ -32,42 +35,44 @@ from expstore.support.arguments import whole_number
 from expstore.support.caching import cached_property
 from expstore.support.interrupts import uninterrupted
 
-# Above every id that a store gives out.
+# This is above every id that a store gives out.
 _FIRST_EPISODE_BESIDE_A_STORE = 2**62
 
 
-class RingBuffer:
+class RingBuffer(Sampler):
     """Steps in a memory-mapped file, to sample batches from. The oldest make room for the newest.
 
-    Make one to `add` steps to, or get a dataset's from `Dataset.ring`. `capacity` counts steps,
-    and None grows. `dtypes` declares columns' dtypes and permits rounding to them. With a `path`,
-    it starts from the ring in that file, if any, and is written there by `flush`.
+    Make one to `add` steps to, or get a dataset's from `Dataset.ring`.
 
     Batches are dicts of C-contiguous NumPy arrays, nested as they were written, and belong to the
     caller. Each carries `episode`, `t` and `ring_index`, which counts the rows ever added.
-    `columns` is a name, a list of names, or a function that tests each flat name.
 
     Threads may share a ring. A `multiprocessing` worker, forked or spawned, maps the rows as they
     were when it got the ring, and draws its own batches. Any other pickle is a copy.
+
+    Args:
+        capacity: The most steps that it holds. With None it grows.
+        dtypes: Dtypes by column name. Declaring one permits rounding to it.
+        path: A local file. The ring starts from the one in it, if any, and `flush` writes it there.
+        seed: Fixes the batches that are drawn.
     """
 
     def __init__(
         self,
-        capacity: int | None,
+        capacity: SupportsIndex | None,
         *,
         dtypes: Mapping[str, Any] | None = None,
         path: str | os.PathLike[str] | None = None,
-        seed: int | None = None,
+        seed: SupportsIndex | None = None,
     ) -> None:
         capacity = None if capacity is None else whole_number("capacity", capacity)
-        self._reseed(
-            np.random.SeedSequence(None if seed is None else whole_number("seed", seed, least=0))
-        )
+        seed = None if seed is None else whole_number("seed", seed, least=0)
+        self._seeds = np.random.SeedSequence(seed)
         self._file = None if path is None else RingFile(path)
         self._hold(Contents(capacity, dtypes, self._file.directory if self._file else None))
         self._source: Source | None = None
         self._uniform = Uniform()
-        # Held through whole transfers to and from stores, and taken before the contents' lock.
+        # This is held through whole transfers to and from stores, and is taken before `_lock`.
         self._transferring = threading.RLock()
         if self._file:
             self._file.open_pool(self._contents)
@@ -90,82 +95,151 @@ class RingBuffer:
             return self._rows.nbytes + self._intake.nbytes
 
     def add(self, batch: Mapping[str, Any], *, stream: ArrayLike = 0) -> None:
-        """Append a copy of a batch of any size. It and `stream` are as in `Writer.write`.
+        """Append a copy of a batch of any size. The first rows choose the ring's columns.
 
-        The first rows choose the columns. Raises `SchemaError`, adding nothing, if later ones
-        differ. After a `StorageError` for a full disk, `last` shows how many pictures did fit.
+        Args:
+            batch: As in `Writer.write`: a dict of arrays of shape (rows, ...), maybe nested.
+            stream: As in `Writer.write`: whose episode the rows continue, or one for each row.
+
+        Raises:
+            SchemaError: The columns differ from the ring's. Nothing is added.
+            StorageError: The disk is full. `last` shows how many pictures did fit.
         """
         with self._to_change():
             self._intake.add(batch, stream)
 
-    def add_step(self, step: Mapping[str, Any], *, stream: int | str = 0) -> None:
-        """`add` for one step, whose values have no row axis."""
+    def add_step(self, step: Mapping[str, Any], *, stream: SupportsIndex | str = 0) -> None:
+        """As `add`, for one step.
+
+        Args:
+            step: A dict of values that have no row axis.
+            stream: Whose episode the step continues.
+        """
         with self._to_change():
             self._intake.add_step(step, stream)
 
     def end(self, stream: ArrayLike = 0) -> None:
-        """Leave the open episode of a stream, or of several, unfinished. No flag is changed."""
+        """Leave a stream's open episode unfinished, so that its next row starts a new one.
+
+        Args:
+            stream: One stream or several. No flag of their rows is changed.
+        """
         keys = checked_streams(stream)
         with self._to_change():
             self._intake.end(keys)
 
     def add_field(
-        self, name: str, shape: int | tuple[int, ...], dtype: DTypeLike, default: Any = 0
+        self,
+        name: str,
+        shape: SupportsIndex | tuple[SupportsIndex, ...],
+        dtype: DTypeLike,
+        default: Any = 0,
     ) -> None:
-        """A new column. The rows so far get `default`, and so do later ones that leave it out."""
+        """Add a column.
+
+        Args:
+            name: Its flat name, with slashes for nesting.
+            shape: The shape of one row's value.
+            dtype: Its dtype.
+            default: The value of the rows so far, and of later ones that leave the column out.
+
+        Raises:
+            SchemaError: The name is taken or reserved.
+        """
         with self._to_change(), uninterrupted():
             self._intake.add_field(name, shape, dtype, default)
 
     def sample(
         self,
-        batch_size: int,
+        batch_size: SupportsIndex,
         *,
         columns: Columns = None,
-        n_step: int = 1,
+        n_step: SupportsIndex = 1,
         gamma: float = 0.99,
         out: Batch | None = None,
+        **options: Unpack[PlanOptions],
     ) -> Batch:
-        """`batch_size` rows, drawn uniformly and with replacement from all that it holds.
+        """Draw rows uniformly and with replacement from all that the ring holds.
 
         With `next_obs` among the columns, rows whose successor is unknown are never drawn.
 
-        With `n_step` above 1, each row covers up to that many steps of its episode: `reward` is
-        their discounted sum, `next_obs` and the flags are the last one's, and `n_step_discount`
-        is `gamma` to the power of their number.
+        Args:
+            batch_size: How many rows to draw.
+            columns: A name, a list of names, or a function that tests each flat name. None is all.
+            n_step: Above 1, each row covers up to this many steps of its episode. `reward` is then
+                their discounted sum, `next_obs` and the flags are the last one's, and
+                `n_step_discount` is `gamma` to the power of their number.
+            gamma: The discount for `n_step`.
+            out: A batch of the same columns and size, to fill and return in place of a new one.
+            **options: The options of further kinds of batch, of which there are none yet.
 
-        `out` is a batch of the same columns and size, to fill and return in place of a new one.
-        Raises `UsageError` if there is no row to draw.
+        Returns:
+            A batch of arrays of shape (batch_size, ...).
+
+        Raises:
+            UsageError: There is no row to draw.
         """
-        with self._lock:
-            return self._draw(self._planner.steps(batch_size, columns, n_step, gamma), out)
+        size = whole_number("batch_size", batch_size)
+        plan = plan_for("sample", (n_step, gamma), options)
+        return self._batcher.draw(self._uniform.choose, size, plan, columns, out=out)
 
     def sample_sequences(
-        self, batch_size: int, length: int, *, columns: Columns = None, pad: Pad = None
+        self,
+        batch_size: SupportsIndex,
+        length: SupportsIndex,
+        *,
+        columns: Columns = None,
+        pad: Pad = None,
+        **options: Unpack[PlanOptions],
     ) -> Batch:
-        """Windows of consecutive steps of one episode, as arrays of (batch_size, length, ...).
+        """Draw windows of consecutive steps of one episode. Every window is equally likely.
 
-        Every whole window is equally likely. With `pad="end"` a window may start at any row, and
-        with `pad="start"` end at any. Steps that it lacks are zeros, and true in `is_padding`.
-        Raises `UsageError` if there is no window to draw, and warns once if most rows are in none.
+        It warns once if most rows are in no window.
+
+        Args:
+            batch_size: How many windows to draw.
+            length: The steps in each.
+            columns: As in `sample`.
+            pad: With None every window is whole. With "end" one may start at any row, and with
+                "start" end at any. The steps that it lacks are zeros, and true in `is_padding`.
+            **options: As in `sample`.
+
+        Returns:
+            A batch of arrays of shape (batch_size, length, ...).
+
+        Raises:
+            UsageError: There is no window to draw.
         """
-        with self._lock:
-            plan = self._planner.sequences(batch_size, length, columns, pad)
-            batch = self._draw(plan, None)
-            self._coverage.review(plan)
-        return batch
+        size = whole_number("batch_size", batch_size)
+        plan = plan_for("sample_sequences", (length, pad), options)
+        return self._batcher.draw(self._uniform.choose, size, plan, columns)
 
     def take(self, ring_index: ArrayLike, *, columns: Columns = None) -> Batch:
-        """The rows with these indices, in their shape, as in `last`.
+        """Read rows by their indices.
 
-        Raises `NotHeldError`, an `IndexError`, if one is evicted or was never filled.
+        Args:
+            ring_index: Integers of any shape.
+            columns: As in `sample`.
+
+        Returns:
+            A batch as from `last`, whose leading axes are those of `ring_index`.
+
+        Raises:
+            NotHeldError: A row was evicted or was never filled. It is an `IndexError`.
         """
         with self._lock:
-            return read(self._rows, checked_indices(ring_index, self._rows), columns)
+            return read(self._rows, held_indices(ring_index, self._rows), columns)
 
-    def last(self, n: int, *, columns: Columns = None) -> Batch:
-        """The newest `n` rows, or all if there are fewer, oldest first.
+    def last(self, n: SupportsIndex, *, columns: Columns = None) -> Batch:
+        """Read the newest rows.
 
-        A row with no successor repeats `obs`, and is false in `has_next` unless it is terminated.
+        Args:
+            n: How many. If the ring holds fewer, all are read.
+            columns: As in `sample`.
+
+        Returns:
+            A batch, oldest first. A row with no successor repeats `obs` as its `next_obs`, and is
+            false in `has_next` unless it is terminated.
         """
         n = whole_number("n", n, least=0)
         with self._lock:
@@ -173,13 +247,24 @@ class RingBuffer:
             return read(rows, np.arange(max(rows.start, rows.stop - n), rows.stop), columns)
 
     def all(self, *, columns: Columns = None) -> Batch:
-        """Every row, oldest first, as in `last`."""
+        """Read every row.
+
+        Args:
+            columns: As in `sample`.
+
+        Returns:
+            A batch as from `last`.
+        """
         return self.last(UNBOUNDED, columns=columns)
 
     def refresh(self) -> int:
         """Add the steps that its selection has gained by the store's newest version.
 
-        Returns how many. No step is added twice, even after an error, and none is taken back.
+        Returns:
+            How many were added. None is added twice, even after an error, and none is taken back.
+
+        Raises:
+            UsageError: The ring was not made by `Dataset.ring`.
         """
         if self._source is None:
             raise UsageError("this ring follows no store; make one with dataset.ring()")
@@ -189,10 +274,16 @@ class RingBuffer:
     def load(
         self, dataset: AnyDataset | str | os.PathLike[str], *, fill: Mapping[str, Any] | None = None
     ) -> int:
-        """Append a dataset's steps, or the newest that fit, as new episodes. Returns how many.
+        """Append a dataset's steps, or the newest that fit, as new episodes.
 
-        An empty ring takes the columns of `dataset.read(fill=fill)`, and any other its own.
-        After an error, the steps that were added until then stay.
+        An empty ring takes the columns of `dataset.read(fill=fill)`, and any other keeps its own.
+
+        Args:
+            dataset: A dataset, or the URI of a store.
+            fill: As in `Dataset.read`.
+
+        Returns:
+            How many steps were added. After an error, those that were added until then stay.
         """
         added: int = self._store_link.load(dataset, fill)
         return added
@@ -200,14 +291,23 @@ class RingBuffer:
     def save_latest(
         self, store: AnyStore | str | os.PathLike[str], *, allow_gaps: bool = False
     ) -> int:
-        """Write the rows added since the last save, durably, and return how many.
+        """Write the rows added since the last save, durably.
 
         Episodes go on from one save to the next. Rows that came from a store are not saved again,
-        and `refresh` does not bring back those that were saved.
-        Raises `UsageError` if unsaved rows were evicted, unless `allow_gaps`. After a
-        `StorageError`, calling again stores each row exactly once. So it does for a ring that is
-        opened from its `path` after a kill, whenever that came. A pickle or a worker's ring is a
+        and `refresh` does not bring back those that were saved. A pickle or a worker's ring is a
         copy, and saves the rows that were unsaved when it was made, even if the original has too.
+
+        Args:
+            store: A writable store, or its URI.
+            allow_gaps: Whether to go on if unsaved rows were evicted.
+
+        Returns:
+            How many rows were saved.
+
+        Raises:
+            UsageError: Unsaved rows were evicted, and `allow_gaps` is false.
+            StorageError: Calling again stores each row exactly once. So it does for a ring that is
+                opened from its `path` after a kill, whenever that came.
         """
         saved: int = self._store_link.save_latest(store, self._file, self._source, allow_gaps)
         return saved
@@ -216,6 +316,9 @@ class RingBuffer:
         """Write the whole ring to its `path`, durably.
 
         That also happens when it is garbage collected, and when the interpreter exits normally.
+
+        Raises:
+            UsageError: The ring was not made by `RingBuffer(capacity, path=...)`.
         """
         if self._file is None:
             raise UsageError("only a ring made by RingBuffer(capacity, path=...) can be flushed")
@@ -229,22 +332,24 @@ class RingBuffer:
     def __reduce__(self) -> tuple[Any, ...]:
         with self._transferring, self._lock:
             tables = [array.copy() for array in self._rows.filled()]
-            return self._reduced(tables, self._seeds, self._random, self._uniform)
+            return self._reduced(tables, self._seeds, self._population.random, self._uniform)
 
     def _reduce_for_worker(self) -> tuple[Any, ...]:
+        """As `__reduce__`, but the worker maps the ring's files, and gets seeds of its own."""
         with self._transferring, self._lock:
             self._rows.share()
             seeds = self._seeds.spawn(1)[0]
             tables = [table.extent for table in self._rows.tables]
-            return self._reduced(tables, seeds, seeds.generate_state(1, np.uint64), Uniform())
+            return self._reduced(tables, seeds, random_state(seeds), Uniform())
 
-    def _reduced(self, tables: list[Any], *drawing: Any) -> tuple[Any, ...]:
-        # Copied now, since other threads may go on before they are pickled.
-        rest = self._contents.describe(), tables, *copy.deepcopy(drawing), copy.copy(self._source)
-        return partial(type(self), dtypes=self._intake.declared), (self.capacity,), rest
+    def _reduced(self, tables: list[Any], *sampling: Any) -> tuple[Any, ...]:
+        # The state is copied now, since other threads may go on before it is pickled.
+        state = self._contents.describe(), tables, *copy.deepcopy(sampling), copy.copy(self._source)
+        return partial(type(self), dtypes=self._intake.declared), (self.capacity,), state
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        description, tables, self._seeds, self._random, self._uniform, self._source = state
+        description, tables, self._seeds, random, self._uniform, self._source = state
+        self._population.random = random
         self._contents.restore(description, tables)
 
     @cached_property
@@ -254,21 +359,20 @@ class RingBuffer:
         return StoreLink(self._contents, self._transferring)
 
     def _hold(self, contents: Contents) -> None:
-        self._contents, self._lock, self._to_change = contents, contents.lock, contents.to_change
-        self._rows, self._intake = contents.rows, contents.intake
-        self._planner = Planner(contents.rows)
-        self._coverage = Coverage(contents.rows)
+        self._contents = contents
+        # These save a lookup in every call.
+        self._lock = contents.lock
+        self._to_change = contents.to_change
+        self._rows = contents.rows
+        self._intake = contents.intake
+        self._population = Population(contents.rows, contents.lock, random_state(self._seeds))
+        self._batcher = Batcher(self._population)
 
-    def _reseed(self, seeds: np.random.SeedSequence) -> None:
-        self._seeds, self._random = seeds, seeds.generate_state(1, np.uint64)
-
-    def _draw(self, plan: Steps, out: Batch | None) -> Batch:
-        self._uniform.draw(self._rows, self._random, plan)
-        flat = plan.fill(out)
-        return plan.nest(flat) if out is None else out
+    def _draw(self, size: int, plan: Plan, columns: Columns, beta: float) -> Batch:
+        return self._batcher.draw(self._uniform.choose, size, plan, columns)
 
     def _before_fork(self) -> None:
-        # Held through the fork, so that the child inherits no change half made.
+        # The locks are held through the fork, so that the child inherits no change half made.
         self._transferring.acquire()
         self._lock.acquire()
         self._rows.share()
@@ -276,10 +380,16 @@ class RingBuffer:
 
     def _after_fork(self, *, is_child: bool) -> None:
         if is_child:
-            self._reseed(self._child_seeds)
+            self._seeds = self._child_seeds
+            self._population.random = random_state(self._seeds)
             self._file = None
         self._lock.release()
         self._transferring.release()
+
+
+def population_of(ring: RingBuffer) -> Population:
+    """What another sampler needs in order to draw from this ring."""
+    return ring._population
 
 
 def follow(
@@ -292,7 +402,8 @@ def follow(
     file = None if path is None else RingFile(path, source.fingerprint())
     if file:
         ring._hold(Contents(ring.capacity, ring._intake.declared, file.directory))
-    ring._source, ring._intake.ids.next = source, _FIRST_EPISODE_BESIDE_A_STORE
+    ring._source = source
+    ring._intake.ids.next = _FIRST_EPISODE_BESIDE_A_STORE
     if file and file.load(ring._contents):
         source.skip()
         return

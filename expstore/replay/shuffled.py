@@ -11,12 +11,14 @@ from expstore.replay.memory.rows import Tails
 from expstore.replay.persistence.contents import Contents
 from expstore.replay.persistence.receiving import receive
 from expstore.replay.persistence.source import Delivery
-from expstore.replay.sampling.outputs import Flat, Outputs
-from expstore.replay.sampling.plans import chosen_columns
+from expstore.replay.sampling.outputs import Flat
+from expstore.replay.sampling.plans.plan import Plan
+from expstore.replay.sampling.plans.steps import STEPS
+from expstore.replay.sampling.workspaces import Workspaces
 
 
 class Shuffled:
-    """`ring_index` counts from `first_index`."""
+    """One load of `Dataset.batches`. In its batches `ring_index` counts from `first_index`."""
 
     def __init__(
         self,
@@ -27,21 +29,18 @@ class Shuffled:
     ) -> None:
         contents = Contents(delivery.rows, dtypes, None)
         receive(contents, delivery, Tails())
-        self._rows, self._first_index = contents.rows, first_index
-        self._order = random.permutation(len(self._rows))
-        self._outputs: dict[int, Outputs] = {}
+        self._first_index = first_index
+        self._order = random.permutation(len(contents.rows))
+        self._workspaces = Workspaces(contents.rows)
 
     def __len__(self) -> int:
         return len(self._order)
 
-    def read(self, start: int, stop: int) -> Flat:
-        indices = self._order[start:stop]
-        flat = self._plan(len(indices)).fill(indices, indices)
+    def read(self, start: int, stop: int, plan: Plan = STEPS) -> Flat:
+        """The batch around these places of the order. Every row must be an anchor for the plan."""
+        anchors = self._order[start:stop]
+        work = self._workspaces.get(plan, len(anchors), None)
+        work.anchors = anchors
+        flat = plan.fill(work, None)
         flat["ring_index"] += self._first_index
         return flat
-
-    def _plan(self, size: int) -> Outputs:
-        if size not in self._outputs:
-            columns = chosen_columns(self._rows, None, has_next=False)
-            self._outputs[size] = Outputs(self._rows, columns, (size,))
-        return self._outputs[size]

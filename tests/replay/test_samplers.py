@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import expstore
+from expstore.replay.sampling.plans import table
+from expstore.replay.sampling.plans.sequences import Sequences
 from tests.support.batches import assert_same, steps, warns_once
 from tests.support.replay import (
     Model,
@@ -198,6 +200,9 @@ def test_sequences_keep_nesting_and_pad_strings():
         (lambda ring: ring.sample_sequences(1, 2, pad=True), "pad"),
         (lambda ring: ring.sample_sequences(1, 2, pad="end"), "adds a column 'is_padding'"),
         (lambda ring: ring.sample(10**14), "memory"),
+        (lambda ring: ring.sample(1, n_step=True), "n_step"),
+        (lambda ring: ring.sample(1, length=2), "sample has no option 'length'"),
+        (lambda ring: ring.sample_sequences(1, 2, n_step=2), "has no option 'n_step'"),
     ],
 )
 def test_bad_requests_are_named(call, message):
@@ -205,3 +210,45 @@ def test_bad_requests_are_named(call, message):
     ring.add({"reward": [1, 2, 3], "is_padding": [0, 0, 0]})
     with pytest.raises(expstore.ExpstoreError, match=message):
         call(ring)
+
+
+every_sampler = pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda ring: ring,
+        expstore.Prioritized,
+        lambda ring: expstore.Mixture([(ring, 1), (expstore.Prioritized(ring), 1)]),
+    ],
+    ids=["ring", "per", "mixture"],
+)
+
+
+@every_sampler
+def test_a_misspelt_option_is_a_type_error(wrap):
+    with pytest.raises(TypeError, match=r"no option 'n_steps' \(did you mean 'n_step'"):
+        wrap(expstore.RingBuffer(10)).sample(1, n_steps=2)
+
+
+@every_sampler
+def test_a_line_in_the_table_gives_every_sampler_a_plan(wrap, monkeypatch):
+    def with_burn_in(length, pad, burn_in):
+        return Sequences(length + burn_in, pad)
+
+    monkeypatch.setitem(table.PLANS, ("sample_sequences", "burn_in"), with_burn_in)
+    ring = expstore.RingBuffer(10, seed=0)
+    ring.add(steps(5))
+    sampler = wrap(ring)
+    assert sampler.sample_sequences(2, 3, burn_in=2)["t"].tolist() == [[0, 1, 2, 3, 4]] * 2
+    assert sampler.sample_sequences(2, 3)["t"].shape == (2, 3)
+
+
+def test_type_checkers_know_every_option_that_selects_a_plan():
+    options = {option for _, option in table.PLANS if option}
+    assert options <= table.PlanOptions.__optional_keys__
+
+
+def test_gamma_may_change_from_one_batch_to_the_next():
+    ring = expstore.RingBuffer(10, seed=0)
+    ring.add({"reward": [1.0, 1.0]})
+    for gamma in (0.5, 0.25):
+        assert set(ring.sample(50, n_step=2, gamma=gamma)["reward"]) == {1, 1 + gamma}

@@ -7,7 +7,6 @@ import numpy as np
 from expstore.replay.kernels import walks
 from expstore.replay.kernels.gather import PADDING
 from expstore.replay.memory.rows import Rows
-from expstore.replay.sampling.plans import Steps
 from expstore.support.notices import warn
 
 # Looking at this many rows gives the share to within a few percent, however large the ring is.
@@ -26,18 +25,18 @@ class Coverage:
         # For each length of window, the number of rows ever added at which to look again.
         self._next_look: dict[int, int] = {}
 
-    def review(self, plan: Steps) -> None:
-        """Call this with the ring's lock, once a batch of this plan has been drawn."""
+    def review(self, length: int, needs_next: bool) -> None:
+        """Call this with the ring's lock, once windows of this length have been drawn."""
         rows = self._rows
-        if plan.span == 1 or self._has_warned or rows.stop < self._next_look.get(plan.span, 0):
+        if self._has_warned or rows.stop < self._next_look.get(length, 0):
             return
-        self._next_look[plan.span] = rows.stop + len(rows) // 2 + 1
-        share = _share_in_no_window(rows, plan.span, plan.needs_next)
+        self._next_look[length] = rows.stop + len(rows) // 2 + 1
+        share = _share_in_no_window(rows, length, needs_next)
         if share > 0.5:
             self._has_warned = True
             warn(
                 f"about {share:.0%} of the ring's {len(rows):,} steps can never be drawn, since "
-                f"they are not among {plan.span} consecutive steps of one episode; "
+                f"they are not among {length} consecutive steps of one episode; "
                 "use a shorter length, or pad='end'"
             )
 

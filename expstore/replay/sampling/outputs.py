@@ -19,7 +19,7 @@ from expstore.replay.kernels.gather import (
     FROM_ROW,
     gather,
 )
-from expstore.replay.memory.layout import Layout, batch_bytes, batch_dtype
+from expstore.replay.memory.layout import Layout, batch_dtype
 from expstore.replay.memory.mapped import MEMORY_BYTES
 from expstore.replay.memory.rows import Rows
 from expstore.schema.arrays import Array
@@ -28,9 +28,10 @@ from expstore.schema.kinds.table import DTYPES
 from expstore.schema.nesting import Batch, leaves, name_of, nester
 
 IS_PADDING = Column(("is_padding",), DTYPES["bool"])
+# A batch's arrays by their flat names, before they are nested.
 Flat = dict[str, Array]
-# A column's name, shape and dtype, and where in a buffer it starts.
-_View = tuple[str, tuple[int, ...], Any, int]
+# An array's shape and dtype, and where in a buffer it starts.
+_View = tuple[tuple[int, ...], Any, int]
 
 _ALIGNMENT = 64
 # A fresh buffer's page faults can cost more than the copy into it.
@@ -38,6 +39,7 @@ _REUSED_BUFFERS = 4
 
 
 def check_fits(steps: int, size: int) -> None:
+    """Raise `TooLargeError` if `size` bytes, for a batch of this many steps, exceed memory."""
     if size > MEMORY_BYTES:
         raise TooLargeError(
             f"a batch of {steps:,} steps takes {size:,} bytes, which is more than this machine's "
@@ -46,9 +48,9 @@ def check_fits(steps: int, size: int) -> None:
 
 
 class Outputs:
-    """A plan for batches of `columns` with this leading `shape`, each views of one buffer.
+    """Fills batches of `columns` with this leading `shape`. A batch is views of one buffer.
 
-    The `extra` columns have one row for each along the first axis, and are the caller's to fill.
+    The `extra` columns have only the first axis of `shape`, and are the caller's to fill.
     """
 
     def __init__(
@@ -58,56 +60,66 @@ class Outputs:
         shape: tuple[int, ...],
         extra: Sequence[Column] = (),
     ) -> None:
-        self._rows, count = rows, math.prod(shape)
-        self.needs_next = any(column.path[0] == "next_obs" for column in columns)
+        count = math.prod(shape)
         self.nest = nester(column.path for column in (*columns, *extra))
-        self._held_as_words = {c.name: c.kind for c in columns if not c.kind.has_fixed_size}
+        self._rows = rows
+        self._held_as_words = [(c.name, c.kind) for c in columns if not c.kind.has_fixed_size]
         self._zeros = np.zeros(rows.layout.stride, np.uint8)
+        self._buffers: list[_Buffer] = []
 
-        self._views: list[_View] = []
+        self._views: dict[str, _View] = {}
         self._nbytes = 0
-        starts = [self._place(column, shape) for column in columns]
+        places = [self._place(column, shape) for column in columns]
         for column in extra:
             self._place(column, shape[:1])
         check_fits(count, self._nbytes)
-        self._buffers: list[_Buffer] = []
 
-        self._gathered: list[str] = []
-        fields, sides = [], dict[str, list[Column]]()
-        for column, start in zip(columns, starts, strict=True):
-            if column.source in rows.heaps:
+        fields = {}
+        sides: dict[str, list[Column]] = {}
+        for column, place in zip(columns, places, strict=True):
+            if rows.heaps and column.source in rows.heaps:
                 sides.setdefault(column.source, []).append(column)
             else:
-                self._gathered.append(column.name)
-                fields.append((*_source(rows.layout, column), batch_bytes(column), start))
-        self._fields = np.array(fields, np.int64).reshape(-1, 4)
+                fields[column.name] = *_source(rows.layout, column), *place
+        self._gathered = list(fields)
+        self._fields = np.array(list(fields.values()), np.int64).reshape(-1, 4)
         self._pictures = [_Picture(rows, name, group, count) for name, group in sides.items()]
 
-    def fill(self, rows: Array, lasts: Array, out: Batch | None = None) -> Flat:
+    def fill(self, indices: Array, lasts: Array, out: Batch | None = None) -> Flat:
         """The rows with these indices. Their flags and `next_obs` are those of `lasts`."""
         if out is None:
-            fields, free = self._fields, self._buffer()
-            flat, buffer = free.views(), free.memory
+            buffer = self._free_buffer()
+            # This is several times quicker than making each view from the memory again.
+            flat = {name: array[...] for name, array in buffer.arrays}
+            memory = buffer.memory
+            fields = self._fields
         else:
-            flat, fields, buffer = self._checked(out), self._fields.copy(), np.empty(1, np.uint8)
-            fields[:, 3] = [flat[name].ctypes.data - buffer.ctypes.data for name in self._gathered]
+            flat = self._checked(out)
+            # The kernel takes offsets from one array, and any array will do as their origin.
+            memory = np.empty(1, np.uint8)
+            fields = self._fields.copy()
+            fields[:, 3] = [flat[name].ctypes.data - memory.ctypes.data for name in self._gathered]
         header = self._rows.header
-        gather(header, fields, buffer, rows, lasts, self._zeros)
+        gather(header, fields, memory, indices, lasts, self._zeros)
         for picture in self._pictures:
-            gather(header, picture.fields, picture.buffer, rows, lasts, self._zeros)
-            picture.paint(flat)
-        for name, kind in self._held_as_words.items():
+            gather(header, picture.fields, picture.memory, indices, lasts, self._zeros)
+            picture.decode(flat)
+        for name, kind in self._held_as_words:
             flat[name] = kind.from_words(self._rows.vocabulary.decode(flat[name]))
         return flat
 
-    def _place(self, column: Column, shape: tuple[int, ...]) -> int:
-        start, size = self._nbytes, math.prod(shape) * batch_bytes(column)
-        self._views.append((column.name, (*shape, *column.shape), batch_dtype(column), start))
+    def _place(self, column: Column, shape: tuple[int, ...]) -> tuple[int, int]:
+        """Make room for a column in the buffer. Returns the bytes of one row, and its start."""
+        dtype = batch_dtype(column)
+        start = self._nbytes
+        self._views[column.name] = (*shape, *column.shape), dtype, start
+        row_bytes = column.size * dtype.itemsize
+        size = math.prod(shape) * row_bytes
         self._nbytes += size + -size % _ALIGNMENT
-        return start
+        return row_bytes, start
 
-    def _buffer(self) -> _Buffer:
-        """Memory that no earlier batch still refers to."""
+    def _free_buffer(self) -> _Buffer:
+        """A buffer that no earlier batch still refers to."""
         for buffer in self._buffers:
             if sys.getrefcount(buffer.memory) == buffer.references:
                 return buffer
@@ -117,13 +129,12 @@ class Outputs:
 
     def _checked(self, out: Batch) -> Flat:
         given = {name_of(path): a for path, a in leaves(out)} if isinstance(out, Mapping) else {}
-        names = [name for name, *_ in self._views]
-        if self._held_as_words or given.keys() != set(names):
+        if self._held_as_words or given.keys() != self._views.keys():
             raise ArgumentError(
                 "out must have the columns of a batch, with no strings: "
-                f"expected {names}, received {list(given)}"
+                f"expected {list(self._views)}, received {list(given)}"
             )
-        for name, shape, dtype, _ in self._views:
+        for name, (shape, dtype, _) in self._views.items():
             array = given[name]
             is_array = isinstance(array, np.ndarray)
             if not (
@@ -136,39 +147,40 @@ class Outputs:
 
 
 class _Buffer:
-    """Each view of `memory` adds a reference to it."""
+    """The memory of one batch. Each view of it adds a reference, which shows that it is in use."""
 
-    def __init__(self, views: Sequence[_View], size: int) -> None:
+    def __init__(self, views: Mapping[str, _View], size: int) -> None:
         self.memory = np.empty(size, np.uint8)
-        self._whole = {
-            name: np.ndarray(shape, dtype, self.memory, start)
-            for name, shape, dtype, start in views
-        }
+        self.arrays = [
+            (name, np.ndarray(shape, dtype, self.memory, start))
+            for name, (shape, dtype, start) in views.items()
+        ]
         self.references = sys.getrefcount(self.memory)
-
-    def views(self) -> Flat:
-        # Several times quicker than making each from the memory again.
-        return {name: whole[...] for name, whole in self._whole.items()}
 
 
 class _Picture:
-    """A picture's references are gathered like any field, and then decoded."""
+    """A picture column, whose references are gathered like any field and then decoded.
+
+    Its `sides` are the batch's columns that come from it: itself, its `next_obs`, or both.
+    """
 
     def __init__(self, rows: Rows, name: str, sides: Sequence[Column], count: int) -> None:
-        self._heap, self._names = rows.heaps[name], [column.name for column in sides]
+        self._heap = rows.heaps[name]
+        self._names = [column.name for column in sides]
         self._frames = np.empty((len(sides), count, self._heap.planes), np.int64)
-        self.buffer = self._frames.reshape(-1).view(np.uint8)
+        self.memory = self._frames.reshape(-1).view(np.uint8)
         size = rows.layout.sizes[name]
         self.fields = np.array(
             [(*_source(rows.layout, side), size, n * count * size) for n, side in enumerate(sides)]
         )
 
-    def paint(self, flat: Flat) -> None:
+    def decode(self, flat: Flat) -> None:
         outs = [flat[name].reshape(-1).view(np.uint8) for name in self._names]
         decode_pictures(self._heap.header, self._frames, outs[0], outs[-1])
 
 
 def _source(layout: Layout, column: Column) -> tuple[int, int]:
+    """Which of `gather`'s sources has the column, and at what offset."""
     if column is IS_PADDING or (column.name in COMPUTED and column.name not in layout.fields):
         return FROM_COMPUTED, COMPUTED[column.name]
     if column.path[0] == "next_obs":

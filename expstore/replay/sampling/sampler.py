@@ -1,116 +1,98 @@
-"""What every way of drawing from one ring has in common, and the uniform way."""
+"""What every sampler provides, and the one path from a plan to a batch."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, TypeVar
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Self
 
 import numpy as np
 
-from expstore.errors import ArgumentError, UsageError
-from expstore.replay.kernels import walks
+from expstore.errors import UsageError
 from expstore.replay.memory.rows import Rows
-from expstore.replay.sampling.plans import NSteps, Pad, Sequences, Steps, chosen_columns
+from expstore.replay.sampling.coverage import Coverage
+from expstore.replay.sampling.plans.plan import Plan, Workspace
+from expstore.replay.sampling.workspaces import Workspaces
 from expstore.schema.arrays import Array
 from expstore.schema.columns import Column, Columns
-from expstore.support.arguments import fraction, whole_number
+from expstore.schema.kinds.table import DTYPES
+from expstore.schema.nesting import Batch
 
-_Plan = TypeVar("_Plan", bound=Steps)
-_KEPT_PLANS = 8
+IMPORTANCE_WEIGHT = Column(("importance_weight",), DTYPES["float32"])
 
-
-class Planner:
-    """Checks what a caller asks for, and keeps the plans that were used last."""
-
-    def __init__(self, rows: Rows, extra: Sequence[Column] = ()) -> None:
-        self._rows, self._layout, self._extra = rows, rows.layout, extra
-        self._plans: dict[Hashable, Any] = {}
-
-    def steps(self, batch_size: int, columns: Columns, n_step: int, gamma: float) -> Steps:
-        size, n = whole_number("batch_size", batch_size), whole_number("n_step", n_step)
-        gamma = fraction("gamma", gamma)
-        if n == 1:
-            return self._plan(Steps, size, columns)
-        plan = self._plan(NSteps, size, columns, n)
-        plan.gamma = gamma
-        return plan
-
-    def sequences(self, batch_size: int, length: int, columns: Columns, pad: Pad) -> Steps:
-        size, length = whole_number("batch_size", batch_size), whole_number("length", length)
-        if not (pad is None or (isinstance(pad, str) and pad in ("start", "end"))):
-            raise ArgumentError(f"pad must be None, 'start' or 'end', got {pad!r}")
-        return self._plan(Sequences, size, columns, length, pad)
-
-    def _plan(
-        self, kind: Callable[..., _Plan], size: int, columns: Any, *details: Hashable
-    ) -> _Plan:
-        rows = self._rows
-        if self._layout is not rows.layout:
-            self._layout, self._plans = rows.layout, {}
-        if columns is not None:
-            _check_not_empty(rows)
-            columns = _hashable(rows, columns)
-        plan: _Plan | None = self._plans.get(key := (kind, size, columns, details))
-        if plan is None:
-            _check_not_empty(rows)
-            chosen = chosen_columns(rows, columns, has_next=False)
-            plan = self._plans[key] = kind(rows, size, chosen, self._extra, *details)
-            if len(self._plans) > _KEPT_PLANS:
-                del self._plans[next(iter(self._plans))]
-        return plan
+# How a sampler chooses rows. Given a workspace, a random state and `beta`, it fills the anchors,
+# and returns their importance weights if it has any.
+Choose = Callable[[Workspace, Array, float], Array | None]
 
 
-def _hashable(rows: Rows, columns: Any) -> Hashable:
-    if isinstance(columns, str):
-        return columns
-    if isinstance(columns, Iterable):
-        return tuple(map(str, columns))
-    return tuple(column.name for column in chosen_columns(rows, columns, has_next=False))
+class Sampler(ABC):
+    """A `RingBuffer`, a `Prioritized` or a `Mixture`."""
+
+    sample: Callable[..., Batch]
+    sample_sequences: Callable[..., Batch]
+
+    @abstractmethod
+    def _draw(self, size: int, plan: Plan, columns: Columns, beta: float) -> Batch:
+        """Draw a batch of any plan, for a mixture. Only importance weights depend on `beta`."""
+
+    def _off_the_record(self) -> Self:
+        """The same sampler, except that draws from it count towards no mixture's shares."""
+        return self
 
 
-def _check_not_empty(rows: Rows) -> None:
-    if not len(rows):
-        raise UsageError(
-            "cannot sample from an empty ring: add steps to it, or if it is a dataset's, "
-            "flush the writer and call ring.refresh(), or select more episodes"
-        )
+class Population:
+    """What all the samplers of one ring share. They hold `lock` to use any of it."""
+
+    def __init__(self, rows: Rows, lock: AbstractContextManager[object], random: Array) -> None:
+        self.rows = rows
+        self.lock = lock
+        self.random = random
+        self.coverage = Coverage(rows)
 
 
-def nothing_to_draw(plan: Steps, which: str = "") -> UsageError:
-    if plan.span > 1:
+class Batcher:
+    """Makes the batches of one sampler of one ring."""
+
+    def __init__(self, population: Population, *, has_weights: bool = False) -> None:
+        self._population = population
+        self._workspaces = Workspaces(population.rows, [IMPORTANCE_WEIGHT] if has_weights else [])
+
+    def draw(
+        self,
+        choose: Choose,
+        size: int,
+        plan: Plan,
+        columns: Columns,
+        beta: float = 0.0,
+        out: Batch | None = None,
+    ) -> Batch:
+        """Let the sampler choose `size` rows, and the plan fetch the batch around them."""
+        population = self._population
+        with population.lock:
+            work = self._workspaces.get(plan, size, columns)
+            weights = choose(work, population.random, beta)
+            flat = plan.fill(work, out)
+            if weights is not None:
+                flat[IMPORTANCE_WEIGHT.name][...] = weights
+            if work.span > 1:
+                population.coverage.review(work.span, work.needs_next)
+        return work.outputs.nest(flat) if out is None else out
+
+
+def random_state(seeds: np.random.SeedSequence) -> Array:
+    """The state of the kernels' random generator, for these seeds."""
+    return seeds.generate_state(1, np.uint64)
+
+
+def nothing_to_draw(span: int, condition: str = "") -> UsageError:
+    """The error for a ring with no valid anchor. `condition` is what else an anchor must meet."""
+    if span > 1:
         return UsageError(
-            f"cannot sample: the ring has no {plan.span} consecutive steps of one episode{which}; "
+            f"cannot sample: the ring has no {span} consecutive steps of one episode{condition}; "
             "use a shorter length, or pad='end'"
         )
     return UsageError(
-        f"cannot sample: no step in the ring{which} has a next_obs yet; "
+        f"cannot sample: no step in the ring{condition} has a next_obs yet; "
         "write next_obs, or leave it out with columns=[...]"
     )
-
-
-class Uniform:
-    """Draws again in place of invalid anchors, until that has cost as much as listing the valid.
-
-    The list lasts until the ring changes. So rare windows are found, and common ones cost no list.
-    """
-
-    def __init__(self) -> None:
-        self._stop = -1
-        self._valid: dict[tuple[int, bool], Array] = {}
-        self._patience: dict[tuple[int, bool], int] = {}
-
-    def draw(self, rows: Rows, random: Array, plan: Steps) -> None:
-        if self._stop != (stop := rows.stop):
-            self._stop, self._valid, self._patience = stop, {}, {}
-        kind = plan.span, plan.needs_next
-        if kind not in self._valid:
-            patience = self._patience.get(kind, min(stop, rows.capacity) // plan.span)
-            self._patience[kind] = walks.draw(rows.header, random, *kind, plan.anchors, patience)
-            if self._patience[kind] >= 0:
-                return
-            spans = np.empty(len(rows), np.int32)
-            walks.measure_spans(rows.header, plan.needs_next, spans)
-            self._valid[kind] = rows.start + np.flatnonzero(spans >= plan.span)
-        if not len(self._valid[kind]):
-            raise nothing_to_draw(plan)
-        walks.draw_from(self._valid[kind], random, plan.anchors)

@@ -1,0 +1,58 @@
+"""Finding a ring's columns by name and its rows by index, and reading those rows."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from expstore.errors import ArgumentError, NotHeldError
+from expstore.replay.memory.rows import Rows
+from expstore.replay.sampling.outputs import Outputs
+from expstore.schema.arrays import Array
+from expstore.schema.casting import as_value
+from expstore.schema.columns import EPISODE, RING_INDEX, Column, Columns, T, select
+from expstore.schema.nesting import Batch
+
+_IN_EVERY_BATCH = {column.name: column for column in (EPISODE, T, RING_INDEX)}
+
+
+def chosen_columns(rows: Rows, columns: Columns, *, has_next: bool) -> list[Column]:
+    """The columns of a batch. `has_next` says whether that column is among the default ones."""
+    available = rows.layout.columns | _IN_EVERY_BATCH
+    if columns is None:
+        return [column for name, column in available.items() if has_next or name != "has_next"]
+    chosen = {column.name: column for column in select(available, columns)}
+    return list((chosen | _IN_EVERY_BATCH).values())
+
+
+def read(rows: Rows, indices: Array, columns: Columns) -> Batch:
+    """The rows with these indices, in their shape. The ring must hold them all."""
+    outputs = Outputs(rows, chosen_columns(rows, columns, has_next=True), indices.shape)
+    return outputs.nest(outputs.fill(indices.ravel(), indices.ravel()))
+
+
+def as_indices(ring_index: ArrayLike) -> Array:
+    """A user's indices as int64. Raises `ArgumentError` unless they are integers."""
+    given = as_value("ring_index", ring_index).array
+    if given.size and given.dtype.kind not in "iu":
+        raise ArgumentError(f"ring_index must be integers, got {given.dtype}")
+    return given.astype(np.int64)
+
+
+def check_filled(indices: Array, rows: Rows) -> None:
+    """Raise `NotHeldError` for an index that no row has ever had."""
+    if len(unknown := indices[(indices < 0) | (indices >= rows.stop)]):
+        raise NotHeldError(f"ring_index {unknown[0]} was never filled; {_held(rows)}")
+
+
+def held_indices(ring_index: ArrayLike, rows: Rows) -> Array:
+    """As `as_indices`, and raises `NotHeldError` unless the ring holds every one."""
+    indices = as_indices(ring_index)
+    check_filled(indices, rows)
+    if len(evicted := indices[indices < rows.start]):
+        raise NotHeldError(f"ring_index {evicted[0]} was evicted; {_held(rows)}")
+    return indices
+
+
+def _held(rows: Rows) -> str:
+    return f"the ring holds {rows.start} to {rows.stop - 1}" if len(rows) else "the ring is empty"

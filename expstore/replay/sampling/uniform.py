@@ -1,0 +1,48 @@
+"""Choosing rows uniformly."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from expstore.replay.kernels import walks
+from expstore.replay.sampling.plans.plan import Workspace
+from expstore.replay.sampling.sampler import nothing_to_draw
+from expstore.schema.arrays import Array
+
+
+class Uniform:
+    """Draws again in place of invalid anchors, until that has cost as much as listing the valid.
+
+    The list lasts until the ring changes. So rare windows are found, and common ones cost no list.
+    A ring's pickle holds this object, since the next batches depend on it.
+    """
+
+    def __init__(self) -> None:
+        self._stop = -1
+        # By span and need of a successor: the valid anchors, and the misses left before listing.
+        self._valid: dict[tuple[int, bool], Array] = {}
+        self._patience: dict[tuple[int, bool], int] = {}
+
+    def choose(self, work: Workspace, random: Array, beta: float) -> None:
+        """Fill the anchors, as `sampler.Choose` describes."""
+        rows = work.rows
+        if self._stop != (stop := rows.stop):
+            self._valid = {}
+            self._patience = {}
+            self._stop = stop
+        span, needs_next = key = work.span, work.needs_next
+        patience = self._patience.get(key)
+        if patience is None:
+            patience = min(stop, rows.capacity) // span
+        if patience >= 0:
+            patience = walks.draw(rows.header, random, span, needs_next, work.anchors, patience)
+            self._patience[key] = patience
+            if patience >= 0:
+                return
+        if key not in self._valid:
+            spans = np.empty(len(rows), np.int32)
+            walks.measure_spans(rows.header, needs_next, spans)
+            self._valid[key] = rows.start + np.flatnonzero(spans >= span)
+        if not len(self._valid[key]):
+            raise nothing_to_draw(span)
+        walks.draw_from(self._valid[key], random, work.anchors)

@@ -1,0 +1,58 @@
+"""Keeping the workspaces that were prepared last, so that a repeated call allocates nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Sequence
+
+from expstore.errors import UsageError
+from expstore.replay.memory.rows import Rows
+from expstore.replay.sampling.lookup import chosen_columns
+from expstore.replay.sampling.plans.plan import Plan, Request, Workspace
+from expstore.schema.columns import Column, Columns
+
+_MOST_KEPT = 8
+
+
+class Workspaces:
+    """The workspaces of one sampler, which adds the `extra` columns to every batch."""
+
+    def __init__(self, rows: Rows, extra: Sequence[Column] = ()) -> None:
+        self._rows = rows
+        self._extra = extra
+        self._layout = rows.layout
+        self._kept: dict[Hashable, Workspace] = {}
+
+    def get(self, plan: Plan, size: int, columns: Columns) -> Workspace:
+        """The workspace for batches of this plan, size and columns."""
+        rows = self._rows
+        if self._layout is not rows.layout:
+            self._kept = {}
+            self._layout = rows.layout
+        if columns is not None:
+            _check_not_empty(rows)
+            columns = _as_names(rows, columns)
+        key = type(plan), plan.key, size, columns
+        work = self._kept.get(key)
+        if work is None:
+            _check_not_empty(rows)
+            chosen = chosen_columns(rows, columns, has_next=False)
+            work = self._kept[key] = plan.prepare(Request(rows, size, chosen, self._extra))
+            if len(self._kept) > _MOST_KEPT:
+                del self._kept[next(iter(self._kept))]
+        return work
+
+
+def _as_names(rows: Rows, columns: Columns) -> str | tuple[str, ...]:
+    if isinstance(columns, str):
+        return columns
+    if isinstance(columns, Iterable):
+        return tuple(map(str, columns))
+    return tuple(column.name for column in chosen_columns(rows, columns, has_next=False))
+
+
+def _check_not_empty(rows: Rows) -> None:
+    if not len(rows):
+        raise UsageError(
+            "cannot sample from an empty ring: add steps to it, or if it is a dataset's, "
+            "flush the writer and call ring.refresh(), or select more episodes"
+        )
