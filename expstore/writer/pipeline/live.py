@@ -12,6 +12,8 @@ from expstore.writer.pipeline.policies import CommitPolicy
 
 # With the copies that encoding makes, a writer holds up to four times this.
 _CHUNK_BYTES = 64 * 2**20
+# This many rows make a good row group. Starting on it early leaves less for a flush to wait for.
+_CHUNK_ROWS = 2**18
 
 
 class LivePipeline(Pipeline):
@@ -28,7 +30,8 @@ class LivePipeline(Pipeline):
         keep_steps: bool = True,
         checks_names: bool = True,
     ) -> None:
-        super().__init__(policy, options, chunk_bytes=_CHUNK_BYTES, keep_steps=keep_steps)
+        chunk_bytes = min(_CHUNK_BYTES, 8 * options.max_bytes)
+        super().__init__(policy, options, chunk_bytes=chunk_bytes, keep_steps=keep_steps)
         self.uri = policy.state.log.folder.uri
         # Each of these appends rows that are held elsewhere, as a recorder's latest steps are.
         self.drains: list[Callable[[], None]] = []
@@ -78,6 +81,12 @@ class LivePipeline(Pipeline):
         self._closed = threading.Event()
         self._is_inherited = True
         self.background.disown()
+
+    def _is_chunk_due(self, last_block_bytes: int) -> bool:
+        # A large block makes a good row group as it is, and joining it to others is a copy.
+        is_full = max(self._chunk.nbytes, 3 * last_block_bytes) >= self.chunk_bytes
+        fills_shard = self._rows_since_seal >= self.options.max_rows
+        return is_full or fills_shard or self._chunk.rows >= _CHUNK_ROWS
 
     def _seal_on_time(self) -> None:
         while not self._closed.wait(min(self.options.max_seconds, threading.TIMEOUT_MAX)):

@@ -12,8 +12,6 @@ from expstore.writer.pipeline.background import Background, Chunk
 from expstore.writer.pipeline.policies import CommitPolicy
 from expstore.writer.pipeline.rotation import Rotation
 
-# This many rows make a good row group. Starting on it early leaves less for a flush to wait for.
-_CHUNK_ROWS = 2**18
 # A block of one row takes this much for each of its arrays, beside their values.
 _BYTES_PER_ARRAY = 200
 
@@ -43,7 +41,7 @@ class Pipeline:
         self.policy = policy
         self.options = options
         self.keep_steps = keep_steps
-        self.chunk_bytes = min(chunk_bytes, 8 * options.max_bytes)
+        self.chunk_bytes = chunk_bytes
         self.lock = threading.RLock()
         self.has_had_rows = False
         self.background = Background(Rotation(options, keep_steps), policy.publish)
@@ -79,13 +77,7 @@ class Pipeline:
         self._chunk.nbytes += size
         self._chunk.rows += block.rows
         self._rows_since_seal += block.rows
-        # A large block makes a good row group as it is, and joining it to others is a copy.
-        is_full = max(self._chunk.nbytes, 3 * size) >= self.chunk_bytes
-        if (
-            is_full
-            or self._chunk.rows >= _CHUNK_ROWS
-            or self._rows_since_seal >= self.options.max_rows
-        ):
+        if self._is_chunk_due(size):
             self._submit(seals=False)
 
     def leave_unfinished(self, episodes: Iterable[int]) -> None:
@@ -108,6 +100,9 @@ class Pipeline:
         """Raise if stopped, or if something has failed in the background since the last call."""
         if self.background.failure is not None and (failure := self.background.take_failure()):
             raise failure
+
+    def _is_chunk_due(self, last_block_bytes: int) -> bool:
+        return self._chunk.nbytes >= self.chunk_bytes
 
     def _submit(self, *, seals: bool) -> None:
         with uninterrupted():
