@@ -144,7 +144,9 @@ def test_a_killed_evaluation_resumes_where_it_stopped(store):
     """
     assert run_python(code, store.uri, check=False).returncode == -9
     store.refresh()
-    kept, started, done = len(store.evals().collect()), [], []
+    kept = len(store.evals().collect())
+    started = []
+    done = []
     evaluate = partial(
         expstore.evaluate, constant(1), lambda: Scenarios(started=started), store, episodes=kept + 5
     )

@@ -84,7 +84,8 @@ def test_a_real_env_replays_from_its_seed_and_actions(local_place, id):
     with expstore.record(gym.make(id, max_episode_steps=30), local_place.uri) as recorder:
         play(recorder, 1, seed=2**64 - 1)
     store = local_place.open()
-    episode, batch = store.episodes().collect().row(0, named=True), store.read()
+    episode = store.episodes().collect().row(0, named=True)
+    batch = store.read()
     assert episode["env_id"] == id.rpartition(":")[2]
     again = gym.make(recorder.spec)
     again.reset(seed=episode["reset_seed"])
@@ -100,7 +101,8 @@ def test_a_real_env_replays_from_its_seed_and_actions(local_place, id):
 def test_every_fixed_shape_space_and_text(store, format, name):
     space = SPACES[name]
     space.seed(0)
-    env, actions = Sampling(space), [space.sample() for _ in range(3)]
+    env = Sampling(space)
+    actions = [space.sample() for _ in range(3)]
     with expstore.record(env, store, format=format) as recorder:
         recorder.reset()
         for action in actions:
@@ -308,7 +310,8 @@ def no_garbage_collection():
 @pytest.mark.parametrize("seed", range(20))
 @pytest.mark.slow
 def test_ctrl_c_at_any_moment_loses_and_repeats_no_returned_step(memory_place, seed):
-    store, env = memory_place.open("a"), Counting(lengths=(5, 17))
+    store = memory_place.open("a")
+    env = Counting(lengths=(5, 17))
     recorder = expstore.record(env, store, max_rows=50)
     play(recorder, 1)
 
@@ -335,7 +338,8 @@ def test_bad_arguments_are_named(store, env, options, message):
 
 @pytest.mark.slow
 def test_a_signal_handler_may_flush_at_any_moment(memory_place):
-    store, env = memory_place.open("a"), Counting(lengths=(5, 17))
+    store = memory_place.open("a")
+    env = Counting(lengths=(5, 17))
     flushes = []
 
     def flush(*_):
@@ -377,7 +381,8 @@ def test_a_seed_too_large_to_keep_is_warned_of(store):
 def test_a_closed_recorder_lets_go_of_its_env(store):
     with expstore.record(Counting(), store) as recorder:
         play(recorder, 1)
-    env, writer = weakref.ref(recorder.env), recorder._pipeline
+    env = weakref.ref(recorder.env)
+    writer = recorder._pipeline
     del recorder
     gc.collect()
     assert writer.is_closed

@@ -36,12 +36,14 @@ def true_transitions(env):
     ("max_rows", "copy"), [pytest.param(1, True, marks=pytest.mark.slow), (7, False), (1000, False)]
 )
 def test_the_store_holds_the_transitions_that_the_envs_made(memory_place, mode, copy, max_rows):
-    store, env = memory_place.open("a"), counting(mode, copy, reuse=False)
+    store = memory_place.open("a")
+    env = counting(mode, copy, reuse=False)
     with expstore.record(env, store, max_rows=max_rows) as recorder:
         recorder.reset(seed=10)
         play(recorder, mode, 20)
     assert sorted(stored_transitions(store)) == true_transitions(env)
-    batch, episodes = store.read(), store.episodes().collect()
+    batch = store.read()
+    episodes = store.episodes().collect()
     assert (batch["t"] == batch["obs"][:, 2]).all()
     assert len(episodes) == len({(lane, episode) for lane, episode, _ in batch["obs"].tolist()})
     assert episodes["reset_seed"].to_list() == [10, 11, 12] + [None] * (len(episodes) - 3)
@@ -83,7 +85,8 @@ def test_infos_belong_to_their_env_and_step(store, mode):
     ]
     lanes = {}
     for row in table.iter_rows(named=True):
-        lane, is_last = row["obs"][0], row["terminated"] or row["truncated"]
+        lane = row["obs"][0]
+        is_last = row["terminated"] or row["truncated"]
         assert (row["info/t"], row["info/at"]) == (row["t"] + 1, [lane, lane])
         assert (row["info/end/lane"], row["info/end/why"]) == (
             (lane, "over") if is_last else (None, None)

@@ -107,7 +107,8 @@ def test_rows_reach_s3_at_exit_when_its_name_must_be_resolved(s3, s3_place):
 
 @pytest.fixture
 def full_disk(monkeypatch):
-    is_full, write = threading.Event(), LocalFolder._write
+    is_full = threading.Event()
+    write = LocalFolder._write
 
     def maybe_write(*arguments):
         if is_full.is_set():

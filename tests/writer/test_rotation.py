@@ -118,7 +118,9 @@ def test_bulk_input_runs_no_python_per_row_or_episode(memory_place, format, stre
 
 
 def test_writes_wait_when_the_background_is_behind(store, monkeypatch):
-    gate, write, accepted = threading.Event(), LocalFolder._write, []
+    gate = threading.Event()
+    write = LocalFolder._write
+    accepted = []
     monkeypatch.setattr(
         LocalFolder, "_write", lambda *arguments: gate.wait(60) and write(*arguments)
     )

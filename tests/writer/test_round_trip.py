@@ -34,7 +34,8 @@ def random_rows(rng, spec, rows):
     """Random bits, so floats include every kind of NaN, and subnormals."""
 
     def array(leaf):
-        dtype, shape = DTYPES[leaf[0]], (rows, *leaf[1])
+        dtype = DTYPES[leaf[0]]
+        shape = (rows, *leaf[1])
         if dtype.kind in "Tb":
             choices = np.array(WORDS if dtype.kind == "T" else [False, True], dtype)
             return choices[rng.integers(len(choices), size=shape)]
@@ -62,12 +63,14 @@ def random_rows(rng, spec, rows):
 def test_every_bit_comes_back(spec, writes, options, streams, seed):
     rng = np.random.default_rng(seed)
     store = Place.in_memory().open("a")
-    episodes, open_episodes = [], {}
+    episodes = []
+    open_episodes = {}
     if options["compress"] and "extra" not in spec:
         options["compress"] = ["obs"]
     with store.writer(**options) as writer:
         for count, then_flush in writes:
-            rows, keys = [], rng.integers(streams, size=count)
+            rows = []
+            keys = rng.integers(streams, size=count)
             for key in keys:
                 row = random_rows(rng, spec | {"next_obs": spec["obs"]}, 1)
                 row["terminated"], row["truncated"] = rng.random((2, 1)) < 0.15

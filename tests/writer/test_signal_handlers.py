@@ -43,7 +43,8 @@ def signal_at_every_line(handler):
 
 @pytest.mark.slow
 def test_a_handler_may_flush_at_every_line_of_a_recording(memory_place):
-    store, env = memory_place.open("a"), Counting(lengths=(3,))
+    store = memory_place.open("a")
+    env = Counting(lengths=(3,))
     # A second writer always has rows to commit, and so meets any lock that all writers share.
     other_store = expstore.open(memory_place.uri + " other", "a")
     flushes = []

@@ -17,7 +17,8 @@ from expstore.writer.transaction import Transaction
 
 @pytest.mark.parametrize(("cause", "raised"), [(OSError, StorageError), (SystemExit, SystemExit)])
 def test_a_failure_in_the_background_aborts_it(store, local_place, monkeypatch, cause, raised):
-    write, paths = LocalFolder._write, []
+    write = LocalFolder._write
+    paths = []
 
     def fail_third_write(folder, path, *arguments):
         paths.append(path)
