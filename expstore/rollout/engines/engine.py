@@ -3,6 +3,7 @@
 import pickle
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 import cloudpickle
@@ -33,20 +34,15 @@ def pickled(job: Job) -> bytes:
         ) from error
 
 
+@dataclass
 class Outbox:
     """Adds up a job's reports. Every so many `seconds` it sends them, and asks `should_stop`."""
 
-    def __init__(
-        self,
-        send: Callable[[Any], object],
-        seconds: float,
-        should_stop: Callable[[], bool] = lambda: False,
-    ) -> None:
-        self._send = send
-        self._seconds = seconds
-        self._should_stop = should_stop
-        self._unsent: Any = None
-        self._due = 0.0
+    send: Callable[[Any], object]
+    seconds: float
+    should_stop: Callable[[], bool] = lambda: False
+    _unsent: Any = None
+    _due: float = 0.0
 
     def report(self, done: Any) -> bool:
         """The `Report` to call the job with."""
@@ -57,10 +53,10 @@ class Outbox:
         if time.monotonic() < self._due:
             return True
         self.flush()
-        return not self._should_stop()
+        return not self.should_stop()
 
     def flush(self) -> None:
         unsent, self._unsent = self._unsent, None
         if unsent:
-            self._send(unsent)
-        self._due = time.monotonic() + self._seconds
+            self.send(unsent)
+        self._due = time.monotonic() + self.seconds

@@ -37,9 +37,9 @@ class EvaluationJob(Job):
             runners = [_ScoringRunner(self, env, finished) for env in self.open_envs(stack)]
             player = Player(self, runners)
             try:
-                goes_on = True
-                while goes_on:
-                    goes_on = _play_round(player, runners, finished) and report_finished()
+                while _play_round(player, runners, finished):
+                    if not report_finished():
+                        return
             finally:
                 if finished:  # These ended in the round that failed.
                     report_finished()

@@ -1,7 +1,5 @@
 """Packing copies a step's values into bytes, which is quicker than copying arrays."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

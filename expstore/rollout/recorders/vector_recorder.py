@@ -1,9 +1,7 @@
 """The recorder of a vector env, which stores the same true transitions in every autoreset mode."""
 
-from __future__ import annotations
-
 from itertools import chain, compress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
@@ -154,7 +152,7 @@ class VectorRecorder(Recording, VectorWrapper):
         self._is_running = True
         return result
 
-    def __enter__(self) -> VectorRecorder:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:

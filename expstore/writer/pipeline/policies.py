@@ -4,8 +4,6 @@ There are two commit policies. `CommitAsYouGo`, here, commits each shard once it
 `CommitAtEnd`, in `commit_at_end.py`, uploads shards as they fill and lists them all in one entry.
 """
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 
@@ -45,6 +43,8 @@ class CommitPolicy(ABC):
         `needed` is asked again about each newer schema, so that it can refuse what another writer
         has defined differently.
         """
+        if not (envs or missing_columns(self.state.schema, needed)):
+            return  # Nearly every write ends here.
         entry = None
 
         def prepare(state: State) -> Entry | None:
@@ -93,6 +93,6 @@ def missing_columns(schema: Schema, needed: NeededColumns) -> list[Column]:
     """The needed columns that the schema lacks. Raises `SchemaError` if any contradicts it."""
     differing = [column for column in needed(schema) if schema.get(column.name) != column]
     if not differing:
-        return []  # Nearly every write ends here, and `extended` copies the schema.
+        return []  # This is quicker, since `extended` copies the schema.
     schema.extended(differing)
     return [column for column in differing if column.name not in schema]
