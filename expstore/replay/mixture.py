@@ -132,7 +132,8 @@ class Mixture(Sampler):
         """A batch, and how many of its rows each sampler gave."""
         counts, owed = self._counts(size)
         columns = list(columns) if isinstance(columns, Iterator) else columns
-        batches, kept = [], []
+        batches = []
+        kept = []  # How many rows of each of those go into the mixture.
         for sampler, weight, count in zip(self._samplers, self._weights, counts, strict=True):
             if weight:
                 # One with no share of this batch still has a say in its columns, so it draws a row.

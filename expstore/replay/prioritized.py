@@ -176,7 +176,8 @@ class Prioritized(Sampler):
         self._catch_up()
         ratios = np.empty(len(work.anchors))
         # The draw may hide rows and then fail, so this is set first, and undone if it hid none.
-        was_hidden_for, self._hidden_for = self._hidden_for, validity
+        was_hidden_for = self._hidden_for
+        self._hidden_for = validity
         header = work.rows.header
         hidden = tree.draw(
             header, self._sums, self._least, random, span, needs_next, work.anchors, ratios

@@ -1,3 +1,5 @@
+"""JAX and PyTorch may keep a batch's memory. test_adapters.py runs this in another process."""
+
 import jax
 import numpy as np
 import torch
@@ -9,7 +11,8 @@ from tests.support.batches import assert_same
 def convert_batches():
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_x64", True)
-    rng, ring = np.random.default_rng(0), expstore.RingBuffer(50, seed=0)
+    rng = np.random.default_rng(0)
+    ring = expstore.RingBuffer(50, seed=0)
     obs = {"pixels": rng.integers(256, size=(50, 4, 32, 32), dtype="u1"), "x": rng.random((50, 3))}
     ring.add({"obs": obs, "reward": rng.random(50, "f4"), "half": np.ones(50, "f2")})
     prioritized = expstore.Prioritized(ring)
@@ -21,7 +24,8 @@ def convert_batches():
     ):
         for convert in (jax.device_put, lambda batch: jax.tree.map(torch.from_numpy, batch)):
             batch = draw()
-            expected, converted = jax.tree.map(np.copy, batch), convert(batch)
+            expected = jax.tree.map(np.copy, batch)
+            converted = convert(batch)
             # Memory that only the other library still refers to must not be reused.
             del batch
             for _ in range(6):

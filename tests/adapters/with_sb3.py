@@ -1,3 +1,5 @@
+"""Checks of the Stable-Baselines3 buffer, which test_adapters.py runs in another process."""
+
 import pickle
 import shutil
 import warnings
@@ -77,7 +79,8 @@ def train(path, algorithm, env, reference, **options):
 
 def save_and_load_actions(folder):
     """The bounds are lopsided, and noise makes scaled actions that no round trip would keep."""
-    given, trained_on = [], []
+    given = []
+    trained_on = []
     space = gym.spaces.Box(np.float32([0.1, 100]), np.float32([0.8, 103]))
     env = gym.wrappers.TransformAction(
         gym.make("Pendulum-v1"), lambda action: given.append(action.copy()) or action[:1], space

@@ -1,3 +1,5 @@
+"""Checks of the PyTorch adapter, which test_adapters.py runs in another process."""
+
 from functools import partial
 
 import polars as pl
@@ -17,7 +19,8 @@ def load_in_workers(uri, method):
     ranks = [StreamedBatches(dataset, 16, capacity=20, rank=rank, world_size=2) for rank in (0, 1)]
     loader = partial(DataLoader, batch_size=None, num_workers=2)
     both = loader(sampled + ranks[0], multiprocessing_context=method, persistent_workers=True)
-    first, second = list(both), list(both)
+    first = list(both)
+    second = list(both)
 
     drawn = [batch for batch in first if "importance_weight" in batch]
     assert all(torch.equal(batch["reward"], batch["t"].double()) for batch in drawn)

@@ -1,3 +1,5 @@
+"""Pictures come back from a ring bit for bit, and take little room in it."""
+
 import pickle
 
 import numpy as np
@@ -67,14 +69,16 @@ def test_pictures_come_back_bit_for_bit_through_eviction(layout, capacity, chunk
     shape, dtype, depth, join = LAYOUTS[layout]
     rng = np.random.default_rng(0)
     films = [stacks(film(rng, 200, shape, dtype), depth, join) for _ in range(3)]
-    pairs, places = [], [0, 0, 0]
+    pairs = []
+    places = [0, 0, 0]
     for stream in rng.choice(3, size=270, p=[0.55, 0.4, 0.05]).tolist():
         obs, next_obs = films[stream][places[stream] : places[stream] + 2]
         step = {"obs": obs, "next_obs": next_obs, "terminated": rng.random() < 0.03}
         pairs.append((step | {"truncated": False, "map": next_obs[::-1]}, stream))
         places[stream] += 2 if rng.random() < 0.05 else 1
 
-    ring, model = expstore.RingBuffer(capacity, seed=0), Model(capacity)
+    ring = expstore.RingBuffer(capacity, seed=0)
+    model = Model(capacity)
     for start in range(0, len(pairs), chunk):
         add(ring, model, pairs[start : start + chunk])
         if start % 30 == 0:
@@ -104,8 +108,10 @@ def test_frames_of_noise_are_held_once_and_cost_no_more_than_raw(layout, chunk):
 
 
 def test_the_file_stops_growing_while_a_quiet_stream_holds_on_to_old_frames():
-    rng, ring = np.random.default_rng(0), expstore.RingBuffer(50)
-    still, sizes = rng.integers(256, size=(40, 40), dtype="u1"), []
+    rng = np.random.default_rng(0)
+    ring = expstore.RingBuffer(50)
+    still = rng.integers(256, size=(40, 40), dtype="u1")
+    sizes = []
     for number in range(4000):
         ring.add_step({"obs": rng.integers(256, size=(40, 40), dtype="u1")})
         if number % 20 == 0:

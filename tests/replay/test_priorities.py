@@ -1,3 +1,5 @@
+"""`Prioritized` and `Mixture` draw with the frequencies that they promise."""
+
 import pickle
 
 import numpy as np
@@ -22,7 +24,8 @@ def counts_of(indices, held):
 @pytest.mark.parametrize("alpha", [0, 0.6, 1])
 def test_draws_and_weights_follow_the_formula(count, capacity, alpha):
     ring = ring_of(count, capacity)
-    sampler, held = expstore.Prioritized(ring, alpha=alpha), ring.all()["ring_index"]
+    sampler = expstore.Prioritized(ring, alpha=alpha)
+    held = ring.all()["ring_index"]
     priorities = np.random.default_rng(0).uniform(0.1, 5, len(held))
     sampler.update(held, priorities)
     batch = sampler.sample(max(20_000, 200 * len(held)), beta=0.7)
@@ -104,7 +107,8 @@ def test_priorities_pickle_with_their_ring():
 
 
 def test_a_mixture_has_exact_shares_of_the_shared_columns():
-    offline, online = ring_of(50, note=np.ones(50)), ring_of(5, start=100)
+    offline = ring_of(50, note=np.ones(50))
+    online = ring_of(5, start=100)
     with warns_once("leaves out 'note'"):
         batch = expstore.Mixture([(offline, 0.5), (online, 0.5)]).sample(256, n_step=2)
     assert batch["source"].tolist() == [0] * 128 + [1] * 128
@@ -117,10 +121,8 @@ def test_a_mixture_has_exact_shares_of_the_shared_columns():
 @pytest.mark.parametrize("weights", [(1, 1, 1), (0.7, 0.29, 0.01), (3, 0, 2)])
 def test_shares_that_are_no_whole_rows_are_exact_over_time(weights):
     rings = [ring_of(3) if weight else expstore.RingBuffer(3) for weight in weights]
-    mixture, exact = (
-        expstore.Mixture(zip(rings, weights, strict=True)),
-        np.divide(weights, sum(weights)),
-    )
+    mixture = expstore.Mixture(zip(rings, weights, strict=True))
+    exact = np.divide(weights, sum(weights))
     counts = np.array([np.bincount(mixture.sample(8)["source"], minlength=3) for _ in range(300)])
     assert (abs(counts - 8 * exact) < 1).all()
     assert counts.sum(0).tolist() == np.round(2400 * exact).tolist()

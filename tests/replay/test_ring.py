@@ -1,3 +1,5 @@
+"""A dataset's ring: uniform batches, reading by position, and following a store."""
+
 import os
 import threading
 
@@ -46,7 +48,8 @@ def test_the_kernel_agrees_with_numpy_indexing(store, batch_size):
 def test_sampling_is_uniform_across_unequal_shards(hundred, capacity):
     ring = hundred.ring(capacity, seed=0)
     counts = np.bincount(ring.sample(200_000)["reward"].astype(int), minlength=100)
-    held, expected = counts[100 - len(ring) :], 200_000 / len(ring)
+    held = counts[100 - len(ring) :]
+    expected = 200_000 / len(ring)
     assert held.sum() == 200_000
     chi_square = ((held - expected) ** 2 / expected).sum()
     assert abs(chi_square - len(ring)) < 4 * np.sqrt(2 * len(ring))
@@ -100,7 +103,8 @@ def test_no_later_call_changes_a_batch_that_is_still_referenced(hundred):
 
 
 def test_out_is_filled_in_place(hundred):
-    ring, twin = hundred.ring(seed=0), hundred.ring(seed=0)
+    ring = hundred.ring(seed=0)
+    twin = hundred.ring(seed=0)
     out = {name: np.zeros_like(values) for name, values in ring.sample(100).items()}
     twin.sample(100)
     assert ring.sample(100, out=out) is out
@@ -151,7 +155,9 @@ def test_columns_dtypes_and_strings(store):
 @pytest.mark.parametrize("batch_size", [0, -1, 2.0, True, "3"])
 def test_a_bad_batch_size_is_named(hundred, batch_size):
     ring = hundred.ring()
-    ring.sample(1), ring.sample(2)
+    # True equals 1 and 2.0 equals 2, so what these leave in a cache must not let those pass.
+    ring.sample(1)
+    ring.sample(2)
     with pytest.raises(ValueError, match="batch_size"):
         ring.sample(batch_size)
 
@@ -161,7 +167,9 @@ def test_a_bad_batch_size_is_named(hundred, batch_size):
 def test_refresh_follows_interleaved_writes_through_eviction(memory_place, capacity, with_next_obs):
     rng = np.random.default_rng(capacity or 0)
     store = memory_place.open("a")
-    ring, counters, total = store.ring(capacity), [0, 1000, 2000], 0
+    ring = store.ring(capacity)
+    counters = [0, 1000, 2000]
+    total = 0
     with store.writer(max_rows=4) as writer:
         for _ in range(8):
             count = int(rng.integers(1, 6))
@@ -179,7 +187,8 @@ def test_refresh_follows_interleaved_writes_through_eviction(memory_place, capac
             assert ring.refresh() == min(count, capacity or count)
             assert ring.refresh() == 0
 
-            held, whole = ring.all(), store.read()
+            held = ring.all()
+            whole = store.read()
             assert len(ring) == min(total, capacity or total)
             assert (
                 held["reward"].tolist() == store.steps().collect()["reward"].to_list()[-len(ring) :]
@@ -217,7 +226,8 @@ def test_a_refresh_that_fails_midway_adds_nothing_twice(store, monkeypatch):
     ring = store.ring()
     with store.writer(max_rows=5) as writer:
         writer.write(steps(20))
-    third, read = store.files()[2], File.read
+    third = store.files()[2]
+    read = File.read
 
     def fail_on_third(file, folder):
         if third.endswith(file.path):

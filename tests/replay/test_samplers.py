@@ -1,3 +1,5 @@
+"""N-step returns and sequences, checked against plain Python, and the table of plans."""
+
 from collections import Counter
 
 import numpy as np
@@ -72,7 +74,8 @@ def check_windows(sampler, ring, model, length, pad):
 @samplers
 @pytest.mark.parametrize("chunk", [1, 7])
 def test_samplers_agree_with_plain_python_as_the_ring_turns(capacity, with_next_obs, wrap, chunk):
-    ring, model = expstore.RingBuffer(capacity, seed=0), Model(capacity)
+    ring = expstore.RingBuffer(capacity, seed=0)
+    model = Model(capacity)
     # One for each kind of batch, so that each carries what it has learnt across additions.
     kept = [wrap(ring) for _ in range(3)]
     # The larger rings turn three times, except for the largest, which never fills.
@@ -90,7 +93,8 @@ def test_samplers_agree_with_plain_python_as_the_ring_turns(capacity, with_next_
 @pytest.mark.parametrize("episode", [7, 8, 9])
 @pytest.mark.parametrize("ends", ["terminated", "truncated"])
 def test_episodes_one_shorter_and_one_longer_than_the_capacity(wrap, episode, ends):
-    ring, model = expstore.RingBuffer(8, seed=0), Model(8)
+    ring = expstore.RingBuffer(8, seed=0)
+    model = Model(8)
     sampler = wrap(ring)
     for number in range(3 * episode):
         step = {name: values[0] for name, values in steps(1, number).items()}
@@ -104,7 +108,8 @@ def test_episodes_one_shorter_and_one_longer_than_the_capacity(wrap, episode, en
 @pytest.mark.slow
 @both_ways
 def test_walks_follow_interleaved_episodes_across_shards(store, with_next_obs):
-    pairs, model = list(traffic(1, 50, with_next_obs=with_next_obs)), Model(50)
+    pairs = list(traffic(1, 50, with_next_obs=with_next_obs))
+    model = Model(50)
     with store.writer(max_rows=1) as writer:
         for step, stream in pairs:
             writer.write(stacked([step]), stream=stream)
@@ -118,8 +123,10 @@ def test_walks_follow_interleaved_episodes_across_shards(store, with_next_obs):
 @pytest.mark.parametrize("columns", ["reward", "obs/still", "obs", ["next_obs/still"]])
 @pytest.mark.parametrize("max_rows", [1000, *slow(1, 7)])
 def test_jumps_stop_a_walk_whatever_columns_the_ring_holds(memory_place, columns, max_rows):
-    pairs, store = list(traffic(4, 40)), memory_place.open("a")
-    ring, written = store.ring(columns=columns, seed=0), stacked([step for step, _ in pairs])
+    pairs = list(traffic(4, 40))
+    store = memory_place.open("a")
+    ring = store.ring(columns=columns, seed=0)
+    written = stacked([step for step, _ in pairs])
     for name in ("obs", "next_obs"):
         written[name] = {"still": np.zeros(40), "moving": written[name]}
     with store.writer(max_rows=max_rows) as writer:
@@ -143,7 +150,8 @@ def test_a_large_reward_is_summed_like_any():
 @pytest.mark.parametrize("length", [2, 9])
 def test_every_window_is_equally_likely(wrap, pad, length):
     ring, model = filled(150, traffic(2, 400, with_next_obs=False))
-    sampler, expected = wrap(ring), model.windows(length, pad)
+    sampler = wrap(ring)
+    expected = model.windows(length, pad)
     # Small batches are drawn by rejection, until misses have paid for a list.
     batches = [sampler.sample_sequences(size, length, pad=pad) for size in [3] * 300 + [20_000]]
     for part in (batches[:-1], batches):

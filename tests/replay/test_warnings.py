@@ -109,7 +109,8 @@ def test_a_refresh_names_the_new_columns_that_the_ring_would_have_taken(store, c
 
 def test_a_refresh_is_silent_about_what_was_left_out_on_purpose_or_is_not_selected(store):
     write_episode(store, "camera")
-    chosen, first = store.ring(columns="obs/x"), store.where(pl.col("episode_return") == 6).ring()
+    chosen = store.ring(columns="obs/x")
+    first = store.where(pl.col("episode_return") == 6).ring()
     write_episode(store, "camera", z=[1, 2, 3], reward=[0, 0, 0])
     write_episode(store, "camera")
     assert (chosen.refresh(), first.refresh()) == (6, 3)

@@ -63,7 +63,8 @@ def encode(header: Array, heap_header: Array, addresses: Array, places: Array, f
     their references go. A pair has a *side* for the rows and one for their finals. Returns the row
     at which pages ran out, or else -1.
     """
-    pictures, frames = addresses[0], addresses[1]
+    pictures = addresses[0]
+    frames = addresses[1]
     previous, endings = places[0], places[1]
     ring = header.view(RING)[0]
     heap = heap_header.view(HEAP)[0]
@@ -165,7 +166,8 @@ def _write(heap: Any, pixels: int, neighbour: int) -> int:
     frame: int = heap.cursor + HEADER_BYTES
     data = heap.address + frame
 
-    parent, sibling = neighbour, NO_FRAME
+    parent = neighbour
+    sibling = NO_FRAME
     if parent and parent_of(heap, parent) and parent_of(heap, parent_of(heap, parent)):
         parent, sibling = parent_of(heap, parent), parent
     while parent != NO_FRAME:

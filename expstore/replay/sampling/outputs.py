@@ -63,6 +63,7 @@ class Outputs:
         count = math.prod(shape)
         self.nest = nester(column.path for column in (*columns, *extra))
         self._rows = rows
+        # Strings are gathered as numbers, which the ring's vocabulary then turns back.
         self._held_as_words = [(c.name, c.kind) for c in columns if not c.kind.has_fixed_size]
         self._zeros = np.zeros(rows.layout.stride, np.uint8)
         self._buffers: list[_Buffer] = []
