@@ -18,7 +18,7 @@ from expstore.storage.log.state import State
 from expstore.support.arguments import duration, naming_typos, seconds, whole_number
 from expstore.support.notices import warn
 from expstore.support.progress import Progress, reporting
-from expstore.upkeep import history, proof, repairing
+from expstore.upkeep import confirmation, history, repairing
 from expstore.upkeep.compaction import Compacted, Compaction
 from expstore.upkeep.examination import examine, verify
 from expstore.upkeep.vacuuming import Vacuum, Vacuumed
@@ -216,7 +216,7 @@ class Store(Dataset):
         self.refresh()
         found = examine(self._state, progress, "examining")
         repair = repairing.plan(found)
-        if not accept_missing and (doubt := proof.doubt_about_losses(found)):
+        if not accept_missing and (doubt := confirmation.doubt_about_losses(found)):
             if not dry_run:
                 raise DamageError(f"nothing was repaired: {doubt}")
             warn(doubt)

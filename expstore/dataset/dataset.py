@@ -307,7 +307,7 @@ class Dataset:
         )
 
     def _repr_html_(self) -> str:
-        from expstore.dataset.notebook import as_html
+        from expstore.dataset.summary import as_html
 
         return as_html(type(self).__name__, self.info())
 

@@ -23,7 +23,7 @@ from expstore.storage.records.files import FileType
 from expstore.storage.runs.run_state import RunState
 from expstore.storage.tables import episode_files
 from expstore.storage.tables.eval_files import EVALS
-from expstore.upkeep import proof
+from expstore.upkeep import confirmation
 from expstore.upkeep.examination import Examination
 from expstore.writer.pipeline.ledger import Ledger
 
@@ -61,7 +61,7 @@ def plan(found: Examination) -> Repair:
 
 
 def carry_out(found: Examination) -> None:
-    proof.look_again(found)
+    confirmation.look_again(found)
     state, log = found.state, found.state.log
     log.remove_stray_checkpoints()
     removed = [shard.path for shard in found.bad_shards]

@@ -11,7 +11,7 @@ import pytest
 import expstore
 from expstore.errors import DamageError, ExpstoreWarning, StorageError
 from expstore.storage.log import checkpoints
-from expstore.upkeep import proof, vacuuming
+from expstore.upkeep import confirmation, vacuuming
 from tests.support.batches import ROOT, assert_holds, steps, warns_once
 from tests.support.commands import run
 from tests.support.web import WebServer
@@ -88,7 +88,7 @@ def test_repair_waits_to_see_whether_a_file_is_still_arriving(tmp_path, monkeypa
     shard = Path(store.files()[0])
     data = shard.read_bytes()
     shard.write_bytes(data[:10])
-    monkeypatch.setattr(proof, "sleep", lambda seconds: shard.write_bytes(data[:arrives]))
+    monkeypatch.setattr(confirmation, "sleep", lambda seconds: shard.write_bytes(data[:arrives]))
     with pytest.raises(StorageError, match="if the store is being copied"):
         store.repair()
     assert expstore.open(tmp_path).version == store.version == 4

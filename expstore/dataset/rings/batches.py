@@ -13,7 +13,7 @@ import numpy as np
 
 from expstore.dataset.reading.projection import Projection
 from expstore.dataset.reading.selection import Selection
-from expstore.dataset.rings.lanes import Reader, Stretch
+from expstore.dataset.rings.interleaving import Reader, Stretch
 from expstore.errors import ArgumentError, UsageError
 from expstore.replay.persistence.source import Delivery
 from expstore.replay.shuffled import Shuffled
