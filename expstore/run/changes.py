@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import pyarrow as pa
 from msgspec.structs import replace
@@ -16,12 +16,15 @@ from expstore.storage.runs.run_log import RunLog
 from expstore.storage.runs.run_state import RunMetricFile, RunState
 from expstore.storage.tables import metric_files
 
-# Group, name, step, microseconds since 1970, and a scalar or else an array.
+# A row of metrics has a group, a name, a step, microseconds since 1970, and a scalar or an array.
 Logged = tuple[str, str, int | None, int, float | None, Array | None]
+# A slot keeps its previous weights too, for a repair to fall back on.
 _KEPT_WEIGHTS = 2
 
 
 class Changes:
+    """Changes that are published together. Each method that adds one mirrors a method of `Run`."""
+
     def __init__(self) -> None:
         self.logged: list[Logged] = []
         # A counter's increments are those since it was set, if it was.
@@ -30,6 +33,7 @@ class Changes:
         self.best_score: float | None = None
         self.signals: set[str] = set()
         self.weights: dict[str, bytes] = {}
+        # A publisher numbers its publications, so that each lands exactly once.
         self.turn = 0
         self.uploaded_at: float | None = None
         self._metric_files: list[MetricFile] = []
@@ -59,6 +63,7 @@ class Changes:
         self.weights[slot] = data
 
     def counter(self, name: str, before: int) -> int:
+        """A counter's value after these changes, given its value before them."""
         return self.counters.get(name, before) + self.increments.get(name, 0)
 
     @property
@@ -66,17 +71,18 @@ class Changes:
         return [*self._metric_files, *self._weight_files.values()]
 
     def upload(self, log: RunLog) -> None:
-        """Under new names each time."""
-        started, directory = time.time(), log.directory
-        uploads = metric_files.encode(self._table(log.name), directory) if self.logged else ()
+        """Store the metrics and the weights in files, which get new names at each call."""
+        started = time.time()
+        uploads = metric_files.encode(self._table(log.name), log.directory) if self.logged else ()
         self._metric_files = [upload.store(log.folder) for upload in uploads]
         self._weight_files = {
-            slot: new_upload(File, data, directory, "safetensors", rows=0).store(log.folder)
+            slot: new_upload(File, data, log.directory, "safetensors", rows=0).store(log.folder)
             for slot, data in self.weights.items()
         }
         self.uploaded_at = started
 
     def applied_to(self, state: RunState) -> RunState:
+        """The run's next state. It lists the files of the last `upload`."""
         metrics = list(state.metrics)
         logged = state.logged
         for file in self._metric_files:
@@ -103,5 +109,6 @@ class Changes:
         return pa.table(columns, schema=metric_files.METRICS)
 
 
-def highest(scores: Sequence[float | None]) -> float | None:
+def highest(scores: Iterable[float | None]) -> float | None:
+    """The highest of the scores that are not None, if there is one."""
     return max((score for score in scores if score is not None), default=None)

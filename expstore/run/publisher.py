@@ -9,13 +9,14 @@ import warnings
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
 from expstore.errors import DamageError, ExpstoreWarning, StaleUploadError, UsageError
 from expstore.run.changes import Changes
-from expstore.storage.runs import metrics as run_metrics
+from expstore.storage.runs.metrics import due_to_merge
 from expstore.storage.runs.run_log import RunLog
 from expstore.storage.runs.run_state import RunMetricFile, RunState
 from expstore.storage.tables import metric_files
@@ -27,31 +28,41 @@ _LONGEST_QUEUE = 10_000
 
 
 class Publisher:
-    """Changes arrive in a queue, and so take no lock.
+    """Buffers one `Run` object's changes, and publishes them from a background thread.
+
+    A change first goes into a queue, which takes no lock. Whoever takes `_lock` moves the queue
+    into `_buffer`. To be published, the buffer becomes `_sent`, and stays so until it has landed.
 
     `_lock` is never held across a request, or while a signal handler can run: a handler that
     flushes would wait for the background thread, which would be waiting for the lock.
     """
 
     def __init__(self, log: RunLog) -> None:
-        self.log, self.uri = log, log.folder.locate(log.directory)
+        self.log = log
+        self.uri = log.folder.locate(log.directory)
         self.is_closed = False
         self._unmergeable: set[str] = set()
         self.disown()
 
     def disown(self) -> None:
         """Start afresh, as a forked child must: what was buffered is its parent's to publish."""
-        self._lock, self.publishing = threading.Lock(), threading.RLock()
+        self._lock = threading.Lock()
+        # This is held for a whole publication, so that turns land in order.
+        self.publishing = threading.RLock()
         self._queue: deque[tuple[Any, ...]] = deque()
-        self._buffer, self._id, self._turn = Changes(), "", 0
-        # These may or may not have landed.
+        self._buffer = Changes()
+        self._id = ""
+        self._turn = 0
         self._sent: Changes | None = None
         self._error: Exception | None = None
         self._thread: threading.Thread | None = None
         self._stopping = threading.Event()
 
-    def admit(self, *, flushing: bool = False) -> None:
-        """Call this before each use. A flush finds its own errors."""
+    def check_usable(self, *, flushing: bool = False) -> None:
+        """Start the thread if need be. Raise if the run is closed, or if publishing has failed.
+
+        A flush is spared that failure, since it is about to try again.
+        """
         if self.is_closed:
             raise UsageError(f"run {self.log.name!r} is closed; get it again with store.run()")
         if self._thread is None:
@@ -61,23 +72,25 @@ class Publisher:
             raise error
 
     def add(self, *change: Any) -> None:
-        """A method of `Changes`, and its arguments."""
-        self.admit()
+        """Queue a change, given as a method of `Changes` and its arguments."""
+        self.check_usable()
         self._queue.append(change)
         if self.is_closed:
             self.save()  # It was closed just now, by another thread or a signal handler.
         elif len(self._queue) > _LONGEST_QUEUE:
             with self._holding():
-                pass
+                pass  # Taking the lock empties the queue.
 
     @contextmanager
-    def view(self) -> Iterator[tuple[RunState, list[Changes]]]:
-        """The last poll, and the changes that it lacks."""
-        self.admit()
+    def known(self) -> Iterator[tuple[RunState, list[Changes]]]:
+        """Yield the state as last polled, and this publisher's changes that it lacks, in order."""
+        self.check_usable()
         with self._holding():
-            state, sent = self.log.state, self._sent
-            is_missing = sent and not state.includes(self._id, sent.turn)
-            yield state, [sent, self._buffer] if sent and is_missing else [self._buffer]
+            state = self.log.state
+            if self._sent and not state.includes(self._id, self._sent.turn):
+                yield state, [self._sent, self._buffer]
+            else:
+                yield state, [self._buffer]
 
     def save(self) -> bool:
         """Publish all that is buffered, and say whether there was anything."""
@@ -90,10 +103,11 @@ class Publisher:
             was_sent |= self._send()
             self._error = None
             if was_sent:
-                self._merge()
+                self._merge_metric_files()
             return was_sent
 
     def sync(self) -> None:
+        """Publish and poll. A publication polls by itself."""
         if not self.save():
             self.log.poll()
 
@@ -101,21 +115,24 @@ class Publisher:
         if not self.is_closed:
             self.save()
             self.is_closed = True
-            self.save()  # What other threads have added meanwhile.
+            self.save()  # Other threads may have added more meanwhile.
             self._stopping.set()
             if self._thread and self._thread is not threading.current_thread():
                 self._thread.join()
             lifetime.forget(self)
 
     def abandon(self) -> None:
-        """Nobody can add to it any more, so its thread may publish the rest and end."""
+        """Let the thread publish the rest and end, once the `Run` has been garbage-collected."""
         self._stopping.set()
 
     def _work(self) -> None:
         while not self.is_closed:
             is_last = self._stopping.wait(_PAUSE)
             try:
-                self.close() if is_last else self.sync()
+                if is_last:
+                    self.close()
+                else:
+                    self.sync()
             except Exception as error:  # noqa: BLE001 (the next call raises it, or the exit logs it)
                 self._error = error
                 if is_last:
@@ -124,7 +141,7 @@ class Publisher:
     def _start(self) -> None:
         with self._holding():
             if self._thread is None:
-                # Only now: until a publisher is tracked, a fork copies it without disowning it.
+                # The id is drawn only now, since a fork copies an untracked publisher as it is.
                 self._id = uuid.uuid4().hex[:16]
                 lifetime.track(self)
                 self._thread = threading.Thread(target=self._work, name="expstore-run", daemon=True)
@@ -132,7 +149,7 @@ class Publisher:
 
     @contextmanager
     def _holding(self) -> Iterator[None]:
-        """The lock, with the queue moved into the buffer."""
+        """Hold the lock, with the queue moved into the buffer."""
         with uninterrupted(), self._lock:
             for _ in range(len(self._queue)):
                 method, *arguments = self._queue.popleft()
@@ -140,32 +157,36 @@ class Publisher:
             yield
 
     def _send(self) -> bool:
-        sent, log = self._sent, self.log
+        """Publish `_sent`, if there is one, and say whether there was."""
+        sent = self._sent
         if sent is None:
             return False
         if sent.uploaded_at is None:
-            sent.upload(log)
+            sent.upload(self.log)
+        publish = partial(self.log.publish, self._id, sent.turn, sent.applied_to)
         try:
-            log.publish(self._id, sent.turn, sent.applied_to, sent.uploaded, sent.uploaded_at)
+            publish(sent.uploaded, sent.uploaded_at)
         except StaleUploadError:
-            sent.upload(log)
-            log.publish(self._id, sent.turn, sent.applied_to, sent.uploaded, sent.uploaded_at)
+            sent.upload(self.log)
+            publish(sent.uploaded, sent.uploaded_at)
         with self._holding():
-            self._sent = None if self._sent is sent else self._sent
+            # A signal handler may have flushed meanwhile, and left later changes there.
+            if self._sent is sent:
+                self._sent = None
         return True
 
-    def _merge(self) -> None:
-        log, started = self.log, time.time()
-        due = run_metrics.due_to_merge(
-            [f for f in log.state.metrics if f.path not in self._unmergeable]
-        )
+    def _merge_metric_files(self) -> None:
+        log = self.log
+        started = time.time()
+        mergeable = [file for file in log.state.metrics if file.path not in self._unmergeable]
+        due = due_to_merge(mergeable)
         if not due:
             return
         paths = [file.path for file in due]
         try:
             table = metric_files.read(log.folder, due)
         except DamageError as error:
-            # Unless another process has just merged them. Training need not stop for an old file.
+            # Another process may have just merged them. Even if not, training need not stop.
             if set(paths) <= {file.path for file in log.poll().metrics}:
                 self._unmergeable |= set(paths)
                 warnings.warn(f"{error}; 'expstore repair' drops it", ExpstoreWarning, stacklevel=1)

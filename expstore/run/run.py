@@ -1,4 +1,4 @@
-"""The public run."""
+"""`Run`, the public way to share training state."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ import os
 import time
 import weakref
 from collections.abc import Mapping
+from datetime import timedelta
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, SupportsIndex
 
 import numpy as np
 import pyarrow as pa
@@ -17,17 +18,11 @@ import pyarrow.compute as pc
 from expstore.errors import AccessDeniedError, ArgumentError, NotFoundError, SchemaError
 from expstore.run.changes import Changes, Logged, highest
 from expstore.run.publisher import Publisher
-from expstore.run.values import (
-    checked_name,
-    decode_weights,
-    encode_weights,
-    integer,
-    named,
-    number_or_array,
-)
+from expstore.run.values import checked_name, integer, named_leaves, number_or_array
+from expstore.run.weights import decode_weights, encode_weights
 from expstore.schema.arrays import Array
 from expstore.storage.folders.folder import Folder
-from expstore.storage.runs import metrics as run_metrics
+from expstore.storage.runs.metrics import read_since
 from expstore.storage.runs.run_log import RunLog
 from expstore.storage.runs.run_state import RunState
 from expstore.support.arguments import duration
@@ -47,13 +42,16 @@ class Run:
     If publishing fails in the background, the next call raises that error and does nothing else.
     What was buffered is kept, and lands exactly once. Threads, signal handlers and forked
     children may use a run. It pickles by reference, to one object in each process.
+
+    A change raises `AccessDeniedError` if the store is read-only, and `UsageError` after `close()`.
     """
 
     def __init__(self, folder: Folder, name: str, timeout: float, writable: bool) -> None:
-        self._log, self._is_writable = RunLog(folder, name, timeout), writable
+        self._log = RunLog(folder, name, timeout)
+        self._is_writable = writable
         self._publisher = Publisher(self._log)
-        self._drained = 0
-        # The path and contents of the file that was last read from each slot.
+        self._rows_drained = 0
+        # For each slot, this has the path and the contents of the file that was last read.
         self._weights: dict[str, tuple[str, bytes]] = {}
         self._log.poll()
         weakref.finalize(self, self._publisher.abandon).atexit = False
@@ -63,16 +61,24 @@ class Run:
         return self._log.name
 
     def log(
-        self, values: Mapping[str, Any], *, step: int | None = None, group: str = "train"
+        self, values: Mapping[str, Any], *, step: SupportsIndex | None = None, group: str = "train"
     ) -> None:
         """Add a row to `store.metrics()` for each value, in float64. It never waits for storage.
 
-        An array is a distribution, and is flattened. Nested dicts give names like `loss/value`.
+        Args:
+            values: Numbers by name. An array is a distribution, and is flattened. Nested dicts give
+                names like `loss/value`.
+            step: The training step that the values belong to.
+            group: The kind of metrics, such as "train" or "eval".
+
+        Raises:
+            SchemaError: A value is not a number or an array of numbers.
         """
         step = step if step is None else integer("step", step)
-        group, now = checked_name("a group", group), time.time_ns() // 1000
+        group = checked_name("a group", group)
+        now = time.time_ns() // 1000
         rows: list[Logged] = []
-        for name, given in named(values):
+        for name, given in named_leaves(values):
             value = number_or_array(name, given)
             if isinstance(value, float):
                 rows.append((group, name, step, now, value, None))
@@ -81,35 +87,61 @@ class Run:
         self._add(Changes.log, rows)
 
     def drain(self) -> dict[str, dict[str, float | Array]]:
-        """By group and name, what anyone has logged since this object's last drain, or ever.
+        """Flush, and sum up what anyone has logged since this object's last drain, or else ever.
 
-        Scalars give their mean, and arrays are pooled into one. It flushes first.
+        Returns:
+            By group and then by name, the mean of the scalars, or the arrays pooled into one.
         """
         self.flush()
         with self._publisher.publishing:
-            read = partial(run_metrics.read_since, self._log.folder, self._drained)
+            read = partial(read_since, self._log.folder, self._rows_drained)
             table, logged = self._log.read(read)
-            summary, self._drained = _summarized(table), logged
+            summary = _summarized(table)
+            self._rows_drained = logged
         return summary
 
-    def increment(self, name: str, by: int = 1) -> None:
-        """Increments from all processes add up exactly. It never waits for storage."""
+    def increment(self, name: str, by: SupportsIndex = 1) -> None:
+        """Add to a counter, without waiting for storage. All processes' increments add up exactly.
+
+        Args:
+            name: The counter's name.
+            by: How much to add. It may be negative.
+        """
         self._add(Changes.increment, checked_name("a counter", name), integer("by", by))
 
-    def set_counter(self, name: str, value: int) -> None:
-        """Other processes' increments count on top if they are published later than this."""
+    def set_counter(self, name: str, value: SupportsIndex) -> None:
+        """Set a counter. Other processes' increments count on top if they are published later.
+
+        Args:
+            name: The counter's name.
+            value: Its new value.
+        """
         self._add(Changes.set_counter, checked_name("a counter", name), integer("value", value))
 
     def counter(self, name: str) -> int:
-        """0 if it was never changed."""
-        with self._publisher.view() as (state, unpublished):
+        """Read a counter.
+
+        Args:
+            name: The counter's name.
+
+        Returns:
+            Its value, which is 0 if it was never changed.
+        """
+        with self._publisher.known() as (state, unpublished):
             value = state.counters.get(checked_name("a counter", name), 0)
             for changes in unpublished:
                 value = changes.counter(name, value)
         return value
 
     def offer_score(self, score: float) -> bool:
-        """Say whether it is higher than any that this process knows of. NaN never is."""
+        """Offer a candidate for `best_score`.
+
+        Args:
+            score: One number, of which higher is better.
+
+        Returns:
+            Whether it is higher than any that this process knows of. NaN never is.
+        """
         number = number_or_array("score", score)
         if not isinstance(number, float):
             raise SchemaError(f"a score is one number, got {score!r}")
@@ -121,20 +153,32 @@ class Run:
 
     @property
     def best_score(self) -> float | None:
-        """The highest that was offered, if any was."""
-        with self._publisher.view() as (state, unpublished):
+        """The highest score that was offered, or None if none was."""
+        with self._publisher.known() as (state, unpublished):
             return highest([state.best_score, *(changes.best_score for changes in unpublished)])
 
     def signal(self, name: str) -> None:
-        """Set a signal for good, and flush."""
+        """Set a signal for good, and flush.
+
+        Args:
+            name: The name that other processes `wait` for.
+        """
         self._add(Changes.signal, checked_name("a signal", name))
         self.flush()
 
-    def wait(self, name: str, timeout: float | None = None) -> bool:
-        """Wait until a signal is set, or for `timeout` seconds, and say whether it is."""
+    def wait(self, name: str, timeout: timedelta | float | None = None) -> bool:
+        """Wait until a signal is set.
+
+        Args:
+            name: The signal's name.
+            timeout: The longest wait, in seconds or as a timedelta. The default is no limit.
+
+        Returns:
+            Whether the signal is set.
+        """
         name = checked_name("a signal", name)
         end = time.monotonic() + (math.inf if timeout is None else duration("timeout", timeout))
-        self._publisher.admit()
+        self._publisher.check_usable()
         while name not in self._log.state.signals and name not in self._log.poll().signals:
             if time.monotonic() >= end:
                 return False
@@ -144,7 +188,12 @@ class Run:
     def put_weights(self, slot: str, arrays: Mapping[str, Any]) -> None:
         """Replace a slot's weights as a whole, and flush. They are stored as safetensors.
 
-        `arrays` has NumPy or JAX arrays, or is a PyTorch state dict.
+        Args:
+            slot: The name to keep them under, such as "latest" or "best".
+            arrays: NumPy or JAX arrays by name, or a PyTorch state dict.
+
+        Raises:
+            SchemaError: They are not arrays of numbers, or are too large for one file.
         """
         self._add(Changes.put_weights, checked_name("a slot", slot), encode_weights(arrays))
         self.flush()
@@ -152,22 +201,34 @@ class Run:
     def get_weights(
         self, slot: str, *, framework: Literal["numpy", "torch"] = "numpy"
     ) -> dict[str, Any]:
-        """A copy of a slot's newest weights, which are downloaded only if they have changed.
+        """Read a slot's newest weights, which are downloaded only if they have changed.
 
-        NumPy arrays of bfloat16 and float8 have the dtypes of `ml_dtypes`, which comes with JAX.
-        Raises `UnsupportedError` if they need it and it is not installed, and `NotFoundError`,
-        listing the slots, if there is no such slot.
+        Args:
+            slot: The name that they were put under.
+            framework: Whether to return NumPy arrays or PyTorch tensors. NumPy arrays of bfloat16
+                and float8 have the dtypes of `ml_dtypes`, which comes with JAX.
+
+        Returns:
+            A copy of the weights, by flat name.
+
+        Raises:
+            NotFoundError: There is no such slot. The message lists the slots.
+            UnsupportedError: The arrays need `ml_dtypes`, and it is not installed.
         """
         slot = checked_name("a slot", slot)
         if framework not in ("numpy", "torch"):
             raise ArgumentError(f"framework must be 'numpy' or 'torch', got {framework!r}")
-        self._publisher.admit()
+        self._publisher.check_usable()
         path, data = self._weights[slot] = self._log.read(partial(self._fetch, slot))
         return decode_weights(data, framework, self._log.folder.locate(path))
 
     def flush(self) -> None:
-        """Publish every change so far, durably, and poll. Raises a `StorageError` if that fails."""
-        self._publisher.admit(flushing=True)
+        """Publish every change so far, durably, and poll.
+
+        Raises:
+            StorageError: Publishing failed. The changes are kept for the next try.
+        """
+        self._publisher.check_usable(flushing=True)
         self._publisher.sync()
 
     def close(self) -> None:
@@ -200,32 +261,37 @@ class Run:
                 f"run {self.name!r} has no weights in slot {slot!r}; "
                 f"its slots are {sorted(state.weights)}{did_you_mean(slot, state.weights)}"
             )
-        file, held = state.weights[slot][0], self._weights.get(slot)
+        file = state.weights[slot][0]
+        held = self._weights.get(slot)
         return held if held and held[0] == file.path else (file.path, file.read(self._log.folder))
 
 
-_received: dict[tuple[int, str, str, bool], Run] = {}
+_unpickled_runs: dict[tuple[int, str, str, bool], Run] = {}
 
 
 def _unpickled(folder: Folder, name: str, timeout: float, writable: bool) -> Run:
-    """One for each process, or a pool's worker would start a publisher for every task."""
+    """This process's one copy of a run. Otherwise each task of a pool would start a publisher.
+
+    Released pickles name this function, so it stays here with these parameters.
+    """
     key = os.getpid(), folder.uri, name, writable
-    if key not in _received or _received[key]._publisher.is_closed:
-        _received[key] = Run(folder, name, timeout, writable)
-    return _received[key]
+    if key not in _unpickled_runs or _unpickled_runs[key]._publisher.is_closed:
+        _unpickled_runs[key] = Run(folder, name, timeout, writable)
+    return _unpickled_runs[key]
 
 
 def _summarized(table: pa.Table) -> dict[str, dict[str, float | Array]]:
+    """What `Run.drain` returns for these rows of metrics."""
     numbered = table.select(["group", "name"]).append_column("row", pa.array(np.arange(len(table))))
     groups = numbered.group_by(["group", "name"], use_threads=False).aggregate([("row", "list")])
     summary: dict[str, dict[str, float | Array]] = {}
     for group, name, rows in zip(groups["group"], groups["name"], groups["row_list"], strict=True):
-        own = table.select(["value", "values"]).take(rows.values)
-        scalars = own["value"].drop_null().to_numpy()
-        if len(scalars) == len(own):
+        logged = table.select(["value", "values"]).take(rows.values)
+        scalars = logged["value"].drop_null().to_numpy()
+        if len(scalars) == len(logged):
             with np.errstate(all="ignore"):  # Infinities of both signs have the mean NaN.
                 value: float | Array = float(scalars.mean())
         else:
-            value = np.concatenate([pc.list_flatten(own["values"]).to_numpy(), scalars])
+            value = np.concatenate([pc.list_flatten(logged["values"]).to_numpy(), scalars])
         summary.setdefault(group.as_py(), {})[name.as_py()] = value
     return summary
