@@ -19,7 +19,7 @@ PRESENT_NAMES = {
     "expstore.dataset.derived": "expstore.dataset.queries.derived",
     "expstore.dataset.feed": "expstore.dataset.rings.feed",
     "expstore.dataset.projection": "expstore.dataset.reading.projection",
-    "expstore.dataset.tables": "expstore.dataset.queries.tables",
+    "expstore.dataset.tables": "expstore.dataset.queries.where",
     "expstore.replay.sampler": "expstore.replay.sampling.uniform",
     "expstore.rollout.recorder": "expstore.rollout.recorders.recorder",
     "expstore.rollout.vector_recorder": "expstore.rollout.recorders.vector_recorder",

@@ -151,9 +151,9 @@ class Store(Dataset):
         Steps that a live writer adds to them later are deleted too. Earlier versions still have
         them, and their steps leave the disk with `compact` and then `vacuum`.
         """
-        from expstore.dataset.queries import tables
+        from expstore.dataset.queries.where import Where
 
-        return history.delete(newest_writable_state(self), tables.Where(expr))
+        return history.delete(newest_writable_state(self), Where(expr))
 
     def compact(
         self, *, max_rows: int = MAX_ROWS, max_bytes: int = MAX_BYTES, progress: Progress = None

@@ -1,15 +1,17 @@
-"""The public, read-only view of a store."""
+"""`Dataset`, the public way to read a store.
+
+Its methods import what needs Polars, Numba or Ray only when they are called. A process that only
+writes starts faster that way, and may still fork.
+"""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
-import numpy as np
-
-from expstore.dataset.filters import Filter, IdRange, Keep, finished, shares
+from expstore.dataset.filters import Filter, IdRange, finished, shares
 from expstore.dataset.reading.arrays import read_batch
 from expstore.dataset.reading.projection import Projection
 from expstore.dataset.reading.selection import Selection
@@ -43,6 +45,7 @@ class Dataset:
 
     @property
     def _view(self) -> View:
+        """A `Store` may show a later view each time, so a method should ask only once."""
         return self._shown.current()
 
     @property
@@ -59,201 +62,271 @@ class Dataset:
     def schema(self) -> Schema:
         """The step columns by flat name, each with the `dtype` and `shape` of one row."""
         view = self._view
+        # Unless columns are derived, the episodes table need not be read.
         return view.selection.schema if view.layers else view.state.schema
 
     def envs(self) -> list[Document]:
-        """Each recorded env's `spec`, `observation_space` and `action_space`, as plain data."""
+        """Describe the envs in which these episodes were recorded.
+
+        Returns:
+            Each env's `spec`, `observation_space` and `action_space`, as plain data.
+        """
         view = self._view
-        episodes = view.episodes
-        selection = view.selection
-        used = set(episodes["_env"].unique().to_pylist())
-        return [env for key, env in selection.state.envs.items() if key in used]
+        used = set(view.episodes["_env"].unique().to_pylist())
+        return [env for key, env in view.state.envs.items() if key in used]
 
     def info(self) -> dict[str, Any]:
-        """Counts, sizes, returns and columns, as `expstore info --json` prints them.
+        """Sum up the dataset. On a web server without listings, warn that runs cannot be found.
 
-        On a web server without listings it warns that it cannot find the runs.
+        Returns:
+            Counts, sizes, returns and columns, as `expstore info --json` prints them.
         """
-        from expstore.dataset.queries import tables
+        from expstore.dataset.summary import summary
 
-        view = self._view
-        return tables.summary(view.episodes, view.selection)
+        return summary(self._view)
 
     def __len__(self) -> int:
         return self._view.selection.rows
 
     @naming_typos()
     def steps(self, *, next_obs: bool = False) -> pl.LazyFrame:
-        """A row per step, with nested columns flat (`obs/pixels`) and images as bytes.
+        """Query the steps with Polars. A query decodes only the columns that it uses.
 
-        A query decodes only the columns that it uses. Each episode's rows are in `t` order; sort
-        for any other order. `next_obs` is null in an unterminated row with no successor.
+        Args:
+            next_obs: Whether to add `next_obs`. It is null in an unterminated row with no
+                successor.
+
+        Returns:
+            A row per step, with nested columns flat (`obs/pixels`) and images as bytes. Each
+            episode's rows are in `t` order; sort for any other order.
         """
         from expstore.dataset.queries import tables
 
         return tables.steps_frame(self._view.selection, next_obs)
 
     def episodes(self) -> pl.LazyFrame:
-        """A row per episode, ordered by id. It opens no step shard."""
+        """Query the episodes with Polars. This opens no step shard.
+
+        Returns:
+            A row per episode, ordered by id.
+        """
         from expstore.dataset.queries import tables
 
         return tables.episodes_frame(self._view.episodes)
 
     def where(self, expr: pl.Expr) -> Dataset:
-        """The episodes for which an expression over `episodes()` is true. It copies nothing.
+        """Select episodes. Nothing is copied.
 
-        One that draws at random is drawn once. Raises `QueryError` if it cannot be evaluated.
+        Args:
+            expr: A condition over `episodes()`. One that draws at random is drawn only once.
+
+        Returns:
+            The episodes for which it is true.
+
+        Raises:
+            QueryError: The expression cannot be evaluated, or is not Boolean.
         """
-        from expstore.dataset.queries import expressions, tables
+        from expstore.dataset.queries.where import Where
 
-        keep = tables.Where(expr)
-        episodes = self._view.episodes
-        rows = keep(episodes)
-        if not len(rows):
-            keep.warn_if_no_returns(episodes)
-        if expressions.shuffles(expr) or not np.array_equal(rows, keep(episodes)):
-            # It draws at random, and a worker or a refresh must not draw again.
-            return narrowed(self, Keep(episodes["episode"].to_numpy()[rows]))
-        return narrowed(self, keep)
+        where = Where(expr)
+        view = self._view
+        return Dataset(view.narrowed(where.repeatable(view.episodes)))
 
-    def with_columns(self, *exprs: pl.Expr | Sequence[pl.Expr], **named: pl.Expr) -> Dataset:
-        """The finished episodes, with more step columns or other values in those they have.
-
-        Each expression is evaluated over one episode's steps at a time, in `t` order, and can use
-        the columns of `episodes()` by name. That happens when the column is first read, and nothing
-        is stored. `episodes()` keeps the stored returns.
+    def with_columns(
+        self, *exprs: pl.Expr | str | Sequence[pl.Expr | str], **named: pl.Expr | str
+    ) -> Dataset:
+        """Add or replace step columns. Each is computed when it is first read, and is not stored.
 
         It warns if it leaves out unfinished episodes, and if an expression is evidently meant to
-        compare episodes, as `.mean().over("group")` is. Raises `QueryError` for an expression that
-        cannot be evaluated, and `SchemaError` for one that would replace `obs` or a flag.
+        compare episodes, as `.mean().over("group")` is.
+
+        Args:
+            *exprs: Each is evaluated over one episode's steps at a time, in `t` order, and can use
+                the columns of `episodes()` by name.
+            **named: More such expressions, by the name of their result.
+
+        Returns:
+            The finished episodes, with those columns. Its `episodes()` keeps the stored returns.
+
+        Raises:
+            QueryError: An expression cannot be evaluated.
+            SchemaError: An expression would replace `obs` or a flag.
         """
         from expstore.dataset.queries import derived
 
         layer = derived.layer_of(exprs, named)
-        result = narrowed(self, finished, layer)
         view = self._view
-        episodes = view.episodes
-        selection = view.selection
-        derived.warn_of_unfinished(episodes)
-        derived.warn_of_comparisons(layer, set(episodes.column_names) - set(selection.schema))
+        result = Dataset(view.narrowed(finished, layer))
+        derived.warn_of_unfinished(view.episodes)
+        episode_columns = set(view.episodes.column_names) - set(view.selection.schema)
+        derived.warn_of_comparisons(layer, episode_columns)
         return result
 
     @naming_typos()
-    def split(self, fractions: Sequence[float], *, seed: int = 0) -> list[Dataset]:
-        """Deal each episode to one of several datasets, at random with these probabilities.
+    def split(self, fractions: Iterable[float], *, seed: SupportsIndex = 0) -> list[Dataset]:
+        """Deal each episode to one of several datasets, at random.
 
-        They must add up to 1. An episode's side depends only on its id and the seed, so it stays
-        the same as the store grows, and the sizes are close to the fractions but not exact.
+        Args:
+            fractions: The probability of each dataset. They must add up to 1.
+            seed: An episode's side depends only on this and its id, so it stays the same as the
+                store grows.
+
+        Returns:
+            A dataset for each fraction. Their sizes are close to the fractions, but not exact.
         """
-        return [narrowed(self, share) for share in shares(fractions, seed, self._view.filters)]
+        view = self._view
+        return [Dataset(view.narrowed(share)) for share in shares(fractions, seed, view.filters)]
 
     @naming_typos()
     def stats(self, columns: Columns = None) -> dict[str, dict[str, Any]]:
-        """For each column by flat name, statistics over its rows that are not null.
+        """Compute statistics of each column's rows that are not null. Steps are streamed.
 
-        They are `count`, and `mean`, `std`, `min`, `max`, `q01`, `q05`, `q25`, `q50`, `q75`, `q95`
-        and `q99` as float64 in the shape of one row, as NumPy would give them. Steps are streamed.
+        Args:
+            columns: As in `read`. Text is left out, with a warning. So are images unless they are
+                named here, and they have no quantiles.
 
-        Text is left out, with a warning. So are images unless `columns` names them, and they have
-        no quantiles.
+        Returns:
+            For each flat name, `count`, and `mean`, `std`, `min`, `max`, `q01`, `q05`, `q25`,
+            `q50`, `q75`, `q95` and `q99` as float64 in the shape of one row, as NumPy gives them.
         """
         from expstore.dataset.reading.statistics import statistics
 
-        self._warn_if_no_steps_were_kept()
-        return statistics(self._view.selection, columns)
+        return statistics(self._steps_to_read(), columns)
 
     def fingerprint(self) -> str:
-        """32 hexadecimal digits that identify the content, for citing it. It reads every step.
+        """Identify the content, for citing it. This reads every step.
 
         It covers each step's values and each episode's outcome, seed and tags. It does not depend
         on ids, times, order or files, so compacting and copying keep it, as do later releases.
-        """
-        from expstore.dataset.reading.digests import fingerprint
 
-        view = self._view
-        return fingerprint(view.episodes, view.selection)
+        Returns:
+            32 hexadecimal digits.
+        """
+        from expstore.dataset.fingerprint import fingerprint
+
+        return fingerprint(self._view)
 
     @naming_typos()
     def to_ray(self, columns: Columns = None, *, fill: Mapping[str, Any] | None = None) -> Any:
-        """A Ray Dataset with a row per step, whose tasks read whole episodes in parallel.
+        """Read the steps with Ray Data, whose tasks read whole episodes in parallel.
 
-        `columns` and `fill` are as in `read`, and only those columns are decoded. Names are flat.
+        Args:
+            columns: As in `read`. Only these are decoded.
+            fill: As in `read`.
+
+        Returns:
+            A Ray Dataset with a row per step, and flat names.
         """
         from expstore.dataset.ray_source import read_with_ray
 
-        return read_with_ray(
-            self._view, Projection.of(self._view.selection, columns, fill, strings=True)
-        )
+        view = self._view
+        return read_with_ray(view, Projection.of(view.selection, columns, fill, strings=True))
 
     def sql(self, query: str) -> pl.DataFrame:
-        """Run Polars' SQL on `steps`, `episodes`, `evals` and `metrics`. Raises `QueryError`."""
-        from expstore.dataset.queries import tables
+        """Run a query in Polars' SQL.
 
-        view = self._view
-        return tables.run_sql(query, view.episodes, view.selection)
+        Args:
+            query: It can use the tables `steps`, `episodes`, `evals` and `metrics`.
+
+        Returns:
+            The query's result.
+
+        Raises:
+            QueryError: Polars cannot run the query.
+        """
+        from expstore.dataset.sql import run_sql
+
+        return run_sql(query, self._view)
 
     @naming_typos()
     def read(self, columns: Columns = None, *, fill: Mapping[str, Any] | None = None) -> Batch:
-        """Every step as one batch of NumPy arrays, ordered by (episode, t) and nested as written.
+        """Read every step into memory.
 
-        By default it has the columns without nulls, plus `next_obs` and `has_next`, and warns of
-        those that it leaves out. One that `columns` names raises `SchemaError` if it has nulls,
-        unless `fill` maps its name to a value. A row with no successor repeats `obs`, and is false
-        in `has_next` unless it is terminated.
+        Args:
+            columns: A name, names, or a test of each flat name. The default is the columns without
+                nulls, plus `next_obs` and `has_next`, and it warns of those that it leaves out.
+            fill: For a column's name, the value to put in place of its nulls.
 
-        Raises `DamageError`, naming the file, if a shard is not as it was written.
+        Returns:
+            NumPy arrays of shape (steps, ...), ordered by (episode, t) and nested as written. A row
+            with no successor repeats `obs`, and is false in `has_next` unless it is terminated.
+
+        Raises:
+            NotFoundError: There is no such column.
+            SchemaError: A column that `columns` names has nulls, and no fill.
+            TooLargeError: The steps do not fit in memory.
+            DamageError: A shard is not as it was written. The message names the file.
         """
-        self._warn_if_no_steps_were_kept()
-        selection = self._view.selection
+        selection = self._steps_to_read()
         return read_batch(selection, Projection.of(selection, columns, fill, strings=True))
 
     @naming_typos()
     def episode(
-        self, id: int, columns: Columns = None, *, fill: Mapping[str, Any] | None = None
+        self, id: SupportsIndex, columns: Columns = None, *, fill: Mapping[str, Any] | None = None
     ) -> Batch:
-        """`read` for one episode. Raises `NotFoundError` if it is not here or has no steps."""
+        """Read one episode into memory.
+
+        Args:
+            id: Its value in the `episode` column.
+            columns: As in `read`.
+            fill: As in `read`.
+
+        Returns:
+            Its steps, as `read` gives them.
+
+        Raises:
+            NotFoundError: The episode is not in this dataset, or has no steps.
+        """
         id = whole_number("an episode's id", id, least=-(2**63))
         view = self._view
-        episodes = view.episodes
-        selection = view.selection
-        found = episodes.take(IdRange(range(id, id + 1))(episodes))
-        selection = Selection.of(selection.state, found, selection.derivation)
+        row = view.episodes.take(IdRange(range(id, id + 1))(view.episodes))
+        selection = Selection.of(view.state, row, view.selection.derivation)
         if not selection.rows:
-            reason = "was recorded without its steps" if len(found) else "is not in this dataset"
+            reason = "was recorded without its steps" if len(row) else "is not in this dataset"
             raise NotFoundError(f"episode {id} {reason}; episodes() lists the ids")
         return read_batch(selection, Projection.of(selection, columns, fill, strings=True))
 
     def files(self) -> list[str]:
-        """The step shards to read for these episodes, oldest first. They may hold others too."""
-        folder = self._shown.log.folder
-        return [folder.locate(shard.path) for shard in self._view.selection.shards]
+        """List the step shards to read for these episodes. They may hold other episodes too.
+
+        Returns:
+            Their paths or URIs, oldest first.
+        """
+        view = self._view
+        return [view.log.folder.locate(shard.path) for shard in view.selection.shards]
 
     @naming_typos()
     def ring(
         self,
-        capacity: int | None = None,
+        capacity: SupportsIndex | None = None,
         *,
         columns: Columns = None,
         dtypes: Mapping[str, Any] | None = None,
         fill: Mapping[str, Any] | None = None,
         path: str | os.PathLike[str] | None = None,
-        seed: int | None = None,
+        seed: SupportsIndex | None = None,
         progress: Progress = None,
     ) -> RingBuffer:
         """Decode the steps into a memory-mapped file to sample from, a block at a time.
 
-        With a `capacity` it keeps that many of the newest steps, and without one it grows.
-        `columns` and `fill` are as in `read`, except that strings are left out unless requested.
-        `dtypes` converts columns, with rounding. `progress` is True for a bar, or a function to
-        call with each block's rows.
+        Args:
+            capacity: How many of the newest steps to keep. Without one, the ring grows.
+            columns: As in `read`, except that strings are left out unless they are requested.
+            dtypes: For a column's name, the dtype to convert it to, with rounding.
+            fill: As in `read`.
+            path: A local file to keep the ring in. If it has the same ring, that is mapped and
+                nothing is decoded. Another dataset's ring is replaced; anything else is refused.
+            seed: The seed of the ring's sampling.
+            progress: True for a bar, or a function to call with the number of rows in each block.
 
-        `path` is a local file to keep the ring in. If it has the same ring, that is mapped and
-        nothing is decoded. Another dataset's ring is replaced, and anything else is refused.
+        Returns:
+            The filled ring. Its `refresh()` adds the steps that are committed later.
         """
         from expstore.replay.ring import RingBuffer, follow
 
         check_progress(progress)
         ring = RingBuffer(capacity, dtypes=dtypes, seed=seed)
+        # The ring pickles its choice of columns, and an iterator would not survive that.
         columns = list(columns) if isinstance(columns, Iterator) else columns
         project = partial(Projection.of_ring, columns, declared_dtypes(dtypes), fill)
         steps = min(len(self), ring.capacity or len(self))
@@ -264,22 +337,32 @@ class Dataset:
     @naming_typos()
     def batches(
         self,
-        batch_size: int,
+        batch_size: SupportsIndex,
         *,
-        capacity: int,
-        epochs: int = 1,
-        seed: int = 0,
-        rank: int = 0,
-        world_size: int = 1,
+        capacity: SupportsIndex,
+        epochs: SupportsIndex = 1,
+        seed: SupportsIndex = 0,
+        rank: SupportsIndex = 0,
+        world_size: SupportsIndex = 1,
         columns: Columns = None,
         dtypes: Mapping[str, Any] | None = None,
         fill: Mapping[str, Any] | None = None,
     ) -> Batches:
-        """Shuffled batches from any amount of data, with at most `capacity` steps in rings.
+        """Stream shuffled batches from any amount of data, reading ahead in the background.
 
-        Each epoch has every step that `ring().sample` can draw exactly once, and its last batch
-        may be short. The next steps are read in the background. Each `rank` of `world_size` gets
-        its own equal share. `columns`, `dtypes` and `fill` are as in `ring`.
+        Args:
+            batch_size: The steps in a batch. The last batch of an epoch may be short.
+            capacity: The most steps to hold in rings at a time.
+            epochs: Each epoch has every step that `ring().sample` can draw, exactly once.
+            seed: The seed of the order. Every rank must use the same.
+            rank: Which share this process gets, counted from 0.
+            world_size: How many equal shares the steps are divided into.
+            columns: As in `ring`.
+            dtypes: As in `ring`.
+            fill: As in `read`.
+
+        Returns:
+            An iterator of batches, which can be resumed from its `state_dict()`.
         """
         from expstore.dataset.rings.batches import Batches
 
@@ -287,23 +370,21 @@ class Dataset:
         return Batches(
             selection,
             Projection.of_ring(columns, declared_dtypes(dtypes), fill, selection),
-            batch_size=batch_size,
-            capacity=capacity,
-            epochs=epochs,
-            seed=seed,
-            rank=rank,
-            world_size=world_size,
+            batch_size=whole_number("batch_size", batch_size),
+            epochs=whole_number("epochs", epochs, least=0),
+            capacity=whole_number("capacity", capacity),
+            world_size=whole_number("world_size", world_size),
+            seed=whole_number("seed", seed, least=0),
+            rank=whole_number("rank", rank, least=0),
         )
 
     def __repr__(self) -> str:
         view = self._view
-        episodes = view.episodes
-        selection = view.selection
-        evaluations = len(selection.state.evaluations)
+        evaluations = len(view.state.evaluations)
         more = f", {evaluations:,} evaluations" if evaluations else ""
         return (
-            f"<{type(self).__name__} {self.uri} at version {selection.state.version}: "
-            f"{len(episodes):,} episodes, {selection.rows:,} steps{more}>"
+            f"<{type(self).__name__} {self.uri} at version {view.state.version}: "
+            f"{len(view.episodes):,} episodes, {view.selection.rows:,} steps{more}>"
         )
 
     def _repr_html_(self) -> str:
@@ -312,18 +393,18 @@ class Dataset:
         return as_html(type(self).__name__, self.info())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        _, description = self._view.__reduce__()
-        return _reopen, description
+        _, reference = self._view.__reduce__()
+        return _reopen, reference
 
-    def _warn_if_no_steps_were_kept(self) -> None:
+    def _steps_to_read(self) -> Selection:
+        """The selection, after a warning if it is empty only because no steps were stored."""
         view = self._view
-        episodes = view.episodes
-        selection = view.selection
-        if len(episodes) and not selection.rows:
+        if len(view.episodes) and not view.selection.rows:
             warn(
-                f"there are no steps, since all {len(episodes):,} episodes were stored without "
-                "theirs, as with keep_steps=False; episodes() has their returns and lengths"
+                f"there are no steps, since all {len(view.episodes):,} episodes were stored "
+                "without theirs, as with keep_steps=False; episodes() has their returns and lengths"
             )
+        return view.selection
 
 
 def view_of(dataset: Dataset) -> View:
@@ -331,21 +412,21 @@ def view_of(dataset: Dataset) -> View:
     return dataset._view
 
 
-def narrowed(dataset: Dataset, keep: Filter, *layers: Layer) -> Dataset:
-    """Those of a dataset's episodes that pass a filter, with any further derived columns."""
-    return Dataset(view_of(dataset).narrowed(keep, *layers))
+def narrowed(dataset: Dataset, keep: Filter) -> Dataset:
+    """Those of a dataset's episodes that pass a filter."""
+    return Dataset(dataset._view.narrowed(keep))
 
 
 def frozen(dataset: Dataset) -> Dataset:
-    """The same episodes, pinned and resolved, so that a forked worker needs no Polars."""
-    view = view_of(dataset)
+    """The same episodes, pinned and computed now, so that a forked worker needs no Polars."""
+    view = dataset._view
     _ = view.selection.derived
     return Dataset(view)
 
 
 def feed_of(dataset: Dataset, project: Callable[[Selection], Projection]) -> Feed:
     """A source of the dataset's steps for a ring. `project` chooses the columns."""
-    view = view_of(dataset)
+    view = dataset._view
     return Feed(view.selection, partial(_select, view.filters, view.layers), project)
 
 
@@ -356,5 +437,5 @@ def _select(filters: tuple[Filter, ...], layers: tuple[Layer, ...], state: State
     return View(state, filters, layers).selection
 
 
-def _reopen(*description: Any) -> Dataset:
-    return Dataset(reopen(*description))
+def _reopen(*reference: Any) -> Dataset:
+    return Dataset(reopen(*reference))

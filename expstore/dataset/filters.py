@@ -1,11 +1,12 @@
-"""Ways of choosing episodes that need no Polars."""
+"""Ways of choosing episodes that need no Polars. Released pickles name them and their fields."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from typing import SupportsIndex
 
 import numpy as np
 import pyarrow as pa
@@ -14,12 +15,14 @@ from expstore.errors import ArgumentError
 from expstore.schema.arrays import Array
 from expstore.support.arguments import fraction, whole_number
 
-# Given an episodes table, the positions of the rows to keep.
+# A filter is given an episodes table, and returns the positions of the rows to keep.
 Filter = Callable[[pa.Table], Array]
 
 
 @dataclass(frozen=True)
 class IdRange:
+    """Keeps the episodes whose ids are in a range."""
+
     ids: range
 
     def __call__(self, episodes: pa.Table) -> Array:
@@ -29,6 +32,8 @@ class IdRange:
 
 @dataclass(frozen=True, eq=False)
 class Keep:
+    """Keeps the episodes with these ids."""
+
     ids: Array
 
     def __call__(self, episodes: pa.Table) -> Array:
@@ -36,26 +41,32 @@ class Keep:
 
 
 def finished(episodes: pa.Table) -> Array:
+    """Keeps the episodes that have ended."""
     return np.flatnonzero(episodes["outcome"].to_numpy() != "unfinished")
 
 
 @dataclass(frozen=True)
 class Share:
-    """Each id has a fixed place between 0 and 1, and this keeps a stretch of them."""
+    """One side of a split. Each id is hashed to a place in [0, 1), and this keeps [low, high)."""
 
     low: float
     high: float
     seed: int
-    # Or a split of a split would find its episodes all in one stretch.
+    # This counts the earlier splits. If a second one hashed alike, all its places would be close.
     depth: int
 
     def __call__(self, episodes: pa.Table) -> Array:
-        salt = _mixed(_mixed(np.array([self.seed % 2**64], np.uint64)) + np.uint64(self.depth))
-        places = (_mixed(episodes["episode"].to_numpy().astype(np.uint64) + salt) >> 11) / 2**53
+        salt = _split_mix(
+            _split_mix(np.array([self.seed % 2**64], np.uint64)) + np.uint64(self.depth)
+        )
+        places = (_split_mix(episodes["episode"].to_numpy().astype(np.uint64) + salt) >> 11) / 2**53
         return np.flatnonzero((self.low <= places) & (places < self.high))
 
 
-def shares(fractions: Sequence[float], seed: int, earlier: Iterable[Filter]) -> list[Share]:
+def shares(
+    fractions: Iterable[float], seed: SupportsIndex, earlier: Iterable[Filter]
+) -> list[Share]:
+    """The filters that split a dataset, which the `earlier` filters have selected."""
     given = [fraction("a share", f) for f in fractions] if isinstance(fractions, Iterable) else []
     if not math.isclose(sum(given), 1, abs_tol=1e-6):
         raise ArgumentError(f"fractions must add up to 1, as [0.9, 0.1] do; got {fractions!r}")
@@ -65,8 +76,8 @@ def shares(fractions: Sequence[float], seed: int, earlier: Iterable[Filter]) -> 
     return [Share(low / edges[-1], high / edges[-1], seed, depth) for low, high in pairwise(edges)]
 
 
-def _mixed(words: Array) -> Array:
-    """SplitMix64. Splits that people have published depend on it, so it must never change."""
+def _split_mix(words: Array) -> Array:
+    """The SplitMix64 hash. Published splits depend on it, so it must never change."""
     words = words + np.uint64(0x9E3779B97F4A7C15)
     words = (words ^ (words >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     words = (words ^ (words >> 27)) * np.uint64(0x94D049BB133111EB)

@@ -1,13 +1,57 @@
-"""What a notebook shows for a store or a dataset."""
+"""A summary of a dataset, as data and as a notebook shows it. Importing this loads Polars."""
 
 from collections.abc import Iterable, Mapping
 from html import escape
 from typing import Any
 
-_LISTED = 40
+from expstore.dataset.queries.tables import episodes_frame
+from expstore.dataset.view import View
+from expstore.errors import UnsupportedError
+from expstore.schema.episodes import BUILT_IN
+from expstore.schema.kinds.table import dtype_name
+from expstore.storage.log.state import State
+from expstore.storage.runs.run_log import RunLog
+from expstore.support.notices import warn
+
+_MOST_LISTED = 40
+
+
+def summary(view: View) -> dict[str, Any]:
+    """What `Dataset.info` returns."""
+    table = episodes_frame(view.episodes).collect()
+    returns = table["episode_return"]
+    return {
+        "store": view.log.folder.uri,
+        "version": view.state.version,
+        "steps": view.selection.rows,
+        "episodes": len(table),
+        "outcomes": dict(sorted(table["outcome"].value_counts().rows())),
+        "returns": {"mean": returns.mean(), "min": returns.min(), "max": returns.max()},
+        "shards": len(view.selection.shards),
+        "bytes": sum(shard.size for shard in view.selection.shards),
+        "envs": sorted(table["env_id"].drop_nulls().unique()),
+        "tags": [n for n in table.columns if n not in BUILT_IN.names and not n.startswith("info/")],
+        "evaluations": {name: e.shown.is_complete for name, e in view.state.evaluations.items()},
+        "runs": _run_names(view.state),
+        "columns": {
+            name: {"dtype": dtype_name(column.dtype), "shape": list(column.shape)}
+            for name, column in view.selection.schema.items()
+        },
+    }
+
+
+def _run_names(state: State) -> list[str]:
+    """The log names the imported runs. The others are found only by listing their folder."""
+    names = {run for file in state.imported_metrics for run in file.runs}
+    try:
+        names |= {run.name for run in RunLog.all(state.log.folder, state.log.timeout)}
+    except UnsupportedError as error:
+        warn(f"any runs are left out, since {error}")
+    return sorted(names)
 
 
 def as_html(kind: str, info: Mapping[str, Any]) -> str:
+    """A summary as a table, under the name of its class, `kind`."""
     outcomes = ", ".join(f"{count:,} {outcome}" for outcome, count in info["outcomes"].items())
     returns = (
         f"{name} {value:.6g}" for name, value in info["returns"].items() if value is not None
@@ -31,4 +75,4 @@ def as_html(kind: str, info: Mapping[str, Any]) -> str:
 
 def _listed(items: Iterable[str]) -> str:
     texts = list(items)
-    return ", ".join(texts[:_LISTED]) + (", …" if texts[_LISTED:] else "")
+    return ", ".join(texts[:_MOST_LISTED]) + (", …" if texts[_MOST_LISTED:] else "")

@@ -59,6 +59,7 @@ class View:
     def narrowed(self, keep: Filter, *layers: Layer) -> View:
         """Those of the episodes that also pass this filter. A bad filter or layer raises here."""
         narrowed = View(self.state, (*self.filters, keep), (*self.layers, *layers))
+        # The earlier filters need not run again.
         narrowed.episodes = self.episodes.take(keep(self.episodes))
         _ = narrowed.selection
         return narrowed
@@ -94,7 +95,8 @@ class Head:
     def _move_to(self, state: State) -> View:
         if state.version > self._view.state.version:
             view = View(state)
-            # Another thread may have moved further on while this one was reading the log.
+            # Another thread may have moved further on. It can take over during a call, but not
+            # between this comparison and the assignment.
             if state.version > self._view.state.version:
                 self._view = view
         return self._view

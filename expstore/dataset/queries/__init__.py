@@ -1,1 +1,1 @@
-"""Everything that needs Polars. It is loaded on first use, since a forked process cannot use it."""
+"""Polars frames and expressions. They load on first use, as a forked process cannot use Polars."""

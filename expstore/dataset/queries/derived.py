@@ -28,11 +28,17 @@ _NEVER_REPLACED = {*DERIVED, *FLAGS, "obs"}
 
 
 def return_to_go(gamma: float = 1.0) -> pl.Expr:
-    """The column `return_to_go`: `reward[t] + gamma * reward[t + 1] + ...` to the episode's end.
+    """The discounted return of each step: `reward[t] + gamma * reward[t + 1] + ...` to the end.
 
-    For `Dataset.with_columns`, or any frame with `episode`, `t` and `reward`. It is float64.
+    Args:
+        gamma: The discount, from 0 to 1.
+
+    Returns:
+        An expression for the float64 column `return_to_go`. It suits `Dataset.with_columns`, or
+        any frame with `episode`, `t` and `reward`.
     """
-    gamma, reward = fraction("gamma", gamma), pl.col("reward").cast(pl.Float64).fill_null(0)
+    gamma = fraction("gamma", gamma)
+    reward = pl.col("reward").cast(pl.Float64).fill_null(0)
     if gamma == 1:
         total = reward.cum_sum()
     elif gamma == 0:
@@ -45,6 +51,7 @@ def return_to_go(gamma: float = 1.0) -> pl.Expr:
 
 
 def layer_of(exprs: Sequence[Any], named: Mapping[str, Any]) -> tuple[pl.Expr, ...]:
+    """The arguments of `with_columns` as plain expressions."""
     given = [e for item in exprs for e in (item if isinstance(item, list | tuple) else [item])]
     for expr in (*given, *named.values()):
         if not isinstance(expr, pl.Expr | str):
@@ -57,7 +64,7 @@ def layer_of(exprs: Sequence[Any], named: Mapping[str, Any]) -> tuple[pl.Expr, .
 
 
 def warn_of_unfinished(episodes: pa.Table) -> None:
-    """Say that `with_columns` drops the steps of those of these episodes that have no end."""
+    """Warn if `with_columns` drops steps, because some of these episodes have no end."""
     is_unfinished = episodes["outcome"].to_numpy() == "unfinished"
     is_dropped = is_unfinished & episodes["_has_steps"].to_numpy()
     lengths = episodes["episode_length"].to_numpy()[is_dropped]
@@ -72,7 +79,7 @@ def warn_of_unfinished(episodes: pa.Table) -> None:
 
 
 def warn_of_comparisons(layer: Sequence[pl.Expr], episode_columns: Collection[str]) -> None:
-    """Say that an expression which compares episodes will be shown only one at a time."""
+    """Warn if an expression compares episodes, since it will see only one at a time."""
     for expr in layer:
         part = part_across_episodes(expr, episode_columns)
         if part is not None:
@@ -86,6 +93,14 @@ def warn_of_comparisons(layer: Sequence[pl.Expr], episode_columns: Collection[st
 
 
 class Derivation:
+    """The columns that calls of `with_columns` derive. Their types are checked before any is read.
+
+    Args:
+        layers: The expressions of each call. They can use the columns of earlier calls.
+        stored: The store's own step columns.
+        episodes: The episodes table, whose columns the expressions may name.
+    """
+
     def __init__(
         self, layers: Sequence[Sequence[pl.Expr]], stored: Schema, episodes: pa.Table
     ) -> None:
@@ -106,8 +121,9 @@ class Derivation:
         types = to_frame(Block(0, {"episode": self._ids[:0]}), self._inputs).schema
         with query_errors():
             for layer in layers:
-                facts = table.drop(*stored, *types, strict=False)
-                terms = [_Term(expr, facts, types) for expr in layer]
+                # A step column hides an episode column of the same name.
+                visible = table.drop(*stored, *types, strict=False)
+                terms = [_Term(expr, visible, types) for expr in layer]
                 made = [pl.Series(n, dtype=t) for term in terms for n, t in term.types.items()]
                 types = pl.DataFrame(schema=types).with_columns(made).schema
                 self.columns |= {s.name: _column(s.name, s.dtype, stored) for s in made}
@@ -116,22 +132,25 @@ class Derivation:
         self.schema = kept.extended(self.columns.values())
 
     def compute(self, selection: Selection) -> dict[str, tuple[Array, Array]]:
-        rows, is_there = selection.rows, DTYPES["bool"]
-        found = {
-            name: (scratch.zeros((rows, *c.shape), c.dtype), scratch.zeros((rows,), is_there))
+        """Each derived column's values for all selected steps, and which of them are not null."""
+        rows = selection.rows
+        results = {
+            name: (scratch.zeros((rows, *c.shape), c.dtype), scratch.zeros((rows,), DTYPES["bool"]))
             for name, c in self.columns.items()
         }
         for block in whole_episodes(selection, self._inputs):
-            places, frame = selection.places(block), to_frame(block, self._inputs)
+            places = selection.places(block)
+            frame = to_frame(block, self._inputs)
             owners = np.searchsorted(self._ids, block["episode"])
             with query_errors():
                 for layer in self._layers:
                     frame = frame.with_columns(s for term in layer for s in term(frame, owners))
-            for name, (values, present) in found.items():
-                at = places[frame[name].is_not_null().to_numpy()]
-                if len(at):
-                    values[at], present[at] = _values(frame[name].drop_nulls()), True
-        return found
+            for name, (values, present) in results.items():
+                filled = places[frame[name].is_not_null().to_numpy()]
+                if len(filled):
+                    values[filled] = _to_numpy(frame[name].drop_nulls())
+                    present[filled] = True
+        return results
 
 
 class _Term:
@@ -139,12 +158,13 @@ class _Term:
 
     def __init__(self, expr: pl.Expr, episodes: pl.DataFrame, steps: pl.Schema) -> None:
         self._expr = expr.over("episode")
-        self._facts = [episodes[name] for name in columns_named(expr, episodes.schema, steps)]
-        seen = steps | {fact.name: fact.dtype for fact in self._facts}
+        self._named = [episodes[name] for name in columns_named(expr, episodes.schema, steps)]
+        seen = steps | {column.name: column.dtype for column in self._named}
         self.types = pl.LazyFrame(schema=seen).select(self._expr).collect_schema()
 
     def __call__(self, steps: pl.DataFrame, owners: Array) -> pl.DataFrame:
-        return steps.hstack([fact.gather(owners) for fact in self._facts]).select(self._expr)
+        """Evaluate it. For each step, `owners` has its episode's row in the episodes table."""
+        return steps.hstack([column.gather(owners) for column in self._named]).select(self._expr)
 
 
 def _column(name: str, dtype: Any, stored: Schema) -> Column:
@@ -152,17 +172,19 @@ def _column(name: str, dtype: Any, stored: Schema) -> Column:
         raise SchemaError(f"column {name!r} cannot be replaced; name the result with .alias(...)")
     shape: tuple[int, ...] = ()
     while isinstance(dtype, pl.Array):
-        shape, dtype = (*shape, dtype.size), dtype.inner
-    kind = {"boolean": "bool"}.get(str(dtype).lower(), str(dtype).lower())
-    if kind not in DTYPES:
+        shape += (dtype.size,)
+        dtype = dtype.inner
+    our_name = "bool" if dtype == pl.Boolean else str(dtype).lower()
+    if our_name not in DTYPES:
         raise SchemaError(
             f"column {name!r} would be {dtype}; cast it to numbers, bool or text, or a list to an "
             "array with .list.to_array(size)"
         )
-    return Column(stored[name].path if name in stored else split_key(name), DTYPES[kind], shape)
+    path = stored[name].path if name in stored else split_key(name)
+    return Column(path, DTYPES[our_name], shape)
 
 
-def _values(series: pl.Series) -> Array:
+def _to_numpy(series: pl.Series) -> Array:
     cells = series
     while isinstance(cells.dtype, pl.Array):
         cells = cells.explode()

@@ -7,14 +7,15 @@ from collections.abc import Collection, Iterator
 
 import polars as pl
 
-# Methods whose result for a row depends on the other rows' values.
+# For each row, the result of these methods depends on the other rows' values.
 _COMPARING = {"max", "mean", "median", "min", "quantile", "rank", "std", "sum", "var"}
 
 
 def columns_named(expr: pl.Expr, candidates: pl.Schema, others: pl.Schema) -> list[str]:
-    """The candidates that it picks by name or pattern, and not by type or as one of all columns."""
+    """The `candidates` that an expression picks by name or pattern, and not by type or as all."""
     named = set(expr.meta.root_names())
-    # Selectors have no root names. One that goes by name passes over a column's nameless twin.
+    # Selectors have no root names. So each candidate gets a twin of the same type, under a name
+    # that no pattern matches. A selector that takes a column and not its twin went by the name.
     twins = {name: f"\0{chr(0xE000 + number)}" for number, name in enumerate(candidates)}
     probe = pl.LazyFrame(schema=others | candidates | {twins[n]: t for n, t in candidates.items()})
     for selector in _selectors(expr):
@@ -24,7 +25,7 @@ def columns_named(expr: pl.Expr, candidates: pl.Schema, others: pl.Schema) -> li
 
 
 def shuffles(expr: pl.Expr) -> bool:
-    """Whether it calls `shuffle` or `sample`. Polars tells of that only in print."""
+    """Whether an expression calls `shuffle` or `sample`. Only its printed form tells."""
     return bool(re.search(r"\.(shuffle|sample)\(", re.sub(r'"[^"]*"', "", str(expr))))
 
 
@@ -58,7 +59,7 @@ def part_across_episodes(expr: pl.Expr, episode_columns: Collection[str]) -> pl.
 
 
 def _method_of(expr: pl.Expr, subject: pl.Expr) -> str | None:
-    """The name of the method of `subject` that gave `expr`. Polars tells it only in print."""
+    """The name of the method of `subject` that gave `expr`. Only its printed form tells."""
     call = re.match(r"\.(\w+)\(", str(expr).removeprefix(str(subject)))
     return call[1] if call else None
 

@@ -11,7 +11,10 @@ from expstore.schema.nesting import Batch, nester
 
 
 def read_batch(selection: Selection, projection: Projection) -> Batch:
-    """Each block goes straight to its place, so the result is the only large allocation."""
+    """The selected steps, ordered by (episode, t).
+
+    Each block goes straight to its place, so the result is the only large allocation.
+    """
     columns = projection.columns
     try:
         batch = {column.name: column.empty(selection.rows) for column in columns}

@@ -17,19 +17,23 @@ from expstore.support.notices import listed, warn
 
 @dataclass(frozen=True)
 class Projection:
+    """The columns that a reader gets. Released pickles name its fields and its two constructors."""
+
     columns: list[Column]
+    # These values take the place of nulls.
     fills: dict[str, Array]
-    # What a ring converts them to.
+    # A ring converts the columns to these.
     dtypes: dict[str, DType] = field(default_factory=dict)
-    # True if the user named no columns.
+    # This is true if the user named no columns.
     is_default: bool = False
 
     @staticmethod
     def of(
         selection: Selection, wanted: Columns, fill: Mapping[str, Any] | None, *, strings: bool
     ) -> Projection:
-        """By default the columns with no nulls or with a fill; strings only if `strings`.
+        """The projection for the `columns` and `fill` of `Dataset.read`.
 
+        The default is the columns that have no nulls or have a fill, with text only if `strings`.
         It warns of any values that this default leaves out.
         """
         schema = selection.schema
@@ -43,14 +47,13 @@ class Projection:
         if wanted is not None:
             return Projection(select(schema.readable, wanted), fills)
 
-        unfilled = [
-            c for c in schema.values() if c.name not in fills and (strings or c.kind.has_fixed_size)
-        ]
-        names = {*fills, *(column.name for column in selection.without_nulls(unfilled))}
-        following = [c.name for c in schema.observations("next_obs") if c.source in names]
-        names |= {*following, "has_next"} if following else set()
+        allowed = [c for c in schema.values() if strings or c.kind.has_fixed_size]
+        full = selection.without_nulls([c for c in allowed if c.name not in fills])
+        names = {*fills, *(column.name for column in full)}
+        if following := [c.name for c in schema.observations("next_obs") if c.source in names]:
+            names |= {*following, "has_next"}
         left_out = [c for c in schema.values() if c.name not in names and selection.has_values(c)]
-        warn_left_out(left_out, strings=strings)
+        _warn_left_out(left_out, strings=strings)
         columns = [column for name, column in schema.readable.items() if name in names]
         return Projection(columns, fills, is_default=True)
 
@@ -61,8 +64,9 @@ class Projection:
         fill: Mapping[str, Any] | None,
         selection: Selection,
     ) -> Projection:
+        """The projection for the `columns`, `dtypes` and `fill` of `Dataset.ring`."""
         for name in dtypes:
-            select(selection.schema, name)
+            select(selection.schema, name)  # This raises for an unknown name.
         return replace(Projection.of(selection, wanted, fill, strings=False), dtypes=dtypes)
 
     def describe(self) -> list[Any]:
@@ -74,7 +78,7 @@ class Projection:
         ]
 
     def for_ring(self, block: Block, stored: Sequence[Column]) -> Block:
-        """A block of the `stored` columns that these are made from, with nulls only in finals."""
+        """What a ring takes of a block of `stored` columns. Only `final_obs` keeps its nulls."""
         dense = Block(block.rows)
         held = {column.source for column in self.columns}
         for column in stored:
@@ -88,6 +92,7 @@ class Projection:
         return dense
 
     def dense(self, block: Block, column: Column) -> Array:
+        """A value for each row of the block. Raises `SchemaError` for a null that has no fill."""
         if block.is_full(column.name):
             return block[column.name]
         source = column.source
@@ -99,8 +104,8 @@ class Projection:
         return block.filled(column, self.fills[source])
 
 
-def warn_left_out(columns: Sequence[Column], *, strings: bool) -> None:
-    """Say that arrays go without these columns: for their nulls, or as text unless `strings`."""
+def _warn_left_out(columns: Sequence[Column], *, strings: bool) -> None:
+    """Warn that these columns are left out: for their nulls, or as text unless `strings`."""
     texts = [column.name for column in columns if not (strings or column.kind.has_fixed_size)]
     sparse = [column for column in columns if column.name not in texts]
     reasons = []

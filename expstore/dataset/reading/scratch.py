@@ -13,7 +13,7 @@ _IN_MEMORY_BYTES = 32 * 2**20
 
 
 def zeros(shape: tuple[int, ...], dtype: DType) -> Array:
-    """A large one is mapped from a temporary file, which goes when the array does."""
+    """Like `np.zeros`, but a large array is mapped from a temporary file that goes with it."""
     size = math.prod(shape) * dtype.itemsize
     if not has_fixed_size(dtype) or size <= _IN_MEMORY_BYTES:
         return np.zeros(shape, dtype)

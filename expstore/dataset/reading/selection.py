@@ -34,18 +34,23 @@ class Derivation(Protocol):
 
 @dataclass(frozen=True)
 class Selection:
-    """The steps `start <= t < stop` of each episode in `ids`, which are sorted."""
+    """The steps `start <= t < stop` of each episode in `ids`, which are sorted.
+
+    An episode's *position* is its index in `ids`. A step's *place* is its row number when all
+    steps of these episodes are laid end to end, ordered by (episode, t).
+    """
 
     state: State
     ids: Array
     start: Array
     stop: Array
-    # Only these shards, if given, can hold any of them.
+    # If these shards are given, no others can hold a selected step.
     candidates: Sequence[Shard] | None = None
     derivation: Derivation | None = None
 
     @staticmethod
     def of(state: State, episodes: pa.Table, derivation: Derivation | None = None) -> Selection:
+        """All steps of the episodes in this table."""
         has_steps = episodes["_has_steps"].to_numpy()
         ids, stop = (episodes[name].to_numpy()[has_steps] for name in ("episode", "episode_length"))
         return Selection(state, ids, np.zeros_like(stop), stop, None, derivation)
@@ -56,18 +61,18 @@ class Selection:
 
     @cached_property
     def offsets(self) -> Array:
-        """Where each episode starts, if all their steps are laid end to end."""
+        """The place of each episode's first step."""
         offsets: Array = np.cumsum(self.stop) - self.stop
         return offsets
 
     def places(self, block: Block) -> Array:
-        """Where the block's rows are, if all steps are laid end to end."""
+        """The place of each of the block's rows."""
         places: Array = self.offsets[self.positions(block["episode"])] + block["t"]
         return places
 
     @cached_property
     def derived(self) -> dict[str, tuple[Array, Array]]:
-        """Each derived column's values for all those places, and which of them are not null."""
+        """Each derived column's values by place, and which of them are not null."""
         if self.derivation is None:
             return {}
         whole = Selection(self.state, self.ids, np.zeros_like(self.stop), self.stop)
@@ -87,11 +92,12 @@ class Selection:
 
     @cached_property
     def shards(self) -> list[Shard]:
+        """The shards that may hold selected steps, oldest first."""
         candidates = self.state.shards if self.candidates is None else self.candidates
         return overlapping(candidates, self.ids)
 
     @cached_property
-    def fills_its_shards(self) -> bool:
+    def _fills_its_shards(self) -> bool:
         """True if every row of `shards` is selected, so that none needs a closer look."""
         return self.rows == self._rows_in_shards
 
@@ -100,17 +106,21 @@ class Selection:
         return sum(shard.rows for shard in self.shards)
 
     def positions(self, episodes: Array) -> Array:
-        """The places in `ids` of episodes that are in it."""
+        """The position of each of these ids. One that is not selected gets some valid position."""
         return np.minimum(np.searchsorted(self.ids, episodes), len(self.ids) - 1)
 
     def blocks(
         self, columns: Sequence[Column], *, verify: bool, shards: Sequence[Shard] | None = None
     ) -> Iterator[Block]:
-        """The selected rows of `shards`, or of all, in the order they were committed."""
-        keep = None if self.fills_its_shards else self.contains
+        """The selected rows of `shards`, or of all, in the order in which they were committed.
+
+        `verify` is as in `read_blocks`. Raises `DamageError` if the shards hold more or fewer rows
+        than the episodes table counts.
+        """
+        keep = None if self._fills_its_shards else self.contains
         rows = 0
         if self.rows > self._rows_in_shards:
-            self.check_total(self._rows_in_shards)
+            raise self._mismatch(self._rows_in_shards)
         for block in self._read(self.shards if shards is None else shards, columns, keep, verify):
             rows += block.rows
             if rows > self.rows:
@@ -133,20 +143,22 @@ class Selection:
 
         yield from self._read([shard], columns, keep, verify=True)
         if seen < rows.stop:
-            self.check_total(self.rows - (rows.stop - seen))
+            raise self._mismatch(self.rows - (rows.stop - seen))
 
     def steps_after(self, rows: Block, columns: Sequence[Column], shard: int) -> list[Block]:
-        """The step after each of these rows of different episodes, from this shard or later."""
+        """The next step of each row, which are of different episodes, from `shards[shard:]`."""
         order = np.argsort(rows["episode"])
-        ids, t = rows["episode"][order], rows["t"][order] + 1
-        wanted, found = Selection(self.state, ids, t, t + 1), list[Block]()
+        ids = rows["episode"][order]
+        t = rows["t"][order] + 1
+        wanted = Selection(self.state, ids, t, t + 1)
+        blocks = []
         for later in islice(self.shards, shard, None):
             if overlapping([later], ids):
                 for block in self._read([later], columns, wanted.contains, verify=True):
-                    found.append(block)
+                    blocks.append(block)
                     ids = np.setdiff1d(ids, block["episode"])
                     if not len(ids):
-                        return found
+                        return blocks
         raise self._mismatch(self.rows - len(ids))
 
     def _read(
@@ -156,16 +168,17 @@ class Selection:
         keep: RowFilter | None,
         verify: bool,
     ) -> Iterator[Block]:
-        folder, schema = self.state.log.folder, self.state.schema
+        folder = self.state.log.folder
         derived = [column.name for column in columns if self._is_derived(column)]
         if derived:
-            columns = list(
-                {c.name: c for c in (EPISODE, T, *columns) if c.name not in derived}.values()
-            )
+            # Derived values are looked up by place, which takes `episode` and `t`.
+            stored = {c.name: c for c in (EPISODE, T, *columns) if c.name not in derived}
+            columns = list(stored.values())
+        blocks = read_blocks(folder, self.state.schema, shards, columns, keep=keep, verify=verify)
         try:
-            for block in read_blocks(folder, schema, shards, columns, keep=keep, verify=verify):
+            for block in blocks:
                 yield self._with_derived(block, derived) if derived else block
-                del block  # Or it would be held while the next is decoded.
+                del block  # Otherwise it would stay in memory while the next is decoded.
         except DamageError:
             # A file that is gone may have been vacuumed since this version was opened.
             self.state.latest().check_not_vacuumed(self.state.version)
@@ -179,6 +192,7 @@ class Selection:
         return block
 
     def check_total(self, held: int) -> None:
+        """Raise `DamageError` unless the shards were found to hold exactly the selected rows."""
         if held != self.rows:
             raise self._mismatch(held)
 
@@ -189,7 +203,7 @@ class Selection:
         )
 
     def fingerprint(self, details: object) -> str:
-        """Equal for the same rows of the same files, and `details` with the same repr."""
+        """A digest of these rows of these files, and of the repr of `details`."""
         files = [shard.sha256 for shard in self.shards]
         digest = hashlib.sha256(repr((files, details)).encode())
         digest.update(np.concatenate([self.ids, self.start, self.stop]).data)
@@ -199,7 +213,8 @@ class Selection:
         return digest.hexdigest()
 
     def count(self, shard: Shard) -> int:
-        if self.fills_its_shards:
+        """How many of a shard's rows are selected."""
+        if self._fills_its_shards:
             return shard.rows
         return sum(block.rows for block in self.blocks([EPISODE, T], verify=False, shards=[shard]))
 
@@ -216,7 +231,7 @@ class Selection:
         if self._is_derived(column):
             return bool(self.derived[column.name][1].any())
         holding = [shard for shard in self.shards if shard.counts.get(column.name)]
-        if self.fills_its_shards or all(shard.is_full(column.name) for shard in self.shards):
+        if self._fills_its_shards or all(shard.is_full(column.name) for shard in self.shards):
             return bool(holding)
         return any(block.values for block in self.blocks([column], verify=False, shards=holding))
 
@@ -224,7 +239,7 @@ class Selection:
         if self._is_derived(column):
             return bool(self.derived[column.name][1].all())
         with_nulls = [shard for shard in self.shards if not shard.is_full(column.name)]
-        if not with_nulls or self.fills_its_shards:
+        if not with_nulls or self._fills_its_shards:
             return not with_nulls
         if not any(shard.counts.get(column.name) for shard in self.shards):
             return False
@@ -232,12 +247,14 @@ class Selection:
         return all(block.is_full(column.name) for block in blocks)
 
     def contains(self, keys: Block) -> Array:
-        episode, t = keys["episode"], keys["t"]
+        """For each row of a block with `episode` and `t`, whether it is selected."""
+        episode = keys["episode"]
+        t = keys["t"]
         if not len(self.ids):
             return np.zeros(keys.rows, bool)
         at = self.positions(episode)
-        found: Array = (self.ids[at] == episode) & (self.start[at] <= t) & (t < self.stop[at])
-        return found
+        is_in: Array = (self.ids[at] == episode) & (self.start[at] <= t) & (t < self.stop[at])
+        return is_in
 
 
 def overlapping(shards: Sequence[Shard], ids: Array) -> list[Shard]:

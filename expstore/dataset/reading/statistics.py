@@ -8,22 +8,23 @@ import numpy as np
 
 from expstore.dataset.reading import scratch
 from expstore.dataset.reading.selection import Selection
-from expstore.dataset.reading.transitions import transitions
+from expstore.dataset.reading.transitions import nullify_missing_next_obs, transitions
 from expstore.errors import SchemaError
 from expstore.schema.arrays import Array
 from expstore.schema.columns import Column, Columns, select
 from expstore.support.notices import listed, warn
 
 _PERCENTS = (1, 5, 25, 50, 75, 95, 99)
+# This many numbers are converted to float64 at a time.
 _PIECE_NUMBERS = 2**18
 
 
 def statistics(selection: Selection, wanted: Columns) -> dict[str, dict[str, Any]]:
+    """What `Dataset.stats` returns."""
     columns = _default_columns(selection) if wanted is None else _named_columns(selection, wanted)
     tallies = [_Tally(column, selection.rows) for column in columns]
-    for block in transitions(selection, [tally.column for tally in tallies], verify=True):
-        for name in block.names_under("next_obs"):
-            block.nullify(name, ~block["has_next"])
+    for block in transitions(selection, columns, verify=True):
+        nullify_missing_next_obs(block)
         for tally in tallies:
             if tally.column.name in block.values:
                 tally.add(block[tally.column.name])
@@ -63,43 +64,51 @@ def _warn_left_out(columns: list[Column]) -> None:
 
 
 class _Tally:
+    """The running statistics of each element of one column."""
+
     def __init__(self, column: Column, rows: int) -> None:
-        self.column, self._count = column, 0
-        self._mean, self._squares = np.zeros(column.size), np.zeros(column.size)
-        self._min, self._max = np.full(column.size, np.inf), np.full(column.size, -np.inf)
-        # An exact quantile needs every value. Laid out so, only one element's are in use at a time.
-        self._values = scratch.zeros(
-            (column.size, 0 if column.kind.is_packed else rows), column.dtype
-        )
+        self.column = column
+        self._count = 0
+        self._mean = np.zeros(column.size)
+        self._squared_deviations = np.zeros(column.size)
+        self._min = np.full(column.size, np.inf)
+        self._max = np.full(column.size, -np.inf)
+        # An exact quantile needs every value. Each element's values lie together, so that only
+        # those need to be in memory at a time.
+        kept_rows = 0 if column.kind.is_packed else rows
+        self._values = scratch.zeros((column.size, kept_rows), column.dtype)
 
     @np.errstate(invalid="ignore", over="ignore")
     def add(self, values: Array) -> None:
-        rows, stride = values.reshape(len(values), -1), max(1, _PIECE_NUMBERS // self.column.size)
+        rows = values.reshape(len(values), -1)
         if self._values.size:
             self._values[:, self._count : self._count + len(rows)] = rows.T
+        stride = max(1, _PIECE_NUMBERS // self.column.size)
         for start in range(0, len(rows), stride):
             piece = rows[start : start + stride].astype(np.float64)
-            mean, before, self._count = piece.mean(axis=0), self._count, self._count + len(piece)
-            # Chan's update, which stays exact where the mean dwarfs the spread.
-            shift, share = mean - self._mean, len(piece) / self._count
-            self._squares += ((piece - mean) ** 2).sum(axis=0) + shift**2 * before * share
-            is_finite = np.isfinite(shift)
-            self._mean = np.where(is_finite, self._mean + shift * share, self._mean + mean)
+            # This is Chan's update, which stays exact where the mean dwarfs the spread.
+            mean = piece.mean(axis=0)
+            shift = mean - self._mean
+            share = len(piece) / (self._count + len(piece))
+            within = ((piece - mean) ** 2).sum(axis=0)
+            self._squared_deviations += within + shift**2 * self._count * share
+            self._mean = np.where(np.isfinite(shift), self._mean + shift * share, self._mean + mean)
             self._min = np.minimum(self._min, piece.min(axis=0))
             self._max = np.maximum(self._max, piece.max(axis=0))
+            self._count += len(piece)
 
     @np.errstate(invalid="ignore")
     def result(self) -> dict[str, Any]:
-        count, size = self._count, self.column.size
-        found = {"mean": self._mean, "std": np.sqrt(self._squares / max(count, 1))}
-        found |= {"min": self._min, "max": self._max}
+        std = np.sqrt(self._squared_deviations / max(self._count, 1))
+        flat = {"mean": self._mean, "std": std, "min": self._min, "max": self._max}
         if not self.column.kind.is_packed:
-            quantiles = np.empty((size, len(_PERCENTS)))
-            for element in range(size if count else 0):
-                values = self._values[element, :count].astype(np.float64)
-                quantiles[element] = np.percentile(values, _PERCENTS, overwrite_input=True)
-            found |= {f"q{p:02}": quantiles[:, at].copy() for at, p in enumerate(_PERCENTS)}
-        return {"count": count} | {
-            name: (values if count else np.full(size, np.nan)).reshape(self.column.shape)[()]
-            for name, values in found.items()
-        }
+            quantiles = np.empty((self.column.size, len(_PERCENTS)))
+            if self._count:
+                for element, kept in enumerate(self._values):
+                    values = kept[: self._count].astype(np.float64)
+                    quantiles[element] = np.percentile(values, _PERCENTS, overwrite_input=True)
+            flat |= {f"q{p:02}": quantiles[:, at].copy() for at, p in enumerate(_PERCENTS)}
+        if not self._count:
+            flat = {name: np.full(self.column.size, np.nan) for name in flat}
+        shaped = {name: values.reshape(self.column.shape)[()] for name, values in flat.items()}
+        return {"count": self._count} | shaped

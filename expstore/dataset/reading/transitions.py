@@ -1,4 +1,8 @@
-"""A selection's steps with `next_obs` put back, one block at a time."""
+"""A selection's steps with `next_obs` put back, one block at a time.
+
+A store keeps each observation once. A row's *successor* is the next step of its episode, and its
+`next_obs` is that step's `obs`, unless the row has a stored `final_obs`.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -36,13 +40,13 @@ def transitions(
     """
     stored = stored_columns(selection.schema, columns)
     blocks = selection.blocks(stored, verify=verify)
-    if not any(column.path[0] == "final_obs" for column in stored):
+    if not _needs_successors(stored):
         yield from blocks
         return
 
     waiting = Block(0)
     for block in blocks:
-        ready, waiting = _joined(selection, waiting, block, "next_obs")
+        ready, waiting = _join(selection, waiting, block, "next_obs")
         if ready.rows:
             yield ready
 
@@ -70,35 +74,45 @@ def transitions_of_part(
 
     Successors that lie beyond the range are looked up in the shards that follow.
     """
-    has_finals, waiting = any(column.path[0] == "final_obs" for column in stored), Block(0)
+    needs_successors = _needs_successors(stored)
+    waiting = Block(0)
     for block in selection.part(stored, selection.shards[shard], rows):
         for first in range(0, block.rows, piece_rows):
             piece = block.slice(first, first + piece_rows)
-            if has_finals:
-                piece, waiting = _joined(selection, waiting, piece, "final_obs")
+            if needs_successors:
+                piece, waiting = _join(selection, waiting, piece, "final_obs")
             yield piece
-        # The next one is decoded while this name still holds on to the last.
+        # Otherwise these would stay in memory while the next block is decoded.
         del block, piece
     if waiting.rows:
-        heads = selection.steps_after(waiting, stored, shard)
-        joined, _ = _with_successors(Block.concat([waiting, *heads]), "final_obs")
+        following = selection.steps_after(waiting, stored, shard)
+        joined, _ = _with_successors(Block.concat([waiting, *following]), "final_obs")
         yield joined.slice(0, waiting.rows)
 
 
-def _joined(selection: Selection, waiting: Block, block: Block, root: str) -> tuple[Block, Block]:
+def nullify_missing_next_obs(block: Block) -> None:
+    """Make `next_obs` null where it only repeats `obs`, for readers that can hold nulls."""
+    for name in block.names_under("next_obs"):
+        block.nullify(name, ~block["has_next"])
+
+
+def _needs_successors(stored: Iterable[Column]) -> bool:
+    return any(column.path[0] == "final_obs" for column in stored)
+
+
+def _join(selection: Selection, waiting: Block, block: Block, root: str) -> tuple[Block, Block]:
     """The rows whose successor is now settled, and those that still wait for a later block."""
     if waiting.rows:
         block = Block.concat([waiting, block])
     joined, is_known = _with_successors(block, root)
     waits = ~is_known
-    waits[waits] = (
-        block["t"][waits] + 1 < selection.stop[selection.positions(block["episode"][waits])]
-    )
+    lengths = selection.stop[selection.positions(block["episode"][waits])]
+    waits[waits] = block["t"][waits] + 1 < lengths
     return joined.filter(~waits), block.filter(waits)
 
 
 def _with_successors(block: Block, root: str) -> tuple[Block, Array]:
-    """Also says for which rows the block had the next observation."""
+    """The block with next observations under `root`, and the rows for which it had one."""
     following = successors(block)
     is_known = (following >= 0) | has_final(block)
     source = np.where(following >= 0, following, np.arange(block.rows))

@@ -1,4 +1,8 @@
-"""Epochs of shuffled batches from more data than fits in a ring."""
+"""Epochs of shuffled batches from more data than fits in a ring.
+
+An epoch is divided into *loads*. Each load fills a ring, which is then read once in a random order.
+Loads are numbered on through the epochs, but a saved state counts them within their epoch.
+"""
 
 from __future__ import annotations
 
@@ -7,13 +11,14 @@ import threading
 import weakref
 from collections.abc import Iterator, Mapping
 from concurrent.futures import CancelledError, Future
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
+from numpy.random import default_rng
 
 from expstore.dataset.reading.projection import Projection
 from expstore.dataset.reading.selection import Selection
-from expstore.dataset.rings.interleaving import Reader, Stretch
+from expstore.dataset.rings.interleaving import EpochReader, Portion
 from expstore.errors import ArgumentError, UsageError
 from expstore.replay.persistence.source import Delivery
 from expstore.replay.shuffled import Shuffled
@@ -21,13 +26,6 @@ from expstore.schema.block import Block
 from expstore.schema.columns import EPISODE, RING_INDEX, T
 from expstore.schema.nesting import Batch, nester
 from expstore.support.arguments import whole_number
-
-
-class _Load(NamedTuple):
-    """One filling of the ring."""
-
-    epoch: int
-    number: int
 
 
 class Batches:
@@ -48,16 +46,11 @@ class Batches:
         rank: int,
         world_size: int,
     ) -> None:
-        self._batch_size = whole_number("batch_size", batch_size)
-        self._epochs = whole_number("epochs", epochs, least=0)
-        capacity, world_size = (
-            whole_number("capacity", capacity),
-            whole_number("world_size", world_size),
-        )
-        seed, rank = whole_number("seed", seed, least=0), whole_number("rank", rank, least=0)
         if rank >= world_size:
             raise ArgumentError(f"rank must be below world_size, {world_size}; got {rank}")
+        self._batch_size = batch_size
         self._version = selection.state.version
+        # A saved state can be resumed only with the same settings.
         self._settings = {
             "data": selection.fingerprint(projection.describe()),
             "capacity": capacity,
@@ -65,49 +58,65 @@ class Batches:
             "rank": rank,
             "world_size": world_size,
         }
-        stretch = Stretch(selection, projection, capacity, rank, world_size)
-        self._schedule = _Schedule(stretch, capacity, seed, rank)
+        portion = Portion(selection, projection, capacity, rank, world_size)
+        self._schedule = _Schedule(portion, capacity, seed, rank)
+        self._loads = epochs * self._schedule.loads_per_epoch if len(portion) else 0
         self._column_names = [column.name for column in projection.columns]
         columns = [c for c in projection.columns if c.name != "has_next"]
         self._nest = nester(column.path for column in (*columns, EPISODE, T, RING_INDEX))
-        self._load, self._taken = _Load(0, 0), 0
-        self._held: tuple[_Load, Shuffled] | None = None
-        self._ahead: _Filling | None = None
+        # The next batch starts in this load, after this many of its rows.
+        self._place = 0, 0
+        self._held: tuple[int, Shuffled] | None = None
+        self._ahead: _Prefetch | None = None
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Batch:
-        load, taken, wanted, parts = self._load, self._taken, self._batch_size, []
-        while wanted and load.epoch < self._epochs and self._schedule.loads:
-            stop = min(taken + wanted, size := len(self._ring(load)))
+        load, taken = self._place
+        wanted = self._batch_size
+        parts = []
+        while wanted and load < self._loads:
+            # No variable holds the ring, so that it is freed before the next one is filled.
+            size = len(self._ring(load))
+            stop = min(taken + wanted, size)
             if taken < stop:
                 parts.append(self._ring(load).read(taken, stop))
-            wanted, taken = wanted - max(stop - taken, 0), stop
+                wanted -= stop - taken
+            taken = stop
             if taken == size:
-                load, taken = self._schedule.after(load), 0
-                if parts and not load.number:
-                    break
-        self._load, self._taken = load, taken
+                load += 1
+                taken = 0
+                if parts and self._schedule.starts_epoch(load):
+                    break  # A batch never spans two epochs.
+        # The place moves only now, so that an error above loses no rows.
+        self._place = load, taken
         if not parts:
             self._held = self._ahead = None
             raise StopIteration
         if len(parts) == 1:
             return self._nest(parts[0])
-        return self._nest(
-            {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-        )
+        return self._nest({name: np.concatenate([p[name] for p in parts]) for name in parts[0]})
 
     def state_dict(self) -> dict[str, Any]:
-        """Where it is, as a few numbers and strings."""
-        epoch, load = self._load
-        place = {"epoch": epoch, "load": load, "taken": self._taken}
+        """Save the place of the next batch.
+
+        Returns:
+            A few numbers and strings, for `load_state_dict`.
+        """
+        load, taken = self._place
+        epoch, number = divmod(load, self._schedule.loads_per_epoch)
+        place = {"epoch": epoch, "load": number, "taken": taken}
         return {**place, "version": self._version, **self._settings}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on with the batch that would have followed. `epochs` and `batch_size` may differ.
+        """Go on with the batch that would have followed.
 
-        Raises `ArgumentError` if the state is from other data or other arguments.
+        Args:
+            state: What `state_dict` returned. `epochs` and `batch_size` may have changed since.
+
+        Raises:
+            ArgumentError: The state is from other data or other arguments.
         """
         if not isinstance(state, Mapping) or not state.keys() >= self.state_dict().keys():
             raise ArgumentError(f"expected what state_dict() returned, got {state!r}")
@@ -119,23 +128,25 @@ class Batches:
         for name, value in self._settings.items():
             if state[name] != value:
                 raise ArgumentError(f"this state is from {name}={state[name]}, not {value}")
-        epoch, load, taken = (
-            whole_number(n, state[n], least=0) for n in ("epoch", "load", "taken")
-        )
-        if load >= max(self._schedule.loads, 1):
+        keys = "epoch", "load", "taken"
+        epoch, number, taken = (whole_number(key, state[key], least=0) for key in keys)
+        if number >= self._schedule.loads_per_epoch:
             raise ArgumentError(f"this state is from beyond the end of an epoch: {state!r}")
-        self._load, self._taken = _Load(epoch, load), taken
+        self._place = epoch * self._schedule.loads_per_epoch + number, taken
 
     def __reduce__(self) -> NoReturn:
         raise UsageError("batches do not pickle; keep their state_dict(), and make them again")
 
-    def _ring(self, load: _Load) -> Shuffled:
+    def _ring(self, load: int) -> Shuffled:
+        """The ring of this load. Moving on to it starts the filling of the next."""
         if self._held is None or self._held[0] != load:
-            schedule, ahead, self._held, self._ahead = self._schedule, self._ahead, None, None
-            ring, reader = (ahead and ahead.result(load)) or schedule.fill(load, None, None)
-            self._held, following = (load, ring), schedule.after(load)
-            if schedule.fits_twice and following.epoch < self._epochs:
-                self._ahead = _Filling(schedule, following, reader if following.number else None)
+            self._held = None
+            ahead, self._ahead = self._ahead, None
+            ring, reader = (ahead and ahead.result(load)) or self._schedule.fill(load)
+            self._held = load, ring
+            if self._schedule.fits_twice and load + 1 < self._loads:
+                continued = None if self._schedule.starts_epoch(load + 1) else reader
+                self._ahead = _Prefetch(self._schedule, load + 1, continued)
         return self._held[1]
 
 
@@ -147,56 +158,62 @@ def column_names_of(batches: Batches) -> list[str]:
 class _Schedule:
     """Which rows each load has. All of it follows from the arguments, so any can be made again."""
 
-    def __init__(self, stretch: Stretch, capacity: int, seed: int, rank: int) -> None:
-        self._stretch, self._seed, self._rank = stretch, seed, rank
+    def __init__(self, portion: Portion, capacity: int, seed: int, rank: int) -> None:
+        self._portion = portion
+        self._seed = seed
+        self._rank = rank
         # Half of the capacity is read while the other half is filled, unless everything fits.
-        room = capacity if len(stretch) <= capacity else max(capacity // 2, 1)
-        self.loads = -(-len(stretch) // room)
-        self.fits_twice = 2 * min(room, len(stretch)) <= capacity
+        room = capacity if len(portion) <= capacity else max(capacity // 2, 1)
+        self.loads_per_epoch = max(1, -(-len(portion) // room))
+        self.fits_twice = 2 * min(room, len(portion)) <= capacity
 
-    def after(self, load: _Load) -> _Load:
-        epoch, number = divmod(load.number + 1, self.loads)
-        return _Load(load.epoch + epoch, number)
+    def starts_epoch(self, load: int) -> bool:
+        return load % self.loads_per_epoch == 0
 
     def fill(
-        self, load: _Load, reader: Reader | None, unwanted: threading.Event | None
-    ) -> tuple[Shuffled, Reader]:
-        """`reader` is the one that filled the load before it, if that is at hand."""
-        stretch = self._stretch
-        start, stop = (len(stretch) * n // self.loads for n in (load.number, load.number + 1))
-        reader = reader or Reader(stretch, np.random.default_rng([self._seed, load.epoch]), start)
-        blocks = reader.blocks(stop) if unwanted is None else _until(unwanted, reader.blocks(stop))
-        delivery = Delivery(stretch.projection.columns, stop - start, blocks)
-        random = np.random.default_rng([self._seed, load.epoch, load.number + 1, self._rank])
-        first_index = load.epoch * len(stretch) + start
-        return Shuffled(delivery, stretch.projection.dtypes, random, first_index), reader
+        self, load: int, reader: EpochReader | None = None, cancel: threading.Event | None = None
+    ) -> tuple[Shuffled, EpochReader]:
+        """Fill a ring. If the `reader` of the load before is given, it goes on with this one."""
+        portion = self._portion
+        epoch, number = divmod(load, self.loads_per_epoch)
+        start, stop = (len(portion) * n // self.loads_per_epoch for n in (number, number + 1))
+        reader = reader or EpochReader(portion, default_rng([self._seed, epoch]), start)
+        blocks = reader.blocks(stop) if cancel is None else _until(cancel, reader.blocks(stop))
+        delivery = Delivery(portion.projection.columns, stop - start, blocks)
+        random = default_rng([self._seed, epoch, number + 1, self._rank])
+        first_index = epoch * len(portion) + start
+        return Shuffled(delivery, portion.projection.dtypes, random, first_index), reader
 
 
-class _Filling:
-    """A load that is filled in the background, for as long as anyone refers to this."""
+class _Prefetch:
+    """Fills a load in the background, for as long as anyone refers to this object."""
 
-    def __init__(self, schedule: _Schedule, load: _Load, reader: Reader | None) -> None:
-        self._for, unwanted = (load, os.getpid()), threading.Event()
-        future = self._future = Future[tuple[Shuffled, Reader]]()
-        weakref.finalize(self, unwanted.set)
+    def __init__(self, schedule: _Schedule, load: int, reader: EpochReader | None) -> None:
+        self._load = load
+        self._pid = os.getpid()
+        future = self._future = Future[tuple[Shuffled, EpochReader]]()
+        cancel = threading.Event()
+        weakref.finalize(self, cancel.set)
 
         def fill() -> None:
             try:
-                future.set_result(schedule.fill(load, reader, unwanted))
+                future.set_result(schedule.fill(load, reader, cancel))
             except BaseException as error:  # noqa: BLE001 (`result` raises it)
                 future.set_exception(error)
 
         threading.Thread(target=fill, name="expstore-batches").start()
 
-    def result(self, load: _Load) -> tuple[Shuffled, Reader] | None:
-        if self._for != (load, os.getpid()) or isinstance(self._future.exception(), CancelledError):
+    def result(self, load: int) -> tuple[Shuffled, EpochReader] | None:
+        """Wait for the ring. There is none for another load, after a fork, or once cancelled."""
+        if load != self._load or os.getpid() != self._pid:
             return None
-        return self._future.result()
+        is_cancelled = isinstance(self._future.exception(), CancelledError)
+        return None if is_cancelled else self._future.result()
 
 
-def _until(unwanted: threading.Event, blocks: Iterator[Block]) -> Iterator[Block]:
+def _until(cancel: threading.Event, blocks: Iterator[Block]) -> Iterator[Block]:
     for block in blocks:
         # A program that leaves its loop early should not wait for a load on its way out.
-        if unwanted.is_set() or not threading.main_thread().is_alive():
+        if cancel.is_set() or not threading.main_thread().is_alive():
             raise CancelledError
         yield block

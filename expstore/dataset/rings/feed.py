@@ -24,14 +24,19 @@ from expstore.support.notices import listed, warn
 
 
 class Feed:
-    """Progress is counted in steps per episode, so it does not depend on how shards are cut.
+    """A dataset as the `Source` of a ring, which says what each public method here must do.
 
-    `select_at` gives the selection at a state. It is not called if nothing was committed.
-    `project` chooses the columns. That waits for the first rows, since a store may start out empty.
+    Progress is counted in steps per episode, so it does not depend on how shards are cut. Released
+    pickles name the attributes.
+
+    Args:
+        first: The steps to deliver first.
+        select_at: Gives the selection at a later state. It is not called if nothing was committed.
+        project: Chooses the columns. That waits for the first rows, as a store may start out empty.
     """
 
-    # The columns that the user knows to be left out, because they were there when the rest were
-    # chosen, or through a warning.
+    # The user knows that these columns are left out, either from a warning or because they were
+    # there when the others were chosen.
     _passed_over: frozenset[str] = frozenset()
 
     def __init__(
@@ -40,13 +45,15 @@ class Feed:
         select_at: Callable[[State], Selection],
         project: Callable[[Selection], Projection],
     ) -> None:
-        self._select_at, self._log = select_at, (first.state.log.folder, first.state.log.timeout)
+        self._select_at = select_at
+        self._log = first.state.log.folder, first.state.log.timeout
         self._projection: Projection | Callable[[Selection], Projection] = project
+        # These are the newest selection, and the last one that was delivered in full.
         self._selected: Selection | None = first
-        # The last selection that was delivered in full.
         self._settled: Selection | None = None
-        # Every episode that was ever selected, and how many of its steps the ring has had.
-        self._ids, self._steps = first.ids, np.zeros_like(first.stop)
+        # These are all the episodes ever selected, and how many steps of each the ring has had.
+        self._ids = first.ids
+        self._steps = np.zeros_like(first.stop)
         self._finals = Finals()
         self._ignored: frozenset[range] = frozenset()
 
@@ -101,10 +108,12 @@ class Feed:
         ids = np.union1d(self._ids, selected.ids)
         steps = np.zeros_like(ids)
         steps[np.searchsorted(ids, self._ids)] = self._steps
+        # This is one statement, so that an interruption cannot leave the three out of step.
         self._selected, self._ids, self._steps = selected, ids, steps
         return selected
 
     def _pending(self, now: Selection) -> Selection:
+        """The selected steps that the ring has not had yet."""
         before = self._settled
         steps = self._steps[np.searchsorted(self._ids, now.ids)]
         grown = now.stop > steps
@@ -123,6 +132,7 @@ class Feed:
     def _projected(self, selection: Selection) -> Projection:
         if not isinstance(self._projection, Projection):
             self._projection = self._projection(selection)
+            # Choosing the columns has already warned of those that it left out.
             self._newly_left_out(selection, self._projection)
         return self._projection
 
@@ -155,11 +165,13 @@ class Feed:
             skipped = min(surplus, block.rows)
             surplus -= skipped
             if skipped < block.rows:
-                block, finals = block.slice(skipped, block.rows), self._finals
+                block = block.slice(skipped, block.rows)
+                finals = self._finals
                 dense = projection.for_ring(block, columns)
                 if unseen:
                     dense.values[JUMPS], finals = find_jumps(block, unseen, finals)
                 yield dense
+                # Only now has the ring taken the block. If it had failed, the block would recur.
                 self._finals = finals
         self._settle(pending)
 
@@ -170,7 +182,8 @@ class Feed:
 
 def _last_shards(selection: Selection, rows: int) -> tuple[list[Shard], int]:
     """The shards that hold the last `rows` of a selection, and how many more rows they hold."""
-    first, held = len(selection.shards), 0
+    first = len(selection.shards)
+    held = 0
     while held < rows and first:
         first -= 1
         held += selection.count(selection.shards[first])

@@ -1,4 +1,7 @@
-"""Finding the jumps that a ring could not see, as they are in parts of `obs` that it leaves out."""
+"""Finding the jumps that a ring cannot see, since they are in parts of `obs` that it leaves out.
+
+A *jump* is a step whose `obs` differs from the `next_obs` of the step before it in its episode.
+"""
 
 from __future__ import annotations
 
@@ -12,29 +15,33 @@ from expstore.schema.block import Block
 from expstore.schema.nesting import with_root
 from expstore.schema.successors import successors, without_implied_finals
 
-# For an episode's last row so far: its t, and a digest of each part of its final observation.
+# For each unfinished episode, this has the `t` of its last row so far, and a digest of each part of
+# that row's `final_obs`. The episode's next row is in a later block, and is compared with them.
 Finals = dict[int, tuple[int, dict[str, bytes]]]
 
 
 def find_jumps(block: Block, parts: Sequence[str], earlier: Finals) -> tuple[Array, Finals]:
-    """True for each row whose `obs` is not the `final_obs` before it, and what to remember."""
-    following, jumps = successors(block), np.zeros(block.rows, bool)
-    episode, t, is_head = block["episode"], block["t"], np.ones(block.rows, bool)
-    is_head[following[following >= 0]] = False
-    for row in np.flatnonzero(is_head & (t > 0)).tolist():
+    """Which rows are jumps in these `parts` of `obs`, and the `Finals` for the next block."""
+    episode = block["episode"]
+    t = block["t"]
+    following = successors(block)
+    jumps = np.zeros(block.rows, bool)
+    is_first = np.ones(block.rows, bool)  # A row is first if none of its episode comes before it.
+    is_first[following[following >= 0]] = False
+    for row in np.flatnonzero(is_first & (t > 0)).tolist():
         last_t, digests = earlier.get(episode[row], (-1, {}))
         if last_t + 1 == t[row]:
             jumps[row] = any(_digest(block, name, row) != d for name, d in digests.items())
 
     finals: Finals = {}
-    remaining = without_implied_finals(block)
+    differing = without_implied_finals(block)
     for name in parts:
         final = with_root(name, "final_obs")
-        jumps[following[remaining.mask(final) & (following >= 0)]] = True
+        jumps[following[differing.mask(final) & (following >= 0)]] = True
         for row in np.flatnonzero(block.mask(final) & (following < 0) & ~block.done).tolist():
             _, digests = finals.setdefault(int(episode[row]), (int(t[row]), {}))
             digests[name] = _digest(block, final, row)
-    continued = set(episode[is_head].tolist())
+    continued = set(episode[is_first].tolist())
     return jumps, {id: final for id, final in earlier.items() if id not in continued} | finals
 
 
