@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, SupportsIndex
 
 from expstore.dataset.dataset import Dataset
 from expstore.dataset.view import Head
@@ -15,6 +15,7 @@ from expstore.storage.folders.locations import Location, folder_at
 from expstore.storage.log.log import Log
 from expstore.storage.log.opening import open_state
 from expstore.storage.log.state import State
+from expstore.storage.records.files import ShardFormat
 from expstore.support.arguments import duration, naming_typos, seconds, whole_number
 from expstore.support.notices import warn
 from expstore.support.progress import Progress, reporting
@@ -37,6 +38,7 @@ class Store(Dataset):
     """The `Dataset` of all of a store's episodes. Made by `expstore.open`.
 
     It shows one version: its own writers' commits appear at once, and others' after `refresh()`.
+    A method that changes the store raises `AccessDeniedError` if it was opened read-only.
     """
 
     def __init__(self, state: State, *, writable: bool) -> None:
@@ -56,20 +58,27 @@ class Store(Dataset):
     def writer(
         self,
         *,
-        format: Literal["parquet", "jsonl"] = "parquet",
-        max_rows: int = MAX_ROWS,
-        max_bytes: int = MAX_BYTES,
+        format: ShardFormat = "parquet",
+        max_rows: SupportsIndex = MAX_ROWS,
+        max_bytes: SupportsIndex = MAX_BYTES,
         max_seconds: float = MAX_SECONDS,
         compress: Iterable[str] | None = None,
         dtypes: Mapping[str, Any] | None = None,
         tags: Mapping[str, Any] | None = None,
     ) -> Writer:
-        """A new writer. Any number of them, in any process, may write to a store at once.
+        """Make a writer. Any number of them, in any process, may write to a store at once.
 
-        A shard is committed at `max_rows`, at about `max_bytes` of encoded data, and at least
-        every `max_seconds`, even when idle. Parquet compresses every column; JSONL compresses
-        images and the columns in `compress`. `dtypes` declares columns' dtypes and permits
-        rounding to them. `tags` become columns of each episode's row.
+        Args:
+            format: Whether shards are Parquet or JSONL files.
+            max_rows: A shard is committed once it has this many steps.
+            max_bytes: A shard is committed at about this much encoded data.
+            max_seconds: Steps are committed at least this often, even when the writer is idle.
+            compress: The columns that JSONL compresses besides images. Parquet compresses all.
+            dtypes: For a column's name, its dtype. Declaring one permits rounding to it.
+            tags: Values that become columns of each episode's row.
+
+        Returns:
+            The writer. Its steps are durable once its `flush()` or `close()` returns.
         """
         options = WriterOptions.checked(
             format=format,
@@ -83,22 +92,34 @@ class Store(Dataset):
         return Writer(LivePipeline(CommitAsYouGo(writable_state(self)), options))
 
     def run(self, name: str) -> Run:
-        """The training state of this name, shared with every process that asks for it."""
+        """Open a training run's state, which is shared with every process that asks for it.
+
+        Args:
+            name: Short printable text. A run that does not exist yet starts out empty.
+
+        Returns:
+            The run. It can only be read if the store can only be read.
+        """
         if self._writable:
             writable_state(self)
         return Run(self._head.log.folder, name, self._head.log.timeout, self._writable)
 
     def metrics(self) -> pl.LazyFrame:
-        """All that runs have published so far, whatever version this store shows.
+        """Query all that runs have published so far, whatever version this store shows.
 
-        The columns are `run`, `group`, `name`, `step`, `time`, and `value` or else `values`.
+        Returns:
+            The columns `run`, `group`, `name`, `step`, `time`, and `value` or else `values`.
         """
         from expstore.dataset.queries import tables
 
         return tables.metrics_frame(self._state)
 
     def evals(self) -> pl.LazyFrame:
-        """A row per evaluated episode: `name`, `index`, and the columns of `episodes()`."""
+        """Query the results of evaluations.
+
+        Returns:
+            A row per evaluated episode: `name`, `index`, and the columns of `episodes()`.
+        """
         from expstore.dataset.queries import tables
 
         return tables.evals_frame(self._state)
@@ -114,55 +135,106 @@ class Store(Dataset):
     ) -> None:
         """Add results that were computed elsewhere, durably and all at once.
 
-        `rows` is a DataFrame, a list of dicts or a dict of columns. Built-in columns that it lacks
-        are null, `index` counts the rows, and other columns are tags. Raises `EvalExistsError` if
-        the name is taken, unless `overwrite`.
+        Args:
+            rows: A DataFrame, a list of dicts or a dict of columns. Built-in columns that it lacks
+                are null, `index` counts the rows, and other columns are tags.
+            name: The evaluation's name.
+            tags: Values to add to every row.
+            overwrite: Whether to replace an evaluation of this name.
+
+        Raises:
+            EvalExistsError: The name is taken, and `overwrite` is false.
+            SchemaError: A value does not fit its column.
         """
-        state, checked = writable_state(self), checked_rows(rows, tags)
+        state = writable_state(self)
+        checked = checked_rows(rows, tags)
         Attempt(state, name, {}, overwrite=overwrite, resume=False).finish(checked)
 
-    def log(self, limit: int | None = None) -> pl.DataFrame:
-        """A row for each commit up to this version, or for the last `limit`, oldest first."""
+    def log(self, limit: SupportsIndex | None = None) -> pl.DataFrame:
+        """List the commits up to this version.
+
+        Args:
+            limit: How many of the last commits to list. The default is all.
+
+        Returns:
+            A row for each commit, oldest first.
+        """
         import polars as pl
 
         limit = None if limit is None else whole_number("limit", limit)
         return pl.DataFrame(list(history.describe(self._state, limit)))
 
     def snapshots(self) -> dict[str, int]:
-        """The version of each snapshot, by name."""
+        """List the snapshots.
+
+        Returns:
+            The version of each, by name.
+        """
         return dict(self._state.snapshots)
 
     def snapshot(self, name: str) -> int:
-        """Name the version that this store shows, and return it. `vacuum` keeps it readable.
+        """Name the version that this store shows, durably. `vacuum` then keeps it readable.
 
-        Raises `ArgumentError` if the name belongs to another version.
+        Args:
+            name: Printable text that is not a number.
+
+        Returns:
+            That version.
+
+        Raises:
+            ArgumentError: The name belongs to another version.
+            VacuumedError: The version has already been vacuumed.
         """
         state = writable_state(self)
         history.name_version(state, name)
         return state.version
 
     def drop_snapshot(self, name: str) -> None:
-        """Forget a snapshot, so that `vacuum` may remove what only it needed."""
+        """Forget a snapshot, so that `vacuum` may remove what only it needed.
+
+        Args:
+            name: The snapshot's name.
+
+        Raises:
+            NotFoundError: There is no such snapshot.
+        """
         history.drop_name(writable_state(self), name)
 
     def delete(self, expr: pl.Expr) -> int:
-        """Delete the episodes that match at the newest version, and return how many.
+        """Delete the episodes that match at the newest version, in one durable commit.
 
         Steps that a live writer adds to them later are deleted too. Earlier versions still have
         them, and their steps leave the disk with `compact` and then `vacuum`.
+
+        Args:
+            expr: A condition, as in `where`.
+
+        Returns:
+            How many episodes were deleted.
         """
         from expstore.dataset.queries.where import Where
 
         return history.delete(newest_writable_state(self), Where(expr))
 
     def compact(
-        self, *, max_rows: int = MAX_ROWS, max_bytes: int = MAX_BYTES, progress: Progress = None
+        self,
+        *,
+        max_rows: SupportsIndex = MAX_ROWS,
+        max_bytes: SupportsIndex = MAX_BYTES,
+        progress: Progress = None,
     ) -> Compacted:
-        """Merge shards that together fit this size into Parquet ones, and drop deleted steps.
+        """Merge small shards into Parquet ones, and drop deleted steps.
 
         No answer and no seeded batch changes. Each merge is its own commit, so an interrupted
-        compaction keeps what it has done. `progress` is True for a bar, or a function that is
-        called with the number of shards in each merge.
+        compaction keeps what it has done.
+
+        Args:
+            max_rows: The most steps that the shards of one merge may have together.
+            max_bytes: The most bytes that they may have together.
+            progress: True for a bar, or a function to call with the number of shards in each merge.
+
+        Returns:
+            How many shards and bytes were replaced, and how many took their place.
         """
         limits = WriterOptions.checked(max_rows=max_rows, max_bytes=max_bytes)
         compaction = Compaction(newest_writable_state(self), limits.max_rows, limits.max_bytes)
@@ -172,11 +244,21 @@ class Store(Dataset):
     def vacuum(
         self, older_than: timedelta | float = timedelta(days=7), *, dry_run: bool = False
     ) -> Vacuumed:
-        """Remove shards that were replaced longer ago than this, a timedelta or seconds.
+        """Remove the shards that were replaced long enough ago, unless a snapshot needs them.
 
-        Versions that needed them then raise `VacuumedError`; snapshots are spared. Files that
-        were uploaded and never committed go too, once they are also an hour old. Files that
-        expstore did not write are never touched. A dry run works on a read-only store.
+        Versions that needed them then raise `VacuumedError`. Files that were uploaded and never
+        committed go too, once they are also an hour old. Files that expstore did not write are
+        never touched.
+
+        Args:
+            older_than: How long ago that is, as a timedelta or in seconds.
+            dry_run: Remove nothing. This works on a read-only store.
+
+        Returns:
+            The files that were removed, or would be, and their size.
+
+        Raises:
+            DamageError: The store is damaged in a way that makes removing files unsafe.
         """
         grace = duration("older_than", older_than)
         if not dry_run:
@@ -188,9 +270,14 @@ class Store(Dataset):
     def verify(self, *, progress: Progress = None) -> None:
         """Check the log, the checkpoints, the snapshots, the runs, and every row of this version.
 
-        Raises `DamageError`, naming the files. Any other error, such as lack of memory, says
-        nothing about the store. Warns of what it cannot check where folders cannot be listed.
-        `progress` is True for a bar, or a function that is called with 1 for each shard.
+        Where folders cannot be listed, it warns of what it cannot check.
+
+        Args:
+            progress: True for a bar, or a function to call with 1 for each shard.
+
+        Raises:
+            DamageError: The files that it names are damaged. Any other error, such as lack of
+                memory, says nothing about the store.
         """
         verify(self._state, progress)
 
@@ -204,25 +291,33 @@ class Store(Dataset):
     ) -> repairing.Repair:
         """Drop damaged files in a new commit, with every episode that had steps in them.
 
-        Returns what goes, which is false if the store is sound. Nothing changes in a dry run, or
-        if `confirm` is shown that and returns false. `progress` is as for `verify`.
+        Only a file that is proved damaged twice is dropped. Any other error changes nothing.
 
-        Only a file that is proved damaged twice is dropped; any other error changes nothing.
-        Raises `DamageError` for a damaged log entry, and for a store that looks partly copied,
-        unless `accept_missing` says that the files which it lacks are gone for good.
+        Args:
+            dry_run: Change nothing. This works on a read-only store.
+            confirm: It is shown what would go, and nothing changes if it returns false.
+            progress: As in `verify`.
+            accept_missing: Your word that the files which the store lacks are gone for good.
+
+        Returns:
+            What goes, or would go. It is false if the store is sound.
+
+        Raises:
+            DamageError: A log entry is damaged, or the store looks partly copied and
+                `accept_missing` is false.
         """
         if not dry_run:
             writable_state(self)
         self.refresh()
-        found = examine(self._state, progress, "examining")
-        repair = repairing.plan(found)
-        if not accept_missing and (doubt := confirmation.doubt_about_losses(found)):
+        examination = examine(self._state, progress, "examining")
+        repair = repairing.plan(examination)
+        if not accept_missing and (doubt := confirmation.reason_to_doubt(examination.files)):
             if not dry_run:
                 raise DamageError(f"nothing was repaired: {doubt}")
             warn(doubt)
         if repair and not dry_run and (confirm is None or confirm(repair)):
-            repairing.carry_out(found)
-            # What it holds may have come from the checkpoints that were just replaced.
+            repairing.carry_out(examination)
+            # The present view may have been read from the checkpoints that were just replaced.
             self._head.reload()
         return repair
 
@@ -236,7 +331,7 @@ def open(
     uri: Location,
     mode: Literal["r", "a", "x"] = "r",
     *,
-    version: int | str | None = None,
+    version: SupportsIndex | str | None = None,
     storage_options: Mapping[str, Any] | None = None,
     timeout: float = 120.0,
     single_writer: bool = False,
@@ -258,11 +353,15 @@ def open(
         follow_symlinks: Read a store whose files are symbolic links, as in the caches of Hugging
             Face and DVC. They can lead to any file of yours, so trust the store first.
 
+    Returns:
+        The store, at `version` or else at its newest version.
+
     Raises:
         StoreNotFoundError: There is no store, in mode "r", or no such bucket.
         NotAStoreError: The location holds other files.
         StoreExistsError: There is a store, in mode "x".
         AccessDeniedError: The credentials or permissions do not allow the mode.
+        NotFoundError: There is no such version or snapshot, or it was vacuumed.
         UnsupportedError: The file system cannot be written to safely.
     """
     if mode not in ("r", "a", "x"):
@@ -280,12 +379,12 @@ def open(
 
 
 def as_store(store: Store | Location) -> Store:
-    """For functions that write, and take a store or its URI."""
+    """The store itself, or the one at this location, opened for writing and created if needed."""
     return store if isinstance(store, Store) else open(store, "a")
 
 
 def as_dataset(dataset: Dataset | Location) -> Dataset:
-    """For functions that read, and take a dataset or a store's URI."""
+    """The dataset itself, or the store at this location, opened for reading."""
     return dataset if isinstance(dataset, Dataset) else open(dataset)
 
 
@@ -309,5 +408,6 @@ def newest_writable_state(store: Store) -> State:
     return writable_state(store)
 
 
+# Released pickles name this function, so it stays here with these parameters.
 def _reopen(folder: Folder, timeout: float, version: int, writable: bool) -> Store:
     return Store(State.load(Log(folder, timeout), version), writable=writable)

@@ -1,4 +1,4 @@
-"""Rewriting runs of small shards as large Parquet ones, with their rows in the same order."""
+"""Merging groups of neighbouring shards into large Parquet ones, with the rows in order."""
 
 from __future__ import annotations
 
@@ -25,8 +25,9 @@ from expstore.storage.shards.builder import ShardBuilder
 from expstore.storage.shards.reader import RowFilter, read_blocks
 from expstore.storage.tables import episode_files
 from expstore.support.progress import Advance
+from expstore.upkeep.history import removed_since
 
-_GROUP_BYTES = 64 * 2**20
+_ROW_GROUP_BYTES = 64 * 2**20
 _SHARDS_PER_COMMIT = 10_000
 
 
@@ -41,33 +42,40 @@ class Compacted:
 
 
 class Compaction:
+    """One call of `Store.compact`."""
+
     def __init__(self, state: State, max_rows: int, max_bytes: int) -> None:
-        self._state, self._max_rows, self._max_bytes = state, max_rows, max_bytes
+        self._state = state
+        self._max_rows = max_rows
+        self._max_bytes = max_bytes
         self._committer = Committer(state.log)
         # Later shards are left alone, or live writers would keep this going forever.
         self._newest = state.version
-        # Sizes by path.
+        # These have the size of each shard, by its path.
         self._removed: dict[str, int] = {}
         self._added: dict[str, int] = {}
 
     def run(self, advance: Advance) -> Compacted:
+        """Merge until nothing is worth merging. `advance` gets the size of each group."""
         checkpoints.write_missing(self._state.log, self._state.version, self._state.dropped)
         # Merging saves room, so what one pass leaves may be worth another.
         while True:
             selection = Selection.of(self._state, self._state.episodes)
             try:
-                runs = list(self._plan(selection))
+                groups = list(self._plan(selection))
             except VacuumedError:
                 self._state = self._state.latest()  # Another compaction has got there first.
                 continue
-            if not runs:
-                removed, added = self._removed.values(), self._added.values()
+            if not groups:
+                removed = self._removed.values()
+                added = self._added.values()
                 return Compacted(len(removed), len(added), sum(removed), sum(added))
-            for run in runs:
-                self._replace(run, selection)
-                advance(len(run))
+            for group in groups:
+                self._replace(group, selection)
+                advance(len(group))
 
     def _plan(self, selection: Selection) -> Iterator[list[Shard]]:
+        """The groups that are worth merging, each into one shard."""
         shards = [shard for shard in selection.state.shards if shard.commit <= self._newest]
         outdated = _outdated(selection, shards)
 
@@ -76,36 +84,37 @@ class Compaction:
             return is_small or shard.path in outdated
 
         for joins, neighbours in groupby(shards, may_join):
-            for run in self._fitting(neighbours) if joins else ():
-                if len(run) > 1 or run[0].path in outdated:
-                    yield run
+            if joins:
+                groups = self._fitting_groups(neighbours)
+                yield from (g for g in groups if len(g) > 1 or g[0].path in outdated)
 
-    def _fitting(self, shards: Iterable[Shard]) -> Iterator[list[Shard]]:
-        run: list[Shard] = []
+    def _fitting_groups(self, shards: Iterable[Shard]) -> Iterator[list[Shard]]:
+        group: list[Shard] = []
         rows = size = 0
         for shard in shards:
-            rows, size = rows + shard.rows, size + shard.size
-            is_over = rows > self._max_rows or size > self._max_bytes
-            if run and (is_over or len(run) == _SHARDS_PER_COMMIT):
-                yield run
-                run, rows, size = [], shard.rows, shard.size
-            run.append(shard)
-        yield run
+            is_over = rows + shard.rows > self._max_rows or size + shard.size > self._max_bytes
+            if group and (is_over or len(group) == _SHARDS_PER_COMMIT):
+                yield group
+                group = []
+                rows = size = 0
+            group.append(shard)
+            rows += shard.rows
+            size += shard.size
+        yield group
 
-    def _replace(self, run: Sequence[Shard], selection: Selection) -> None:
-        """Does nothing if another compaction, or a repair, takes any of these shards first."""
-        sizes = {shard.path: shard.size for shard in run}
+    def _replace(self, group: Sequence[Shard], selection: Selection) -> None:
+        """Commit the merge of a group, unless a compaction or a repair takes any of it first."""
+        sizes = {shard.path: shard.size for shard in group}
 
         def is_taken(state: State) -> bool:
-            changes = state.changes(after=selection.state.version)
-            return any(path in sizes for change in changes for path in change.removed)
+            return not removed_since(selection.state.version, state).isdisjoint(sizes)
 
         try:
-            uploads = _merge(run, selection)
+            uploads = _merge(group, selection)
         except DamageError:
             self._state = self._state.latest()
             if is_taken(self._state):
-                return  # And they were vacuumed as well.
+                return  # The shards are missing because they have been vacuumed since.
             raise
         staged = Staged(Entry(operation="compact", removed=list(sizes)), steps=uploads)
         entry = staged.upload(self._state.log)
@@ -113,6 +122,7 @@ class Compaction:
             self._state, lambda state: None if is_taken(state) else entry
         )
         if self._state.ends_with(entry):
+            # A shard that an earlier pass added counts as neither added nor removed.
             self._removed |= {path: size for path, size in sizes.items() if path not in self._added}
             self._added = {path: size for path, size in self._added.items() if path not in sizes}
             self._added |= {upload.file.path: upload.file.size for upload in uploads}
@@ -130,22 +140,21 @@ def _outdated(selection: Selection, shards: Sequence[Shard]) -> set[str]:
     }
 
 
-def _merge(run: Sequence[Shard], selection: Selection) -> list[Upload[Shard]]:
-    """One shard, or none if every row was deleted."""
+def _merge(group: Sequence[Shard], selection: Selection) -> list[Upload[Shard]]:
+    """The shard that holds a group's rows, or none if every row was deleted."""
     state = selection.state
-    held = [
-        c for name, c in state.schema.items() if c in BUILT_IN or any(name in s.counts for s in run)
-    ]
-    sparse = [c.name for c in held if not all(shard.is_full(c.name) for shard in run)]
+    names = {name for shard in group for name in shard.counts}
+    held = [c for c in state.schema.values() if c in BUILT_IN or c.name in names]
+    sparse = [c.name for c in held if not all(shard.is_full(c.name) for shard in group)]
     schema = Schema(held)
     builder = ShardBuilder(schema, sparse, "parquet", ())
     columns = list(schema.stored.values())
     keep = _all_but_deleted(selection)
-    blocks = read_blocks(state.log.folder, state.schema, run, columns, keep=keep, verify=True)
-    for group in _grouped(blocks):
-        builder.add(without_implied_finals(group))
+    blocks = read_blocks(state.log.folder, state.schema, group, columns, keep=keep, verify=True)
+    for block in _row_groups(blocks):
+        builder.add(without_implied_finals(block))
     # The commit is that of the newest rows, so that readers who have had them skip this shard.
-    return [builder.finish(commit=max(shard.commit for shard in run))] if builder.rows else []
+    return [builder.finish(commit=max(shard.commit for shard in group))] if builder.rows else []
 
 
 def _all_but_deleted(selection: Selection) -> RowFilter:
@@ -172,13 +181,15 @@ def _all_but_deleted(selection: Selection) -> RowFilter:
     return keep
 
 
-def _grouped(blocks: Iterable[Block]) -> Iterator[Block]:
+def _row_groups(blocks: Iterable[Block]) -> Iterator[Block]:
+    """Join blocks into ones of the size that suits a Parquet row group."""
     held: list[Block] = []
     size = 0
     for block in blocks:
-        if held and size + block.nbytes > _GROUP_BYTES:
+        if held and size + block.nbytes > _ROW_GROUP_BYTES:
             yield Block.concat(held)
-            held, size = [], 0
+            held = []
+            size = 0
         held.append(block)
         size += block.nbytes
     if held:

@@ -11,7 +11,7 @@ from time import sleep
 
 from expstore.errors import DamageError, StorageError
 from expstore.storage.paths import CHECKPOINTS
-from expstore.upkeep.examination import Examination
+from expstore.upkeep.file_checks import FileChecks
 
 # A copy that is under way gets this long to show itself.
 PAUSE_SECONDS = 1.0
@@ -19,17 +19,18 @@ PAUSE_SECONDS = 1.0
 _MOST_LOST = 10
 
 
-def doubt_about_losses(found: Examination) -> str | None:
+def reason_to_doubt(files: FileChecks) -> str | None:
     """Why the files that are missing or cut short may not be lost, if there is a reason."""
-    needed = Counter(path.rpartition("/")[0] for path in found.examined)
+    needed = Counter(path.rpartition("/")[0] for path in files.checked)
     absent = defaultdict(list)
-    for path in found.absent:
-        directory, _, name = path.rpartition("/")
-        absent[directory].append(name)
+    for path, damage in files.damage.items():
+        if damage.is_absent:
+            directory, _, name = path.rpartition("/")
+            absent[directory].append(name)
     # A checkpoint can be written again, so nothing is lost with it.
     absent.pop(CHECKPOINTS, None)
     for directory, names in absent.items():
-        if sign := _sign_of_a_partial_copy(found, directory, names, needed[directory]):
+        if sign := _sign_of_a_partial_copy(files, directory, names, needed[directory]):
             return (
                 f"{sign}, so the store may be partly copied or a disk not mounted; finish the "
                 "copy or mount the disk. If the files are gone for good, repair with "
@@ -39,9 +40,9 @@ def doubt_about_losses(found: Examination) -> str | None:
 
 
 def _sign_of_a_partial_copy(
-    found: Examination, directory: str, absent: list[str], needed: int
+    files: FileChecks, directory: str, absent: list[str], needed: int
 ) -> str | None:
-    folder = found.state.log.folder
+    folder = files.state.log.folder
     location = folder.locate(directory)
     if len(absent) > min(max(1, needed // 2), _MOST_LOST):
         return f"{len(absent):,} of the {needed:,} files in {location} are missing or cut short"
@@ -58,23 +59,23 @@ def _sign_of_a_partial_copy(
     return None
 
 
-def look_again(found: Examination) -> None:
+def confirm_damage(files: FileChecks) -> None:
     """Raise `StorageError` unless each damaged file is damaged in the same way a moment later."""
-    if found.rereads:
+    if files.damage:
         sleep(PAUSE_SECONDS)
-    log = found.state.log
-    for path, (read, problem) in found.rereads.items():
+    log = files.state.log
+    for path, damage in files.damage.items():
         try:
-            read()
+            damage.read_again()
         except DamageError as error:
-            if str(error) == problem:
+            if str(error) == damage.message:
                 continue
         raise StorageError(
             f"{log.folder.locate(path)} has changed since it was examined, so nothing was "
             "repaired; if the store is being copied, let that finish, and then run repair again"
         )
     # Where a disk was unmounted every file is missing, and so is the log.
-    if log.find(found.state.version) is None:
+    if log.find(files.state.version) is None:
         raise StorageError(
             f"{log.folder.uri} has gone since it was opened, so nothing was repaired; "
             "check that its disk is mounted"

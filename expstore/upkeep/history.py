@@ -18,35 +18,34 @@ from expstore.storage.tables import episode_files
 
 
 def describe(state: State, limit: int | None) -> Iterator[dict[str, Any]]:
+    """The rows of `Store.log`."""
     versions = range(state.version + 1)[-limit if limit else 0 :]
     for version, entry in zip(versions, state.log.entries(versions), strict=True):
-        steps = entry.steps
         yield {
             "version": version,
             "time": entry.made_at,
             "operation": entry.operation,
-            "steps": sum(shard.rows for shard in steps),
+            "steps": sum(shard.rows for shard in entry.steps),
             "episodes": sum(file.rows for file in (*entry.episodes, *entry.evals)),
-            "shards_added": len(steps),
+            "shards_added": len(entry.steps),
             "shards_removed": len(entry.removed),
             "detail": _detail(entry),
         }
 
 
 def _detail(entry: Entry) -> str:
-    named = [
-        f"{name} {'dropped' if v is None else f'= {v}'}" for name, v in entry.snapshots.items()
-    ]
-    kept = [f"keeps versions from {entry.horizon}"] if entry.horizon else []
-    sources = [source.name for source in entry.imports.values()]
-    if sources:
+    if sources := [source.name for source in entry.imports.values()]:
         return sources[0] + (f" and {len(sources) - 1:,} more" if sources[1:] else "")
-    return ", ".join(
-        [*(column.name for column in entry.defined_columns), *named, *kept, *entry.evaluations]
-    )
+    details = [column.name for column in entry.defined_columns]
+    for name, version in entry.snapshots.items():
+        details.append(f"{name} dropped" if version is None else f"{name} = {version}")
+    if entry.horizon:
+        details.append(f"keeps versions from {entry.horizon}")
+    return ", ".join([*details, *entry.evaluations])
 
 
 def name_version(state: State, name: str) -> None:
+    """Commit a snapshot of this state, unless the same one exists."""
     # The command line takes a version or a name in the same place.
     if not isinstance(name, str) or not name.isprintable() or not name.strip() or name.isdecimal():
         raise ArgumentError(f"a snapshot's name is printable text and not a number, got {name!r}")
@@ -66,16 +65,23 @@ def name_version(state: State, name: str) -> None:
 
 
 def drop_name(state: State, name: str) -> None:
+    """Commit the end of a snapshot."""
+
     def prepare(newest: State) -> Entry:
-        newest.version_named(name)
+        newest.version_named(name)  # This raises if there is no such snapshot.
         return Entry(operation="snapshot", snapshots={name: None})
 
     Committer(state.log).transact(state, prepare)
 
 
 def delete(state: State, matching: Filter) -> int:
-    """Commits that land meanwhile count as coming after, unless they continue a chosen episode."""
-    log, committer = state.log, Committer(state.log)
+    """Commit tombstones for the matching episodes, and return how many there were.
+
+    Commits that land meanwhile count as coming after. But if one continues a chosen episode, that
+    may no longer match, so the episodes are chosen again.
+    """
+    log = state.log
+    committer = Committer(log)
     deadline = time.monotonic() + log.timeout
     while time.monotonic() < deadline:
         chosen = state.episodes.take(matching(state.episodes))
@@ -85,9 +91,8 @@ def delete(state: State, matching: Filter) -> int:
         parts = (episode_files.tombstones(ids[at : at + 2**20]) for at in range(0, len(ids), 2**20))
         entry = Staged(Entry(operation="delete"), episodes=episode_files.encode(parts)).upload(log)
         unfinished = ids[chosen["outcome"].to_numpy() == "unfinished"]
-        state = committer.transact(
-            state, partial(_unless_continued, entry, unfinished, state.version)
-        )
+        prepare = partial(_unless_continued, entry, unfinished, state.version)
+        state = committer.transact(state, prepare)
         if state.ends_with(entry):
             return len(ids)
     raise StorageError(
@@ -96,8 +101,15 @@ def delete(state: State, matching: Filter) -> int:
 
 
 def _unless_continued(entry: Entry, ids: Array, since: int, state: State) -> Entry | None:
-    for span in state.spans if len(ids) else ():
-        for table in span.episodes(state.dropped) if span.extent.last > since else ():
-            if np.isin(table["episode"].to_numpy(), ids).any():
-                return None
-    return entry
+    """The entry, unless a commit after version `since` may have continued these episodes."""
+    if not len(ids):
+        return entry
+    recent = (span for span in state.spans if span.extent.last > since)
+    tables = (table for span in recent for table in span.episodes(state.dropped))
+    is_continued = any(np.isin(table["episode"].to_numpy(), ids).any() for table in tables)
+    return None if is_continued else entry
+
+
+def removed_since(version: int, state: State) -> set[str]:
+    """The paths of the shards that commits after `version`, up to this state, have removed."""
+    return {path for change in state.changes(after=version) for path in change.removed}

@@ -21,7 +21,8 @@ from expstore.storage.records.checkouts import CheckoutError
 from expstore.storage.records.entry import Entry
 from expstore.storage.records.files import ORPHAN_SECONDS, File
 
-_UPLOAD, _TEMPORARY = r"[0-9a-f]{32}\.(parquet|jsonl|json)", r"\.[0-9a-f]{32}\.tmp"
+_UPLOAD = r"[0-9a-f]{32}\.(parquet|jsonl|json)"
+_TEMPORARY = r"\.[0-9a-f]{32}\.tmp"
 # Only names like those that expstore gives are ever removed.
 _OUR_NAMES = {
     **dict.fromkeys(FILE_DIRECTORIES, _UPLOAD),
@@ -41,6 +42,12 @@ class Vacuumed:
 
 
 class Vacuum:
+    """One call of `Store.vacuum`. Make it first, and then read the state to `run` it on.
+
+    It lists the files as it is made. In that order, a listed file that has been committed meanwhile
+    is not taken for an *orphan*, which is an upload that no entry names.
+    """
+
     def __init__(self, log: Log, grace: float) -> None:
         if log.stray_checkpoints:
             # The files of the commits that are missing would pass for ones never committed.
@@ -51,14 +58,15 @@ class Vacuum:
             )
         self._log = log
         now = time.time()
-        self._cutoff, self._orphan_cutoff = now - grace, now - max(grace, ORPHAN_SECONDS)
-        # Listed before the log is read, so that a file committed in between is known to be.
-        self._found = dict(self._our_files())
+        self._cutoff = now - grace
+        self._orphan_cutoff = now - max(grace, ORPHAN_SECONDS)
+        self._listed = dict(self._our_files())
         self._checkpointed = set(self._files_of_checkpoints())
+        # The log up to this version has been read into the three dicts below, whose keys are paths.
         self._read_through = -1
-        # The shards that hold the steps of those which compaction replaced.
+        # These shards hold the steps of those that compaction replaced.
         self._merged: dict[str, File] = {}
-        # For each file, the version that added it; and the version and time that removed it.
+        # These have the version that added a file, and the version and time that removed it.
         self._added: dict[str, int] = {}
         self._removed: dict[str, tuple[int, float]] = {}
 
@@ -68,22 +76,19 @@ class Vacuum:
         def prepare(state: State) -> Entry | None:
             nonlocal doomed
             doomed = self._doomed(state)
-            horizon = max(
-                (self._removed[path][0] for path in doomed if path in self._removed), default=0
-            )
-            return Entry(operation="vacuum", horizon=horizon) if doomed else None
+            removals = (self._removed[path][0] for path in doomed if path in self._removed)
+            return Entry(operation="vacuum", horizon=max(removals, default=0)) if doomed else None
 
         # The whole log is read here, so that little is left to do while racing for a slot.
         is_needed = prepare(state) is not None
-        if unlogged := {shard.path for shard in state.shards} - (
-            self._added.keys() - self._removed.keys()
-        ):
+        live = self._added.keys() - self._removed.keys()
+        if unlogged := {shard.path for shard in state.shards} - live:
             location = self._log.folder.locate(min(unlogged))
             raise DamageError(f"the log and its checkpoints disagree about {location}")
         if any(path in self._removed for path in doomed):
             self._check_replacements(state)
         if is_needed and not dry_run:
-            # Committed first: from then on no snapshot and no append can come to need these files.
+            # The commit comes first. After it, no snapshot or append can come to need these files.
             try:
                 Committer(self._log).transact(state, prepare)
             except StorageError as error:
@@ -91,11 +96,10 @@ class Vacuum:
                     raise self._lack_of_room(error, doomed) from error
                 raise
             list(fetch_ahead(self._log.folder.remove, doomed, overlap=self._log.folder.is_remote))
-        files = sorted(map(self._log.folder.locate, doomed))
-        return Vacuumed(files, self._size_of(doomed))
+        return Vacuumed(sorted(map(self._log.folder.locate, doomed)), self._size_of(doomed))
 
     def _size_of(self, paths: list[str]) -> int:
-        return sum(self._found[path].size for path in paths)
+        return sum(self._listed[path].size for path in paths)
 
     def _lack_of_room(self, error: StorageError, doomed: list[str]) -> StorageError:
         failure = StorageError(
@@ -109,10 +113,10 @@ class Vacuum:
     def _check_replacements(self, state: State) -> None:
         """If a merged shard is not all there, those that it replaced are its steps' only copy."""
         for path, file in self._merged.items():
-            is_whole = path in self._found and self._found[path].size == file.size
+            is_whole = path in self._listed and self._listed[path].size == file.size
             if is_whole or path in self._removed:
                 continue
-            # It may be newer than our listing.
+            # The shard may be newer than the listing, so only a read can tell.
             try:
                 file.read(self._log.folder)
             except DamageError as error:
@@ -123,6 +127,7 @@ class Vacuum:
                     ) from error
 
     def _doomed(self, state: State) -> list[str]:
+        """Read the log up to this state, and return the paths of the files to remove."""
         versions = range(self._read_through + 1, state.version + 1)
         for version, entry in zip(versions, self._entries(state, versions), strict=True):
             self._added |= {file.path: version for file in entry.files}
@@ -130,7 +135,7 @@ class Vacuum:
                 self._merged |= {shard.path: shard for shard in entry.steps}
             self._removed |= dict.fromkeys(entry.removed, (version, entry.made_at.timestamp()))
         self._read_through = state.version
-        return [path for path in self._found if self._is_doomed(path, state)]
+        return [path for path in self._listed if self._is_doomed(path, state)]
 
     def _entries(self, state: State, versions: range) -> Iterator[Entry]:
         held = {span.extent.first: span.entry for span in state.spans if not span.extent.checkpoint}
@@ -140,9 +145,8 @@ class Vacuum:
 
     def _is_doomed(self, path: str, state: State) -> bool:
         if path not in self._added:
-            return (
-                path not in self._checkpointed and self._found[path].modified < self._orphan_cutoff
-            )
+            is_old = self._listed[path].modified < self._orphan_cutoff
+            return is_old and path not in self._checkpointed
         removed_in, removed_at = self._removed.get(path, (0, math.inf))
         is_kept = any(self._added[path] <= v < removed_in for v in state.snapshots.values())
         return removed_at <= self._cutoff and not is_kept
