@@ -1,3 +1,5 @@
+"""`Dataset.batches` gives each transition once an epoch, in an order that can be resumed."""
+
 import json
 import os
 import threading
@@ -82,7 +84,8 @@ def test_a_state_resumes_after_any_batch(memory_place, capacity):
     store = write_traffic(memory_place.open("a"), 70, with_next_obs=False)
     options = {"capacity": capacity, "epochs": 2, "rank": 1, "world_size": 2}
     batches = store.batches(7, **options)
-    states, expected = [batches.state_dict()], []
+    states = [batches.state_dict()]
+    expected = []
     for batch in batches:
         states.append(batches.state_dict())
         expected.append(batch)
@@ -125,7 +128,8 @@ def test_the_next_load_is_read_in_the_background_and_its_error_loses_nothing(sto
     with store.writer(max_rows=4) as writer:
         writer.write(steps(80))
     expected = list(store.batches(8, capacity=40))
-    failures, read = [], File.read
+    failures = []
+    read = File.read
 
     def fail_in_the_background(file, folder):
         if threading.current_thread().name == "expstore-batches" and not failures:

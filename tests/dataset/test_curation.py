@@ -1,3 +1,5 @@
+"""Derived columns, splits, statistics and fingerprints."""
+
 import pickle
 
 import numpy as np
@@ -17,7 +19,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:with_columns left out the unfini
 
 
 def discounted(rewards, gamma):
-    total, totals = 0.0, []
+    total = 0.0
+    totals = []
     for reward in reversed(rewards):
         total = reward + gamma * total
         totals.append(total)
@@ -70,7 +73,8 @@ def test_derived_columns_compose_and_reach_every_reader(mixed, tmp_path, monkeyp
     dataset = curated(mixed)
     expected = dataset.read()
     for id in np.unique(expected["episode"]):
-        ours, stored = dataset.episode(id), mixed.episode(id)
+        ours = dataset.episode(id)
+        stored = mixed.episode(id)
         centred = stored["reward"] - stored["reward"].mean()
         np.testing.assert_allclose(ours["reward"], centred, atol=1e-6)
         np.testing.assert_allclose(ours["return_to_go"], discounted(centred, 1), atol=1e-5)
@@ -99,7 +103,8 @@ def test_a_ring_gets_each_episode_once_it_has_ended(store, tmp_path):
     ring = store.with_columns(expstore.return_to_go()).ring()
     with store.writer() as writer:
         for batch, added in ((steps(2), 0), (steps(2, 2, ends="truncated"), 4)):
-            writer.write(batch), writer.flush()
+            writer.write(batch)
+            writer.flush()
             assert ring.refresh() == added
     assert ring.all()["return_to_go"].tolist() == [6, 6, 5, 3]
     for gamma, first in ((1, 6), (0, 0)):
@@ -130,10 +135,14 @@ def test_a_bad_expression_is_refused_at_once(mixed, expr, error, message):
 
 
 def test_a_selective_where_reads_only_its_shards(mixed, monkeypatch):
-    read, paths = File.read_range, set()
+    read = File.read_range
+    paths = set()
     dataset = mixed.where(pl.col("episode") == 0).with_columns(expstore.return_to_go())
     monkeypatch.setattr(File, "read_range", lambda f, *a: paths.add(f.path) or read(f, *a))
-    dataset.read(), dataset.stats(), dataset.ring(), dataset.fingerprint()
+    dataset.read()
+    dataset.stats()
+    dataset.ring()
+    dataset.fingerprint()
     holding = [path for path in mixed.files() if 0 in pl.read_parquet(path, glob=False)["episode"]]
     assert {f"{mixed.uri}/{path}" for path in paths} == set(holding)
     assert len(holding) < len(mixed.files()) / 2
@@ -194,7 +203,8 @@ def test_stats_are_numpys_on_skewed_unequal_shards(store, monkeypatch, in_memory
 @pytest.mark.slow
 def test_a_fingerprint_follows_the_content_and_nothing_else(mixed, tmp_path):
     chosen = pl.col("policy") == "b"
-    whole, part = mixed.fingerprint(), mixed.where(chosen).fingerprint()
+    whole = mixed.fingerprint()
+    part = mixed.where(chosen).fingerprint()
     assert whole == FROZEN_FINGERPRINT
     assert write_mixed(expstore.open(tmp_path / "b", "x"), "jsonl", 100).fingerprint() == whole
     mixed.compact()

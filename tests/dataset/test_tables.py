@@ -1,3 +1,5 @@
+"""Selecting episodes, and reading them as tables and arrays."""
+
 import os
 
 import numpy as np

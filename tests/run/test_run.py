@@ -1,3 +1,5 @@
+"""A run's metrics, counters and signals, across threads, processes and failures."""
+
 import gc
 import math
 import os
@@ -243,7 +245,9 @@ def test_a_long_history_has_few_files_and_keeps_its_order(memory_place, no_backg
 
 
 def test_logging_never_waits_for_storage(store, monkeypatch, eager_background):
-    is_stuck, is_free, create = threading.Event(), threading.Event(), Folder.create
+    is_stuck = threading.Event()
+    is_free = threading.Event()
+    create = Folder.create
 
     def stuck(*arguments):
         is_stuck.set()
@@ -266,7 +270,8 @@ def test_logging_never_waits_for_storage(store, monkeypatch, eager_background):
 def test_a_failure_at_any_request_lands_each_change_once(
     memory_place, monkeypatch, no_background, after_effect
 ):
-    store, left = memory_place.open("a"), math.inf
+    store = memory_place.open("a")
+    left = math.inf
 
     def failing(method):
         def call(*arguments, **options):
@@ -291,7 +296,8 @@ def test_a_failure_at_any_request_lands_each_change_once(
                     run.flush()
                 except StorageError:
                     assert run.counter("n") == 4
-            was_reached, left = left <= 0, math.inf
+            was_reached = left <= 0
+            left = math.inf
         with store.run(str(fail_at)) as run:
             assert (run.counter("n"), run.drain()) == (4, {"train": {"x": 1.5}})
         if not was_reached:

@@ -1,3 +1,5 @@
+"""Sharing weights through a run."""
+
 import sys
 import threading
 from unittest import mock
@@ -11,7 +13,8 @@ from tests.support.batches import assert_same, run_python
 
 
 def test_weights_are_downloaded_once_and_two_are_kept(place, monkeypatch):
-    reads, read = [], File.read
+    reads = []
+    read = File.read
     monkeypatch.setattr(File, "read", lambda *arguments: reads.append(1) or read(*arguments))
     with place.open("a").run("r") as trainer, place.open().run("r") as actor:
         trainer.put_weights("self-play", {})
@@ -36,7 +39,8 @@ def test_a_reader_never_sees_half_an_update(store):
                 trainer.put_weights("w", {name: np.full(20_000, version) for name in "ab"})
 
         publish([0])
-        thread, seen = threading.Thread(target=publish, args=[range(1, 40)]), []
+        thread = threading.Thread(target=publish, args=[range(1, 40)])
+        seen = []
         thread.start()
         while thread.is_alive():
             weights = actor.get_weights("w")

@@ -1,3 +1,5 @@
+"""Damaged files are named by `verify` and given up by `repair`."""
+
 import itertools
 import json
 import re
@@ -69,7 +71,8 @@ def test_a_damaged_shard_is_named_and_never_reaches_a_batch(place, format):
 @pytest.mark.slow
 def test_every_single_bit_flip_in_a_shard_is_caught(memory_place, format):
     fill(memory_place, format=format)
-    store, [path] = memory_place.open(), files_of(memory_place, 2, "steps")
+    store = memory_place.open()
+    [path] = files_of(memory_place, 2, "steps")
     sound = memory_place.read(path)
     for at in range(len(sound)):
         memory_place.write(path, sound[:at] + bytes([sound[at] ^ 1 << at % 8]) + sound[at + 1 :])
@@ -111,7 +114,9 @@ def test_repair_drops_the_episodes_of_a_damaged_shard_in_a_new_commit(place, for
         == [0, 1, 2, 9, 10, 11]
     )
     assert not store.repair()
-    store.compact(), store.vacuum(0), store.verify()
+    store.compact()
+    store.vacuum(0)
+    store.verify()
     assert len(place.paths("steps")) == 1
 
 
@@ -178,8 +183,10 @@ def test_a_damaged_entry_stops_vacuum_and_repair(local_place, monkeypatch):
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.slow
 def test_no_single_bit_flip_in_an_entry_changes_an_answer(memory_place, version):
-    expected, path = fill(memory_place).read(), f"_log/{version:012}.json"
-    sound, harmless = memory_place.read(path), 0
+    expected = fill(memory_place).read()
+    path = f"_log/{version:012}.json"
+    sound = memory_place.read(path)
+    harmless = 0
     for at in range(len(sound)):
         memory_place.write(path, sound[:at] + bytes([sound[at] ^ 1 << at % 7]) + sound[at + 1 :])
         with suppress(DamageError):
@@ -233,7 +240,8 @@ def test_repair_after_a_whole_commit_is_lost_leaves_a_live_writer_no_gap(store, 
 
 def test_verify_checks_what_only_a_snapshot_needs(local_place):
     store = fill(local_place)
-    store.snapshot("paper"), store.compact()
+    store.snapshot("paper")
+    store.compact()
     flip(local_place, *files_of(local_place, 2, "steps"))
     with pytest.raises(DamageError, match="drop the snapshot 'paper'"):
         store.verify()

@@ -44,8 +44,10 @@ class Machine(RuleBasedStateMachine):
         self.open = {}  # The first reward of the open episode, by writer and stream.
         self.buffered = [[], []]
         self.episodes = {}  # Committed rewards, by the first.
-        self.deleted, self.tailed = set(), set()
-        self.snapshots, self.versions = {}, {}
+        self.deleted = set()
+        self.tailed = set()
+        self.snapshots = {}
+        self.versions = {}
 
     def expected(self):
         return sorted(

@@ -110,7 +110,8 @@ def each_fault(*, quick):
 @each_fault(quick=("parser", "memory"))
 @pytest.mark.parametrize("call", ["repair", "verify"])
 def test_no_failure_is_taken_for_damage(with_every_kind_of_file, call, calls, error):
-    place, before = with_every_kind_of_file, memory_files()
+    place = with_every_kind_of_file
+    before = memory_files()
     # This fails on the plan itself, where the second look would hide a mistake in the first.
     arguments = {"confirm": lambda plan: pytest.fail(str(plan))} if call == "repair" else {}
 

@@ -1,3 +1,5 @@
+"""Deleting, compacting, snapshots and vacuum, also beside other processes."""
+
 import datetime
 import os
 import re
@@ -25,7 +27,8 @@ def fill(store):
                 steps(4, 100 * turn) | ({"late": np.ones((4, 2))} if turn == 2 else {}),
                 stream=[0, 1, 0, 1],
             )
-            a.flush(), b.flush()
+            a.flush()
+            b.flush()
     return store
 
 
@@ -90,14 +93,16 @@ def test_a_tailing_ring_skips_what_compaction_rewrites(store, monkeypatch):
         [merged] = store.files()
         writer.write(steps(2, 6))
         writer.flush()
-        read, opened = File.read, []
+        read = File.read
+        opened = []
         monkeypatch.setattr(
             File, "read", lambda file, folder: opened.append(file.path) or read(file, folder)
         )
         assert ring.refresh() == 2
         assert not any(merged.endswith(path) for path in opened)
         writer.write(steps(2, 8))
-    store.compact(), store.vacuum(0)
+    store.compact()
+    store.vacuum(0)
     assert ring.refresh() == 2
     assert_holds(ring.all(), steps(10))
 
@@ -106,8 +111,10 @@ def test_a_tailing_ring_skips_what_compaction_rewrites(store, monkeypatch):
 @pytest.mark.parametrize("moment", ["before the merge", "after the merge"])
 @pytest.mark.slow
 def test_a_compaction_is_checked_against_what_it_skipped(local_place, monkeypatch, rival, moment):
-    store, other = fill(local_place.open("a")), local_place.open("a")
-    merge, expected = compaction._merge, []
+    store = fill(local_place.open("a"))
+    other = local_place.open("a")
+    merge = compaction._merge
+    expected = []
 
     def interfere():
         if rival.startswith("compacts"):
@@ -165,7 +172,8 @@ def test_delete_hides_episodes_at_once_and_frees_them_after_compact_and_vacuum(p
     assert store.version == before + 1
     assert_holds(store.read(), steps(12))
     assert len(place.open(version=before)) == 28
-    store.compact(max_rows=1), store.vacuum(0)
+    store.compact(max_rows=1)
+    store.vacuum(0)
     assert sum(pl.read_parquet(place.read(path)).height for path in place.paths("steps")) == 12
     assert_holds(place.open().ring().all(), steps(12))
 
@@ -183,7 +191,8 @@ def test_a_deleted_episode_stays_deleted_while_its_writer_goes_on(store):
 
 def test_vacuum_spares_snapshots_and_a_vacuumed_version_says_so(local_place):
     store = fill(local_place.open("a"))
-    kept, expected = store.snapshot("paper"), answers(store)
+    kept = store.snapshot("paper")
+    expected = answers(store)
     fill(store)
     stale = local_place.open()
     store.compact()
@@ -208,14 +217,16 @@ def test_vacuum_spares_snapshots_and_a_vacuumed_version_says_so(local_place):
 def test_a_version_that_has_just_been_vacuumed_cannot_be_named(local_place):
     store = fill(local_place.open("a"))
     other = local_place.open("a")
-    other.compact(), other.vacuum(0)
+    other.compact()
+    other.vacuum(0)
     with pytest.raises(VacuumedError):
         store.snapshot("too late")
 
 
 def test_a_snapshot_made_during_a_vacuum_is_spared(local_place, monkeypatch):
     old = fill(local_place.open("a"))
-    store, link = local_place.open("a"), os.link
+    store = local_place.open("a")
+    link = os.link
     store.compact()
 
     def snapshot_first(source, target):
@@ -322,13 +333,15 @@ def test_a_delete_spares_an_episode_that_stops_matching_before_it_commits(local_
 
 
 def test_a_compaction_whose_shards_go_while_it_plans_gives_way(local_place, monkeypatch):
-    store, outdated = fill(local_place.open("a")), compaction._outdated
+    store = fill(local_place.open("a"))
+    outdated = compaction._outdated
     store.delete(pl.col("episode") == 0)
 
     def late(*arguments):
         monkeypatch.setattr(compaction, "_outdated", outdated)
         other = local_place.open("a")
-        other.compact(), other.vacuum(0)
+        other.compact()
+        other.vacuum(0)
         return outdated(*arguments)
 
     monkeypatch.setattr(compaction, "_outdated", late)
