@@ -1,8 +1,7 @@
 """The pipeline that every step passes through on its way into a store."""
 
 import threading
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import replace
 
 from expstore.schema.block import Block
@@ -53,13 +52,6 @@ class Pipeline:
         self.raise_failure()
         self.background.wait_for_room()
         self.raise_failure()
-
-    @contextmanager
-    def accepting(self) -> Iterator[None]:
-        """Hold `lock`, and `admit` rows."""
-        with self.lock:
-            self.admit()
-            yield
 
     def append(self, block: Block) -> None:
         """Buffer steps that have their `episode` and `t`. It fails only if the pipeline is stopped.
