@@ -68,7 +68,9 @@ def root(tmp_path_factory):
     expstore.evaluate(None, "CartPole-v1", store, name="random", episodes=2)
     with store.run("A b") as run:
         run.log({"loss": 1, "errors": [1, 2]})
-        run.increment("steps"), run.offer_score(np.inf), run.signal("start")
+        run.increment("steps")
+        run.offer_score(np.inf)
+        run.signal("start")
         run.put_weights("latest", {"w": PIXELS})
     return Path(root)
 
@@ -102,7 +104,9 @@ def test_the_entries_of_upkeep_match_their_schema(store, tmp_path):
     store.drop_snapshot("before")
     store.delete(pl.col("episode") == 0)
     Path(store.files()[0]).write_bytes(b"")
-    store.repair(), store.compact(), store.vacuum(0)
+    store.repair()
+    store.compact()
+    store.vacuum(0)
     entries = [validate(path.read_text(), "entry") for path in Path(store.uri).glob("_log/*")]
     operations = SCHEMAS["entry.schema.json"]["properties"]["operation"]["enum"]
     assert {entry["operation"] for entry in entries} == set(operations) - {"checkpoint"}

@@ -101,7 +101,8 @@ def assert_writing_goes_on(place):
 @pytest.mark.usefixtures("severity")
 def test_a_write(when, delay):
     def work(place):
-        writer, accepted, acknowledged = None, 0, 0
+        writer = None
+        accepted = acknowledged = 0
         with suppress(StorageError):
             writer = place.open("a", timeout=0.5).writer(max_rows=3)
             # The first batch fills a shard, the second adds a column, and the third lacks it.
@@ -222,8 +223,11 @@ def test_a_full_or_forbidden_or_failing_disk_at_every_system_call(tmp_path, monk
     for name in ("fsync", "link", "mkdir"):
         monkeypatch.setattr(os, name, failing(getattr(os, name)))
     for at in itertools.count():
-        place, calls, is_failing = Place(str(tmp_path / str(at))), itertools.count(), True
-        writer, accepted, failure = None, 0, None
+        place = Place(str(tmp_path / str(at)))
+        calls = itertools.count()
+        is_failing = True
+        writer = failure = None
+        accepted = 0
         try:
             writer = place.open("a").writer()
             writer.write(steps(3))
@@ -248,7 +252,9 @@ def test_a_full_or_forbidden_or_failing_disk_at_every_system_call(tmp_path, monk
 @pytest.mark.skipif(not os.path.exists("/proc/self/fd"), reason="needs /proc")
 def test_an_entry_is_linked_only_after_all_it_needs_is_synced(tmp_path, monkeypatch):
     """A kill keeps the page cache, so this follows what a power cut would keep."""
-    contents, names, linked = set(), set(), []
+    contents = set()
+    names = set()
+    linked = []
     fsync, link = os.fsync, os.link
 
     def survives(path):
@@ -259,7 +265,10 @@ def test_an_entry_is_linked_only_after_all_it_needs_is_synced(tmp_path, monkeypa
     def noting_fsync(descriptor):
         path = Path(os.readlink(f"/proc/self/fd/{descriptor}"))
         fsync(descriptor)
-        names.update(path.iterdir()) if path.is_dir() else contents.add(path)
+        if path.is_dir():
+            names.update(path.iterdir())
+        else:
+            contents.add(path)
 
     def noting_link(source, target):
         assert Path(source) in contents

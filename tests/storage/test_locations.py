@@ -161,6 +161,7 @@ def test_a_store_on_s3_works_in_a_forked_child(s3_place):
         store = expstore.open({s3_place.uri!r}, "a", storage_options={s3_place.options!r})
         fork = multiprocessing.get_context("fork")
         child = fork.Process(target=lambda: store.writer().write(steps(3)))
-        child.start(), child.join()
+        child.start()
+        child.join()
     """)
     assert len(s3_place.open()) == 3

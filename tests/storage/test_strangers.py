@@ -177,7 +177,10 @@ def test_fuzzed_bytes(format, table, at, inserted, removed):
     )
     at = int(at * len(data))
     data = data[:at] + inserted + data[at + removed :]
-    place.write(path, data) if table == "_log" else forge(place, table, data)
+    if table == "_log":
+        place.write(path, data)
+    else:
+        forge(place, table, data)
     use(place)
 
 
@@ -239,7 +242,8 @@ def test_a_link_cannot_lead_outside_either(local_place, tmp_path, link):
 
 def test_a_pipe_in_place_of_a_shard_does_not_hang(local_place):
     [file] = make(local_place).open().files()
-    os.remove(file), os.mkfifo(file)
+    os.remove(file)
+    os.mkfifo(file)
     with pytest.raises(DamageError, match="not a regular file"):
         local_place.open().read()
 
@@ -333,7 +337,8 @@ def test_a_writer_refuses_what_a_reader_would(store):
     deep = [1]
     for _ in range(16):
         deep = {"a": deep}
-    wide, huge = {f"c{n}": [1] for n in range(5000)}, np.broadcast_to(np.uint8(0), (1, 2**28))
+    wide = {f"c{n}": [1] for n in range(5000)}
+    huge = np.broadcast_to(np.uint8(0), (1, 2**28))
     with store.writer() as writer:
         for batch in ({"deep": deep}, wide, {"huge": huge}, {"text": ["x" * (2**24 + 1)]}):
             with pytest.raises(expstore.errors.SchemaError):
