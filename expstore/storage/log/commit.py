@@ -1,7 +1,5 @@
 """Adding an entry to the log, against other writers and unreliable storage."""
 
-from __future__ import annotations
-
 import itertools
 import time
 from collections.abc import Callable

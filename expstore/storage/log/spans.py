@@ -91,9 +91,10 @@ class Span:
             kept = (file for file in files if file.path not in dropped)
             return [_TABLE_READERS[key](self._log.folder, file) for file in kept]
 
-        if key not in self._tables or self._tables[key][0] != dropped:
-            self._tables[key] = dropped, self._read(read)
-        return self._tables[key][1]
+        cached = self._tables.get(key)
+        if cached is None or cached[0] != dropped:
+            cached = self._tables[key] = dropped, self._read(read)
+        return cached[1]
 
     def _read_changes(self) -> list[Change]:
         entry = self.entry
@@ -114,9 +115,9 @@ class Span:
             return gather(self._log, _fall_back(self._log, self.extent, error), read)
 
 
-def load(log: Log, extents: Iterable[Extent], held: Sequence[Span] = ()) -> list[Span]:
-    """The spans of these extents, reusing those already `held`."""
-    known = {span.extent: span for span in held}
+def load(log: Log, extents: Iterable[Extent], loaded: Sequence[Span] = ()) -> list[Span]:
+    """The spans of these extents, reusing those that are already `loaded`."""
+    known = {span.extent: span for span in loaded}
 
     def read(extent: Extent) -> list[Span]:
         if extent in known:

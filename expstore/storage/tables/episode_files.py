@@ -69,8 +69,7 @@ def deleted(tables: Sequence[pa.Table]) -> Array:
 
 
 def _is_tombstone(table: pa.Table) -> Array:
-    is_tombstone: Array = table["episode_length"].to_numpy() == _DELETED_LENGTH
-    return is_tombstone
+    return np.asarray(table["episode_length"].to_numpy() == _DELETED_LENGTH)
 
 
 def read(folder: Folder, file: File, never_null: Sequence[str] = _NEVER_NULL) -> pa.Table:
