@@ -20,12 +20,12 @@ def has_fixed_size(dtype: DType) -> bool:
 
 
 def content_bytes(values: Array) -> bytes | memoryview:
-    """Bytes to hash, which are equal for arrays of one dtype and shape only if their values are."""
+    """Bytes to hash. Two arrays of one dtype and shape give the same only if their values agree."""
     if has_fixed_size(values.dtype):
         return np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
     return repr(values.tolist()).encode()
 
 
 def portable(values: Array) -> Array:
-    """Values of no fixed size as Python objects, which is how other libraries take them."""
+    """The array as other libraries take it, with values of no fixed size as Python objects."""
     return values if has_fixed_size(values.dtype) else values.astype(object)

@@ -1,8 +1,6 @@
 """A user's batch on its way in: flattened, measured, checked against columns, then copied."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import pairwise
 from typing import Any
 
@@ -19,11 +17,14 @@ from expstore.schema.nesting import Path, leaves, lookup, name_of, root_of, with
 from expstore.schema.streams import Key, checked_stream
 from expstore.schema.successors import without_implied_finals
 
-_KEY_BYTES = 16
+_EPISODE_AND_T_BYTES = 16
 
 
 class Incoming:
-    """A batch of regular arrays with equal rows. It shares the caller's memory until `blocks`."""
+    """A batch as arrays of equal length, which share the caller's memory until `blocks` copies.
+
+    A `whole_episode` may have one observation more than it has steps.
+    """
 
     def __init__(self, batch: Mapping[str, Any], *, whole_episode: bool = False) -> None:
         if not isinstance(batch, Mapping):
@@ -35,14 +36,21 @@ class Incoming:
         if whole_episode:
             self._split_extra_obs()
         self.rows = self._count_rows()
-        self._bytes_beside = self._measure_bytes_beside()
+        # For each column of no fixed size, this has what each row takes outside the array.
+        self._bytes_beside = [
+            kind_of(array).bytes_beside(array)
+            for array, _ in self._values.values()
+            if not has_fixed_size(array.dtype)
+        ]
 
         # What readers add is understood or dropped, so that what was read can be written.
         self._values.pop("t", None)
         self._values.pop("ring_index", None)
-        episode, has_next = self._values.pop("episode", None), self._values.pop("has_next", None)
+        episode = self._values.pop("episode", None)
         self.episode = None if episode is None else episode.array
+        has_next = self._values.pop("has_next", None)
         self._has_next = None if has_next is None else convert(HAS_NEXT, has_next.array)
+        # The parts of `next_obs` are kept apart, under the names of the same parts of `obs`.
         self._next = {
             with_root(name, "obs"): self._values.pop(name) for name in self._under("next_obs")
         }
@@ -58,19 +66,17 @@ class Incoming:
             raise SchemaError(f"column {name!r} is given twice")
         value = as_value(name, given)
         if value.array.ndim == 0:
-            hint = (
-                "a tuple means nesting, so use a list"
-                if isinstance(path[-1], int)
-                else "wrap it in a list"
-            )
+            is_in_tuple = isinstance(path[-1], int)
+            hint = "a tuple means nesting, so use a list" if is_in_tuple else "wrap it in a list"
             raise SchemaError(
                 f"column {name!r}: expected a leading row axis, received a scalar; {hint}"
             )
-        self._paths[name], self._values[name] = path, value
+        self._paths[name] = path
+        self._values[name] = value
 
     @property
     def given(self) -> list[str]:
-        """The names of the columns that it has values for."""
+        """The names of the columns that the batch has values for."""
         return [*self._values, *(with_root(name, "next_obs") for name in self._next)]
 
     @property
@@ -82,7 +88,7 @@ class Incoming:
         return [name for name in self._values if root_of(name) == root]
 
     def _split_extra_obs(self) -> None:
-        """T+1 observations are T of `obs` and T of `next_obs`."""
+        """Turn T+1 observations into T of `obs` and T of `next_obs`."""
         obs = self._under("obs")
         others = {len(value.array) for name, value in self._values.items() if name not in obs}
         lengths = {len(self._values[name].array) - 1 for name in obs}
@@ -99,14 +105,6 @@ class Incoming:
         if len(set(lengths.values())) > 1:
             raise SchemaError(f"columns must have the same number of rows, received {lengths}")
         return next(iter(lengths.values()))
-
-    def _measure_bytes_beside(self) -> Array | None:
-        """What each row takes outside its arrays, if any column has values of no fixed size."""
-        arrays = [array for array, _ in self._values.values() if not has_fixed_size(array.dtype)]
-        if not arrays or not self.rows:
-            return None
-        sizes: Array = np.sum([kind_of(array).bytes_beside(array) for array in arrays], axis=0)
-        return sizes
 
     def new_columns(self, schema: Schema, declared: Mapping[str, DType]) -> list[Column]:
         """The columns that `schema` lacks. Raises `SchemaError` if any value does not fit."""
@@ -129,6 +127,7 @@ class Incoming:
         return checked_stream(stream if self.episode is None else self.episode, self.rows)
 
     def done(self) -> Array:
+        """Whether each row is terminated or truncated."""
         done = np.zeros(self.rows, bool)
         for flag in FLAGS:
             if flag in self._values:
@@ -138,14 +137,13 @@ class Incoming:
     def blocks(self, schema: Schema, episode: Array, t: Array, max_bytes: int) -> Iterator[Block]:
         """Copies of the rows in the schema's dtypes, about `max_bytes` at a time."""
         values = [*self._values.items(), *self._next.items()]
-        row_bytes = _KEY_BYTES + sum(schema[name].row_bytes for name, _ in values)
-        starts = np.arange(0, self.rows, max(1, max_bytes // row_bytes))
-        if self._bytes_beside is not None:
-            chunk = (
-                np.cumsum(self._bytes_beside + row_bytes) - self._bytes_beside - row_bytes
-            ) // max_bytes
-            starts = np.flatnonzero(np.diff(chunk, prepend=-1))
-        for start, stop in pairwise([*starts.tolist(), self.rows]):
+        row_bytes = _EPISODE_AND_T_BYTES + sum(schema[name].row_bytes for name, _ in values)
+        starts: Iterable[int] = range(0, self.rows, max(1, max_bytes // row_bytes))
+        if self._bytes_beside:
+            sizes = sum(self._bytes_beside) + row_bytes
+            block_numbers = (np.cumsum(sizes) - sizes) // max_bytes
+            starts = np.flatnonzero(np.diff(block_numbers, prepend=-1)).tolist()
+        for start, stop in pairwise([*starts, self.rows]):
             part = slice(start, stop)
             block = Block(stop - start, {"episode": episode[part], "t": t[part]})
             for name, value in self._values.items():

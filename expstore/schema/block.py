@@ -1,4 +1,4 @@
-"""Rows in memory, as they pass between writers, shards, tables and rings."""
+"""Blocks: rows in memory, as they pass between writers, shards, tables and rings."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from expstore.schema.nesting import root_of
 
 @dataclass
 class Block:
-    """Flat columns of equal length, with nulls.
+    """Some `rows`, as one array for each flat column name. Columns may have nulls.
 
-    A column with no values is absent. One with some nulls has a mask in `present`, and its
+    A column of nothing but nulls is absent. One with some nulls has a mask in `present`, and its
     array in `values` holds only the rows that are present. Each episode's rows are in `t` order,
-    but episodes may interleave.
+    but episodes may interleave. A *run* is a stretch of adjacent rows of one episode.
     """
 
     rows: int
@@ -31,6 +31,7 @@ class Block:
         return self.values[name]
 
     def put(self, name: str, values: Array, present: Array | None = None) -> None:
+        """Set a column. If there are fewer values than rows, the mask says where they are."""
         self.present.pop(name, None)
         if len(values) == 0:
             self.values.pop(name, None)
@@ -58,6 +59,7 @@ class Block:
         return np.full(self.rows, name in self.values)
 
     def is_full(self, name: str) -> bool:
+        """Whether the column has a value in every row."""
         return name in self.values and name not in self.present
 
     def filled(self, column: Column, fill: object) -> Array:
@@ -75,14 +77,20 @@ class Block:
 
     @property
     def done(self) -> Array:
+        """Whether each row is terminated or truncated."""
         done: Array = self["terminated"] | self["truncated"]
         return done
 
     @property
     def nbytes(self) -> int:
-        return sum(map(bytes_held, self.values.values()))
+        """About how much memory the values keep alive, or will take once facts are table rows."""
+        return sum(
+            values.nbytes if has_fixed_size(values.dtype) else _bytes_with_objects(values)
+            for values in self.values.values()
+        )
 
     def select(self, names: Iterable[str]) -> Block:
+        """A block of the named columns, which shares their arrays. Absent ones stay absent."""
         block = Block(self.rows)
         for name in names:
             if name in self.values:
@@ -125,12 +133,12 @@ class Block:
         return joined
 
     def in_runs(self) -> Block:
-        """The same rows, ordered by (episode, t)."""
+        """The same rows, ordered by (episode, t), so that each episode is one run."""
         order = self.run_order()
         return self if order is None else self.take(order)
 
     def runs(self) -> Iterator[tuple[int, int]]:
-        """Where each stretch of rows of one episode starts and stops."""
+        """Where each run starts and stops."""
         starts = np.flatnonzero(np.diff(self["episode"], prepend=-1))
         return pairwise([*starts.tolist(), self.rows])
 
@@ -141,16 +149,16 @@ class Block:
 
 
 def stable_order(keys: Array) -> Array:
-    if keys.dtype.kind in "iu" and int(keys.max()) - int(low := keys.min()) < 2**16:
-        # NumPy sorts these by radix, several times as fast.
-        keys = (keys - low).astype(np.uint16) if keys.itemsize > 2 else keys
+    """The positions that sort the keys, leaving equal keys in their order."""
+    if keys.dtype.kind in "iu" and keys.itemsize > 2:
+        low = keys.min()
+        if int(keys.max()) - int(low) < 2**16:
+            # NumPy sorts 16-bit keys by radix, which is several times as fast.
+            keys = (keys - low).astype(np.uint16)
     return np.argsort(keys, kind="stable")
 
 
-def bytes_held(values: Array) -> int:
-    """About how much memory an array keeps alive, or will take once its dicts are table rows."""
-    if has_fixed_size(values.dtype):
-        return values.nbytes
+def _bytes_with_objects(values: Array) -> int:
     if values.dtype == object:
         return len(values) * (256 + max(len(repr(facts)) for facts in values[[0, -1]]))
     return values.nbytes + int(kind_of(values).bytes_beside(values).sum())

@@ -1,7 +1,5 @@
 """Which values a column accepts. Every conversion in expstore is decided here."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -12,11 +10,12 @@ from expstore.errors import ArgumentError, SchemaError
 from expstore.schema.arrays import Array, DType, is_numeric
 from expstore.schema.columns import FLAGS, Column
 from expstore.schema.kinds.kind import STRING
-from expstore.schema.kinds.table import DTYPES, dtype_name, kind_of
+from expstore.schema.kinds.table import ACCEPTED, DTYPES, dtype_name, kind_of
 from expstore.schema.nesting import Path, lookup, name_of
 
-_KIND_ORDER = {"b": 0, "i": 1, "u": 1, "f": 2}
-_NUMERIC = frozenset(filter(is_numeric, DTYPES.values()))
+NUMERIC_DTYPES = dict.fromkeys(filter(is_numeric, DTYPES.values()))  # This is an ordered set.
+# For each `dtype.kind`, these are the kinds that its numbers may be rounded to.
+_ROUNDS_TO = {"b": "biuf", "i": "iuf", "u": "iuf", "f": "f"}
 
 
 class Value(NamedTuple):
@@ -28,8 +27,8 @@ class Value(NamedTuple):
 
 
 def as_value(name: str, given: Any) -> Value:
-    """Raises `SchemaError` for what no column can hold."""
-    if type(given) is np.ndarray and given.dtype in _NUMERIC:
+    """What was given for the column of this name. Raises `SchemaError` if no column can hold it."""
+    if type(given) is np.ndarray and given.dtype in NUMERIC_DTYPES:
         return Value(given, False)
     if isinstance(given, np.ma.MaskedArray):
         raise SchemaError(f"column {name!r} is a masked array; call .filled(value) on it first")
@@ -42,23 +41,21 @@ def as_value(name: str, given: Any) -> Value:
     dtype = DTYPES.get(dtype_name(array.dtype))
     if dtype is None:
         raise SchemaError(
-            f"column {name!r}: expected bool, integers, floats or strings, received "
-            f"{array.dtype}; convert it with .astype(...), or give a dict of arrays for nested data"
+            f"column {name!r}: expected {ACCEPTED}, received {array.dtype}; "
+            "convert it with .astype(...), or give a dict of arrays for nested data"
         )
     return Value(array.astype(dtype, copy=False), is_python)
 
 
 def _to_array(given: Any) -> tuple[Array, bool]:
+    """The array, and whether it was made from Python's own scalars."""
     first = given
     while isinstance(first, list | tuple) and first:
         first = first[0]
     if type(first) not in (bool, int, float) and not isinstance(first, str):
         array = np.asarray(given)
-        if (
-            isinstance(given, list)
-            and array.dtype.kind == "U"
-            and np.asarray(first).dtype.kind != "U"
-        ):
+        is_list_of_text = isinstance(given, list) and array.dtype.kind == "U"
+        if is_list_of_text and np.asarray(first).dtype.kind != "U":
             raise TypeError("it mixes strings and numbers")
         return array, False
 
@@ -81,9 +78,8 @@ def declared_dtypes(dtypes: Mapping[str, Any] | None) -> dict[str, DType]:
     declared = {}
     for name, given in (dtypes or {}).items():
         try:
-            declared[name] = DTYPES[
-                str(given) if str(given) in DTYPES else dtype_name(np.dtype(given))
-            ]
+            is_named = str(given) in DTYPES
+            declared[name] = DTYPES[str(given) if is_named else dtype_name(np.dtype(given))]
         except (KeyError, TypeError, ValueError, SyntaxError) as error:
             raise ArgumentError(
                 f"dtypes[{name!r}] is {given!r}; use one of {', '.join(DTYPES)}"
@@ -119,21 +115,20 @@ def check(column: Column, value: Value, *, rounding: bool = False, leading: int 
     The first `leading` axes count rows. `rounding` permits a narrower dtype, but never a number
     outside its range, which would wrap around or turn infinite.
     """
-    array, target = value.array, column.dtype
+    array = value.array
+    target = column.dtype
     shape = array.shape[leading:]
     if not is_numeric(array.dtype) and array.size:
         rows = array.reshape(-1, *shape)
         if fault := kind_of(rows).fault_of(rows):
             raise SchemaError(f"column {column.name!r} {fault}")
-    if shape == column.shape and is_lossless(array.dtype, target):
+    if shape == column.shape and (array.dtype is target or is_lossless(array.dtype, target)):
         return
     if shape == column.shape and column.name in FLAGS and np.isin(array, (0, 1)).all():
         return
 
     hint = " with values other than 0 and 1" if column.name in FLAGS and not shape else ""
-    if shape == column.shape and _KIND_ORDER.get(array.dtype.kind, 3) <= _KIND_ORDER.get(
-        target.kind, -1
-    ):
+    if shape == column.shape and target.kind in _ROUNDS_TO.get(array.dtype.kind, ""):
         is_integer_reward = column.name == "reward" and target == np.float64
         if not (rounding or value.is_python or is_integer_reward):
             hint = f"; pass dtypes={{{column.name!r}: {target.name!r}}} to permit rounding"
@@ -146,19 +141,20 @@ def check(column: Column, value: Value, *, rounding: bool = False, leading: int 
 
 
 def convert(column: Column, given: Any, *, rounding: bool = False, leading: int = 1) -> Array:
-    """`given` in the column's dtype, or a `SchemaError`. It may share the caller's memory."""
+    """`given` in the column's dtype, if `check` allows. It may share the caller's memory."""
     value = as_value(column.name, given)
     check(column, value, rounding=rounding, leading=leading)
     return value.array.astype(column.dtype, copy=False)
 
 
 def row_value(column: Column, value: Any) -> Array:
-    """What to fill a column with: a scalar, or one whole row."""
+    """A user's value to fill a column with, checked. It is a scalar, or one whole row."""
     is_scalar = getattr(value, "ndim", 0) == 0 and not isinstance(value, list | tuple)
     return convert(replace(column, shape=()) if is_scalar else column, value, leading=0)
 
 
 def is_lossless(source: DType, target: DType) -> bool:
+    """Whether every value of the source dtype has an exact equal in the target dtype."""
     if source == target:
         return True
     if not (is_numeric(source) and is_numeric(target)):

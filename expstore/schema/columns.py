@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -17,18 +17,25 @@ from expstore.schema.nesting import Path, is_under, name_of, root_of
 from expstore.support.caching import cached_property
 from expstore.support.notices import did_you_mean, warn
 
-# How users choose columns: a name, names, or a test of each flat name. None is the default.
+# Users choose columns by a name, by names, or by a test of each flat name. None is the default.
 Columns = str | Iterable[str] | Callable[[str], bool] | None
 
+# The *flags* are the two columns that end an episode.
 FLAGS = ("terminated", "truncated")
-# Names that the store or its readers fill in.
+# The store or its readers fill in these columns, so users' columns may not take their names.
 DERIVED = frozenset({"episode", "t", "next_obs", "final_obs", "has_next", "ring_index"})
-_LEADING = ("episode", "t", "obs", "action", "reward", *FLAGS)
+_LISTED_FIRST = ("episode", "t", "obs", "action", "reward", *FLAGS)
 
 
 @dataclass(frozen=True)
 class Column:
-    """A step column: where it sits in a batch, and the dtype and shape of one row."""
+    """A step column, as `Dataset.schema` gives it.
+
+    Attributes:
+        path: Where it sits in a batch: the dict keys and tuple positions that lead to it.
+        dtype: The NumPy dtype of its values.
+        shape: The shape of one row, which is () for scalars.
+    """
 
     path: Path
     dtype: DType
@@ -47,24 +54,28 @@ class Column:
 
     @cached_property
     def name(self) -> str:
+        """The flat name, which is the path joined by slashes, such as `obs/pixels`."""
         return name_of(self.path)
 
     @property
     def kind(self) -> Kind:
-        """What knows how the column's values are checked, stored, and held in a ring."""
+        """The object that knows how the column's values are checked, stored, and held in a ring."""
         return kind_for(self.dtype, self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements in one row."""
         return math.prod(self.shape)
 
     @property
     def row_bytes(self) -> int:
-        return self.size * self.dtype.itemsize
+        """The bytes that one row takes in an array. Long strings take more outside it."""
+        return math.prod(self.shape) * self.dtype.itemsize
 
     @property
     def is_string(self) -> bool:
-        return dtype_name(self.dtype) == "string"
+        """Whether the values are strings."""
+        return self.dtype.kind == "T"
 
     @property
     def is_binary(self) -> bool:
@@ -73,13 +84,29 @@ class Column:
 
     @property
     def source(self) -> str:
-        """The name of the written column whose settings apply to this one."""
+        """The name of the column whose settings apply here: `obs/x` for `next_obs/x`."""
         return self.under("obs").name if self.path[0] in ("next_obs", "final_obs") else self.name
 
     def under(self, root: str) -> Column:
-        return replace(self, path=(root, *self.path[1:]))
+        """Move the column under another first key, as from `obs/x` to `next_obs/x`.
+
+        Args:
+            root: The new first part of the path.
+
+        Returns:
+            A column with the same dtype and shape.
+        """
+        return Column((root, *self.path[1:]), self.dtype, self.shape)
 
     def empty(self, rows: int) -> Array:
+        """Allocate an array for the column's values.
+
+        Args:
+            rows: How many rows it has.
+
+        Returns:
+            An uninitialised array of shape (rows, *shape).
+        """
         return np.empty((rows, *self.shape), self.dtype)
 
     def __str__(self) -> str:
@@ -94,7 +121,7 @@ BUILT_IN = (EPISODE, T, *(Column((flag,), DTYPES["bool"]) for flag in FLAGS))
 
 
 class Schema(Mapping[str, Column]):
-    """A store's step columns by flat name. Immutable; columns are only ever added."""
+    """A store's step columns by flat name. It is immutable, and a store only ever gains columns."""
 
     def __init__(self, columns: Iterable[Column] = BUILT_IN) -> None:
         self._columns = {column.name: column for column in sorted(columns, key=_rank)}
@@ -112,23 +139,40 @@ class Schema(Mapping[str, Column]):
         return f"Schema({', '.join(f'{name!r}: {column}' for name, column in self.items())})"
 
     def observations(self, root: str = "obs") -> list[Column]:
-        """The leaves of `obs`, renamed to sit under `root`."""
+        """List the parts of the observation.
+
+        Args:
+            root: The first key that they get in place of `obs`, such as `next_obs`.
+
+        Returns:
+            A column for each array in `obs`.
+        """
         return [column.under(root) for column in self.values() if column.path[0] == "obs"]
 
     @cached_property
     def stored(self) -> dict[str, Column]:
-        """Every column that a shard may hold."""
+        """Every column that a shard may hold, which adds `final_obs` to the written ones."""
         return {**self, **{column.name: column for column in self.observations("final_obs")}}
 
     @cached_property
     def readable(self) -> dict[str, Column]:
-        """Every column that a reader may ask for."""
+        """Every column that a reader may ask for, which adds `next_obs` and `has_next`."""
         following = self.observations("next_obs")
         derived = [*following, HAS_NEXT] if following else []
         return {**self, **{column.name: column for column in derived}}
 
     def extended(self, columns: Iterable[Column]) -> Schema:
-        """This schema with more columns. Raises `SchemaError` if any contradicts it."""
+        """Make a schema with more columns. No store is changed.
+
+        Args:
+            columns: The columns to add. Those that the schema has already are skipped.
+
+        Returns:
+            The wider schema, or this one if no column is new.
+
+        Raises:
+            SchemaError: A column contradicts another, has a reserved name, or exceeds a limit.
+        """
         merged = dict(self._columns)
         for column in columns:
             known = merged.setdefault(column.name, column)
@@ -147,7 +191,7 @@ class Schema(Mapping[str, Column]):
 
 
 def select(columns: Mapping[str, Column], wanted: Columns) -> list[Column]:
-    """The columns with these names; the name of a dict or tuple stands for all its leaves."""
+    """The columns that a user chose. The name of a dict or tuple stands for all its leaves."""
     if callable(wanted):
         return [column for name, column in columns.items() if wanted(name)]
     if not isinstance(wanted, Iterable):
@@ -156,11 +200,11 @@ def select(columns: Mapping[str, Column], wanted: Columns) -> list[Column]:
         )
     chosen: dict[str, Column] = {}
     for prefix in [wanted] if isinstance(wanted, str) else wanted:
-        found = {name: column for name, column in columns.items() if is_under(name, str(prefix))}
-        if not found:
+        matches = {name: column for name, column in columns.items() if is_under(name, str(prefix))}
+        if not matches:
             hint = _closest(str(prefix), columns)
             raise NotFoundError(f"no column {prefix!r}; there are {list(columns)}{hint}")
-        chosen |= found
+        chosen |= matches
     return list(chosen.values())
 
 
@@ -184,19 +228,20 @@ def _closest(name: str, columns: Collection[str]) -> str:
 
 def _rank(column: Column) -> int:
     root = root_of(column.name)
-    return _LEADING.index(root) if root in _LEADING else len(_LEADING)
+    return _LISTED_FIRST.index(root) if root in _LISTED_FIRST else len(_LISTED_FIRST)
 
 
 def _check_nesting(columns: Mapping[str, Column]) -> None:
     """Each parent must be a dict or a tuple throughout, and never an array as well."""
-    kinds: dict[str, type] = {}
+    key_types: dict[str, type] = {}
     for name, column in columns.items():
         for depth in range(1, len(column.path)):
-            parent, kind = name_of(column.path[:depth]), type(column.path[depth])
+            parent = name_of(column.path[:depth])
+            key_type = type(column.path[depth])
             if parent in columns:
                 raise SchemaError(
                     f"column {parent!r} cannot be both an array ({columns[parent]}) "
                     f"and the parent of {name!r}"
                 )
-            if kinds.setdefault(parent, kind) is not kind:
+            if key_types.setdefault(parent, key_type) is not key_type:
                 raise SchemaError(f"column {name!r}: {parent!r} cannot be both a dict and a tuple")

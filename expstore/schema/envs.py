@@ -1,7 +1,5 @@
 """The description of an env that a store keeps: its spec and spaces, as plain data."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import math
@@ -12,9 +10,11 @@ import numpy as np
 
 from expstore.schema.nesting import Path
 
+_MAX_DEPTH = 64
+
 
 def keyed_env(spec: Any, observation_space: Any, action_space: Any) -> tuple[str, dict[str, Any]]:
-    """Strict JSON that describes the env, and a key that is the same whenever that is."""
+    """A key, which is a hash of the env's description, and that description as strict JSON."""
     description = _plain(
         {"spec": spec, "observation_space": observation_space, "action_space": action_space}
     )
@@ -22,11 +22,13 @@ def keyed_env(spec: Any, observation_space: Any, action_space: Any) -> tuple[str
 
 
 def leaves_of(space: Mapping[str, Any], path: Path) -> Iterator[tuple[Path, Any]]:
+    """Each space inside a described Dict or Tuple space, with its path under `path`."""
     children = space.get("spaces")
     if children is None:
         yield path, space
     else:
-        for key, child in children.items() if isinstance(children, dict) else enumerate(children):
+        keyed = children.items() if isinstance(children, dict) else enumerate(children)
+        for key, child in keyed:
             yield from leaves_of(child, (*path, key))
 
 
@@ -40,9 +42,9 @@ def _plain(value: Any, depth: int = 0) -> Any:
         return value
     if type(value).__name__ == "WrapperSpec":
         value = vars(value)
-    if isinstance(value, Mapping) and depth < 64:
+    if isinstance(value, Mapping) and depth < _MAX_DEPTH:
         return {str(key): _plain(child, depth + 1) for key, child in value.items()}
-    if isinstance(value, list | tuple) and depth < 64:
+    if isinstance(value, list | tuple) and depth < _MAX_DEPTH:
         return [_plain(child, depth + 1) for child in value]
     named = value if hasattr(value, "__qualname__") else type(value)
     return f"<{named.__module__}.{named.__qualname__}>"

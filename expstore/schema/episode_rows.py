@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from expstore.schema.episodes import BUILT_IN, WIDENING
 
-# One episode: any of the built-in columns, and its tags and infos.
+# A row describes one episode, with any of the built-in columns, and its tags and infos.
 Row = dict[str, Any]
 
 # These columns follow from an episode's steps. The others are facts that travel with the steps.
@@ -31,7 +31,7 @@ def table_of(columns: Mapping[str, pa.Array]) -> pa.Table:
 def tables_of(
     rows: Iterable[Row], ids: Iterator[int], keys: Iterable[pa.Field] = ()
 ) -> Iterator[pa.Table]:
-    """Episodes without steps. A table has one type for each column, so there may be several.
+    """Tables of episodes without steps, one for each combination of tags' names and types.
 
     Args:
         rows: Their `outcome` is "done", and `partial_return` their `episode_return`, unless given.
@@ -51,5 +51,5 @@ def tables_of(
         whole = defaults | row | {"episode": next(ids), "_has_steps": False}
         groups.setdefault(tag_types, []).append(whole)
     for tag_types, group in groups.items():
-        tags = [(name, WIDENING[kind]) for name, kind in tag_types]
+        tags = [(name, WIDENING[tag_type]) for name, tag_type in tag_types]
         yield pa.Table.from_pylist(group, pa.schema([*fixed, *tags]))

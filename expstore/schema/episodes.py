@@ -1,6 +1,8 @@
-"""The columns of the episodes table, and what may become a tag."""
+"""The columns of the episodes table, and what may become a tag.
 
-from __future__ import annotations
+A *tag* is a scalar that a user attaches to an episode. An episode's *facts* are what its row of the
+table says that its steps do not: its tags, env, seed, times, and the infos of its last step.
+"""
 
 import reprlib
 from collections.abc import Mapping
@@ -32,12 +34,13 @@ BUILT_IN = pa.schema(
 )
 HIDDEN = ["_has_steps", "_env"]
 # The tags that say of a copy which store it came from, and which id it had there.
-COPIED_FROM, COPIED_EPISODE = "copied_from", "copied_episode"
-# The types of tags and infos, narrowest first.
+COPIED_FROM = "copied_from"
+COPIED_EPISODE = "copied_episode"
+# Tags and infos have these types, narrowest first. A column with several takes the widest.
 WIDENING = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
 
-# Sparse columns that carry an episode's facts on its first or last row, from a writer's input to
-# its episodes table. No user's column can start with a slash, and shards leave these out.
+# These columns of a block carry an episode's facts on its first or last row, from a writer's input
+# to its episodes table. No user's column can start with a slash, and shards leave these out.
 STARTED_AT = "/started_at"  # microseconds since 1970
 ENDED_AT = "/ended_at"
 START_FACTS = "/start_facts"  # a dict of tags, env_id, _env and reset_seed
@@ -61,7 +64,7 @@ def as_scalar(value: Any) -> Scalar | None:
 
 
 def checked_tags(tags: Mapping[str, Any] | None) -> dict[str, Scalar | None]:
-    """A copy with plain values. None stays, and means that the tag is not set."""
+    """A user's tags, checked, with plain values. None stays, and means that the tag is not set."""
     if not isinstance(tags, Mapping | None):
         raise ArgumentError(f"tags must be a dict, got {tags!r}")
     checked: dict[str, Scalar | None] = {}

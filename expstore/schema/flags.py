@@ -4,16 +4,14 @@ from collections.abc import Collection, Iterable
 
 from expstore.support.notices import warn
 
-# What Gym, D4RL, RLDS, Stable-Baselines3, CleanRL and RLlib call each of them.
+# Gym, D4RL, RLDS, Stable-Baselines3, CleanRL and RLlib have these names for the two flags.
 _LIKE_TERMINATED = (
     *("done", "dones", "is_done", "is_last", "is_terminal"),
     *("terminal", "terminals", "terminateds", "termination", "terminations"),
 )
 _LIKE_TRUNCATED = ("timeout", "timeouts", "truncateds", "truncation", "truncations")
-_MEANT_FLAG = {
-    **dict.fromkeys(_LIKE_TERMINATED, "terminated"),
-    **dict.fromkeys(_LIKE_TRUNCATED, "truncated"),
-}
+_MEANT_FLAG = dict.fromkeys(_LIKE_TERMINATED, "terminated")
+_MEANT_FLAG |= dict.fromkeys(_LIKE_TRUNCATED, "truncated")
 
 
 def named_like_flags(names: Iterable[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""The largest things a store may hold. Writers refuse more, and readers call more damage."""
+"""The largest things a store may hold. Writers refuse more, and readers treat more as damage."""
 
 MAX_COLUMNS = 4096
 MAX_NESTING = 16
@@ -7,6 +7,5 @@ MAX_ROW_BYTES = 128 * 2**20
 MAX_ROW_CHARACTERS = 16 * 2**20  # Even escaped for JSON, these fit in a row.
 MAX_DOCUMENT_BYTES = 64 * 2**20
 MAX_FILE_BYTES = 4 * 2**30
-# Of a row group or an episodes file, once decompressed.
-MAX_BLOCK_BYTES = 2**30
-MAX_TEXT_BYTES = 2**20  # Of a tag, or of an info in the episodes table.
+MAX_BLOCK_BYTES = 2**30  # This bounds a row group or an episodes file, once it is decompressed.
+MAX_TEXT_BYTES = 2**20  # This bounds a tag, or an info in the episodes table.

@@ -1,4 +1,9 @@
-"""Nested dicts and tuples, and their flat column names."""
+"""Nested dicts and tuples, and their flat column names.
+
+A *leaf* is a value inside them. Its *path* is the dict keys and tuple positions that lead to it:
+`batch["obs"]["arm"][0]` has the path ("obs", "arm", 0), the *flat name* `obs/arm/0`, and the *root*
+`obs`.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from math import inf
@@ -9,12 +14,12 @@ import numpy as np
 from expstore.errors import SchemaError
 from expstore.schema.limits import MAX_NESTING
 
-# Where a leaf sits: a string is a dict's key and an integer is a tuple's position.
 Path = tuple[str | int, ...]
 Batch = dict[str, Any]
 Nests = type[Mapping[Any, Any]] | tuple[type[Mapping[Any, Any]], type[tuple[Any, ...]]]
 
-_PLAIN_LEAVES = frozenset({np.ndarray, float, int})
+# Most values are of these types, and asking `Mapping` about one is slow.
+_PLAIN_LEAVES = frozenset({np.ndarray, list, float, int, bool, str, np.float32, np.float64})
 
 
 def name_of(path: Path) -> str:
@@ -26,6 +31,7 @@ def root_of(name: str) -> str:
 
 
 def is_under(name: str, prefix: str) -> bool:
+    """Whether `prefix` is the flat name itself, or that of one of its parents."""
     return name == prefix or name.startswith(prefix + "/")
 
 
@@ -43,23 +49,24 @@ def lookup(settings: Mapping[str, Any], name: str) -> Any:
 
 
 def split_key(key: object, parent: Path = ()) -> Path:
-    if not isinstance(key, str) or "" in key.split("/") or not key.isprintable():
+    """The path of a dict's key, in which a slash means nesting. Raises `SchemaError`."""
+    if not isinstance(key, str) or "" in (parts := key.split("/")) or not key.isprintable():
         inside = f" in {name_of(parent)!r}" if parent else ""
         raise SchemaError(
             f"{key!r}{inside} cannot name a column: use printable text with no empty part"
         )
-    return (*parent, *key.split("/"))
+    return (*parent, *parts)
 
 
 def flatten(
     value: object,
     path: Path = (),
-    *,
-    child_path: Callable[[Any, Path], Path],
+    child_path: Callable[[Any, Path], Path] = split_key,
     nests: Nests = (Mapping, tuple),
     depth: float = MAX_NESTING,
+    refuse_deeper: bool = False,
 ) -> list[tuple[Path, Any]]:
-    """Each value inside nested dicts and tuples, with its path.
+    """Each leaf of nested dicts and tuples, with its path.
 
     Args:
         value: What to take apart.
@@ -67,36 +74,33 @@ def flatten(
         child_path: Gives the path for a dict's key and the dict's path. It may refuse the key.
         nests: The types that are taken apart. Any other value is a leaf.
         depth: A value with a longer path than this is a leaf, whatever its type.
+        refuse_deeper: Raise `SchemaError` at the first such value instead.
     """
+    if len(path) > depth and refuse_deeper:
+        raise SchemaError(f"{name_of(path)!r} is nested deeper than {depth} levels")
     if len(path) > depth or not isinstance(value, nests):
         return [(path, value)]
-    if isinstance(value, tuple):
-        children = [((*path, position), child) for position, child in enumerate(value)]
-    else:
-        children = [(child_path(key, path), child) for key, child in value.items()]
-    found = []
-    for inner, child in children:
-        # Most values are of these types, and asking `Mapping` about one is slow.
-        if type(child) in _PLAIN_LEAVES:
-            found.append((inner, child))
+    flat = []
+    is_tuple = isinstance(value, tuple)
+    children = enumerate(value) if isinstance(value, tuple) else value.items()
+    for key, child in children:
+        inner = (*path, key) if is_tuple else child_path(key, path)
+        if type(child) in _PLAIN_LEAVES and len(inner) <= depth:
+            flat.append((inner, child))
         else:
-            found += flatten(child, inner, child_path=child_path, nests=nests, depth=depth)
-    return found
+            flat += flatten(child, inner, child_path, nests, depth, refuse_deeper)
+    return flat
 
 
 def leaves(batch: object) -> list[tuple[Path, Any]]:
     """The columns of a batch. Raises `SchemaError` for a bad name, or for too deep a nesting."""
-    found = flatten(batch, child_path=split_key)
-    for path, _ in found:
-        if len(path) > MAX_NESTING:
-            raise SchemaError(f"{name_of(path)!r} is nested deeper than {MAX_NESTING} levels")
-    return found
+    return flatten(batch, refuse_deeper=True)
 
 
 def flat_dict(record: Mapping[Any, Any]) -> dict[str, Any]:
     """A parsed record whose nested dicts have become keys with slashes. Any key will do."""
-    found = flatten(record, child_path=lambda key, path: (*path, str(key)), nests=dict, depth=inf)
-    return {name_of(path): value for path, value in found}
+    flat = flatten(record, child_path=lambda key, path: (*path, str(key)), nests=dict, depth=inf)
+    return {name_of(path): value for path, value in flat}
 
 
 def map_leaves(change: Callable[[Any], Any], value: Any, depth: int = MAX_NESTING) -> Any:

@@ -1,6 +1,9 @@
-"""Which episode each incoming row belongs to."""
+"""Which episode each incoming row belongs to.
 
-from __future__ import annotations
+A *stream* is one source of consecutive steps, such as one env of a vector env. The user names it by
+a key. Its rows go to its *open* episode until one of them is terminated or truncated, and its next
+row then starts a new episode.
+"""
 
 from collections.abc import Callable, Iterable
 from itertools import compress, repeat
@@ -14,13 +17,13 @@ from expstore.schema.block import stable_order
 from expstore.schema.casting import as_value
 
 Key = int | str
-# Gives the ids of the next so many episodes.
+# This is a function that gives out the ids of so many new episodes.
 NewIds = Callable[[int], Array]
 _NO_EPISODE = (-1, 0)
 
 
 def checked_stream(stream: Any, rows: int | None = None) -> Key | Array:
-    """One key, or an array of them; with `rows`, one for each row."""
+    """A user's `stream`, as one key or an array of keys. An array must have `rows`, if given."""
     if type(stream) in (int, str):
         key: Key = stream
         return key
@@ -37,57 +40,58 @@ def checked_stream(stream: Any, rows: int | None = None) -> Key | Array:
 
 
 def checked_streams(streams: Any) -> list[Key]:
-    """One stream or several, as a list."""
+    """A user's stream, or several, as a list of keys."""
     keys = checked_stream(streams)
-    listed: list[Key] = keys.tolist() if isinstance(keys, np.ndarray) else [keys]
-    return listed
+    return keys.tolist() if isinstance(keys, np.ndarray) else [keys]
 
 
 class Streams:
-    """The open episode of each stream."""
+    """Numbers rows. `open` has each stream's open episode and next `t`, longest idle first."""
 
     def __init__(self, new_ids: NewIds) -> None:
         self._new_ids = new_ids
-        self.open: dict[Key, tuple[int, int]] = {}  # The episode, and its next t.
+        self.open: dict[Key, tuple[int, int]] = {}
 
     def assign(self, stream: Key | Array, done: Array) -> tuple[Array, Array]:
         """`episode` and `t` for each row. New episodes are numbered in order of arrival."""
         rows = len(done)
-        if not isinstance(stream, np.ndarray):
-            if not done[:-1].any():
-                only, start = self.advance(stream, rows, bool(done[-1]))
-                return np.full(rows, only), np.arange(start, start + rows)
-            grouped, order = np.zeros(rows, bool), np.arange(rows)
-        else:
+        if isinstance(stream, np.ndarray):
             order = stable_order(stream)
-            grouped, done = stream[order], done[order]
+            grouped = stream[order]
+            done = done[order]
+        elif done[:-1].any():
+            order = np.arange(rows)
+            grouped = np.zeros(rows, bool)
+        else:
+            only, start = self.advance(stream, rows, bool(done[-1]))
+            return np.full(rows, only), np.arange(start, start + rows)
 
         # From here on rows are grouped by stream, and a run is one episode's rows.
         opens_stream = np.append(True, grouped[1:] != grouped[:-1])
         keys = grouped[opens_stream].tolist() if isinstance(stream, np.ndarray) else [stream]
         opens_run = opens_stream | np.append(False, done[:-1])
-        run, run_starts = np.cumsum(opens_run) - 1, np.flatnonzero(opens_run)
+        run = np.cumsum(opens_run) - 1
+        run_starts = np.flatnonzero(opens_run)
+        # Each run has an episode and a first `t`. A stream's first run goes on from its open one.
         runs = np.tile(_NO_EPISODE, (len(run_starts), 1))
         runs[run[opens_stream]] = list(map(self.open.pop, keys, repeat(_NO_EPISODE)))
         new = np.flatnonzero(runs[:, 0] < 0)
         runs[new[np.argsort(order[run_starts[new]])], 0] = self._new_ids(len(new))
-        episode, t = runs[run, 0], np.arange(rows) + (runs[:, 1] - run_starts)[run]
+        episode = runs[run, 0]
+        t = np.arange(rows) + (runs[:, 1] - run_starts)[run]
 
         is_last = np.append(opens_stream[1:], True)
         left_open = is_last & ~done
-        self.open.update(
-            zip(
-                compress(keys, (~done[is_last]).tolist()),
-                zip(episode[left_open].tolist(), (t[left_open] + 1).tolist(), strict=True),
-                strict=True,
-            )
-        )
+        open_keys = compress(keys, (~done[is_last]).tolist())
+        places = zip(episode[left_open].tolist(), (t[left_open] + 1).tolist(), strict=True)
+        self.open.update(zip(open_keys, places, strict=True))
         as_given = np.empty((2, rows), np.int64)
-        as_given[0, order], as_given[1, order] = episode, t
+        as_given[0, order] = episode
+        as_given[1, order] = t
         return as_given[0], as_given[1]
 
     def advance(self, stream: Key, rows: int, ends: bool) -> tuple[int, int]:
-        """The episode and first `t` of rows of which at most the last is done."""
+        """The episode and first `t` for rows of one episode. The last of them `ends` it, or not."""
         episode, start = self.open.pop(stream, _NO_EPISODE)
         if episode < 0:
             episode = int(self._new_ids(1)[0])
@@ -96,6 +100,6 @@ class Streams:
         return episode, start
 
     def end(self, streams: Iterable[Key] | None = None) -> list[int]:
-        """Leave these streams' episodes, or all, unfinished. Returns the episodes."""
+        """Leave the open episodes of these streams, or of all, unfinished. Returns their ids."""
         keys = list(self.open) if streams is None else streams
         return [self.open.pop(key)[0] for key in keys if key in self.open]

@@ -1,4 +1,10 @@
-"""Each observation once: a row's `next_obs` is its `final_obs`, or else the next row's `obs`."""
+"""How each observation is stored once, though users write and read it as `obs` and as `next_obs`.
+
+A row's *successor* is the next row of its episode, whose `obs` is as a rule this row's `next_obs`.
+Where no successor has it, the row keeps its `next_obs` as a *final observation*, or *final*, in the
+sparse column `final_obs`. That is so in an episode's last row, and at a *jump*: a step whose
+`next_obs` differs from the successor's `obs`.
+"""
 
 import numpy as np
 
@@ -11,8 +17,9 @@ JUMPS = "/jumps"
 
 
 def successors(block: Block) -> Array:
-    """For each row the position of its episode's next row, or -1 if that is not in the block."""
-    episode, order = block["episode"], block.run_order()
+    """For each row the position of its successor, or -1 if that is not in the block."""
+    episode = block["episode"]
+    order = block.run_order()
     following = np.full(block.rows, -1)
     if order is None:
         following[:-1] = np.where(episode[1:] == episode[:-1], np.arange(1, block.rows), -1)
@@ -23,10 +30,11 @@ def successors(block: Block) -> Array:
 
 
 def has_final(block: Block) -> Array:
-    found = np.zeros(block.rows, bool)
+    """Whether each row has a final observation, for any part of `obs`."""
+    present = np.zeros(block.rows, bool)
     for name in block.names_under("final_obs"):
-        found |= block.mask(name)
-    return found
+        present |= block.mask(name)
+    return present
 
 
 def with_next_obs(block: Block, root: str, whole: Block, source: Array) -> Block:
@@ -37,12 +45,13 @@ def with_next_obs(block: Block, root: str, whole: Block, source: Array) -> Block
     """
     result = block.select(name for name in block.values if root_of(name) != "final_obs")
     for obs in block.names_under("obs"):
-        final, known = with_root(obs, "final_obs"), whole.mask(obs)
+        final = with_root(obs, "final_obs")
+        known = whole.mask(obs)
         stored = block.mask(final)
         borrowed = ~stored & block.mask(obs) & (source >= 0) & known[source]
         present = stored | borrowed
         if present.any():
-            # Stored rows take any observation first, so that there is one copy and not two.
+            # A row with a final takes any observation for now, so that one copy serves all rows.
             rows = np.where(borrowed, source, known.argmax())[present]
             values = whole.select([obs]).take(rows)[obs]
             if final in block.values:
@@ -52,7 +61,7 @@ def with_next_obs(block: Block, root: str, whole: Block, source: Array) -> Block
 
 
 def without_implied_finals(block: Block) -> Block:
-    """Drop `final_obs` wherever the episode's next row has the same bits as its `obs`."""
+    """Drop `final_obs` wherever the successor's `obs` has the same bits."""
     finals = block.names_under("final_obs")
     if not finals or block.rows == 1:
         return block
@@ -70,7 +79,7 @@ def _equals_next_obs(block: Block, final: str, following: Array) -> Array:
     obs = with_root(final, "obs")
     equal = np.zeros(block.rows, bool)
     if block.is_full(final) and block.is_full(obs) and block.run_order() is None:
-        # The bulk case: compare in place, with no copy of the observations.
+        # Most blocks are like this, and can be compared with no copy of the observations.
         equal[:-1] = same_bits(block[final][:-1], block[obs][1:])
         return equal
     rows = np.flatnonzero(block.mask(final) & (following >= 0) & block.mask(obs)[following])
@@ -81,7 +90,7 @@ def _equals_next_obs(block: Block, final: str, following: Array) -> Array:
 
 
 def same_bits(left: Array, right: Array) -> Array:
-    """Compare row by row, so that NaN equals itself and -0.0 differs from 0.0."""
+    """Whether each pair of rows has equal bits: NaN equals itself, and -0.0 differs from 0.0."""
     left, right = (np.ascontiguousarray(rows).reshape(len(rows), -1) for rows in (left, right))
     if has_fixed_size(left.dtype):
         word = np.gcd(left.shape[1] * left.itemsize, 8)

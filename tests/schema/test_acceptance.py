@@ -86,6 +86,13 @@ def test_a_column_keeps_its_first_dtype(store, first, later, expected):
     assert_same(store.read()["x"], expected)
 
 
+def test_a_batch_that_contains_itself_is_refused_at_once(store):
+    batch = {}
+    batch.update(a=batch, b=batch, c=batch, d=batch)
+    with store.writer() as writer, pytest.raises(ValueError, match="nested deeper than 16"):
+        writer.write(batch)
+
+
 def test_int64_does_not_pass_as_float64_except_as_a_reward(store):
     with store.writer() as writer:
         writer.write({"x": [0.5], "reward": np.array([1])})

@@ -1,1 +1,4 @@
-"""The kinds of step column. `table.py` lists them, and `kind.py` says what each must know."""
+"""A *kind* is a sort of step column, with its own way to be checked, stored, and held in a ring.
+
+To add one, subclass `kind.Kind` in a module here, and list the subclass in `table.KINDS`.
+"""

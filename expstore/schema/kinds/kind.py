@@ -1,10 +1,9 @@
-"""What a kind of column knows: how its values are checked, stored, and held in a ring.
+"""The base of all kinds. It serves any NumPy dtype that Arrow has too, and a kind overrides it.
 
-The methods here serve any NumPy dtype that Arrow has too. A kind overrides what differs for it.
+An *element* is one scalar of a row. A *word* is an element written as a string.
 """
 
 import json
-import math
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -27,7 +26,9 @@ class Kind:
     dtype: DType
     shape: tuple[int, ...]
 
-    # The dtypes that the kind takes, by the names that the log and `dtypes=` use for them.
+    # The message that refuses any other dtype has these words for what the kind takes.
+    accepts: ClassVar[tuple[str, ...]] = ()
+    # The kind takes these dtypes, which the log and `dtypes=` call by these names.
     dtypes: ClassVar[dict[str, DType]] = {}
     # A packed row is stored as one string of bytes, and not as a list of its elements.
     is_packed: ClassVar[bool] = False
@@ -35,7 +36,7 @@ class Kind:
     @classmethod
     def suits(cls, dtype: DType, shape: tuple[int, ...]) -> bool:
         """Whether a column with such rows can be of this kind."""
-        return any(dtype.kind == own.kind and dtype == own for own in cls.dtypes.values())
+        return dtype in cls.dtypes.values()
 
     @property
     def is_numeric(self) -> bool:
@@ -45,14 +46,10 @@ class Kind:
     def has_fixed_size(self) -> bool:
         return has_fixed_size(self.dtype)
 
-    @property
-    def row_bytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
     # Checking and measuring
 
     def fault_of(self, rows: Array) -> str | None:
-        """Why these rows cannot be stored, in words that follow the column's name, if so."""
+        """Why these rows cannot be stored, to follow the column's name. Numbers are not asked."""
         return None
 
     def bytes_beside(self, rows: Array) -> Array:
@@ -62,7 +59,7 @@ class Kind:
     # Parquet and Polars
 
     def arrow_type(self, *, sparse: bool = False) -> pa.DataType:
-        """A `sparse` column has a variable outer size, so that its nulls take no room.
+        """The type of a row. A `sparse` one has a variable outer size, so that nulls take no room.
 
         Older pyarrow also cannot read nulls in a fixed-size list.
         """
@@ -76,6 +73,7 @@ class Kind:
         return pa.from_numpy_dtype(self.dtype)
 
     def elements_to_arrow(self, elements: Array) -> pa.Array:
+        """A flat array of `element_type`, which must have no nulls."""
         return pa.array(elements)
 
     def to_arrow(self, rows: Array) -> pa.Array:
@@ -104,7 +102,7 @@ class Kind:
     # JSONL, and rings for the values that have no fixed size
 
     def to_words(self, values: Array) -> Array:
-        """A string for each element, from which `from_words` gives it back exactly."""
+        """The word for each element, from which `from_words` gives it back exactly."""
         return values.astype(STRING, copy=False)
 
     def from_words(self, words: Array) -> Array:
@@ -131,7 +129,7 @@ class Kind:
 
 
 def sparse_buffers(present: Array, width: int) -> list[pa.Buffer]:
-    """Arrow's validity and offsets for cells of this width, or of none where a row is null."""
+    """Arrow's validity and offsets, for cells that have this width where they are present."""
     offsets = np.zeros(len(present) + 1, np.int32)
     np.cumsum(present * width, out=offsets[1:])
     return [pa.py_buffer(np.packbits(present, bitorder="little")), pa.py_buffer(offsets)]

@@ -19,6 +19,7 @@ _NAMES = (
 class Numbers(Kind):
     """Arrays are stored as nested lists, which every reader of Parquet and JSON can look into."""
 
+    accepts = ("bool", "integers", "floats")
     dtypes: ClassVar[dict[str, DType]] = {name: np.dtype(name) for name in _NAMES}
 
     def to_json(self, elements: Array) -> pa.Array:

@@ -23,6 +23,10 @@ class PackedNumbers(Numbers):
         is_image = len(shape) >= 2 and dtype.itemsize == 1
         return super().suits(dtype, shape) and (is_image or math.prod(shape) > _LONGEST_LIST)
 
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
     def arrow_type(self, *, sparse: bool = False) -> pa.DataType:
         return pa.binary() if sparse else pa.binary(self.row_bytes)
 

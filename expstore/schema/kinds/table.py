@@ -15,6 +15,8 @@ KINDS: tuple[type[Kind], ...] = (
 )
 
 DTYPES = {name: dtype for kind in KINDS for name, dtype in kind.dtypes.items()}
+*_OTHERS, _LAST = dict.fromkeys(word for kind in KINDS for word in kind.accepts)
+ACCEPTED = f"{', '.join(_OTHERS)} or {_LAST}"
 
 
 @lru_cache(maxsize=4096)

@@ -13,6 +13,7 @@ from expstore.schema.limits import MAX_ROW_CHARACTERS
 class Text(Kind):
     """Strings have no fixed size, so a ring holds each one once, and its number in the rows."""
 
+    accepts = ("strings",)
     dtypes: ClassVar[dict[str, DType]] = {"string": STRING}
 
     def fault_of(self, rows: Array) -> str | None:
@@ -21,8 +22,8 @@ class Text(Kind):
         return None
 
     def bytes_beside(self, rows: Array) -> Array:
-        characters: Array = np.strings.str_len(rows).sum(axis=tuple(range(1, rows.ndim)))
-        return characters
+        characters = np.strings.str_len(rows)
+        return characters.sum(axis=tuple(range(1, rows.ndim))) if self.shape else characters
 
     def element_type(self) -> pa.DataType:
         return pa.string()
