@@ -1,4 +1,9 @@
-"""Where each field sits in a ring's row: the links, the observation, then the other fields."""
+"""Where each field sits in a ring's row: the links, the observation, then the other fields.
+
+A *field* is a column that rows hold, unlike `next_obs` and `has_next`, which follow from the links.
+A *picture* is a field of large numeric arrays. Each is cut into planes, which a `Heap` holds as
+*frames*, and the row has only a reference to each frame.
+"""
 
 from __future__ import annotations
 
@@ -24,8 +29,8 @@ class Planes(NamedTuple):
     are_interleaved: bool
 
 
-def planes_of(column: Column) -> Planes | None:
-    """None for what is no picture. Cutting where there is no stack costs only a few bytes."""
+def _planes_of(column: Column) -> Planes | None:
+    """None unless it is a picture. Cutting one that is no stack costs only a few bytes."""
     if not column.kind.is_numeric or len(column.shape) < 2 or column.row_bytes < _SMALLEST_FRAME:
         return None
     if column.path[0] == "reward":
@@ -40,10 +45,15 @@ def planes_of(column: Column) -> Planes | None:
 
 
 class Layout:
-    """`columns` are those of a batch. Pictures are held as frames, unless named in `raw`."""
+    """The rows for batches of these `columns`. No field that is named in `raw` is a picture.
+
+    A step takes `stride` bytes. A final observation takes `final_stride`, and is laid out like the
+    start of a step.
+    """
 
     def __init__(self, columns: Sequence[Column], raw: Collection[str] = ()) -> None:
-        self.columns, self.raw = {column.name: column for column in columns}, sorted(raw)
+        self.columns = {column.name: column for column in columns}
+        self.raw = sorted(raw)
         held = {column.name: column for column in (EPISODE, T)}
         for column in columns:
             if column.path[0] == "next_obs":
@@ -56,7 +66,7 @@ class Layout:
         self.pictures = {
             name: planes
             for name, column in self.fields.items()
-            if name not in raw and (planes := planes_of(column))
+            if name not in raw and (planes := _planes_of(column))
         }
 
         self.offsets: dict[str, int] = {}
@@ -90,9 +100,10 @@ class Layout:
 
 
 def batch_dtype(column: Column) -> np.dtype[Any]:
-    """What kernels see of a column's values."""
+    """The dtype that kernels see. For values of no fixed size, that is their words' numbers."""
     return column.dtype if column.kind.has_fixed_size else np.dtype(np.int64)
 
 
 def batch_bytes(column: Column) -> int:
+    """The bytes that kernels see of one row of the column."""
     return column.size * batch_dtype(column).itemsize

@@ -1,7 +1,5 @@
 """Rows of bytes in a memory-mapped file."""
 
-from __future__ import annotations
-
 import errno
 import mmap
 import os
@@ -22,10 +20,10 @@ MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 _ZEROS_AT_ONCE = 2**20
 
 
-def ring_directory() -> str:
-    """On disk: /tmp is often in memory, where pages cannot be dropped and read back."""
+def _default_directory() -> str:
     if chosen := os.environ.get("EXPSTORE_RING_DIR") or os.environ.get("TMPDIR"):
         return chosen
+    # /tmp is often in memory, where pages cannot be dropped and read back.
     return "/var/tmp" if os.access("/var/tmp", os.W_OK) else tempfile.gettempdir()
 
 
@@ -46,13 +44,15 @@ class Extent(NamedTuple):
 
 
 class MappedRows:
-    """A file of its own has no name, so it goes away with the process however that ends.
+    """A table that can grow, whose rows have `stride` bytes.
 
-    A file that others may see `is_shared`. It is never changed: `reserve` makes a copy first.
+    The file that it makes has no name, and so goes away with the process however that ends. A file
+    that other processes may see `is_shared`, and is never changed: `reserve` makes a copy first.
     """
 
     def __init__(self, stride: int, directory: str | None) -> None:
-        self.stride, self._directory = stride, directory
+        self.stride = stride
+        self._directory = directory
         self.array: Array = np.empty((0, stride), np.uint8)
         self.address = 0
         self.extent: Extent | None = None
@@ -71,6 +71,7 @@ class MappedRows:
             self.array[:] = contents
 
     def is_ready(self, rows: int) -> bool:
+        """Whether so many rows can be written without `reserve`."""
         return rows <= len(self) and not self.is_shared
 
     def reserve(self, rows: int, limit: int = sys.maxsize) -> None:
@@ -81,18 +82,20 @@ class MappedRows:
         self.is_shared = False
 
     def _resize(self, rows: int) -> None:
-        size, directory = rows * self.stride, self._directory or ring_directory()
-        old, own = self.array, None if self.is_shared else self.extent
+        size = rows * self.stride
+        directory = self._directory or _default_directory()
+        old = self.array
+        private = None if self.is_shared else self.extent
         try:
-            file = own.file if own else _unnamed_file(directory)
-            allocate(file.descriptor, old.nbytes if own else 0, size)
+            file = private.file if private else _unnamed_file(directory)
+            allocate(file.descriptor, old.nbytes if private else 0, size)
             self._map(Extent(file, 0, rows), mmap.ACCESS_WRITE)
         except OSError as error:
             raise StorageError(
                 f"cannot make a ring file of {size:,} bytes in {directory}: {error.strerror}; "
                 "give a smaller capacity, or another disk in path= or EXPSTORE_RING_DIR"
             ) from error
-        if not own:
+        if not private:
             self.array[: len(old)] = old
 
     def _map(self, extent: Extent, access: int) -> None:
@@ -101,11 +104,12 @@ class MappedRows:
             mapping = mmap.mmap(extent.file.descriptor, size, access=access, offset=extent.offset)
             _prefer_huge_pages(mapping)
             self.array = np.frombuffer(mapping, np.uint8).reshape(extent.rows, self.stride)
-            self.address, self.extent = self.array.ctypes.data, extent
+            self.address = self.array.ctypes.data
+            self.extent = extent
 
 
 def _prefer_huge_pages(mapping: mmap.mmap) -> None:
-    """With small ones, every random row also misses the processor's cache of page addresses.
+    """With small pages, every random row also misses the processor's cache of page addresses.
 
     A ring that may not stay in memory keeps them, or it would read megabytes back for each row.
     """
@@ -120,7 +124,7 @@ def _unnamed_file(directory: str) -> OpenFile:
 
 
 def allocate(descriptor: int, start: int, stop: int) -> None:
-    """Claim the disk space now: running out of it inside a mapping would be a bus error."""
+    """Claim disk space for these bytes now, since running out inside a mapping is a bus error."""
     check_free_space(descriptor, stop - start)
     if hasattr(os, "posix_fallocate"):
         with _unless_unsupported():
@@ -133,7 +137,7 @@ def allocate(descriptor: int, start: int, stop: int) -> None:
 
 
 def check_free_space(descriptor: int, size: int) -> None:
-    """Ask before writing, because a doomed write fills the disk for everyone while it runs."""
+    """Raise `OSError` if `size` will not fit, as a doomed write fills the disk while it runs."""
     with _unless_unsupported():
         disk = os.fstatvfs(descriptor)
         if disk.f_blocks and size > disk.f_bavail * disk.f_frsize:

@@ -23,7 +23,7 @@ from expstore.schema.successors import JUMPS, has_final, successors
 from expstore.support.interrupts import uninterrupted
 
 UNBOUNDED = 2**62
-# The last row of each episode that may go on.
+# An episode's *tail* is the index of its last row so far. Only episodes that may go on have one.
 Tails = dict[int, int]
 
 _COUNTERS = (
@@ -31,12 +31,12 @@ _COUNTERS = (
     *("finals_made", "finals_free", "free_final"),
 )
 _START, _STOP = map((RING.names or ()).index, ("start", "stop"))
-# Single steps make room for this many at a time.
+# `append_one` makes room for this many rows at a time.
 _SPARE_ROWS = 1024
 
 
 class Parcel:
-    """Rows as the kernels take them. It may be filled and appended again and again.
+    """New rows, as the addresses that kernels take. It may be refilled and appended many times.
 
     `values` has a C-contiguous array for each field, and `finals` for each part of the
     observation. `places` are those of `links.append`.
@@ -51,38 +51,46 @@ class Parcel:
     ) -> None:
         self.places = places
         self.pictures: list[tuple[Heap, Array]] = []
-        self._alive: list[Array] = []
+        # An address keeps no array alive, so this list does.
+        self._arrays: list[Array] = []
         fields = []
         for name, offset in rows.layout.offsets.items():
-            sides = [values[name], finals[name]] if name in finals else [values[name]]
-            self._alive += sides
+            arrays = [values[name], finals[name]] if name in finals else [values[name]]
+            self._arrays += arrays
             if heap := rows.heaps.get(name):
                 # What the row holds of a picture is the references to its frames.
-                pixels, sides = sides, [np.empty((len(s), heap.planes), np.int64) for s in sides]
-                self._alive += sides
-                self.pictures.append((heap, np.array([_addresses(pixels), _addresses(sides)])))
-            fields.append((*_addresses(sides), rows.layout.sizes[name], offset))
-        self._alive.append(table := np.array(fields, np.int64))
-        header, count = rows.header.ctypes.data, places.shape[1]
-        self.arguments = header, table.ctypes.data, len(table), places.ctypes.data, count
+                pixel_addresses = _addresses(arrays)
+                arrays = [np.empty((len(pixels), heap.planes), np.int64) for pixels in arrays]
+                self._arrays += arrays
+                self.pictures.append((heap, np.array([pixel_addresses, _addresses(arrays)])))
+            fields.append((*_addresses(arrays), rows.layout.sizes[name], offset))
+        self._fields = np.array(fields, np.int64)
+        header = rows.header.ctypes.data
+        count = places.shape[1]
+        self.arguments = header, self._fields.ctypes.data, len(fields), places.ctypes.data, count
 
 
-def _addresses(sides: Sequence[Array]) -> tuple[int, int]:
-    """Of the rows' values, and of their finals' or else 0."""
-    return sides[0].ctypes.data, sides[1].ctypes.data if len(sides) > 1 else 0
+def _addresses(arrays: Sequence[Array]) -> tuple[int, int]:
+    """The address of a field's values, and that of its finals or else 0."""
+    return arrays[0].ctypes.data, arrays[1].ctypes.data if len(arrays) > 1 else 0
 
 
 class Rows:
-    """Holds the rows numbered `start` to `stop`. Its files are made in `directory`."""
+    """The rows numbered `start` to `stop`, in files that are made in `directory`.
+
+    There is a table of steps, one of final observations, and a heap for each picture. Kernels find
+    them, and keep their counts, in `header`.
+    """
 
     def __init__(self, capacity: int | None, directory: str | None) -> None:
-        self.capacity, self._directory = min(capacity or UNBOUNDED, UNBOUNDED), directory
+        self.capacity = min(capacity or UNBOUNDED, UNBOUNDED)
+        self._directory = directory
         self.vocabulary = Vocabulary()
         self.header = np.zeros(1, RING).view(np.int64)
         self._state = self.header.view(RING)[0]
-        self._words = self.header.data  # Several times quicker to read than the record.
+        self._integers = self.header.data  # This is several times quicker to read than `_state`.
         self._state["capacity"] = self.capacity
-        # Rows that are sure to fit, with a final each, in files that nobody shares.
+        # So many more rows are sure to fit, with a final each, in files that nobody shares.
         self._room = 0
         self.heaps: dict[str, Heap] = {}
         self.define(Layout([]))
@@ -92,11 +100,11 @@ class Rows:
 
     @property
     def start(self) -> int:
-        return self._words[_START]
+        return self._integers[_START]
 
     @property
     def stop(self) -> int:
-        return self._words[_STOP]
+        return self._integers[_STOP]
 
     @property
     def nbytes(self) -> int:
@@ -116,23 +124,21 @@ class Rows:
 
     def widen(self, columns: Sequence[Column], name: str, default: Array) -> None:
         """Change to these columns, which add one field. The rows so far get its default."""
-        old, layout = self.layout, Layout(columns, {*self.layout.raw, name})
+        layout = Layout(columns, {*self.layout.raw, name})
         tables = self._new_tables(layout)
         filler = self.as_held(default).reshape(-1).view(np.uint8)
-        for table, before, names in zip(
-            tables, self.filled(), (layout.fields, layout.observations), strict=False
-        ):
+        fields = layout.fields, layout.observations
+        for table, before, names in zip(tables, self.filled()[:2], fields, strict=True):
             table.reserve(len(before))
             after = table.array[: len(before)]
             after[:, :LINK_BYTES] = before[:, :LINK_BYTES]
             for field in names:
-                after[:, layout.span(field)] = (
-                    filler if field == name else before[:, old.span(field)]
-                )
+                cells = filler if field == name else before[:, self.layout.span(field)]
+                after[:, layout.span(field)] = cells
         self._use(layout, *tables)
 
     def reserve(self, rows: int, finals: int = 0) -> None:
-        """Make room for more rows, in files of this ring's own."""
+        """Make room for more rows and finals, in files that no other process maps."""
         needed = min(self.stop + rows, self.capacity)
         if needed > MAX_ROWS:
             raise TooLargeError(f"a ring holds at most {MAX_ROWS:,} steps; use dataset.batches()")
@@ -151,18 +157,19 @@ class Rows:
                 heap.make_private()
 
     def share(self) -> None:
-        """Others are about to map the files, so the next change must copy them."""
+        """Note that other processes will map the files, so that the next change copies them."""
         self._room = 0
         for table in self.tables:
             table.is_shared = True
 
     def append_one(self, parcel: Parcel) -> None:
+        """Add a parcel of one row."""
         if not self._room:
             self.reserve(_SPARE_ROWS, _SPARE_ROWS)
             self._room = _SPARE_ROWS
         self._room -= 1
         if parcel.pictures:
-            self._encode(parcel)
+            self._encode_pictures(parcel)
         links.append(*parcel.arguments)
         if self.vocabulary.is_due_for_pruning:
             self._prune_vocabulary()
@@ -170,28 +177,26 @@ class Rows:
     def append(self, block: Block, tails: Tails) -> None:
         """Add rows that have every field, continuing the episodes in `tails`, which it updates."""
         # Pages come free only between parcels, so these must be small beside the ring.
-        step = max(self.capacity // 16, 16) if self.heaps else block.rows
+        size = max(self.capacity // 16, 16) if self.heaps else block.rows
         if self.layout.held_as_words:
             # The same goes for words, though those cost too little to be worth small parcels.
-            step = min(step, max(self.capacity, _SPARE_ROWS))
-        for first in range(0, block.rows, step):
-            self._append(block.slice(first, first + step), tails)
+            size = min(size, max(self.capacity, _SPARE_ROWS))
+        for first in range(0, block.rows, size):
+            self._append(block.slice(first, first + size), tails)
             if self.vocabulary.is_due_for_pruning:
                 self._prune_vocabulary()
 
     def _prune_vocabulary(self) -> None:
         """Forget the words that no row has. No parcel may be waiting with numbers of its own."""
-        layout = self.layout
         steps, finals = self.filled()[:2]
-        cells = [steps[:, layout.span(name)] for name in layout.held_as_words]
-        cells += [
-            finals[:, layout.span(n)] for n in layout.held_as_words if n in layout.observations
-        ]
-        references = np.concatenate([np.empty(0, np.uint8), *(c.ravel() for c in cells)])
-        self.vocabulary = self.vocabulary.pruned(references.view(np.int64))
+        cells = [np.empty(0, np.uint8)]
+        for name in self.layout.held_as_words:
+            tables = [steps, finals] if name in self.layout.observations else [steps]
+            cells += [table[:, self.layout.span(name)].ravel() for table in tables]
+        self.vocabulary = self.vocabulary.pruned(np.concatenate(cells).view(np.int64))
 
     def _append(self, block: Block, tails: Tails) -> None:
-        is_final, following = has_final(block), successors(block)
+        is_final = has_final(block)
         endings = np.full(block.rows, OPEN)
         if "terminated" in block.values:
             endings[block["terminated"] != 0] = TERMINAL
@@ -200,7 +205,10 @@ class Rows:
         self._room = 0
         self.reserve(block.rows, finals)
 
-        indices, is_last = self.stop + np.arange(block.rows), following < 0
+        # Each row is linked to the one before it in the block, or else to its episode's tail.
+        indices = self.stop + np.arange(block.rows)
+        following = successors(block)
+        is_last = following < 0
         previous = np.full(block.rows, -1)
         previous[following[~is_last]] = indices[~is_last]
         heads = np.flatnonzero((previous < 0) & (block["t"] > 0))
@@ -212,7 +220,7 @@ class Rows:
         values = {name: self.as_held(block[name]) for name in self.layout.fields}
         ends = {name: self._finals_of(block, name, is_final) for name in self.layout.observations}
         parcel = Parcel(self, values, ends, np.stack([previous, endings]))
-        self._encode(parcel)
+        self._encode_pictures(parcel)
         links.append(*parcel.arguments)
 
         for flag in FLAGS:
@@ -220,9 +228,8 @@ class Rows:
                 is_last &= block[flag] == 0
         for episode in tails.keys() & continued:
             del tails[episode]
-        tails.update(
-            zip(block["episode"][is_last].tolist(), indices[is_last].tolist(), strict=True)
-        )
+        open_episodes = block["episode"][is_last].tolist()
+        tails.update(zip(open_episodes, indices[is_last].tolist(), strict=True))
         if len(tails) > 2 * self.capacity:
             for episode in [episode for episode, index in tails.items() if index < self.start]:
                 del tails[episode]
@@ -239,28 +246,35 @@ class Rows:
         return self.as_held(values)
 
     def as_held(self, values: Array) -> Array:
+        """The values as kernels take them: C-contiguous, or as the numbers of their words."""
         if has_fixed_size(values.dtype):
             return np.ascontiguousarray(values)
         return self.vocabulary.encode(values)
 
-    def _encode(self, parcel: Parcel) -> None:
-        header, places, done = self.header, parcel.places, 0
+    def _encode_pictures(self, parcel: Parcel) -> None:
         for heap, addresses in parcel.pictures:
-            while (done := frames.encode(header, heap.header, addresses, places, done)) >= 0:
+            row = 0
+            # The kernel returns the row that it got to whenever it runs out of free pages.
+            while (
+                row := frames.encode(self.header, heap.header, addresses, parcel.places, row)
+            ) >= 0:
                 with uninterrupted():
                     heap.replenish(self.start)
-            done = 0
 
-    def _new_tables(self, layout: Layout) -> tuple[MappedRows, MappedRows]:
-        directory = self._directory
-        return MappedRows(layout.stride, directory), MappedRows(layout.final_stride, directory)
+    def _new_tables(self, layout: Layout) -> list[MappedRows]:
+        return [MappedRows(size, self._directory) for size in (layout.stride, layout.final_stride)]
 
     def _use(self, layout: Layout, steps: MappedRows, finals: MappedRows) -> None:
-        self.layout, self._steps, self._finals, self._room = layout, steps, finals, 0
-        state = self._state
-        state["steps"], state["stride"] = steps.address, steps.stride
-        state["finals"], state["final_stride"] = finals.address, finals.stride
-        state["t_offset"] = layout.offsets["t"]
+        """Switch to these tables, and give the kernels their addresses."""
+        self.layout = layout
+        self._steps = steps
+        self._finals = finals
+        self._room = 0
+        self._state["steps"] = steps.address
+        self._state["stride"] = steps.stride
+        self._state["finals"] = finals.address
+        self._state["final_stride"] = finals.stride
+        self._state["t_offset"] = layout.offsets["t"]
         for name, heap in self.heaps.items():
             heap.move_to(layout.offsets[name])
 
@@ -278,12 +292,11 @@ class Rows:
             "heaps": [heap.describe(self.start) for heap in self.heaps.values()],
         }
 
-    def restore(
-        self, description: dict[str, Any], contents: Sequence[Extent | Array | None]
-    ) -> None:
+    def restore(self, description: dict[str, Any], tables: Sequence[Extent | Array | None]) -> None:
+        """Take up what `describe` gave, with the bytes of each table."""
         self.define(Layout.described(description["layout"]))
         self.vocabulary = Vocabulary(description["words"])
-        for table, content in zip(self.tables, contents, strict=True):
+        for table, content in zip(self.tables, tables, strict=True):
             table.adopt(content)
         self._use(self.layout, self._steps, self._finals)
         for name in _COUNTERS:

@@ -1,4 +1,4 @@
-"""The strings of a ring. They have no fixed size, so rows hold their numbers."""
+"""A ring's values of no fixed size, such as strings. Each is a *word*, and rows hold its number."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from expstore.schema.arrays import Array
 from expstore.schema.kinds.kind import STRING
 from expstore.schema.kinds.table import kind_for
 
-# What a word's number and its places in the list and the dict take, beside the word itself.
+# A word's number, and its places in the list and the dict, take about this much.
 _BYTES_PER_ENTRY = 100
 # Finding the words in use reads every row, so it waits for at least this much to gain.
 _LEAST_GROWTH = 2**16
@@ -28,26 +28,28 @@ class Vocabulary:
         self._kept = {0, *kept}
         self.nbytes = sum(map(_size, filter(None, self.words)))
         self._limit = _LEAST_GROWTH
+        # This is no property, because each step reads it.
         self.is_due_for_pruning = self.nbytes > self._limit
 
-    def encode(self, strings: Array) -> Array:
-        words = kind_for(strings.dtype, ()).to_words(strings).reshape(-1).tolist()
+    def encode(self, values: Array) -> Array:
+        """The number of each value's word. Words that are new get one."""
+        words = kind_for(values.dtype, ()).to_words(values).reshape(-1).tolist()
         for word in dict.fromkeys(words):
             if word not in self._numbers:
                 self._add(word)
         numbers = np.fromiter(map(self._numbers.__getitem__, words), np.int64, len(words))
-        return numbers.reshape(strings.shape)
+        return numbers.reshape(values.shape)
 
-    def keep(self, strings: Array) -> None:
-        """These keep their numbers for good, whether or not a row has them."""
-        self._kept.update(self.encode(strings).reshape(-1).tolist())
+    def keep(self, values: Array) -> None:
+        """Let these values keep their numbers for good, whether or not a row has them."""
+        self._kept.update(self.encode(values).reshape(-1).tolist())
 
     def decode(self, numbers: Array) -> Array:
         words = list(map(self.words.__getitem__, numbers.reshape(-1).tolist()))
         return np.array(words, STRING).reshape(numbers.shape)
 
     def pruned(self, references: Array) -> Vocabulary:
-        """A new one with only the words of these numbers, and those that are kept.
+        """A new vocabulary with only the words of these numbers, and those that are kept.
 
         No word's number changes, so rows stay as they are. Unknown numbers are ignored.
         """
