@@ -1,7 +1,5 @@
 """What a ring accepts from its user, and which episode each step belongs to."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,6 +16,8 @@ from expstore.schema.block import Block
 from expstore.schema.casting import convert, declared_dtypes, row_value
 from expstore.schema.columns import BUILT_IN, DERIVED, Column, Schema, select
 from expstore.schema.flags import warn_of_ignored_flag
+from expstore.schema.kinds.kind import STRING, Kind
+from expstore.schema.kinds.table import kind_for
 from expstore.schema.nesting import lookup, map_leaves, root_of, split_key, with_root
 from expstore.schema.streams import Key, Streams, checked_stream
 from expstore.support.arguments import whole_number
@@ -28,14 +28,15 @@ _CHUNK_BYTES = 16 * 2**20
 _KEPT_FORMS = 16
 # Even a small ring remembers this many open streams, so that a large vector env loses none.
 _FEWEST_KEPT_STREAMS = 4096
-# About what an open stream's entries in two dicts take.
+# An open stream's entries in two dicts take about this much.
 _BYTES_PER_STREAM = 250
 _OPTIONAL = frozenset(column.name for column in BUILT_IN)
 
 
 class EpisodeIds:
-    def __init__(self) -> None:
-        self.next = 0
+    """Gives out the ids of a ring's new episodes."""
+
+    next = 0
 
     def __call__(self, count: int) -> Array:
         self.next += count
@@ -43,18 +44,24 @@ class EpisodeIds:
 
 
 class Intake:
-    """The first rows choose the columns. After that only `add_field` changes them."""
+    """Checks what is added to a ring, and appends it to `rows`.
+
+    The first rows choose the columns, and after that only `add_field` changes them. `declared` has
+    the user's `dtypes=`, and `defaults` has a row for each field from `add_field`.
+    """
 
     def __init__(self, rows: Rows, dtypes: Mapping[str, Any] | None) -> None:
-        self._rows, self.declared = rows, declared_dtypes(dtypes)
+        self._rows = rows
+        self.declared = declared_dtypes(dtypes)
         if self.declared.keys() & {"episode", "t"}:
             raise ArgumentError("a ring's episode and t are always int64; leave them out of dtypes")
         self.defaults: dict[str, Array] = {}
-        self.ids, self.tails = EpisodeIds(), Tails()
+        self.ids = EpisodeIds()
+        self.tails = Tails()
         self._streams = Streams(self.ids)
         self._kept_streams = max(rows.capacity, _FEWEST_KEPT_STREAMS)
         self._has_forgotten_streams = False
-        self._reconsider()
+        self._follow_layout()
 
     @property
     def nbytes(self) -> int:
@@ -78,7 +85,7 @@ class Intake:
                 warn_of_ignored_flag(flag)
             readable = self._schema.extended(new).readable
             for name in self.declared:
-                select(readable, name)
+                select(readable, name)  # This raises if `dtypes=` names no column.
             self._define(readable.values())
         self._rows.reserve(incoming.rows)
         try:
@@ -94,15 +101,16 @@ class Intake:
     def add_step(self, step: Mapping[str, Any], stream: Any) -> None:
         if type(stream) is not int and isinstance(stream := checked_stream(stream), np.ndarray):
             raise ArgumentError("a step has one stream; use add() for a step of each of several")
-        rows, form = self._rows, self._forms.get(tuple(step)) if isinstance(step, dict) else None
+        form = self._forms.get(tuple(step)) if isinstance(step, dict) else None
         if form is None or not form.fill(step):
             self._add_unfamiliar_step(step, stream)
             return
-        is_done, index = form.terminated[0] or form.truncated[0], rows.stop
+        is_done = form.terminated[0] or form.truncated[0]
+        index = self._rows.stop
         try:
             episode, t = self._streams.advance(stream, 1, is_done)
             form.place(episode, t, self.tails.pop(episode, -1))
-            rows.append_one(form.parcel)
+            self._rows.append_one(form.parcel)
         except BaseException:
             self.end([stream])
             raise
@@ -128,6 +136,7 @@ class Intake:
             )
 
     def _add_unfamiliar_step(self, step: Mapping[str, Any], stream: Key) -> None:
+        """Add the step as a batch, and make a form for the steps like it that will follow."""
         if not isinstance(step, Mapping):
             raise ArgumentError(f"a step is a dict of values, got {type(step).__name__}")
         self.add(map_leaves(_with_row_axis, step), stream)
@@ -138,6 +147,7 @@ class Intake:
             self._forms[tuple(step)] = form
 
     def end(self, streams: Iterable[Key] | None) -> None:
+        """Leave the open episodes of these streams, or of all, unfinished."""
         for episode in self._streams.end(streams):
             self.tails.pop(episode, None)
 
@@ -156,46 +166,45 @@ class Intake:
         else:
             value = np.array(np.broadcast_to(row_value(column, default), column.shape))
 
-        held = self._rows.layout.columns
         if self._rows.stop:
             added = [c for c in readable if c.source == name]
-            self._rows.widen([*held.values(), *added], name, value)
-            self._reconsider()
+            self._rows.widen([*self._rows.layout.columns.values(), *added], name, value)
+            self._follow_layout()
         else:
             self._define(readable)
         self.defaults[name] = value
 
-    def expect(self, columns: Sequence[Column]) -> None:
-        """Get ready for blocks from a store, with these columns."""
-        delivered = Layout(columns).fields
-        self._check_complete(delivered)
+    def prepare_for(self, columns: Sequence[Column]) -> None:
+        """Get ready for a store's blocks, with these columns. An empty ring takes them on."""
+        self._check_complete(Layout(columns).fields)
         if not self._rows.stop:
-            declared = [c for c in self._rows.layout.columns.values() if c.source in self.defaults]
-            self._define([*map(self._as_declared, columns), *declared])
+            added = [c for c in self._rows.layout.columns.values() if c.source in self.defaults]
+            self._define([*map(self._as_declared, columns), *added])
 
     def conformed(self, block: Block) -> Block:
         """A store's block in the ring's dtypes. Raises `SchemaError` if it does not fit."""
         for name, column in self._rows.layout.fields.items():
             rounding = lookup(self.declared, name) is not None
-            sides = [name, with_root(name, "final_obs")] if column.path[0] == "obs" else [name]
-            for side in block.values.keys() & sides:
-                block.values[side] = convert(column, block[side], rounding=rounding)
+            names = [name, with_root(name, "final_obs")] if column.path[0] == "obs" else [name]
+            for given in block.values.keys() & names:
+                block.values[given] = convert(column, block[given], rounding=rounding)
         return self._completed(block)
 
     def describe(self) -> dict[str, Any]:
         return {
-            "defaults": {name: value.tolist() for name, value in self.defaults.items()},
+            "defaults": {name: _as_plain_data(row) for name, row in self.defaults.items()},
             "next_episode": self.ids.next,
             "open": [(key, *place) for key, place in self._streams.open.items()],
             "tails": list(self.tails.items()),
         }
 
     def restore(self, description: dict[str, Any]) -> None:
-        """Call this once the rows are restored."""
-        self._reconsider()
-        for name, value in description["defaults"].items():
-            self.defaults[name] = np.array(value, self._schema[name].dtype)
-        self.ids.next, self.tails = description["next_episode"], dict(description["tails"])
+        """Take up what `describe` gave. The rows must be restored already."""
+        self._follow_layout()
+        for name, plain in description["defaults"].items():
+            self.defaults[name] = _from_plain_data(plain, self._schema[name].kind)
+        self.ids.next = description["next_episode"]
+        self.tails = dict(description["tails"])
         self._streams.open.update((key, (episode, t)) for key, episode, t in description["open"])
 
     def _check_complete(self, given: Collection[str]) -> None:
@@ -207,11 +216,13 @@ class Intake:
                 )
 
     def _completed(self, block: Block) -> Block:
+        """The block, with a default in each field that it lacks."""
         for name, column in self._rows.layout.fields.items():
             if name not in block.values:
                 block.put(name, block.filled(column, self.defaults.get(name, 0)))
             elif block[name].dtype != column.dtype:
-                block.put(name, block[name].astype(column.dtype))  # Flags that were not given.
+                # A flag that was not given is bool, whatever dtype was declared for it.
+                block.put(name, block[name].astype(column.dtype))
         return block
 
     def _as_declared(self, column: Column) -> Column:
@@ -221,14 +232,25 @@ class Intake:
     def _define(self, columns: Iterable[Column]) -> None:
         with uninterrupted():
             self._rows.define(Layout(list(columns)))
-            self._reconsider()
+            self._follow_layout()
 
-    def _reconsider(self) -> None:
-        self._schema = Schema(
-            [*map(self._as_declared, BUILT_IN), *self._rows.layout.fields.values()]
-        )
+    def _follow_layout(self) -> None:
+        """Bring the schema up to date with the rows' layout, and drop the forms for the old one."""
+        fields = self._rows.layout.fields.values()
+        self._schema = Schema([*map(self._as_declared, BUILT_IN), *fields])
         self._forms: dict[tuple[Any, ...], StepForm] = {}
 
 
 def _with_row_axis(value: Any) -> Any:
     return value[None] if isinstance(value, np.ndarray) else [value]
+
+
+def _as_plain_data(row: Array) -> Any:
+    kind = kind_for(row.dtype, row.shape)
+    return (row if kind.is_numeric else kind.to_words(row)).tolist()
+
+
+def _from_plain_data(plain: Any, kind: Kind) -> Array:
+    if kind.is_numeric:
+        return np.array(plain, kind.dtype)
+    return kind.from_words(np.array(plain, STRING))

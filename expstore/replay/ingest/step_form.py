@@ -10,38 +10,32 @@ import numpy as np
 from expstore.replay.kernels.links import OPEN, TERMINAL
 from expstore.replay.memory.layout import batch_dtype
 from expstore.replay.memory.rows import Parcel, Rows
-from expstore.schema.arrays import Array, DType, has_fixed_size, is_numeric
-from expstore.schema.casting import convert, is_lossless
+from expstore.schema.arrays import Array, DType, has_fixed_size
+from expstore.schema.casting import NUMERIC_DTYPES, convert, is_lossless
 from expstore.schema.columns import FLAGS, Column, Schema
-from expstore.schema.kinds.table import DTYPES
 from expstore.schema.nesting import Path, lookup, name_of, split_key, with_root
 
-_NUMERIC = [dtype for dtype in DTYPES.values() if is_numeric(dtype)]
 _ARRAY = np.ndarray
 
-
-class _Slot(NamedTuple):
-    """Where one value goes, and what may be put there without a closer look."""
-
-    key: str | int
-    target: Array
-    shape: tuple[int, ...]
-    dtypes: Collection[DType]
-    scalars: Collection[type]
-    column: Column
+# A slot has a value's key, the array that it goes to, the shape and dtypes of the arrays and the
+# types of the scalars that need no closer look, and the column. A plain tuple unpacks fastest.
+_Slot = tuple[str | int, Array, tuple[int, ...], Collection[DType], Collection[type], Column]
 
 
 class _Branch(NamedTuple):
-    """A dict with exactly these keys, or a tuple of this many."""
+    """A dict with exactly these keys, or a tuple with these positions."""
 
-    kind: type
+    container: type
     keys: tuple[Any, ...]
-    slots: list[tuple[Any, ...]]  # Of `_Slot`, as plain tuples, which unpack faster.
+    slots: list[_Slot]
     branches: list[tuple[str | int, _Branch]]
 
 
 class StepForm:
-    """A parcel of one row, for steps that are nested like an `example` that was accepted."""
+    """A blank to fill in, with a slot for each value of steps that are nested like `example`.
+
+    The slots are views of a parcel of one row, so a form that is filled in is ready to append.
+    """
 
     def __init__(
         self,
@@ -51,37 +45,40 @@ class StepForm:
         defaults: Mapping[str, Array],
         example: Mapping[str, Any],
     ) -> None:
-        self._rows, self._schema, self._declared = rows, schema, declared
+        self._rows = rows
+        self._schema = schema
+        self._declared = declared
         self._values = {name: _one_row(column) for name, column in schema.items()}
         self._finals: dict[str, Array] = {}
         for name, default in defaults.items():
             if not has_fixed_size(default.dtype):
-                # This form holds on to their numbers, even while no row does.
+                # The form holds on to the numbers of these words, even while no row does.
                 rows.vocabulary.keep(default)
             self._values[name][0] = rows.as_held(default).reshape(default.shape)
         root = self._branch(example, ())
         self._top = root.slots, root.branches
         if self._finals:
-            self._finals = {
-                name: self._values[name] for name in rows.layout.observations
-            } | self._finals
+            for name in rows.layout.observations:
+                self._finals.setdefault(name, self._values[name])
 
         places = np.zeros((2, 1), np.int64)
         self.parcel = Parcel(rows, self._values, self._finals, places)
         # These take and give Python's own integers, at half the cost of an array.
         self._places = places.reshape(-1).data
-        self._episode, self._t = self._values["episode"].data, self._values["t"].data
-        self.terminated, self.truncated = (_readable(self._values[flag]) for flag in FLAGS)
+        self._episode = self._values["episode"].data
+        self._t = self._values["t"].data
+        flags: list[Any] = [self._values[name] for name in FLAGS]
+        self.terminated, self.truncated = (f.data if f.dtype == bool else f for f in flags)
 
     def fill(self, step: Any, branch: _Branch | None = None) -> bool:
-        """False if the step is nested differently. Raises `SchemaError` if a value does not fit."""
+        """Copy the step in, or return False if it is nested differently. Raises `SchemaError`."""
         slots, branches = self._top if branch is None else (branch.slots, branch.branches)
         for key, target, shape, dtypes, scalars, column in slots:
             value = step[key]
-            kind = type(value)
-            if kind in scalars:
+            value_type = type(value)
+            if value_type in scalars:
                 target[()] = value
-            elif kind is _ARRAY and value.shape == shape and value.dtype in dtypes:
+            elif value_type is _ARRAY and value.shape == shape and value.dtype in dtypes:
                 target[...] = value
             elif isinstance(value, dict | tuple):
                 return False
@@ -89,26 +86,32 @@ class StepForm:
                 self._convert(target, value, column)
         for key, child in branches:
             value = step[key]
-            if not isinstance(value, child.kind) or _keys(value) != child.keys:
+            if not isinstance(value, child.container) or _keys(value) != child.keys:
                 return False
             if not self.fill(value, child):
                 return False
         return True
 
     def place(self, episode: int, t: int, previous: int) -> None:
-        self._episode[0], self._t[0], self._places[0] = episode, t, previous
+        """Say where the step belongs. `previous` is the index of the row before it, or -1."""
+        self._episode[0] = episode
+        self._t[0] = t
+        self._places[0] = previous
         if not self._finals:
             self._places[1] = TERMINAL if self.terminated[0] else OPEN
 
     def _convert(self, target: Array, value: Any, column: Column) -> None:
-        kind, to = type(value), column.dtype.kind
+        """Put a value that needs a closer look. Plain numbers skip the slow, general check."""
         rounding = lookup(self._declared, column.source) is not None
-        if kind is np.ndarray or isinstance(value, np.generic):
-            is_plain = rounding and value.shape == column.shape and value.dtype.kind == to == "f"
+        wanted = column.dtype.kind
+        value_type = type(value)
+        if value_type is np.ndarray or isinstance(value, np.generic):
+            is_float = value.dtype.kind == wanted == "f"
+            is_plain = rounding and is_float and value.shape == column.shape
         else:
             is_plain = not column.shape and (
-                (kind is float and to == "f")
-                or (kind is int and to in "iuf" and abs(value) < 2**53)
+                (value_type is float and wanted == "f")
+                or (value_type is int and wanted in "iuf" and abs(value) < 2**53)
             )
         if not (is_plain and _fits(target, value)):
             checked = convert(column, value, rounding=rounding, leading=0)
@@ -117,11 +120,11 @@ class StepForm:
     def _branch(self, example: Any, path: Path) -> _Branch:
         branch = _Branch(tuple if isinstance(example, tuple) else dict, _keys(example), [], [])
         for key in branch.keys:
-            inner = (*path, key) if branch.kind is tuple else split_key(key, path)
+            inner = (*path, key) if branch.container is tuple else split_key(key, path)
             if isinstance(example[key], Mapping | tuple):
                 branch.branches.append((key, self._branch(example[key], inner)))
             else:
-                branch.slots.append(tuple(self._slot(key, name_of(inner))))
+                branch.slots.append(self._slot(key, name_of(inner)))
         return branch
 
     def _slot(self, key: str | int, name: str) -> _Slot:
@@ -130,21 +133,16 @@ class StepForm:
             target = self._finals[with_root(name, "obs")] = _one_row(column)
         else:
             target = self._values[name]
-        # Its own comes first, where it is found by identity.
-        dtypes = sorted(
-            (d for d in _NUMERIC if is_lossless(d, column.dtype)), key=column.dtype.__ne__
-        )
-        python = {kind for kind in (bool, float) if np.dtype(kind) in dtypes}
-        scalars = () if column.shape else {dtype.type for dtype in dtypes} | python
-        return _Slot(key, target[0, ...], column.shape, dtypes, scalars, column)
+        dtypes = [dtype for dtype in NUMERIC_DTYPES if is_lossless(dtype, column.dtype)]
+        # The column's dtype goes first, where `in` finds it by identity.
+        dtypes.sort(key=column.dtype.__ne__)
+        python_types = {scalar for scalar in (bool, float) if np.dtype(scalar) in dtypes}
+        scalars = () if column.shape else {dtype.type for dtype in dtypes} | python_types
+        return key, target[0, ...], column.shape, dtypes, scalars, column
 
 
 def _keys(container: Any) -> tuple[Any, ...]:
     return tuple(range(len(container)) if isinstance(container, tuple) else container)
-
-
-def _readable(flag: Array) -> Any:
-    return flag.data if flag.dtype == bool else flag
 
 
 def _one_row(column: Column) -> Array:

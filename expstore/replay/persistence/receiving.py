@@ -1,7 +1,5 @@
 """Adding a store's rows to a ring, a block at a time, so that others can sample between."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from expstore.replay.memory.rows import Tails
@@ -18,6 +16,7 @@ def follow(
     refresh: bool,
     progress: Callable[[int], None] | None = None,
 ) -> int:
+    """Add the steps that the source has not delivered yet, and return how many."""
     delivery = source.poll(contents.capacity, refresh=refresh)
     if delivery is None:
         return 0
@@ -31,11 +30,17 @@ def receive(
     acknowledge: Callable[[Block], None] | None = None,
     progress: Callable[[int], None] | None = None,
 ) -> int:
-    rows, added = contents.rows, 0
+    """Add the delivered steps, going on from the episodes in `tails`, and return how many.
+
+    After each block, `acknowledge` gets the rows that went in, and `progress` gets their number.
+    """
+    rows = contents.rows
+    added = 0
     for block in delivery.blocks:
         with uninterrupted(), contents.to_change():
-            contents.intake.expect(delivery.columns)
-            block, first = contents.intake.conformed(block), rows.stop
+            contents.intake.prepare_for(delivery.columns)
+            block = contents.intake.conformed(block)
+            first = rows.stop
             try:
                 rows.reserve(delivery.rows - added)
                 rows.append(block, tails)
