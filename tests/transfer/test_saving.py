@@ -15,7 +15,7 @@ import pytest
 
 import expstore
 from expstore.errors import DamageError, StorageError
-from expstore.replay.persistence import ring_file
+from expstore.replay.persistence import saves_file
 from expstore.transfer import saver
 from expstore.writer.writer import Writer
 from tests.support import released
@@ -201,7 +201,7 @@ def test_rows_are_saved_with_a_warning_if_the_record_cannot_be_written(home, mon
     ring.flush()
     with monkeypatch.context() as patch:
         if obstacle == "a full disk":
-            patch.setattr(ring_file, "replacing", refuse)
+            patch.setattr(saves_file, "replacing", refuse)
         else:
             (home / "pool.saves").write_text("mine")
         with warns_once(r"pool\.saves.*may save some of them again"):

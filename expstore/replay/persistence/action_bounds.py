@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,15 +11,14 @@ from expstore.errors import SchemaError
 from expstore.schema.arrays import Array
 
 
-class ActionBounds:
+class ActionBounds(NamedTuple):
     """The bounds of the env's actions.
 
     The arithmetic is Stable-Baselines3's, step for step, so that the results have the same bits.
     """
 
-    def __init__(self, low: Array, high: Array) -> None:
-        self._low = low
-        self._high = high
+    low: Array
+    high: Array
 
     def to_env(self, scaled: Array) -> Array:
         """The actions that the env got for these rows of a ring."""
@@ -34,7 +33,7 @@ class ActionBounds:
         return scaled
 
     def describe(self) -> dict[str, Any]:
-        return {"dtype": self._low.dtype.name, "bounds": [self._low.tolist(), self._high.tolist()]}
+        return {"dtype": self.low.dtype.name, "bounds": [self.low.tolist(), self.high.tolist()]}
 
     @staticmethod
     def described(description: dict[str, Any]) -> ActionBounds:
@@ -42,8 +41,8 @@ class ActionBounds:
 
     def _shaped_like(self, rows: Array) -> tuple[Array, Array]:
         shape = rows.shape[1:]
-        if math.prod(shape) != self._low.size:
+        if math.prod(shape) != self.low.size:
             raise SchemaError(
-                f"these actions have the shape {shape}, and the env's have {self._low.shape}"
+                f"these actions have the shape {shape}, and the env's have {self.low.shape}"
             )
-        return self._low.reshape(shape), self._high.reshape(shape)
+        return self.low.reshape(shape), self.high.reshape(shape)

@@ -1,7 +1,5 @@
 """Everything that a ring holds, in a form that can be written to a file or sent to a process."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -15,31 +13,33 @@ from expstore.replay.persistence.action_bounds import ActionBounds
 from expstore.replay.persistence.unsaved import Unsaved
 from expstore.schema.arrays import Array
 
-# The version of the tables' bytes and of their descriptions. Users keep ring files and pickles, so
-# a release that raises this must convert every earlier layout in `Contents.restore`.
+# This is the version of the tables' bytes and of their descriptions. Users keep ring files and
+# pickles, so a release that raises it must convert every earlier layout in `Contents.restore`.
 LAYOUT_VERSION = 1
 
 
 class Contents:
-    """Whoever reads or changes any part holds `lock`.
+    """A ring's rows, and what it knows about them. Whoever reads or changes any part holds `lock`.
 
-    A signal handler may take it again, as to write a checkpoint. So between any two of Python's
+    A signal handler may take it again, say to write a checkpoint. So between any two of Python's
     instructions the rows are whole, and the handler must not change them.
     """
 
     def __init__(
         self, capacity: int | None, dtypes: Mapping[str, Any] | None, directory: str | None
     ) -> None:
-        self.capacity, self.lock = capacity, threading.RLock()
+        self.capacity = capacity
+        self.lock = threading.RLock()
         self.rows = Rows(capacity, directory)
         self.intake = Intake(self.rows, dtypes)
         self.unsaved = Unsaved()
-        # Of the episodes in the store that it follows.
+        # These are the tails of the episodes in the store that the ring follows.
         self.followed = Tails()
-        # If these are set, its actions are scaled, and are converted on the way to and from stores.
+        # With these the ring's actions are scaled, and are converted on the way to and from stores.
         self.action_bounds: ActionBounds | None = None
 
     def to_change(self) -> AbstractContextManager[object]:
+        """The lock, for a caller that will change the rows. Its thread must not hold it already."""
         if self.lock._is_owned():  # type: ignore[attr-defined]
             raise UsageError("a signal handler may read or save a ring in use, but not change it")
         return self.lock
@@ -58,6 +58,7 @@ class Contents:
         }
 
     def restore(self, description: dict[str, Any], tables: Sequence[Extent | Array | None]) -> None:
+        """Fill empty contents from a description, and from the bytes of each table."""
         if description["version"] > LAYOUT_VERSION:
             raise UnsupportedError(
                 "this ring was written by a newer expstore, which lays rings out differently; "

@@ -1,6 +1,8 @@
-"""Giving worker processes a ring's files, instead of a copy of its rows."""
+"""Giving worker processes a ring's files, instead of a copy of its rows.
 
-from __future__ import annotations
+A forked worker inherits them, and `watch_forks` lets each ring prepare for that. Any other worker
+gets their descriptors through `multiprocessing`'s pickler.
+"""
 
 import concurrent.futures.thread  # noqa: F401 (its fork hook must take its lock after ours)
 import os

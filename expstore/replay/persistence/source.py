@@ -8,31 +8,31 @@ from expstore.schema.columns import Column
 
 
 class Delivery(NamedTuple):
-    """`rows` new steps. Only `final_obs` has nulls in their blocks."""
+    """A source's new steps, `rows` in all. Only `final_obs` has nulls in their blocks."""
 
-    # What batches hold, the same in every delivery.
+    # Batches have these columns, which are the same in every delivery.
     columns: list[Column]
     rows: int
     blocks: Iterator[Block]
 
 
 class Source(Protocol):
-    """It pickles, by reference."""
+    """The dataset that a ring follows. Its pickle refers to the store, and holds no steps."""
 
     def poll(self, capacity: int | None, *, refresh: bool) -> Delivery | None:
         """The steps not yet delivered, or their newest `capacity`. `refresh` looks for more."""
 
     def acknowledge(self, block: Block) -> None:
-        """The ring has taken this block, so its steps must not be delivered again."""
+        """Note that the ring has taken this block, so that its steps are not delivered again."""
 
     def ignore(self, uri: str, episodes: Iterable[range]) -> None:
-        """The ring itself has saved these to that store."""
+        """Never deliver these episodes of that store, since the ring itself saved them."""
 
     def fingerprint(self) -> str:
-        """Equal for sources whose first deliveries are."""
+        """A hash that is equal for sources whose first deliveries are equal."""
 
     def skip(self) -> None:
-        """The ring has the first delivery from elsewhere."""
+        """Count the first delivery as made, since the ring has its steps from a file."""
 
 
 class AnyDataset(Protocol):

@@ -5,15 +5,11 @@ So a ring with a file notes each *handover* of rows to a writer before it makes 
 rows in the order in which it got them, so the number that it committed says where to go on.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 _SPANS_BETWEEN_MERGES = 256
-
-
-# The version and the id of a commit, which name one writer of one store.
+# A receipt is the version and the id of a commit, which name one writer of one store.
 Receipt = tuple[int, str]
 
 
@@ -27,17 +23,15 @@ class Handover(NamedTuple):
 
 
 class Unsaved:
-    """The rows from `first` on, except those that came from a store.
-
-    Those in `handovers` may be in a store already.
-    """
+    """The rows from `first` on that came from no store. Those in `handovers` may be in one now."""
 
     def __init__(self, first: int = 0, stored: list[list[int]] | None = None) -> None:
-        self.first, self._stored = first, stored or []
+        self.first = first
+        self._stored = stored or []  # Each span of rows from a store is a [start, stop].
         self.handovers: list[Handover] = []
 
     def exclude(self, start: int, stop: int, held_from: int) -> None:
-        """The rows `start` to `stop` came from a store. Those before `held_from` are evicted."""
+        """Note that these rows came from a store. The rows before `held_from` are evicted."""
         if self._stored and self._stored[-1][1] == start:
             self._stored[-1][1] = stop
         else:
@@ -46,7 +40,7 @@ class Unsaved:
                 self._merge_evicted(held_from)
 
     def _merge_evicted(self, held_from: int) -> None:
-        """Only the number of evicted rows matters, so a ring that never saves keeps no list."""
+        """Make the evicted spans one, as only their size matters, so that the list stays short."""
         evicted = [span for span in self._stored if span[1] <= held_from]
         if evicted:
             first = evicted[0][0]
@@ -54,13 +48,14 @@ class Unsaved:
             self._stored[: len(evicted)] = [[first, first + rows]]
 
     def spans(self, start: int, stop: int) -> Iterator[range]:
+        """The stretches of rows from `start` to `stop` that came from no store."""
         for first, end in [*self._stored, [stop, stop]]:
             if span := range(start, min(first, stop)):
                 yield span
             start = max(start, end)
 
     def settle(self, stop: int) -> None:
-        """The rows before `stop` need no saving."""
+        """Note that the rows before `stop` need no saving."""
         self.first = max(self.first, stop)
         self._stored = [span for span in self._stored if span[1] > stop]
         self.handovers = [handover for handover in self.handovers if handover.stop > stop]
@@ -80,7 +75,7 @@ class Unsaved:
         return {"first": self.first, "handovers": handovers}
 
     def resume(self, progress: dict[str, Any], held_until: int) -> None:
-        """Take up that progress. It may be about later rows too, which this ring never had."""
+        """Take up what `progress` gave about the rows before `held_until`. The rest are lost."""
         self.handovers = [
             Handover((version, id), earlier, start, min(stop, held_until))
             for (version, id), earlier, start, stop in progress["handovers"]
