@@ -4,8 +4,6 @@ The first release saved the scaled actions, and loaded any actions as they were.
 that are saved now get a tag, and only those with that tag are scaled when they are loaded.
 """
 
-from __future__ import annotations
-
 import numpy as np
 import pyarrow as pa
 
@@ -26,16 +24,16 @@ class ActionScaler:
     def __init__(self, bounds: ActionBounds, dataset: Dataset) -> None:
         view = view_of(dataset)
         episodes = view.episodes
-        selection = view.selection
+        derivation = view.selection.derivation
         ids = episodes["episode"].to_numpy()
-        is_derived = selection.derivation and "action" in selection.derivation.columns
+        is_derived = derivation and "action" in derivation.columns
         self._bounds = bounds
         self._tagged = ids[_is_tagged(episodes)]
         self._as_recorded = ids[:0] if is_derived else ids[_is_recorded(episodes)]
         self._has_warned = False
 
     def scale(self, block: Block) -> None:
-        """Warns once if actions that are left as they are seem to be the env's."""
+        """Scale the tagged episodes' actions. Warn once if any others seem to be the env's."""
         if "action" not in block.values:
             return
         actions = block["action"]
@@ -75,4 +73,5 @@ def _is_tagged(episodes: pa.Table) -> Array:
 
 
 def _is_recorded(episodes: pa.Table) -> Array:
+    """Whether each episode names its env, in which case its actions are the env's."""
     return np.asarray(episodes["_env"].is_valid())

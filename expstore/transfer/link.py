@@ -6,7 +6,6 @@ points upwards, and it is what lets those methods take a store's URI.
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from functools import partial
 from typing import Any
 
 from expstore.replay.persistence.contents import Contents
@@ -14,8 +13,8 @@ from expstore.replay.persistence.ring_file import RingFile
 from expstore.replay.persistence.source import Source
 from expstore.store import Store, as_dataset, as_store, writable_state
 from expstore.transfer import loading
-from expstore.transfer.env_actions import ENV_ACTIONS, warn_of_mixed_actions
-from expstore.transfer.saver import Saver, save
+from expstore.transfer.env_actions import warn_of_mixed_actions
+from expstore.transfer.saver import Saver
 from expstore.writer.options import WriterOptions
 from expstore.writer.pipeline.live import LivePipeline
 from expstore.writer.pipeline.policies import CommitAsYouGo
@@ -47,7 +46,7 @@ class StoreLink:
         with self._lock:
             saver = self._saver_for(opened, file)
             try:
-                saved = save(self._contents, saver, allow_gaps)
+                saved = saver.save(allow_gaps)
             finally:
                 if source:
                     source.ignore(opened.uri, saver.writer.claimed_ids())
@@ -56,13 +55,8 @@ class StoreLink:
 
     def _saver_for(self, store: Store, file: RingFile | None) -> Saver:
         if not (self._saver and self._saver.serves(store.uri)):
-            contents = self._contents
             pipeline = LivePipeline(CommitAsYouGo(writable_state(store)), WriterOptions.checked())
-            record = partial(file.record_saves, contents) if file else None
-            tags = {ENV_ACTIONS: True} if contents.action_bounds else {}
-            self._saver = Saver(
-                store.uri, ResumableWriter(pipeline), contents.unsaved, record, tags
-            )
-            if contents.action_bounds:
+            self._saver = Saver(self._contents, file, store.uri, ResumableWriter(pipeline))
+            if self._contents.action_bounds:
                 warn_of_mixed_actions(store)
         return self._saver

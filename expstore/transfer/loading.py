@@ -1,7 +1,5 @@
 """Appending a dataset's steps to a ring, as new episodes."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -21,10 +19,13 @@ from expstore.transfer.env_actions import ActionScaler
 
 
 def load(contents: Contents, dataset: Dataset, fill: Mapping[str, Any] | None) -> int:
+    """Append the dataset's steps, or the newest that fit, and return how many."""
     if not isinstance(fill, Mapping | None):
         raise ArgumentError(f"fill must be a dict of column name to value, got {fill!r}")
+    rows = contents.rows
+    intake = contents.intake
+    known = dataset.schema.readable
     with contents.lock:
-        rows, intake, known = contents.rows, contents.intake, dataset.schema.readable
         columns = [name for name in rows.layout.columns if name in known] if rows.stop else None
         defaults = {name: value for name, value in intake.defaults.items() if name in known}
     fills = {**defaults, **(fill or {})}
@@ -34,20 +35,21 @@ def load(contents: Contents, dataset: Dataset, fill: Mapping[str, Any] | None) -
         return 0
     if columns is not None:
         _warn_of_other_columns(dataset, columns)
-    ids: dict[int, int] = {}
+    ring_ids: dict[int, int] = {}
     scaler = contents.action_bounds and ActionScaler(contents.action_bounds, dataset)
 
-    def as_own(block: Block) -> Block:
+    def for_ring(block: Block) -> Block:
+        """The block with the ring's scale of actions, and with the ring's ids for its episodes."""
         if scaler:
             scaler.scale(block)
         distinct, positions = np.unique(block["episode"], return_inverse=True)
-        new = [id for id in distinct.tolist() if id not in ids]
+        new = [id for id in distinct.tolist() if id not in ring_ids]
         with contents.lock:
-            ids.update(zip(new, intake.ids(len(new)).tolist(), strict=True))
-        block.put("episode", np.array([ids[id] for id in distinct.tolist()])[positions])
+            ring_ids.update(zip(new, intake.ids(len(new)).tolist(), strict=True))
+        block.put("episode", np.array([ring_ids[id] for id in distinct.tolist()])[positions])
         return block
 
-    return receive(contents, delivery._replace(blocks=map(as_own, delivery.blocks)), Tails())
+    return receive(contents, delivery._replace(blocks=map(for_ring, delivery.blocks)), Tails())
 
 
 def _warn_of_other_columns(dataset: Dataset, held: list[str]) -> None:

@@ -1,138 +1,124 @@
 """Saving a ring's new rows to a store, each exactly once."""
 
-from __future__ import annotations
-
 import os
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from expstore.errors import UsageError
 from expstore.replay.persistence.contents import Contents
-from expstore.replay.persistence.unsaved import Handover, Unsaved
+from expstore.replay.persistence.ring_file import RingFile
+from expstore.replay.persistence.unsaved import Handover, Receipt
 from expstore.replay.sampling.plans import read
 from expstore.schema.nesting import Batch, map_leaves
 from expstore.support.interrupts import uninterrupted
-from expstore.writer.resumable import Receipt, ResumableWriter
+from expstore.transfer.env_actions import ENV_ACTIONS
+from expstore.writer.resumable import ResumableWriter
 
-# The tag of an episode that lacks its first steps, so that its return is not the whole one.
+# This tag marks an episode that lacks its first steps, so that its return is not the whole one.
 FRAGMENT = "is_fragment"
-# Less than a writer takes at once, so that each write is accepted whole or not at all.
+# This is less than a writer takes at once, so that each write is accepted whole or not at all.
 _SAVED_BYTES = 8 * 2**20
 
 
-def save(contents: Contents, saver: Saver, allow_gaps: bool) -> int:
-    rows = contents.rows
-
-    def read_held(span: range) -> Batch:
-        with contents.lock:
-            batch = read(rows, np.arange(max(span.start, rows.start), span.stop), None)
-        if contents.action_bounds and "action" in batch:
-            batch["action"] = contents.action_bounds.to_env(batch["action"])
-        return batch
-
-    with contents.lock:
-        held, open_episodes = range(rows.start, rows.stop), set(contents.intake.tails)
-        row_bytes = sum(column.row_bytes for column in rows.layout.columns.values())
-    chunk = max(1, _SAVED_BYTES // max(row_bytes, 1))
-    return saver.save(held, read_held, chunk, open_episodes, allow_gaps)
-
-
 class Saver:
-    """One writer, kept from save to save so that episodes go on.
+    """Saves a ring to the store at `uri`, through one writer, so that episodes go on between saves.
 
     It remembers how far the writer has accepted rows: after a failed flush those are still in its
-    buffer, and must not be written again. `record`, if there is one, makes the progress of
-    `unsaved` durable. Every episode gets `tags`.
+    buffer, and must not be written again. The ring's `file` makes that progress durable.
     """
 
     def __init__(
-        self,
-        uri: str,
-        writer: ResumableWriter,
-        unsaved: Unsaved,
-        record: Callable[[], None] | None,
-        tags: dict[str, bool],
+        self, contents: Contents, file: RingFile | None, uri: str, writer: ResumableWriter
     ) -> None:
-        self._owner, self.writer, self._unsaved = (uri, os.getpid()), writer, unsaved
-        self._record = record
-        self._tags = tags
+        self.writer = writer
+        self._contents = contents
+        self._file = file
+        self._owner = uri, os.getpid()
+        self._tags = {ENV_ACTIONS: True} if contents.action_bounds else {}
         self._receipt: Receipt | None = None
-        unsaved.settle_committed(writer.steps_committed)
-        self._accepted = unsaved.first
-        self._flushed = self._unflushed = 0
+        contents.unsaved.settle_committed(writer.steps_committed)
+        self._accepted_until = contents.unsaved.first
+        # The writer has been given so many rows, and `save` has reported so many of them.
+        self._given = self._reported = 0
+        # This has the next `t` of each of the ring's episodes that the writer has seen.
         self._next_t: dict[int, int] = {}
 
     def serves(self, uri: str) -> bool:
+        """Whether this saver is for that store. A forked child cannot use its parent's."""
         return self._owner == (uri, os.getpid())
 
-    def save(
-        self,
-        held: range,
-        read: Callable[[range], Batch],
-        chunk: int,
-        open_episodes: set[int],
-        allow_gaps: bool,
-    ) -> int:
-        """`read` gives those of the rows that are still held, which may be fewer by now."""
+    def save(self, allow_gaps: bool) -> int:
+        """Write the unsaved rows durably, and return how many."""
+        rows = self._contents.rows
+        unsaved = self._contents.unsaved
+        with self._contents.lock:
+            held = range(rows.start, rows.stop)
+            open_episodes = set(self._contents.intake.tails)
+            row_bytes = sum(column.row_bytes for column in rows.layout.columns.values())
+        chunk = max(1, _SAVED_BYTES // max(row_bytes, 1))
         if not allow_gaps:
-            _refuse_gap(sum(map(len, self._unsaved.spans(self._accepted, held.start))))
-        for span in self._unsaved.spans(max(self._accepted, held.start), held.stop):
-            for first in span[::chunk]:
-                wanted = range(first, min(first + chunk, span.stop))
-                batch = read(wanted)
+            _refuse_gap(sum(map(len, unsaved.spans(self._accepted_until, held.start))))
+        for span in unsaved.spans(max(self._accepted_until, held.start), held.stop):
+            for start in span[::chunk]:
+                stop = min(start + chunk, span.stop)
+                batch = self._read(start, stop)
                 if not allow_gaps:
-                    _refuse_gap(len(wanted) - len(batch["t"]))
-                self._note(range(wanted.stop - len(batch["t"]), wanted.stop))
+                    _refuse_gap(stop - start - len(batch["t"]))
+                self._note_handover(stop - len(batch["t"]), stop)
                 self._write(batch)
         self._end(self._next_t.keys() - open_episodes)
         self.writer.flush()
-        self._unsaved.settle(held.stop)
-        self._accepted = held.stop
-        with uninterrupted():
-            saved = self._unflushed
-            self._flushed += saved
-            self._unflushed = 0
-        if self._record:
-            self._record()
+        unsaved.settle(held.stop)
+        self._accepted_until = held.stop
+        saved = self._given - self._reported
+        self._reported = self._given
+        if self._file:
+            self._file.record_saves(self._contents)
         return saved
 
-    def _note(self, rows: range) -> None:
-        if self._record and rows:
+    def _read(self, start: int, stop: int) -> Batch:
+        """Those of these rows that are still held. Another thread may have evicted the first."""
+        rows = self._contents.rows
+        with self._contents.lock:
+            batch = read(rows, np.arange(max(start, rows.start), stop), None)
+        if (bounds := self._contents.action_bounds) and "action" in batch:
+            batch["action"] = bounds.to_env(batch["action"])
+        return batch
+
+    def _note_handover(self, start: int, stop: int) -> None:
+        if self._file and start < stop:
             self._receipt = self._receipt or self.writer.receipt()
-            earlier = self._flushed + self._unflushed
-            self._unsaved.handovers.append(Handover(self._receipt, earlier, rows.start, rows.stop))
-            self._record()
+            handover = Handover(self._receipt, self._given, start, stop)
+            self._contents.unsaved.handovers.append(handover)
+            self._file.record_saves(self._contents)
 
     def _write(self, batch: Batch) -> None:
-        episode, t, done = batch["episode"].tolist(), batch["t"].tolist(), 0
+        episode = batch["episode"].tolist()
+        written = 0
         for row in np.sort(np.unique(episode, return_index=True)[1]).tolist():
-            # Its earlier rows are evicted, or are in the hands of another writer.
-            if self._next_t.get(episode[row], 0) != t[row]:
+            if self._next_t.get(episode[row], 0) != batch["t"][row]:
+                # The episode's earlier rows are evicted, or are in the hands of another writer.
                 self._end(self._next_t.keys() & {episode[row]})
-                self._hand_over(_rows(batch, slice(done, row)), {})
-                self._hand_over(_rows(batch, slice(row, done := row + 1)), {FRAGMENT: True})
-        self._hand_over(_rows(batch, slice(done, None)), {})
+                self._hand_over(batch, slice(written, row), {})
+                written = row + 1
+                self._hand_over(batch, slice(row, written), {FRAGMENT: True})
+        self._hand_over(batch, slice(written, None), {})
 
-    def _hand_over(self, batch: Batch, tags: dict[str, bool]) -> None:
-        if rows := len(batch["t"]):
+    def _hand_over(self, batch: Batch, rows: slice, tags: dict[str, bool]) -> None:
+        part = map_leaves(lambda column: column[rows], batch)
+        if len(part["t"]):
             with uninterrupted():
-                self.writer.write_tagged(batch, self._tags | tags)
-                self._accepted = int(batch["ring_index"][-1]) + 1
-                self._unflushed += rows
-                following = (batch["t"] + 1).tolist()
-                self._next_t.update(zip(batch["episode"].tolist(), following, strict=True))
+                self.writer.write_tagged(part, self._tags | tags)
+                self._accepted_until = int(part["ring_index"][-1]) + 1
+                self._given += len(part["t"])
+                following = (part["t"] + 1).tolist()
+                self._next_t.update(zip(part["episode"].tolist(), following, strict=True))
 
     def _end(self, episodes: set[int]) -> None:
         if episodes:
             self.writer.end(list(episodes))
         for episode in episodes:
             del self._next_t[episode]
-
-
-def _rows(batch: Any, rows: slice) -> Any:
-    return map_leaves(lambda column: column[rows], batch)
 
 
 def _refuse_gap(evicted: int) -> None:
