@@ -34,7 +34,8 @@ def check_episodes(table, expected):
 
 @cases("complete", "rllib", "d4rl")
 def test_steps_and_episodes(name):
-    expected, (store, result) = EXPECTED[name], imported(SAMPLES / name)
+    expected = EXPECTED[name]
+    store, result = imported(SAMPLES / name)
     table = store.episodes().collect()
     if repeats := expected.get("deduplicated"):
         assert says(result, f"{repeats['identical_repeated_rows']} rows")
@@ -55,7 +56,8 @@ def test_steps_and_episodes(name):
 
 
 def check_rollouts(store, expected):
-    table, digests = store.episodes().collect(), {}
+    table = store.episodes().collect()
+    digests = {}
     assert table["episode_length"].to_list() == expected["lengths"]
     assert table["episode_return"].to_list() == near(expected["returns"])
     episodes = [
@@ -98,7 +100,8 @@ def test_minari_keeps_seeds_infos_and_its_env(name):
 
 @cases("episodes", "gym-monitor", "sb3")
 def test_monitors(name):
-    expected, (store, _) = EXPECTED[name], imported(SAMPLES / name)
+    expected = EXPECTED[name]
+    store, _ = imported(SAMPLES / name)
     table = (store.evals() if name.endswith(".npz") else store.episodes()).collect()
     check_episodes(table, expected)
     if expected.get("last_timestamp"):
@@ -114,7 +117,8 @@ def test_monitors(name):
 
 @cases("hist_lengths", "tune")
 def test_tune_counts_each_episode_once(name):
-    expected, (store, _) = EXPECTED[name], imported(SAMPLES / name)
+    expected = EXPECTED[name]
+    store, _ = imported(SAMPLES / name)
     group = "evaluation" if "evaluation-object" in name else "train"
     means = store.metrics().filter(name="episode_reward_mean", group=group).collect()["value"]
     np.testing.assert_array_equal(means, np.array(expected["episode_reward_mean"], float))

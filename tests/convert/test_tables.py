@@ -202,12 +202,11 @@ def test_monitors_that_were_joined_beside_their_settings(tmp_path):
         for env in "AB"
         for line in (f'#{{"t_start": 1.5, "env_id": "{env}"}}', "r,l,t", "1,2,3")
     ]
-    write_lines(tmp_path / "all.csv", *lines), write_lines(tmp_path / "config.json", {"net": [64]})
+    write_lines(tmp_path / "all.csv", *lines)
+    write_lines(tmp_path / "config.json", {"net": [64]})
     store, result = imported(tmp_path)
-    assert (episode_rows(store, "env_id"), result.evals) == (
-        [(2, "done", "A"), (2, "done", "B")],
-        0,
-    )
+    assert episode_rows(store, "env_id") == [(2, "done", "A"), (2, "done", "B")]
+    assert result.evals == 0
 
 
 def test_a_table_of_episodes(table):
@@ -240,7 +239,8 @@ def test_monitor_csv(table, ending):
 
 
 def test_the_older_monitor_json(tmp_path):
-    header, row = {"t_start": 1.5e9, "env_id": "A-v0"}, {"r": 1.0, "l": 2, "t": 3.0}
+    header = {"t_start": 1.5e9, "env_id": "A-v0"}
+    row = {"r": 1.0, "l": 2, "t": 3.0}
     store, _ = imported(write_lines(tmp_path / "0.monitor.json", header, row, row))
     assert episode_rows(store, "env_id") == [(2, "done", "A-v0")] * 2
 
@@ -263,10 +263,12 @@ def test_gym_monitor(tmp_path, types, expected):
 
 
 def tune_results(new_come_first, counts=(0, 2, 3, 0, 2, 1)):
-    window, total = [], 0
+    window = []
+    total = 0
     evaluation = {"hist_stats": {"episode_reward": [-1, -2], "episode_lengths": [1, 1]}}
     for iteration, count in enumerate(counts, start=1):
-        new, total = list(range(total, total + count)), total + count
+        new = list(range(total, total + count))
+        total += count
         old = sorted(window)[max(0, len(window) + count - 4) :]
         window = new + old if new_come_first else old + new
         yield {
