@@ -1,7 +1,5 @@
 """What other tools and people call our columns, and which table a set of columns is for."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 

@@ -4,8 +4,6 @@ In other people's files `done` ends an episode, `agent` tells episodes apart and
 observation. In ours they are whatever the user stored under those names.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Mapping
 
 from expstore.schema.columns import FLAGS, Column

@@ -1,7 +1,5 @@
 """A source's column as regular arrays, whether it comes as NumPy, Arrow or Python values."""
 
-from __future__ import annotations
-
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence

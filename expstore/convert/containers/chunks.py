@@ -1,8 +1,7 @@
 """Reading tables a bounded piece at a time, as columns."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from math import inf
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -20,9 +19,11 @@ from expstore.storage.shards.arrow import from_arrow
 CHUNK_BYTES = 8 * 2**20
 CHUNK_ROWS = 2**15
 # Text takes several times its size once it is Python objects.
-TEXT_BYTES = CHUNK_BYTES // 4
+_TEXT_BYTES = CHUNK_BYTES // 4
 _SCALARS = ("reward", "terminated", "truncated", "done")
 _CORE = ("obs", "action", *_SCALARS)
+# The lines and values of neighbouring records, and whether a torn one came just before.
+Group = tuple[list[int], list[Any], bool]
 
 
 class Chunk(NamedTuple):
@@ -43,29 +44,33 @@ class Chunk(NamedTuple):
         return f"{self.place} {self.numbers[row]}"
 
 
-def json_groups(file: File, skip: text.Skip) -> Iterator[tuple[list[int], list[Any], bool]]:
-    """The lines and values of neighbouring records, and whether a gap comes first."""
-    gaps: list[tuple[str, str]] = []
-    numbers: list[int] = []
-    records: list[Any] = []
+def groups(
+    records: Iterable[text.Record], file: File, skip: text.Skip, most_rows: float = inf
+) -> Iterator[Group]:
+    """Neighbouring records of a text file. A torn one ends a group, and goes to `skip`."""
+    lines: list[int] = []
+    values: list[Any] = []
     held = 0
     follows_gap = False
-    for number, size, record in text.records(file, lambda *gap: gaps.append(gap)):
-        if records and (gaps or held >= TEXT_BYTES):
-            yield numbers, records, follows_gap
-            numbers, records = [], []
+    for line, size, value in records:
+        is_torn = type(value) is text.Torn
+        if values and (is_torn or held >= _TEXT_BYTES or len(values) >= most_rows):
+            yield lines, values, follows_gap
+            lines, values = [], []
             held = 0
             follows_gap = False
-        follows_gap |= bool(gaps)
-        while gaps:
-            skip(*gaps.pop(0))
-        numbers.append(number)
-        records.append(record)
-        held += size
-    yield numbers, records, follows_gap
-    for gap in gaps:
-        skip(*gap)
-        yield [], [], True
+        if is_torn:
+            follows_gap = True
+            skip(f"{file.location}, line {line}", value)
+        else:
+            lines.append(line)
+            values.append(value)
+            held += size
+    yield lines, values, follows_gap
+
+
+def json_groups(file: File, skip: text.Skip) -> Iterator[Group]:
+    return groups(text.records_or_torn(file), file, skip)
 
 
 def json_chunks(file: File, skip: text.Skip) -> Iterator[Chunk]:

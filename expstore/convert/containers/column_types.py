@@ -1,7 +1,5 @@
 """Deciding what each column of a text table holds, and parsing its cells."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterator, Mapping

@@ -1,7 +1,5 @@
 """CSV and TSV as people and spreadsheets save them: with a title, empty rows or torn ones."""
 
-from __future__ import annotations
-
 import csv
 import re
 from collections import deque
@@ -12,14 +10,12 @@ import polars as pl
 
 from expstore.convert import names, own_exports
 from expstore.convert.containers import text
-from expstore.convert.containers.chunks import CHUNK_ROWS, TEXT_BYTES
+from expstore.convert.containers.chunks import CHUNK_ROWS, groups
 from expstore.convert.containers.csv_output import FORMULA_START
 from expstore.convert.sources.files import File
 from expstore.support.csv_rows import csv_rows
 
 _MOST_TITLE_LINES = 50
-# A piece of a table: each row's line, the cells as text, and whether a torn row came just before.
-Piece = tuple[list[int], pl.DataFrame, bool]
 
 
 class Delimited:
@@ -47,40 +43,26 @@ class Delimited:
         """People spell a header in many ways, but our own exports have each tag's exact name."""
         return header if self.is_own_export else names.tidy(header)
 
-    def pieces(self, skip: text.Skip) -> Iterator[Piece]:
-        """A row with too few or too many cells is torn. It goes to `skip`, and ends a piece."""
+    def pieces(self, skip: text.Skip) -> Iterator[tuple[list[int], pl.DataFrame, bool]]:
+        """As `groups`, with the cells as text. A row with too few or too many of them is torn."""
         if len(set(map(self.name_of, self.header))) < len(self.header):
             raise ValueError(f"two of its columns have the same name: {self.header}")
-        width = len(self._header_cells)
-        last_named = max(self._named)
-        lines: list[int] = []
-        rows: list[list[str]] = []
-        size = 0
-        follows_gap = False
-        for line, cells in self._rows():
-            is_torn = len(cells) <= last_named or any(cells[width:])
-            if rows and (is_torn or size >= TEXT_BYTES or len(rows) >= CHUNK_ROWS):
-                yield lines, self._frame(rows), follows_gap
-                lines, rows = [], []
-                size = 0
-                follows_gap = False
-            if is_torn:
-                follows_gap = True
-                reason = f"it has {len(cells)} fields, and the header {width}"
-                skip(f"{self.file.location}, line {line}", reason)
-            else:
-                lines.append(line)
-                rows.append(cells)
-                size += len("".join(cells))
-        yield lines, self._frame(rows), follows_gap
+        for lines, rows, follows_gap in groups(self._records(), self.file, skip, CHUNK_ROWS):
+            columns = dict(enumerate(zip(*rows, strict=False)))
+            named = [pl.Series(n, columns.pop(at, ()), pl.String) for at, n in self._named.items()]
+            self.has_unnamed_values |= any(map(any, columns.values()))
+            frame = pl.DataFrame(named).select(pl.all().str.strip_chars().replace("", None))
+            yield lines, frame, follows_gap
 
     def ends_abruptly(self) -> bool:
         """Whether the last line has no line ending, so that its last cell may be cut short."""
         return not deque(text.lines(self.file), 1)[0].endswith(("\n", "\r"))
 
-    def _rows(self) -> Iterator[tuple[int, list[str]]]:
-        """The line and cells of each row that is not empty, a title, or the header again."""
+    def _records(self) -> Iterator[text.Record]:
+        """Each row that is not empty, a title, or the header again."""
         header = self._header_cells
+        width = len(header)
+        last_named = max(self._named)
         body = islice(text.lines(self.file), self._header_line, None)
         usual_limit = csv.field_size_limit(self.file.limit.most)
         try:
@@ -90,15 +72,15 @@ class Delimited:
                 if first.startswith(("#{", "# {")):
                     self.later_titles[line] = ",".join(cells)
                 elif not is_header and (first or "".join(cells).strip()):
-                    yield line, cells[:-1] if is_cut else cells
+                    if is_cut:
+                        cells.pop()
+                    if len(cells) > last_named and not any(cells[width:]):
+                        yield line, len("".join(cells)), cells
+                    else:
+                        reason = f"it has {len(cells)} fields, and the header {width}"
+                        yield line, 0, text.Torn(reason)
         finally:
             csv.field_size_limit(usual_limit)
-
-    def _frame(self, rows: list[list[str]]) -> pl.DataFrame:
-        columns = dict(enumerate(zip(*rows, strict=False)))
-        named = [pl.Series(n, columns.pop(at, ()), pl.String) for at, n in self._named.items()]
-        self.has_unnamed_values |= any(map(any, columns.values()))
-        return pl.DataFrame(named).select(pl.all().str.strip_chars().replace("", None))
 
 
 def _find_header(lines: list[str], rename: Mapping[str, str]) -> tuple[int, str, list[str]]:

@@ -1,7 +1,5 @@
 """HDF5 files, without following anything that leads out of them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,7 +7,6 @@ from typing import Any
 from expstore.convert.options import Notes
 from expstore.convert.sources.files import File
 from expstore.errors import require
-from expstore.schema.arrays import portable
 from expstore.schema.limits import MAX_NESTING
 
 MAGIC = b"\x89HDF\r\n\x1a\n"
@@ -60,8 +57,3 @@ def datasets(group: Any, file: File, notes: Notes) -> dict[str, Any]:
                 seen.add(child.id)
                 waiting.append((f"{path}/", child))
     return by_path
-
-
-def storable(values: Any) -> Any:
-    """h5py takes text as Python's own strings."""
-    return portable(values)

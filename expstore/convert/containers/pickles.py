@@ -4,8 +4,6 @@ NumPy's own constructors are not handed out either: a crafted dtype or state can
 raw bytes as pointers.
 """
 
-from __future__ import annotations
-
 import io
 import math
 import pickle

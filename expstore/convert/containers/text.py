@@ -1,7 +1,5 @@
 """Text files as lines, and as JSON records."""
 
-from __future__ import annotations
-
 import io
 import json
 from collections.abc import Callable, Generator
@@ -15,6 +13,12 @@ from expstore.convert.sources.files import PIECE_BYTES, File
 
 # A reader calls this with the place of something that it cannot read, and the reason.
 Skip = Callable[[str, str], None]
+# A record's line, its size, and its value.
+Record = tuple[int, int, Any]
+
+
+class Torn(str):
+    """The reason why a line cannot be read, in the place of its value."""
 
 
 def encoding_of(file: File) -> str:
@@ -34,8 +38,17 @@ def lines(file: File) -> Generator[str]:
             yield line
 
 
-def records(file: File, skip: Skip) -> Generator[tuple[int, int, Any]]:
-    """The line, size and value of each record: a line of JSON, an array's item, or a document."""
+def records(file: File, skip: Skip) -> Generator[Record]:
+    """As `records_or_torn`, but the torn ones go to `skip`."""
+    for line, size, value in records_or_torn(file):
+        if isinstance(value, Torn):
+            skip(f"{file.location}, line {line}", value)
+        else:
+            yield line, size, value
+
+
+def records_or_torn(file: File) -> Generator[Record]:
+    """Each record of a JSON file, which may be a line, an array's item, or the whole document."""
     with closing(lines(file)) as source:
         numbered = ((n, line) for n, line in enumerate(source, start=1) if not line.isspace())
         start, first = next(numbered, (1, ""))
@@ -52,9 +65,8 @@ def records(file: File, skip: Skip) -> Generator[tuple[int, int, Any]]:
                 if not isinstance(value, dict):
                     raise json.JSONDecodeError("Expecting an object", line, 0)
             except json.JSONDecodeError as error:
-                skip(f"{file.location}, line {number}", f"it is not valid JSON ({error.msg})")
-            else:
-                yield number, len(line), value
+                value = Torn(f"it is not valid JSON ({error.msg})")
+            yield number, len(line), value
 
 
 def document(file: File) -> Any:

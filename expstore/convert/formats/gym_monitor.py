@@ -1,7 +1,5 @@
 """The episodes that gym's Monitor logs in `stats.json`, with their env from its manifest."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from itertools import repeat

@@ -1,7 +1,5 @@
 """What Stable-Baselines3 and baselines log: a Monitor's episodes, and `evaluations.npz`."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Iterator
 from statistics import fmean

@@ -1,7 +1,5 @@
 """A user's own table of steps, episodes, scores or metrics."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime

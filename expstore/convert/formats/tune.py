@@ -1,7 +1,5 @@
 """The results of training and evaluation that Ray Tune, RLlib and ScenarioNet log."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime

@@ -4,8 +4,6 @@ Paths are whole here, as fsspec has them, since a source may be one file or a gl
 and its general `find` are not used, because they pass over any folder that they fail to list.
 """
 
-from __future__ import annotations
-
 import math
 import posixpath
 import re
