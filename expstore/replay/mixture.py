@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from fractions import Fraction
-from typing import Any, Self, SupportsIndex, Unpack
+from operator import attrgetter
+from typing import Any, SupportsIndex, Unpack
 
 import numpy as np
 
 from expstore.errors import ArgumentError, SchemaError
-from expstore.replay.sampling.plans.plan import Plan
 from expstore.replay.sampling.plans.sequences import Pad
-from expstore.replay.sampling.plans.table import PlanOptions, plan_for
+from expstore.replay.sampling.plans.table import PlanOptions
 from expstore.replay.sampling.sampler import IMPORTANCE_WEIGHT, Sampler
 from expstore.schema.columns import Columns
 from expstore.schema.nesting import Batch, Path, name_of
@@ -34,6 +34,8 @@ class Mixture(Sampler):
     Args:
         parts: Pairs of a sampler and its weight. A sampler is a ring, `Prioritized` or `Mixture`.
     """
+
+    _takes_beta = True
 
     def __init__(self, parts: Iterable[tuple[Sampler, float]]) -> None:
         pairs = list(parts) if isinstance(parts, Iterable) else []
@@ -84,9 +86,8 @@ class Mixture(Sampler):
         Raises:
             SchemaError: A column's dtype or shape differs between the samplers.
         """
-        size = whole_number("batch_size", batch_size)
-        plan = plan_for("sample", (n_step, gamma), options)
-        return _with_source(*self._mix(size, plan, columns, beta))
+        arguments = {"n_step": n_step, "gamma": gamma, **options}
+        return self._mix(attrgetter("sample"), batch_size, beta, columns, arguments)
 
     def sample_sequences(
         self,
@@ -111,34 +112,36 @@ class Mixture(Sampler):
         Returns:
             A batch with one `source` for each window.
         """
-        size = whole_number("batch_size", batch_size)
-        plan = plan_for("sample_sequences", (length, pad), options)
-        return _with_source(*self._mix(size, plan, columns, beta))
+        arguments = {"length": length, "pad": pad, **options}
+        return self._mix(attrgetter("sample_sequences"), batch_size, beta, columns, arguments)
 
     def __repr__(self) -> str:
         pairs = zip(self._samplers, self._weights, strict=True)
         parts = (f"{weight / sum(self._weights):.1%} {sampler!r}" for sampler, weight in pairs)
         return f"<Mixture of {', '.join(parts)}>"
 
-    def _draw(self, size: int, plan: Plan, columns: Columns, beta: float) -> Batch:
-        return self._mix(size, plan, columns, beta)[0]
-
-    def _off_the_record(self) -> Self:
-        twin = copy.copy(self)
-        twin._samplers = [sampler._off_the_record() for sampler in self._samplers]
-        return twin
-
-    def _mix(self, size: int, plan: Plan, columns: Columns, beta: float) -> tuple[Batch, list[int]]:
-        """A batch, and how many of its rows each sampler gave."""
-        counts, owed = self._counts(size)
-        columns = list(columns) if isinstance(columns, Iterator) else columns
+    def _mix(
+        self,
+        method_of: Callable[[Sampler], Callable[..., Batch]],
+        batch_size: SupportsIndex,
+        beta: float,
+        columns: Columns,
+        arguments: dict[str, Any],
+    ) -> Batch:
+        """Each share comes from a sampler's public method, which a subclass may have overridden."""
+        counts, owed = self._counts(whole_number("batch_size", batch_size))
+        arguments["columns"] = list(columns) if isinstance(columns, Iterator) else columns
+        with_beta = arguments | {"beta": beta}
         batches = []
-        kept = []  # How many rows of each of those go into the mixture.
+        kept = []  # This many rows of each of those batches go into the mixture.
         for sampler, weight, count in zip(self._samplers, self._weights, counts, strict=True):
             if weight:
                 # One with no share of this batch still has a say in its columns, so it draws a row.
-                sampler = sampler if count else sampler._off_the_record()
-                batches.append(sampler._draw(count or 1, plan, columns, beta))
+                draw = method_of(sampler if count else _off_the_record(sampler))
+                batch = draw(count or 1, **(with_beta if sampler._takes_beta else arguments))
+                if isinstance(sampler, Mixture):
+                    del batch["source"]
+                batches.append(batch)
                 kept.append(count)
         if any(IMPORTANCE_WEIGHT.name in batch for batch in batches):
             for batch, count in zip(batches, kept, strict=True):
@@ -158,7 +161,7 @@ class Mixture(Sampler):
                 "name the columns that you want with columns=[...]"
             )
         self._owed = owed
-        return mixed, counts
+        return mixed | {"source": np.repeat(np.arange(len(counts)), counts)}
 
     def _counts(self, size: int) -> tuple[list[int], list[int]]:
         """Each sampler's rows in the next batch, and what each will be owed after it."""
@@ -173,8 +176,12 @@ class Mixture(Sampler):
         return counts, owed
 
 
-def _with_source(batch: Batch, counts: list[int]) -> Batch:
-    return batch | {"source": np.repeat(np.arange(len(counts)), counts)}
+def _off_the_record(sampler: Sampler) -> Sampler:
+    """The same sampler, except that draws from it count towards no mixture's shares."""
+    if isinstance(sampler, Mixture):
+        sampler = copy.copy(sampler)
+        sampler._samplers = list(map(_off_the_record, sampler._samplers))
+    return sampler
 
 
 def _is_part(pair: Any) -> bool:

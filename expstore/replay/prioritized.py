@@ -13,7 +13,7 @@ from expstore.replay.kernels import tree
 from expstore.replay.kernels.tree import FAN_OUT, MAX_WEIGHT
 from expstore.replay.ring import RingBuffer, population_of
 from expstore.replay.sampling.lookup import as_indices, check_filled
-from expstore.replay.sampling.plans.plan import Plan, Workspace
+from expstore.replay.sampling.plans.plan import Workspace
 from expstore.replay.sampling.plans.sequences import Pad
 from expstore.replay.sampling.plans.table import PlanOptions, plan_for
 from expstore.replay.sampling.sampler import Batcher, Sampler, nothing_to_draw
@@ -33,6 +33,8 @@ class Prioritized(Sampler):
         ring: The ring to draw from.
         alpha: How much priorities count. With 0 the draw is uniform.
     """
+
+    _takes_beta = True
 
     def __init__(self, ring: RingBuffer, *, alpha: float = 0.6) -> None:
         if not isinstance(ring, RingBuffer):
@@ -164,9 +166,6 @@ class Prioritized(Sampler):
         if bad >= 0:
             raise ArgumentError(f"priorities must be finite and not negative, got {values[bad]}")
         return weights
-
-    def _draw(self, size: int, plan: Plan, columns: Columns, beta: float) -> Batch:
-        return self._batcher.draw(self._choose, size, plan, columns, beta)
 
     def _choose(self, work: Workspace, random: Array, beta: float) -> Array:
         beta = fraction("beta", beta)

@@ -23,7 +23,6 @@ from expstore.replay.persistence.ring_file import RingFile
 from expstore.replay.persistence.sharing import watch_forks
 from expstore.replay.persistence.source import AnyDataset, AnyStore, Source
 from expstore.replay.sampling.lookup import held_indices, read
-from expstore.replay.sampling.plans.plan import Plan
 from expstore.replay.sampling.plans.sequences import Pad
 from expstore.replay.sampling.plans.table import PlanOptions, plan_for
 from expstore.replay.sampling.sampler import Batcher, Population, Sampler, random_state
@@ -56,6 +55,8 @@ class RingBuffer(Sampler):
         path: A local file. The ring starts from the one in it, if any, and `flush` writes it there.
         seed: Fixes the batches that are drawn.
     """
+
+    _takes_beta = False
 
     def __init__(
         self,
@@ -367,9 +368,6 @@ class RingBuffer(Sampler):
         self._intake = contents.intake
         self._population = Population(contents.rows, contents.lock, random_state(self._seeds))
         self._batcher = Batcher(self._population)
-
-    def _draw(self, size: int, plan: Plan, columns: Columns, beta: float) -> Batch:
-        return self._batcher.draw(self._uniform.choose, size, plan, columns)
 
     def _before_fork(self) -> None:
         # The locks are held through the fork, so that the child inherits no change half made.

@@ -260,3 +260,14 @@ def test_gamma_may_change_from_one_batch_to_the_next():
     ring.add({"reward": [1.0, 1.0]})
     for gamma in (0.5, 0.25):
         assert set(ring.sample(50, n_step=2, gamma=gamma)["reward"]) == {1, 1 + gamma}
+
+
+def test_a_mixture_draws_through_a_subclass_s_own_methods():
+    class Negated(expstore.RingBuffer):
+        def sample(self, batch_size, **options):
+            return super().sample(batch_size, **options) | {"reward": np.full(batch_size, -1.0)}
+
+    ring = Negated(10)
+    ring.add(steps(5))
+    nested = expstore.Mixture([(expstore.Mixture([(ring, 1)]), 1)])
+    assert nested.sample(4)["reward"].tolist() == [-1] * 4

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Self
 
 import numpy as np
 
@@ -26,19 +24,13 @@ IMPORTANCE_WEIGHT = Column(("importance_weight",), DTYPES["float32"])
 Choose = Callable[[Workspace, Array, float], Array | None]
 
 
-class Sampler(ABC):
-    """A `RingBuffer`, a `Prioritized` or a `Mixture`."""
+class Sampler:
+    """A `RingBuffer`, a `Prioritized` or a `Mixture`. Each draws a batch of any plan."""
 
     sample: Callable[..., Batch]
     sample_sequences: Callable[..., Batch]
-
-    @abstractmethod
-    def _draw(self, size: int, plan: Plan, columns: Columns, beta: float) -> Batch:
-        """Draw a batch of any plan, for a mixture. Only importance weights depend on `beta`."""
-
-    def _off_the_record(self) -> Self:
-        """The same sampler, except that draws from it count towards no mixture's shares."""
-        return self
+    # Whether those two methods have the option `beta`, for importance weights.
+    _takes_beta: bool
 
 
 class Population:
