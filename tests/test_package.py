@@ -46,7 +46,9 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path):
     build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT]
     subprocess.run(build, check=True, capture_output=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        assert {"expstore/py.typed", "expstore/analysis/report.html"} <= set(wheel.namelist())
+        assert {"expstore/py.typed", "expstore/analysis/report/report.html"} <= set(
+            wheel.namelist()
+        )
         wheel.extractall(tmp_path / "site")
     lend_compiled_kernels(tmp_path / "site")
     code = "import expstore.cli; print(expstore.__file__); expstore.cli.main()"
@@ -95,7 +97,7 @@ def test_links_between_pages_lead_somewhere():
         headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
         return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in headings}
 
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("schemas/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("schemas/*.md")]:
         for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists(), f"{page.name}: {path}"
