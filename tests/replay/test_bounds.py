@@ -18,7 +18,8 @@ def texts(numbers, size=1000):
 
 @pytest.mark.parametrize("chunk", [*slow(1), 70, 3500])
 def test_distinct_strings_are_counted_and_freed(chunk):
-    ring, sizes = expstore.RingBuffer(100), []
+    ring = expstore.RingBuffer(100)
+    sizes = []
     for start in range(0, 3500, chunk):
         if chunk == 1:
             ring.add_step({"text": texts([start])[0]})

@@ -1,3 +1,5 @@
+"""A stand-alone ring: what it accepts, and how it is pickled, saved and loaded."""
+
 import pickle
 
 import numpy as np
@@ -5,16 +7,13 @@ import pytest
 
 import expstore
 from expstore.errors import SchemaError, StorageError
+from expstore.schema.nesting import map_leaves
 from tests.support.batches import assert_holds, assert_same, flat, steps
 from tests.support.replay import filled, slow, stacked, traffic
 
 
 def row(batch, number):
-    if isinstance(batch, dict):
-        return {key: row(value, number) for key, value in batch.items()}
-    return (
-        tuple(row(value, number) for value in batch) if isinstance(batch, tuple) else batch[number]
-    )
+    return map_leaves(lambda values: values[number], batch)
 
 
 def without_keys(batch):
@@ -179,7 +178,8 @@ def test_declared_dtypes_round_and_must_name_a_column():
 
 
 def test_end_parts_episodes_and_inputs_are_copied():
-    ring, obs = expstore.RingBuffer(9), np.zeros(1)
+    ring = expstore.RingBuffer(9)
+    obs = np.zeros(1)
     for number in range(4):
         obs[0] = number
         ring.add_step({"obs": obs}, stream="a")
@@ -214,8 +214,10 @@ def test_a_pickle_holds_only_the_filled_part():
 
 @pytest.mark.parametrize("with_next_obs", [True, False])
 def test_saves_add_up_to_what_a_writer_would_have_stored(place, memory_place, with_next_obs):
-    store, direct = place.open("a"), expstore.open(f"{memory_place.uri} direct", "a")
-    ring, pairs = expstore.RingBuffer(16), list(traffic(0, 60, with_next_obs=with_next_obs))
+    store = place.open("a")
+    direct = expstore.open(f"{memory_place.uri} direct", "a")
+    ring = expstore.RingBuffer(16)
+    pairs = list(traffic(0, 60, with_next_obs=with_next_obs))
     with direct.writer() as writer:
         for number, (step, stream) in enumerate(pairs):
             ring.add_step(step, stream=stream)

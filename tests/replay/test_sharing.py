@@ -1,3 +1,5 @@
+"""Rings that threads share or that have a file, and what a damaged file or a full disk does."""
+
 import os
 import pickle
 import resource
@@ -10,6 +12,7 @@ import pytest
 
 import expstore
 from expstore.errors import DamageError
+from expstore.schema.nesting import map_leaves
 from expstore.storage.records.files import File
 from tests.support.batches import assert_holds, assert_same, steps
 from tests.support.replay import pictured
@@ -24,10 +27,12 @@ def hundred(store):
 
 @pytest.fixture
 def shard_reads(monkeypatch):
-    reads, read = [], File.read
+    reads = []
+    read = File.read
 
     def counted(file, folder):
-        reads.extend([file.path] * file.path.startswith("steps"))
+        if file.path.startswith("steps"):
+            reads.append(file.path)
         return read(file, folder)
 
     monkeypatch.setattr(File, "read", counted)
@@ -43,13 +48,7 @@ def test_no_row_is_torn_while_another_thread_adds():
     def add():
         for start in range(4, 1600, 4):
             ring.add(pictured(3, start))
-            last = pictured(1, start + 3)
-            ring.add_step(
-                {
-                    k: {n: a[0] for n, a in v.items()} if "obs" in k else v[0]
-                    for k, v in last.items()
-                }
-            )
+            ring.add_step(map_leaves(lambda values: values[0], pictured(1, start + 3)))
 
     adder = threading.Thread(target=add)
     adder.start()
@@ -83,7 +82,8 @@ def test_a_path_is_reopened_without_reading_a_shard(store, tmp_path, shard_reads
         writer.flush()
         built = store.ring(70, path=path, seed=0)
         shard_reads.clear()
-        reopened, written = store.ring(70, path=str(path), seed=0), path.read_bytes()
+        reopened = store.ring(70, path=str(path), seed=0)
+        written = path.read_bytes()
         assert not shard_reads
         assert_same(reopened.sample(50, n_step=2), built.sample(50, n_step=2))
         writer.write(pictured(20, 100))
@@ -177,10 +177,8 @@ def test_a_ring_is_not_changed_in_the_middle_of_a_call():
 @pytest.fixture
 def limit_files():
     """Past the limit the system refuses to grow a file, as it does on a full disk."""
-    limits, handler = (
-        resource.getrlimit(resource.RLIMIT_FSIZE),
-        signal.signal(signal.SIGXFSZ, signal.SIG_IGN),
-    )
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     yield lambda size: resource.setrlimit(resource.RLIMIT_FSIZE, (size or limits[0], limits[1]))
     resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     signal.signal(signal.SIGXFSZ, handler)
@@ -193,7 +191,8 @@ def test_a_full_disk_is_an_error_that_leaves_the_ring_sound(store, limit_files, 
     with store.writer(max_rows=100) as writer:
         writer.write({"obs": noise[:100]})
         writer.flush()
-        follower, pool = store.ring(4000), expstore.RingBuffer(None)
+        follower = store.ring(4000)
+        pool = expstore.RingBuffer(None)
         writer.write({"obs": noise[100:]})
     pool.add_step({"obs": noise[0]})
     pool.add_step({"obs": noise[1]})

@@ -16,6 +16,7 @@ from tests.support.replay import pictured
 
 
 def look(ring):
+    """The inodes of the ring's files, its rewards, and the indices of a sample."""
     files = [os.fstat(table.extent.file.descriptor).st_ino for table in ring._rows.tables]
     return files, ring.all()["reward"].tolist(), ring.sample(20)["ring_index"].tolist()
 
@@ -33,7 +34,9 @@ def share_with_workers(method, workers):
         context.set_forkserver_preload([__name__, "expstore.replay.ring"])
     ring = expstore.RingBuffer(100, seed=0)
     ring.add(steps(100))
-    moved_on, results, own = context.Event(), context.Queue(), look(ring)
+    moved_on = context.Event()
+    results = context.Queue()
+    own = look(ring)
     for _ in range(workers):
         context.Process(target=work, args=(ring, moved_on, results)).start()
     with context.Pool(1) as pool:
@@ -52,7 +55,8 @@ def refresh_under_forked_children(uri):
     store = expstore.open(uri, "a")
     ring = store.where(pl.col("episode") >= 0).ring(100, seed=0)
     fork = multiprocessing.get_context("fork")
-    moved_on, draws = fork.Event(), fork.Queue()
+    moved_on = fork.Event()
+    draws = fork.Queue()
 
     def child():
         moved_on.wait()
@@ -66,13 +70,15 @@ def refresh_under_forked_children(uri):
     ring.refresh()
     moved_on.set()
     assert_holds(ring.all(), pictured(100, 100))
-    (rows, first), (_, second) = draws.get(timeout=120), draws.get(timeout=120)
+    rows, first = draws.get(timeout=120)
+    _, second = draws.get(timeout=120)
     assert rows == list(range(100))
     assert len({tuple(own), tuple(first), tuple(second)}) == 3
 
 
 def fork_while_loading(uri):
-    ring, store = expstore.RingBuffer(100), expstore.open(uri)
+    ring = expstore.RingBuffer(100)
+    store = expstore.open(uri)
     loader = threading.Thread(target=lambda: [ring.load(store) for _ in range(10)])
     loader.start()
     while loader.is_alive():

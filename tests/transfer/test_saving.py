@@ -7,7 +7,7 @@ in the middle of a run, and go on from the copy.
 import os
 import shutil
 import threading
-from functools import partialmethod
+from functools import partial
 
 import numpy as np
 import polars as pl
@@ -17,6 +17,7 @@ import expstore
 from expstore.errors import DamageError, StorageError
 from expstore.replay.persistence import saves_file
 from expstore.transfer import saver
+from expstore.writer.options import WriterOptions
 from expstore.writer.writer import Writer
 from tests.support import released
 from tests.support.batches import steps, warns_once
@@ -51,10 +52,11 @@ def open_pool(folder, capacity=100):
 
 @pytest.mark.slow
 def test_each_row_is_saved_once_whenever_the_kill_comes(home, monkeypatch):
-    ring, kills = open_pool(home), []
+    ring = open_pool(home)
+    kills = []
     # Each save takes several handovers and several commits, whose bounds do not coincide.
     monkeypatch.setattr(saver, "_SAVED_BYTES", 400)
-    monkeypatch.setattr(expstore.Store, "writer", partialmethod(expstore.Store.writer, max_rows=9))
+    monkeypatch.setattr(WriterOptions, "checked", partial(WriterOptions.checked, max_rows=9))
     one_at_a_time = threading.Lock()
 
     def with_a_kill_after(step):
@@ -79,7 +81,8 @@ def test_each_row_is_saved_once_whenever_the_kill_comes(home, monkeypatch):
 
     assert {len(rewards_in(folder)) for folder in kills} == {0, 9, 16, 20}
     for folder in kills:
-        reopened, before = open_pool(folder), len(rewards_in(folder))
+        reopened = open_pool(folder)
+        before = len(rewards_in(folder))
         expected = list(range(max(len(reopened), before)))
         add(reopened, 100, 2)
         assert reopened.save_latest(folder / "store") == len(expected) - before + 2
@@ -87,7 +90,8 @@ def test_each_row_is_saved_once_whenever_the_kill_comes(home, monkeypatch):
 
 
 def kill_after_the_commit(ring, folder, monkeypatch, **options):
-    kills, flush = [], Writer.flush
+    kills = []
+    flush = Writer.flush
     with monkeypatch.context() as patch:
         patch.setattr(Writer, "flush", lambda w: (flush(w), kills.append(after_a_kill(folder))))
         ring.save_latest(folder / "store", **options)
@@ -95,7 +99,8 @@ def kill_after_the_commit(ring, folder, monkeypatch, **options):
 
 
 def test_kill_after_kill_with_no_flush_between_loses_and_doubles_nothing(home, monkeypatch):
-    ring, folder = open_pool(home), home
+    ring = open_pool(home)
+    folder = home
     add(ring, 0, 10)
     ring.flush()
     for life in range(1, 4):
