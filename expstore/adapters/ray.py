@@ -14,8 +14,8 @@ from expstore.errors import SchemaError, UsageError
 from expstore.schema.arrays import Array
 from expstore.schema.columns import FLAGS
 from expstore.schema.nesting import root_of
-from expstore.storage.folders.cluster import check_reachable, ray
 from expstore.storage.folders.locations import Location
+from expstore.storage.folders.ray_access import check_reachable, ray
 from expstore.store import Store, as_store, writable_state
 from expstore.writer.options import WriterKeywords, WriterOptions
 from expstore.writer.pipeline.commit_at_end import CommitAtEnd, Uploaded

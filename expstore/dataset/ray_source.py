@@ -15,7 +15,7 @@ from expstore.dataset.reading.projection import Projection
 from expstore.dataset.reading.transitions import transitions
 from expstore.dataset.view import View
 from expstore.schema.arrays import portable
-from expstore.storage.folders.cluster import check_reachable, ray
+from expstore.storage.folders.ray_access import check_reachable, ray
 
 
 def read_with_ray(view: View, projection: Projection) -> Any:

@@ -17,8 +17,8 @@ from expstore.rollout.jobs.collection import CollectionJob
 from expstore.rollout.jobs.job import SEED_RANGE, Report
 from expstore.rollout.policy import Policy, check_policy
 from expstore.rollout.record import check_recordable
-from expstore.storage.folders.cluster import check_reachable
 from expstore.storage.folders.locations import Location
+from expstore.storage.folders.ray_access import check_reachable
 from expstore.store import Store, as_store, writable_state
 from expstore.support.arguments import naming_typos, whole_number
 from expstore.support.progress import Progress, check_progress, reporting

@@ -13,7 +13,7 @@ import pyarrow as pa
 from expstore.errors import DamageError
 from expstore.schema.arrays import Array
 from expstore.storage.folders.folder import Folder
-from expstore.storage.folders.parallel import fetch_ahead
+from expstore.storage.folders.prefetch import fetch_ahead
 from expstore.storage.log import spans
 from expstore.storage.log.state import State
 from expstore.storage.paths import CHECKPOINTS, entry_path

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from expstore.errors import DamageError, StorageError
 from expstore.storage.folders.folder import Details
-from expstore.storage.folders.parallel import fetch_ahead
+from expstore.storage.folders.prefetch import fetch_ahead
 from expstore.storage.log import spans
 from expstore.storage.log.commit import Committer
 from expstore.storage.log.log import Log

@@ -14,7 +14,7 @@ from fsspec.implementations.local import LocalFileSystem
 import expstore
 from expstore.errors import AccessDeniedError, StorageError, UnreachableError
 from expstore.storage.folders import retry, waiting
-from expstore.storage.folders.parallel import fetch_ahead
+from expstore.storage.folders.prefetch import fetch_ahead
 from expstore.storage.log import commit
 from tests.support.batches import assert_holds, steps
 from tests.support.faults import Clock

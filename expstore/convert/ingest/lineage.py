@@ -19,7 +19,7 @@ from expstore.dataset.reading.digests import DIGEST, episode_digests
 from expstore.dataset.reading.selection import Selection
 from expstore.schema.arrays import Array
 from expstore.schema.episodes import BUILT_IN, COPIED_EPISODE, COPIED_FROM, WIDENING
-from expstore.storage.folders.parallel import fetch_ahead
+from expstore.storage.folders.prefetch import fetch_ahead
 from expstore.storage.log import spans
 from expstore.storage.log.state import State
 from expstore.writer.pipeline.episode_ids import IDS_PER_CLAIM

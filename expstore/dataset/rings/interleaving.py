@@ -20,7 +20,7 @@ from expstore.dataset.reading.transitions import stored_columns, transitions_of_
 from expstore.schema.block import Block
 from expstore.schema.columns import EPISODE, T
 from expstore.schema.successors import without_implied_finals
-from expstore.storage.folders.parallel import fetch_ahead
+from expstore.storage.folders.prefetch import fetch_ahead
 
 _MOST_SEGMENTS = 16
 # The reader of each segment holds a shard and one decoded block of it. Together they may take as

@@ -8,7 +8,7 @@ from typing import Any
 from expstore.errors import ExpstoreError, ExpstoreWarning, WorkerError
 from expstore.rollout.engines.engine import Outbox, pickled
 from expstore.rollout.jobs.job import Job, Report
-from expstore.storage.folders.cluster import ray
+from expstore.storage.folders.ray_access import ray
 
 _DEATHS = ("WorkerCrashed", "NodeDied", "LocalRayletDied", "OutOfMemory", "ObjectLost")
 _RETRIES = 3

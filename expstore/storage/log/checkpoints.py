@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from expstore.errors import ExpstoreError, ExpstoreWarning, SchemaError
 from expstore.storage.folders.folder import Folder
-from expstore.storage.folders.parallel import fetch_ahead
+from expstore.storage.folders.prefetch import fetch_ahead
 from expstore.storage.log import spans
 from expstore.storage.log.log import Log
 from expstore.storage.paths import CHECKPOINTS

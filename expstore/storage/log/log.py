@@ -7,7 +7,7 @@ from itertools import compress
 from expstore.errors import DamageError, StorageError
 from expstore.schema.limits import MAX_DOCUMENT_BYTES
 from expstore.storage.folders.folder import Folder
-from expstore.storage.folders.parallel import fetch_ahead
+from expstore.storage.folders.prefetch import fetch_ahead
 from expstore.storage.paths import LOG, entry_path, numbers_in
 from expstore.storage.records.entry import Entry
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from expstore.errors import DamageError, ExpstoreWarning
 from expstore.schema.limits import MAX_DOCUMENT_BYTES
-from expstore.storage.folders.parallel import fetch_ahead
+from expstore.storage.folders.prefetch import fetch_ahead
 from expstore.storage.log.log import Log
 from expstore.storage.paths import CHECKPOINTS
 from expstore.storage.records import checkouts

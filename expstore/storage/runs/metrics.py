@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import pyarrow as pa
 
 from expstore.storage.folders.folder import Folder
-from expstore.storage.folders.parallel import fetch_ahead
+from expstore.storage.folders.prefetch import fetch_ahead
 from expstore.storage.log.state import State
 from expstore.storage.runs.run_log import RunLog
 from expstore.storage.runs.run_state import RunMetricFile, RunState

@@ -10,7 +10,7 @@ from expstore.schema.arrays import Array
 from expstore.schema.block import Block
 from expstore.schema.columns import EPISODE, Column, Schema, T
 from expstore.storage.folders.folder import Folder
-from expstore.storage.folders.parallel import fetch_ahead
+from expstore.storage.folders.prefetch import fetch_ahead
 from expstore.storage.records.documents import MalformedError
 from expstore.storage.records.files import File, Shard
 from expstore.storage.shards.decoding import UndecodedError, decoding

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from expstore.schema.episodes import TIMESTAMP
 from expstore.storage.folders.folder import Folder
-from expstore.storage.folders.parallel import fetch_ahead
+from expstore.storage.folders.prefetch import fetch_ahead
 from expstore.storage.records.files import File, MetricFile, Upload, new_upload
 from expstore.storage.shards.decoding import decoding
 from expstore.storage.shards.parquet import check_names, encode_table, open_whole
