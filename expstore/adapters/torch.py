@@ -6,13 +6,13 @@ They yield whole batches, so give the loader `batch_size=None`. It turns the arr
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, Any, SupportsIndex, TypedDict, Unpack
 
 from expstore.dataset.dataset import Dataset, frozen
-from expstore.dataset.rings.batches import Batches, column_names_of
+from expstore.dataset.rings.batches import column_names_of
 from expstore.errors import ArgumentError, require
 from expstore.replay.sampling.plans.sequences import Pad
 from expstore.replay.sampling.plans.table import PlanOptions, option_names
@@ -111,8 +111,7 @@ class StreamedBatches(data.IterableDataset):  # type: ignore[misc]
         if "epochs" in options:
             raise ArgumentError("each pass is one epoch; loop over the loader instead of epochs=")
         dataset = dataset if isinstance(dataset, Dataset) else open(dataset)
-        read: Callable[..., Batches] = frozen(dataset).batches
-        self._batches = partial(read, batch_size, capacity=capacity, **options)
+        self._batches = partial(frozen(dataset).batches, batch_size, capacity=capacity, **options)
         # Bad arguments are refused here, and not in a worker.
         first = self._batches(rank=rank, world_size=world_size)
         # Naming the columns keeps each pass and worker from warning again of those left out.

@@ -77,11 +77,7 @@ def existing_dataset(
     uri: str, storage_option: list[str] | None, version: str | None, where: str | None
 ) -> Dataset:
     """The episodes that STORE, `--version` and `--where` name together."""
-    return selected(existing_store(uri, storage_option, version=version), where)
-
-
-def selected(store: Store, where: str | None) -> Dataset:
-    """The episodes that meet an SQL condition, if there is one."""
+    store = existing_store(uri, storage_option, version=version)
     if where is None:
         return store
     from expstore.dataset.queries.tables import sql_condition

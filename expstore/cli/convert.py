@@ -16,9 +16,8 @@ from expstore.cli.arguments import (
     StoreUri,
     Tags,
     Where,
-    existing_store,
+    existing_dataset,
     pairs_of,
-    selected,
     storage_options_of,
     store_to_write,
     tags_of,
@@ -127,7 +126,7 @@ def export(
 ) -> None:
     """Write a store, or some of its episodes, in another format or to another store."""
     format = format or _format_by_suffix(target)
-    dataset = selected(existing_store(store, storage_option, version=version), where)
+    dataset = existing_dataset(store, storage_option, version, where)
     target_options = storage_options_of(target_option or storage_option)
     # This option lets a store be read, and would forbid writing the target.
     target_options.pop("follow_symlinks", None)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from expstore.convert.ingest.destination import Destination
-from expstore.convert.ingest.steps import TooNarrow
+from expstore.convert.ingest.fitting import TooNarrow
 from expstore.convert.options import Notes, Options
 from expstore.schema.arrays import DType
 from expstore.storage.log.state import State

@@ -8,7 +8,7 @@ from expstore.errors import UsageError
 from expstore.replay.persistence.contents import Contents
 from expstore.replay.persistence.ring_file import RingFile
 from expstore.replay.persistence.unsaved import Handover, Receipt
-from expstore.replay.sampling.plans import read
+from expstore.replay.sampling.lookup import read
 from expstore.schema.nesting import Batch, map_leaves
 from expstore.support.interrupts import uninterrupted
 from expstore.transfer.env_actions import ENV_ACTIONS

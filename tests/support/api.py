@@ -7,8 +7,8 @@ import typer
 
 import expstore
 from expstore.cli.app import app
+from expstore.convert.committing import Imported
 from expstore.convert.exporting import Exported
-from expstore.convert.importing import Imported
 from expstore.dataset.rings.batches import Batches
 from expstore.rollout.recorders.recorder import Recorder
 from expstore.rollout.recorders.vector_recorder import VectorRecorder

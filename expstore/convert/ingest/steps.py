@@ -12,7 +12,6 @@ import numpy as np
 from expstore.convert import names
 from expstore.convert.containers.cells import Leaf, child_path, leaves
 from expstore.convert.ingest.fitting import Fitter, StepTarget, squeezed
-from expstore.convert.ingest.fitting import TooNarrow as TooNarrow
 from expstore.convert.ingest.trajectories import KEY_TAGS, Trajectories
 from expstore.convert.names import AGENT, DONE, ENDS, POLICY
 from expstore.convert.options import Notes, Options
