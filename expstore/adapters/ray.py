@@ -116,11 +116,11 @@ class Sink(ray().data.Datasink):  # type: ignore[misc]
         steps = Steps(transaction, Options(dtypes=self._options.dtypes), Notes(strict=True), None)
         columns = {f.name: shaped(table[f.name].combine_chunks(), f) for f in table.schema}
         columns.pop("ring_index", None)
-        own = {child_path(name): columns.pop(name) for name in _ordinary_columns(table)}
-        if ("agent",) in own and _has_one_agent_an_episode(table):
+        exported = {child_path(name): columns.pop(name) for name in _ordinary_columns(table)}
+        if ("agent",) in exported and _has_one_agent_an_episode(table):
             # Other tasks may have other agents of these episodes, which only the tag tells apart.
-            columns[AGENT] = own["agent",]
-        steps.add(columns, self._options.tags, own=own)
+            columns[AGENT] = exported["agent",]
+        steps.add(columns, self._options.tags, exported=exported)
 
 
 def _ordinary_columns(table: pa.Table) -> list[str]:

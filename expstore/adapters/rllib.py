@@ -142,7 +142,7 @@ class OutputWriter:
                     rows = count_rows(columns, self._notes, set())
                     named = {} if policy == DEFAULT_POLICY else {POLICY: [policy] * rows}
                     tags = self._pipeline.options.tags
-                    self._steps.add(self._steps.named(columns | named), tags, is_rllib=True)
+                    self._steps.add(self._steps.as_steps(columns | named), tags, is_rllib=True)
         for message in set(self._notes.warnings) - self._warned:
             self._warned.add(message)
             warnings.warn(message, ExpstoreWarning, stacklevel=2)

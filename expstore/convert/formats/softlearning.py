@@ -28,7 +28,7 @@ def _read(file: File, destination: Destination) -> None:
     pool = pickles.load(file.read())
     # Its samplers hand out a list of such dicts, one for each episode.
     for part in pool if isinstance(pool, list) else [pool]:
-        columns = destination.steps.named(part) if isinstance(part, dict) else {}
+        columns = destination.steps.as_steps(part) if isinstance(part, dict) else {}
         if not columns.keys() & {"obs", "action", "reward"}:
             raise ValueError("its pickle is not a dict of observations, actions and rewards")
         if "episode_index_backwards" in columns:

@@ -85,17 +85,17 @@ def _read(source: Iterable[Chunk], file: File, destination: Destination) -> None
             continue
         partition = {name: [value] * len(chunk.numbers) for name, value in file.partition.items()}
         if chunk.own_paths and kind in (None, "steps"):
-            exported, others = steps.split_own(partition | chunk.columns, chunk.own_paths)
-            steps.add_own(exported, _with_vectors(others), destination.tags)
+            exported, others = steps.split_exported(partition | chunk.columns, chunk.own_paths)
+            steps.add_exported(exported, _with_vectors(others), destination.tags)
             continue
-        columns = steps.mapped(partition | chunk.columns)
+        columns = steps.renamed(partition | chunk.columns)
         kind = kind or names.table_for(list(columns))
         if kind != "steps":
-            for number, row in enumerate(rows_of(steps.ours(columns, kind))):
+            for number, row in enumerate(rows_of(steps.with_our_names(columns, kind))):
                 with reading(chunk.where(number)):
                     _add_row(row, kind, chunk.where(number), file, destination)
             continue
-        columns = steps.ours(_with_vectors(columns), kind)
+        columns = steps.with_our_names(_with_vectors(columns), kind)
         if not {root_of(name) for name in columns} & {"obs", "action", "reward"}:
             raise ValueError(f"it has no obs, action or reward among {list(columns)}")
         steps.add(columns, destination.tags)

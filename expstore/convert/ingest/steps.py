@@ -65,7 +65,7 @@ class Steps:
         """Whether `--map` would find a column by this name in any source so far."""
         return names.mapped(self.seen, {name: ""}).keys() != self.seen
 
-    def mapped(self, columns: Mapping[str, Any]) -> dict[str, Any]:
+    def renamed(self, columns: Mapping[str, Any]) -> dict[str, Any]:
         """The columns under the names that the user gave them."""
         self.seen.update(columns)
         given = names.mapped(columns, self._options.rename)
@@ -73,38 +73,38 @@ class Steps:
             raise ValueError(f"two columns are mapped to the same name: {given}")
         return {name: columns[header] for header, name in given.items()}
 
-    def named(self, columns: Mapping[str, Any]) -> dict[str, Any]:
+    def as_steps(self, columns: Mapping[str, Any]) -> dict[str, Any]:
         """Columns of steps under our names, once the user's renaming is done."""
-        return self.ours(self.mapped(columns), "steps")
+        return self.with_our_names(self.renamed(columns), "steps")
 
-    def ours(self, columns: Mapping[str, Any], table: str) -> dict[str, Any]:
+    def with_our_names(self, columns: Mapping[str, Any], table: str) -> dict[str, Any]:
         """The columns under our names for those of this table."""
         ours = names.canonical(columns, table)
         for name, rivals in names.rivals(ours, table):
             self._notes.add(f"{name!r} was taken as {ours[name]!r}, and not {rivals}; see --map")
         return {ours[name]: cells for name, cells in columns.items()}
 
-    def split_own(
+    def split_exported(
         self, columns: Mapping[str, Any], paths: Paths
     ) -> tuple[dict[Path, Any], dict[str, Any]]:
         """The exported columns by path, and those that the user has renamed or added since."""
-        others = self.mapped(columns)
+        others = self.renamed(columns)
         untouched = [name for name in others if name in paths and others[name] is columns[name]]
-        own = {paths[name]: others.pop(name) for name in untouched}
-        return own, others
+        exported = {paths[name]: others.pop(name) for name in untouched}
+        return exported, others
 
-    def add_own(
-        self, own: Mapping[Path, Any], others: Mapping[str, Any], facts: Mapping[str, Any]
+    def add_exported(
+        self, exported: Mapping[Path, Any], others: Mapping[str, Any], facts: Mapping[str, Any]
     ) -> None:
-        """Add both parts from `split_own`. No other column is an alias for an exported one."""
-        taken = {path[0] for path in own}
+        """Add both parts from `split_exported`. No column is an alias for an exported one."""
+        taken = {path[0] for path in exported}
         named = {
             name if root_of(alias) in taken else alias: others[name]
             for name, alias in names.canonical(others, "steps").items()
         }
-        if twice := named.keys() & set(map(name_of, own)):
+        if twice := named.keys() & set(map(name_of, exported)):
             raise ValueError(f"two of its columns are named {twice.pop()!r}")
-        self.add(named, facts, own=own)
+        self.add(named, facts, exported=exported)
 
     def add(
         self,
@@ -112,7 +112,7 @@ class Steps:
         facts: Mapping[str, Any],
         *,
         is_rllib: bool = False,
-        own: Mapping[Path, Any] | None = None,
+        exported: Mapping[Path, Any] | None = None,
     ) -> None:
         """Add a chunk of rows. Raises `ValueError` if its columns make no sense as steps.
 
@@ -120,10 +120,10 @@ class Steps:
             columns: Under our names, in any form that `cells.leaves` takes.
             facts: Tags and built-in columns for each episode that starts here.
             is_rllib: RLlib numbers steps from 0, keeps them in order, and may write some twice.
-            own: Exported columns, by path.
+            exported: Exported columns, by path.
         """
-        flat = [leaf for path, cells in (own or {}).items() for leaf in leaves(path, cells)]
-        exported = {name_of(leaf.path) for leaf in flat}
+        flat = [leaf for path, cells in (exported or {}).items() for leaf in leaves(path, cells)]
+        exported_names = {name_of(leaf.path) for leaf in flat}
         for name, cells in columns.items():
             # A name with a leading slash, such as `POLICY`, is no path.
             flat += leaves((name,) if name.startswith("/") else child_path(name), cells)
@@ -132,7 +132,7 @@ class Steps:
             raise ValueError(f"its columns differ in length: {lengths}")
         if not flat:
             return
-        block = self._block(flat, exported, is_rllib)
+        block = self._block(flat, exported_names, is_rllib)
         self._settle_flags(block)
         block = self.trajectories.assign(block, facts, is_rllib=is_rllib)
         if block.rows:
@@ -144,13 +144,13 @@ class Steps:
         self._target.add(block, self.trajectories.unfinished)
         self.trajectories.unfinished = []
 
-    def _block(self, flat: list[Leaf], exported: set[str], is_rllib: bool) -> Block:
+    def _block(self, flat: list[Leaf], exported_names: set[str], is_rllib: bool) -> Block:
         block = Block(len(flat[0].present))
         next_obs = []
         for leaf in flat:
             name = name_of(leaf.path)
             role = _ROLES.get(name, name)
-            if leaf.path[0] in _ROLES and name in exported:
+            if leaf.path[0] in _ROLES and name in exported_names:
                 self._fitter.put(block, name, leaf)
             elif leaf.path[0] in _BOOLEANS and name not in _BOOLEANS:
                 raise ValueError(f"column {leaf.path[0]!r} has parts, and is not a flag a step")
@@ -161,7 +161,7 @@ class Steps:
             elif leaf.path[0] == "next_obs":
                 next_obs.append(leaf)
             elif name != "t":
-                self._fitter.put(block, name, leaf, is_exported=name in exported)
+                self._fitter.put(block, name, leaf, is_exported=name in exported_names)
         # `next_obs` is stored as `final_obs`, in the dtype of `obs`, which is defined by now.
         for leaf in next_obs:
             name = with_root(name_of(leaf.path), "obs")

@@ -32,7 +32,7 @@ def _read_arrays(arrays: Mapping[str, Any], file: File, destination: Destination
     if own_paths := d4rl_paths(arrays):
         _read_own(arrays, own_paths, file, destination)
         return
-    steps = destination.steps.named({name: a for name, a in arrays.items() if a.shape})
+    steps = destination.steps.as_steps({name: a for name, a in arrays.items() if a.shape})
     core = {n: a for n, a in steps.items() if root_of(n) in ("obs", "action", "reward")}
     if not core:
         raise ValueError(
@@ -76,8 +76,9 @@ def _read_own(
     for columns in _pieces(steps, rows, file):
         is_unfinished = columns.pop(UNFINISHED)
         columns["timeouts"] = np.where(is_unfinished, False, columns["timeouts"])
-        own, renamed = destination.steps.split_own(columns, paths)
-        destination.steps.add_own(own | {(ENDS,): is_unfinished}, renamed, destination.tags)
+        exported, others = destination.steps.split_exported(columns, paths)
+        exported[ENDS,] = is_unfinished
+        destination.steps.add_exported(exported, others, destination.tags)
 
 
 def _note_left_out(names: Iterable[str], destination: Destination) -> None:

@@ -96,7 +96,7 @@ def _add_episodes(
             columns = _columns(_decoded(arrays, spaces, file, notes), notes)
             if columns:
                 facts = {**env_facts, **_facts(attributes), **destination.tags}
-                steps.add(steps.named(columns), facts)
+                steps.add(steps.as_steps(columns), facts)
                 steps.trajectories.end()
             else:
                 notes.skip(where, "it has no steps")

@@ -66,7 +66,7 @@ def read_parquet(file: File, destination: Destination) -> None:
     batcher = _Batcher(file, destination)
     for chunk in chunks.parquet_chunks(file):
         if chunk.own_paths:
-            batcher.add_own(chunk.columns, chunk.own_paths)
+            batcher.add_exported(chunk.columns, chunk.own_paths)
             continue
         if _has_plain_steps(chunk):
             batcher.add_steps(chunk.columns)
@@ -135,11 +135,11 @@ class _Batcher:
         if self._is_wanted(DEFAULT_POLICY):
             self._hand_over(columns)
 
-    def add_own(self, columns: Columns, paths: Paths) -> None:
+    def add_exported(self, columns: Columns, paths: Paths) -> None:
         """Add steps that we exported ourselves."""
         if self._is_wanted(DEFAULT_POLICY):
-            own, others = self._steps.split_own(columns, paths)
-            self._steps.add_own(own, others, self._destination.tags)
+            exported, others = self._steps.split_exported(columns, paths)
+            self._steps.add_exported(exported, others, self._destination.tags)
 
     def flush(self) -> None:
         batches = self._batches
@@ -151,7 +151,7 @@ class _Batcher:
                 self._hand_over(columns)
 
     def _hand_over(self, columns: Columns) -> None:
-        self._steps.add(self._steps.named(columns), self._destination.tags, is_rllib=True)
+        self._steps.add(self._steps.as_steps(columns), self._destination.tags, is_rllib=True)
 
     def _is_wanted(self, policy: str) -> bool:
         """Also records that the source has this policy, so that an error can list them all."""
