@@ -11,11 +11,11 @@ from expstore.cli import arguments
 from expstore.cli.output import (
     check_is_free,
     counted,
+    output_file,
     print_frame,
     print_json,
     progress_bar,
     say,
-    written,
 )
 from expstore.cli.users_code import load_attribute, running_users_code
 from expstore.errors import ArgumentError, NotFoundError
@@ -85,7 +85,7 @@ def report(
     """Write one HTML page about a store, which works offline."""
     check_is_free(output, overwrite)
     dataset = arguments.existing_dataset(store, storage_option, version, where)
-    with progress_bar("drawing"), written(output) as path:
+    with progress_bar("drawing"), output_file(output) as path:
         path.write_text(expstore.report(dataset), "utf-8")
     say(f"wrote {output}")
 
@@ -116,7 +116,7 @@ def show(
     if kind not in ("gif", "png", "svg"):
         raise ArgumentError(f"--output must end in .gif, .png or .svg, got {output}")
     check_is_free(output, overwrite)
-    with progress_bar("drawing"), written(output) as path:
+    with progress_bar("drawing"), output_file(output) as path:
         if kind != "gif":
             figure, lacking = shown.plot()
             path.write_bytes(charts.encoded(figure, kind))

@@ -116,7 +116,7 @@ def check_is_free(output: Path, overwrite: bool) -> None:
 
 
 @contextmanager
-def written(output: Path) -> Iterator[Path]:
+def output_file(output: Path) -> Iterator[Path]:
     """Yield a temporary path that then becomes `output`, so a failure leaves no half a file."""
     from expstore.convert.export.workspace import tidy_up, workspace_for
 

@@ -13,10 +13,10 @@ from expstore.cli import arguments
 from expstore.cli.output import (
     check_is_free,
     complain,
+    output_file,
     print_frame,
     printable,
     progress_bar,
-    written,
 )
 from expstore.errors import ArgumentError
 from expstore.support.strict_json import to_json
@@ -82,7 +82,7 @@ def _chosen_format(format: str | None, output: Path | None) -> str:
 
 
 def _save(frame: pl.DataFrame, format: str, output: Path) -> None:
-    with written(output) as path:
+    with output_file(output) as path:
         if format == "parquet":
             # Polars would report a full disk as an error of its own, with the cause only in text.
             encoded = io.BytesIO()

@@ -65,7 +65,7 @@ class IncrementalRead:
                 imported = destination.end()
             if plan.record_key:
                 record = destination.imports[plan.record_key]
-                destination.imports[plan.record_key] = replace(record, had=imported)
+                destination.imports[plan.record_key] = replace(record, imported=imported)
             self._advance(start, 2 * sum(part.size for part in series))
         if destination.imports:
             _check_options_applied(destination)
@@ -110,7 +110,7 @@ class IncrementalRead:
         imported_before: Document = {}
         if grown_from and any(is_new):
             notes.add("# source(s) had grown since an earlier import, and added the rest")
-            imported_before = records_here[grown_from].had
+            imported_before = records_here[grown_from].imported
             # Only one series may continue it, so its record loses its size and its place.
             records[grown_from] = ImportRecord(name=records_here[grown_from].name)
         elif not all(is_new):

@@ -82,7 +82,7 @@ class Head:
 
     def current(self) -> View:
         """The view so far, or a later one if the store's own writers have committed since."""
-        return self._move_to(self._view.state.at(self.log.own))
+        return self._move_to(self._view.state.at(self.log.newest_committed))
 
     def refresh(self) -> None:
         """Move on to the newest version, whoever committed it."""

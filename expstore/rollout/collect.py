@@ -12,7 +12,7 @@ from expstore.dataset.filters import IdRange
 from expstore.errors import ArgumentError
 from expstore.rollout.engines.engine import Engine, check_engine
 from expstore.rollout.engines.processes import run_in_processes
-from expstore.rollout.envs import MakeEnv, tried
+from expstore.rollout.envs import MakeEnv, env_maker
 from expstore.rollout.jobs.collection import CollectionJob
 from expstore.rollout.jobs.job import SEED_RANGE, Report
 from expstore.rollout.policy import Policy, check_policy
@@ -85,7 +85,7 @@ def collect(
     if steps is None and total > IDS_PER_CLAIM:
         raise ArgumentError(f"one call collects at most {IDS_PER_CLAIM:,} episodes")
     options = WriterOptions.checked(**writer_options)
-    make_env = tried(env, lambda made: check_recordable(made, keep_steps))
+    make_env = env_maker(env, lambda made: check_recordable(made, keep_steps))
 
     store = as_store(store)
     state = writable_state(store)

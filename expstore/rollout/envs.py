@@ -13,7 +13,7 @@ from expstore.errors import ArgumentError, MissingExtraError
 MakeEnv = Callable[[], gym.Env[Any, Any]]
 
 
-def tried(env: str | MakeEnv, check: Callable[[gym.Env[Any, Any]], object]) -> MakeEnv:
+def env_maker(env: str | MakeEnv, check: Callable[[gym.Env[Any, Any]], object]) -> MakeEnv:
     """Return a function that makes the env, after making one here for `check` to look at."""
     if not isinstance(env, str) and not callable(env):
         raise ArgumentError(

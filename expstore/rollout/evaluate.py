@@ -12,7 +12,7 @@ import numpy as np
 from expstore.errors import ArgumentError
 from expstore.rollout.engines.engine import Engine, check_engine
 from expstore.rollout.engines.processes import run_in_processes
-from expstore.rollout.envs import MakeEnv, tried
+from expstore.rollout.envs import MakeEnv, env_maker
 from expstore.rollout.jobs.evaluation import EvaluationJob, ResetOptions
 from expstore.rollout.policy import Policy, check_policy
 from expstore.schema.episode_rows import Row
@@ -95,7 +95,7 @@ def evaluate(
     check_engine(engine)
     check_policy(policy)
     settings: dict[str, Any] = {"horizon": horizon, "tags": repr(dict(sorted(tags.items())))}
-    make_env = tried(env, lambda made: settings.update(env=made.spec.id if made.spec else None))
+    make_env = env_maker(env, lambda made: settings.update(env=made.spec.id if made.spec else None))
 
     state = writable_state(as_store(store))
     attempt = Attempt(state, name, settings, overwrite=overwrite, resume=resume)

@@ -125,7 +125,7 @@ STUCK_EXPORTS = """
     import os, sys, threading
     from pathlib import Path
     import expstore
-    from expstore.cli.output import written
+    from expstore.cli.output import output_file
 
     store, folder = sys.argv[1:]
     arrived = threading.Semaphore(0)
@@ -138,7 +138,7 @@ STUCK_EXPORTS = """
         expstore.export_data(store, target, **options)
 
     def query():
-        with written(Path(folder, "query.csv")) as path:
+        with output_file(Path(folder, "query.csv")) as path:
             path.write_text("half")
             stop_here()
 

@@ -10,7 +10,7 @@ import polars as pl
 from expstore.analysis.audit.findings import Findings
 from expstore.dataset.dataset import Dataset, view_of
 from expstore.errors import ArgumentError
-from expstore.rollout.envs import MakeEnv, tried
+from expstore.rollout.envs import MakeEnv, env_maker
 from expstore.rollout.recorders.spaces import describe_env
 from expstore.schema.block import Block
 from expstore.schema.nesting import leaves, name_of, nester
@@ -42,7 +42,7 @@ class Replayer:
         if env is None:
             self._envs = {key: _registered(self._selection.state.envs.get(key, {})) for key in keys}
         else:
-            self._envs = dict.fromkeys(keys, tried(env, lambda made: None)())
+            self._envs = dict.fromkeys(keys, env_maker(env, lambda made: None)())
         # This is the id and the env's key of the episode before, if it was replayed exactly.
         self._last: tuple[int, str | None] | None = None
         self._unseeded = 0

@@ -13,7 +13,7 @@ from expstore.convert.export.steps import ExportSteps
 from expstore.convert.formats.declaration import Exporter, Format
 from expstore.schema.block import Block
 from expstore.storage.shards.arrow import to_arrow
-from expstore.storage.shards.parquet import described
+from expstore.storage.shards.parquet import footer_metadata
 
 
 def _write_parquet_steps(steps: ExportSteps, folder: Path) -> None:
@@ -30,7 +30,7 @@ def _write_parquet_steps(steps: ExportSteps, folder: Path) -> None:
             )
             for column in columns
         }
-        return pa.table(arrays, metadata=described(columns))
+        return pa.table(arrays, metadata=footer_metadata(columns))
 
     steps.note_lost_tags()
     write_parts(map(table, steps.pieces(columns)), table(Block(0)), folder)

@@ -26,7 +26,7 @@ class Log:
         # This is the highest version that is known to exist, and commits start from it.
         self.newest = -1
         # This is the highest version committed through this object, so its store must show it.
-        self.own = -1
+        self.newest_committed = -1
         # The landmark is the version and id of the newest entry that this process has built on.
         self._landmark = (-1, "")
         # Files that were uploaded before this time may have gone to a store that is now replaced.
@@ -52,8 +52,8 @@ class Log:
     def committed(self, version: int, id: str) -> None:
         """Note that this process has committed the entry."""
         self.built_on(version, id)
-        if version > self.own:
-            self.own = version
+        if version > self.newest_committed:
+            self.newest_committed = version
 
     def built_on(self, version: int, id: str) -> None:
         """Note that this process relies on the entry, for `check_not_replaced` to look for."""

@@ -91,7 +91,7 @@ class ImportRecord(Record, frozen=True, kw_only=True):
     # This digest of where the source was lets us recognise the source once it has grown.
     place: str = ""
     # The source held this much of each table, which is left out when it is read again.
-    had: Document = {}
+    imported: Document = field(default_factory=dict, name="had")
 
 
 class Entry(Record, frozen=True, kw_only=True):

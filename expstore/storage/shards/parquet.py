@@ -41,7 +41,7 @@ class ParquetEncoder:
         self._sparse = frozenset(sparse)
         self.compressed: list[str] = []
         types = {c.name: c.kind.arrow_type(sparse=c.name in sparse) for c in columns}
-        self._schema = pa.schema(types, metadata=described(columns))
+        self._schema = pa.schema(types, metadata=footer_metadata(columns))
         # Arrow's own pool would hold on to each size that this has outgrown.
         self._sink = pa.BufferOutputStream(pa.system_memory_pool())
         self._writer = pq.ParquetWriter(self._sink, self._schema, **_settings(columns))
@@ -69,7 +69,7 @@ class ParquetEncoder:
         return bytes(self._sink.getvalue())
 
 
-def described(columns: Sequence[Column]) -> dict[str, str]:
+def footer_metadata(columns: Sequence[Column]) -> dict[str, str]:
     """The metadata that gives each column's dtype and shape."""
     records = [ColumnRecord.of(column).members() for column in columns]
     description = {"format": FORMAT_VERSION, "columns": records}

@@ -32,7 +32,7 @@ def copy_evals(source: State, origin: str, destination: Destination) -> None:
             destination.add_evals(copy_name, rows)
             destination.copied_evals[copy_name] = rows
             description = f"evaluation {attempt.id} of {len(rows)} rows"
-            destination.imports[key] = ImportRecord(name=description, had=destination.end())
+            destination.imports[key] = ImportRecord(name=description, imported=destination.end())
             destination.begin({})
         if not attempt.is_complete:
             destination.notes.add(
@@ -58,7 +58,7 @@ def _record_for(
             break
         # `copy_evals` names a record "evaluation ATTEMPT of N rows".
         attempt = records[key].name.split()[1]
-        names = records[key].had.get("names", {})
+        names = records[key].imported.get("names", {})
         held = _results(_rows_of_copy(names.get(name, name), destination))
         if attempt == shown and _results(rows) <= held:
             return None
