@@ -135,14 +135,7 @@ class OutputWriter:
         batches: Mapping[str, Any] = getattr(sample_batch, "policy_batches", None) or {
             DEFAULT_POLICY: sample_batch
         }
-        with self._pipeline.lock:
-            self._pipeline.admit()
-            for policy, batch in batches.items():
-                if self._policy in (None, policy) and (columns := dict(batch.items())):
-                    rows = count_rows(columns, self._notes, set())
-                    named = {} if policy == DEFAULT_POLICY else {POLICY: [policy] * rows}
-                    tags = self._pipeline.options.tags
-                    self._steps.add(self._steps.as_steps(columns | named), tags, is_rllib=True)
+        self._pipeline.accept(lambda: self._append(batches))
         for message in set(self._notes.warnings) - self._warned:
             self._warned.add(message)
             warnings.warn(message, ExpstoreWarning, stacklevel=2)
@@ -155,6 +148,15 @@ class OutputWriter:
     def close(self) -> None:
         """Flush, and take no more batches."""
         self._pipeline.close()
+
+    def _append(self, batches: Mapping[str, Any]) -> None:
+        tags = self._pipeline.options.tags
+        for policy, batch in batches.items():
+            if self._policy in (None, policy) and (columns := dict(batch.items())):
+                rows = count_rows(columns, self._notes, set())
+                if policy != DEFAULT_POLICY:
+                    columns[POLICY] = [policy] * rows
+                self._steps.add(self._steps.as_steps(columns), tags, is_rllib=True)
 
     def _close_with(self, worker: Any) -> None:
         """RLlib never closes a writer, and Ray kills a worker soon after stopping it."""
@@ -174,14 +176,14 @@ class _CopyingTarget:
 
     def __init__(self, pipeline: LivePipeline) -> None:
         self._pipeline = pipeline
-        self.new_ids = pipeline.policy.ids.take
+        self.new_ids = pipeline.new_ids
 
     @property
     def schema(self) -> Schema:
-        return self._pipeline.policy.schema
+        return self._pipeline.schema
 
     def define(self, columns: Sequence[Column]) -> None:
-        self._pipeline.policy.define(lambda schema: columns)
+        self._pipeline.define(lambda schema: columns)
 
     def add(self, block: Block, unfinished: Iterable[int] = ()) -> None:
         block.values = {name: values.copy() for name, values in block.values.items()}

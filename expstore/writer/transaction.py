@@ -50,20 +50,19 @@ class Transaction:
     @property
     def schema(self) -> Schema:
         """The store's columns, and those that this transaction adds."""
-        return self._policy.schema
+        return self._pipeline.schema
 
     def define(self, columns: Sequence[Column], envs: Envs | None = None) -> None:
         """Add columns and envs. Raises `SchemaError` if a column contradicts `schema`."""
-        self._policy.define(lambda schema: columns, envs)
+        self._pipeline.define(lambda schema: columns, envs)
 
     def new_ids(self, episodes: int) -> Array:
         """Ids for so many episodes, which no other writer has."""
-        return self._policy.ids.take(episodes)
+        return self._pipeline.new_ids(episodes)
 
     def add(self, block: Block, unfinished: Iterable[int] = ()) -> None:
         """Add steps that have their `episode` and `t`, and name episodes that will get no more."""
-        self._pipeline.admit()
-        self._pipeline.append(block)
+        self._pipeline.accept(lambda: self._pipeline.append(block))
         self._pipeline.leave_unfinished(unfinished)
 
     def add_episodes(self, tables: Iterable[pa.Table]) -> None:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,8 +14,10 @@ from expstore.schema.arrays import Array
 from expstore.schema.batch import Incoming
 from expstore.schema.episodes import START_FACTS, checked_tags
 from expstore.schema.flags import warn_of_ignored_flag
-from expstore.schema.streams import Streams, checked_streams
+from expstore.schema.streams import Key, Streams, checked_streams
 from expstore.writer.pipeline.live import LivePipeline
+
+_Result = TypeVar("_Result")
 
 
 class Writer:
@@ -31,7 +33,7 @@ class Writer:
 
     def __init__(self, pipeline: LivePipeline) -> None:
         self._pipeline = pipeline
-        self._streams = Streams(pipeline.policy.ids.take)
+        self._streams = Streams(pipeline.new_ids)
         self._has_warned_of_flag = False
 
     def write(self, batch: Mapping[str, Any], *, stream: ArrayLike = 0) -> None:
@@ -55,16 +57,7 @@ class Writer:
     def _write(self, batch: Mapping[str, Any], stream: Any, tags: Mapping[str, Any]) -> None:
         incoming = Incoming(batch)
         keys = incoming.streams(stream)
-        with self._pipeline.lock:
-            self._admit(incoming)
-            if incoming.rows:
-                try:
-                    episode, t = self._streams.assign(keys, incoming.done())
-                    self._append(incoming, episode, t, tags)
-                except BaseException:
-                    # Some rows may be missing, and later ones must not continue across the gap.
-                    self._pipeline.leave_unfinished(self._streams.end())
-                    raise
+        self._accept(incoming, partial(self._append_to_streams, incoming, keys, tags))
 
     def write_episode(
         self, batch: Mapping[str, Any], *, tags: Mapping[str, Any] | None = None
@@ -93,13 +86,7 @@ class Writer:
                 "the batch holds more than one episode, or one that ends before its last row; "
                 "use write() for several"
             )
-        with self._pipeline.lock:
-            self._admit(incoming)
-            episode = int(self._pipeline.policy.ids.take(1)[0])
-            self._append(incoming, np.full(incoming.rows, episode), np.arange(incoming.rows), facts)
-            if not done[-1]:
-                self._pipeline.leave_unfinished([episode])
-        return episode
+        return self._accept(incoming, partial(self._append_episode, incoming, facts, done[-1]))
 
     def end(self, stream: ArrayLike = 0) -> None:
         """Leave a stream's open episode unfinished, so that its next row starts a new one.
@@ -137,23 +124,41 @@ class Writer:
     def __repr__(self) -> str:
         return f"<Writer {self._pipeline.uri}{', closed' if self._pipeline.is_closed else ''}>"
 
-    def _admit(self, incoming: Incoming) -> None:
-        """Do all that can fail or wait, so that the batch is appended whole or not at all."""
+    def _accept(self, incoming: Incoming, append_rows: Callable[[], _Result]) -> _Result:
         pipeline = self._pipeline
-        pipeline.admit()
         if not incoming.rows:
-            return
+            return pipeline.accept(append_rows)
         if not self._has_warned_of_flag and (name := incoming.ignored_flag):
             self._has_warned_of_flag = True
             warn_of_ignored_flag(name)
-        pipeline.policy.define(partial(incoming.new_columns, declared=pipeline.options.dtypes))
-        pipeline.policy.ids.reserve(incoming.rows)
+        needed = partial(incoming.new_columns, declared=pipeline.options.dtypes)
+        return pipeline.accept(append_rows, needed, episodes=incoming.rows)
+
+    def _append_to_streams(
+        self, incoming: Incoming, keys: Key | Array, tags: Mapping[str, Any]
+    ) -> None:
+        if not incoming.rows:
+            return
+        try:
+            episode, t = self._streams.assign(keys, incoming.done())
+            self._append(incoming, episode, t, tags)
+        except BaseException:
+            # Some rows may be missing, and later ones must not continue across the gap.
+            self._pipeline.leave_unfinished(self._streams.end())
+            raise
+
+    def _append_episode(self, incoming: Incoming, tags: Mapping[str, Any], has_ended: bool) -> int:
+        episode = int(self._pipeline.new_ids(1)[0])
+        self._append(incoming, np.full(incoming.rows, episode), np.arange(incoming.rows), tags)
+        if not has_ended:
+            self._pipeline.leave_unfinished([episode])
+        return episode
 
     def _append(
         self, incoming: Incoming, episode: Array, t: Array, tags: Mapping[str, Any]
     ) -> None:
         pipeline = self._pipeline
-        for block in incoming.blocks(pipeline.policy.schema, episode, t, pipeline.chunk_bytes):
+        for block in incoming.blocks(pipeline.schema, episode, t, pipeline.chunk_bytes):
             if tags:
                 starts = block["t"] == 0
                 block.put(START_FACTS, np.full(np.count_nonzero(starts), tags, object), starts)

@@ -16,7 +16,7 @@ from expstore.store import Store, writable_state
 from expstore.writer.options import WriterOptions
 from expstore.writer.pipeline.commit_at_end import CommitAtEnd, Uploaded
 from expstore.writer.pipeline.live import LivePipeline
-from expstore.writer.pipeline.policies import CommitAsYouGo
+from expstore.writer.pipeline.policies import CommitAsYouGo, CommitPolicy
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,14 @@ class CollectionJob(Job):
 
     def __call__(self, report: Report) -> Uploaded:
         state = writable_state(self.store)
+        if self.commits:
+            self._record(CommitAsYouGo(state), report)
+            return Uploaded()
         deferred = CommitAtEnd(state, shares_columns=True)
-        commit_policy = CommitAsYouGo(state) if self.commits else deferred
+        self._record(deferred, report)
+        return deferred.hand_over()
+
+    def _record(self, commit_policy: CommitPolicy, report: Report) -> None:
         with ExitStack() as stack:
             envs = self.open_envs(stack)
             # A column may appear in only some of the jobs, so `collect` checks the names.
@@ -46,7 +52,6 @@ class CollectionJob(Job):
             )
             stack.callback(pipeline.close)
             self._play([_RecordingRunner(self, env, pipeline) for env in envs], report)
-        return deferred.hand_over()
 
     def _play(self, runners: list[Runner], report: Report) -> None:
         player = Player(self, runners)

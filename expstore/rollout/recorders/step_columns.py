@@ -199,7 +199,4 @@ class StepColumns:
 
     def _define(self, columns: Callable[[Schema], list[Column]]) -> list[Column]:
         """Commit the env and these columns, and return the columns as the store now has them."""
-        with self._pipeline.lock:
-            policy = self._pipeline.policy
-            policy.define(columns, {self.env_key: self._env_description})
-            return columns(policy.schema)
+        return columns(self._pipeline.define(columns, {self.env_key: self._env_description}))

@@ -38,7 +38,7 @@ class Tape:
         self._columns = columns
         self._apply_notes = apply_notes
         self._needs_ids = new_ids is None
-        self._streams = Streams(new_ids or pipeline.policy.ids.take)
+        self._streams = Streams(new_ids or pipeline.new_ids)
         self._drain_count = 0
         self.items: list[Any] = []
         self.limit = _WIDTH
@@ -46,9 +46,7 @@ class Tape:
 
     def hand_over(self) -> None:
         """Give the steps to the pipeline once it has room. Raises what failed in the background."""
-        with self._pipeline.lock:
-            self._pipeline.admit()
-            self._drain()
+        self._pipeline.accept(self._drain)
 
     def leave_unfinished(self, streams: Iterable[Key]) -> None:
         """Hand the steps over, and leave the open episodes of these lanes unfinished."""
@@ -66,6 +64,7 @@ class Tape:
         block, stream = self._apply_notes(unpacked, notes)
         self._set_limit(unpacked, len(notes))
         if self._needs_ids:
+            # Claiming ids waits for storage, which must not happen while signals are held back.
             self._pipeline.policy.ids.reserve(block.rows)
         with uninterrupted():
             if self._drain_count != drain_count:

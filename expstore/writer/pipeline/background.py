@@ -64,7 +64,7 @@ class Background:
         self._wait_until_shorter(1)
 
     def _wait_until_shorter(self, length: int) -> None:
-        """Wait for the queue to shrink, or for a failure. One that was seen is tried again."""
+        """Wait for the queue to shrink, or for a failure. If the user has seen the last, resume."""
         if len(self._chunks) >= length:
             with self._changed:
                 if self.failure is None:

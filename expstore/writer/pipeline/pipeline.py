@@ -1,25 +1,29 @@
 """The pipeline that every step passes through on its way into a store."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import TypeVar
 
+from expstore.schema.arrays import Array
 from expstore.schema.block import Block
+from expstore.schema.columns import Schema
 from expstore.support.interrupts import uninterrupted
 from expstore.writer.options import WriterOptions
 from expstore.writer.pipeline.background import Background, Chunk
-from expstore.writer.pipeline.policies import CommitPolicy
+from expstore.writer.pipeline.policies import CommitPolicy, Envs, NeededColumns
 from expstore.writer.pipeline.rotation import Rotation
 
-# A block of one row takes this much for each of its arrays, beside their values.
+_Result = TypeVar("_Result")
+
+# Each array of a block has about this many bytes of overhead.
 _BYTES_PER_ARRAY = 200
 
 
 class Pipeline:
     """Gathers blocks of steps into chunks, which a background thread encodes and publishes.
 
-    A caller holds `lock`, calls `admit`, gets its columns and ids from `policy`, and then calls
-    `append`. All that can fail comes before `append`, so rows are accepted whole or not at all.
+    Rows come in through `accept`, which does all that can fail before any is appended.
 
     Args:
         policy: Decides when columns and shards are committed.
@@ -47,11 +51,40 @@ class Pipeline:
         self._chunk = Chunk(policy.schema)
         self._rows_since_seal = 0
 
-    def admit(self) -> None:
-        """Wait until there is room for more rows. If this raises, the caller must append none."""
-        self.raise_failure()
-        self.background.wait_for_room()
-        self.raise_failure()
+    @property
+    def schema(self) -> Schema:
+        """The columns that rows may have."""
+        return self.policy.schema
+
+    def accept(
+        self,
+        append_rows: Callable[[], _Result],
+        needed: NeededColumns | None = None,
+        episodes: int = 0,
+    ) -> _Result:
+        """Wait for room, define the needed columns, reserve ids, and then call `append_rows`.
+
+        If any of the first three fails, nothing is appended. This is no context manager, since
+        Ctrl-C at the wrong moment in one would leave the lock held.
+        """
+        with self.lock:
+            self.raise_failure()
+            self.background.wait_for_room()
+            self.raise_failure()
+            if needed:
+                self.policy.define(needed)
+            self.policy.ids.reserve(episodes)
+            return append_rows()
+
+    def define(self, needed: NeededColumns, envs: Envs | None = None) -> Schema:
+        """Add columns and envs as the policy does, and return the schema that results."""
+        with self.lock:
+            self.policy.define(needed, envs)
+            return self.schema
+
+    def new_ids(self, episodes: int) -> Array:
+        """Ids for so many episodes, which no other writer has."""
+        return self.policy.ids.take(episodes)
 
     def append(self, block: Block) -> None:
         """Buffer steps that have their `episode` and `t`. It fails only if the pipeline is stopped.
