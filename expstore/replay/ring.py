@@ -20,13 +20,13 @@ from expstore.replay.persistence import receiving
 from expstore.replay.persistence.action_bounds import ActionBounds
 from expstore.replay.persistence.contents import Contents
 from expstore.replay.persistence.ring_file import RingFile
-from expstore.replay.persistence.sharing import watch_forks
 from expstore.replay.persistence.source import AnyDataset, AnyStore, Source
 from expstore.replay.sampling.lookup import held_indices, read
 from expstore.replay.sampling.plans.sequences import Pad
 from expstore.replay.sampling.plans.table import PlanOptions, plan_for
 from expstore.replay.sampling.sampler import Batcher, Population, Sampler, random_state
 from expstore.replay.sampling.uniform import Uniform
+from expstore.replay.sharing import watch_forks
 from expstore.schema.columns import Columns
 from expstore.schema.nesting import Batch
 from expstore.schema.streams import checked_streams
