@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from expstore.convert.containers.cells import child_path, shaped
-from expstore.convert.ingest.steps import Steps
+from expstore.convert.ingest.steps import StepImporter
 from expstore.convert.names import AGENT
-from expstore.convert.options import Notes, Options
+from expstore.convert.options import ImportOptions, Notes
 from expstore.errors import SchemaError, UsageError
 from expstore.schema.arrays import Array
 from expstore.schema.columns import FLAGS
@@ -113,7 +113,9 @@ class Sink(ray().data.Datasink):  # type: ignore[misc]
         return self._ids[number * _IDS_PER_TASK :][:_IDS_PER_TASK]
 
     def _add(self, table: pa.Table, transaction: Transaction) -> None:
-        steps = Steps(transaction, Options(dtypes=self._options.dtypes), Notes(strict=True), None)
+        steps = StepImporter(
+            transaction, ImportOptions(dtypes=self._options.dtypes), Notes(strict=True), None
+        )
         columns = {f.name: shaped(table[f.name].combine_chunks(), f) for f in table.schema}
         columns.pop("ring_index", None)
         exported = {child_path(name): columns.pop(name) for name in _ordinary_columns(table)}

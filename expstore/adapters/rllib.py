@@ -12,10 +12,10 @@ from functools import update_wrapper
 from types import FunctionType
 from typing import Any
 
-from expstore.convert.formats.rllib.reading import DEFAULT_POLICY, count_rows
-from expstore.convert.ingest.steps import Steps
+from expstore.convert.formats.rllib.reading import DEFAULT_POLICY, align_columns
+from expstore.convert.ingest.steps import StepImporter
 from expstore.convert.names import POLICY
-from expstore.convert.options import Notes, Options
+from expstore.convert.options import ImportOptions, Notes
 from expstore.errors import ArgumentError, ExpstoreWarning, UsageError
 from expstore.schema.block import Block
 from expstore.schema.columns import Column, Schema
@@ -118,7 +118,9 @@ class OutputWriter:
         self._pipeline = LivePipeline(CommitAsYouGo(writable_state(store)), options)
         self._notes = Notes()
         target = _CopyingTarget(self._pipeline)
-        self._steps = Steps(target, Options(dtypes=options.dtypes), self._notes, widened=None)
+        self._steps = StepImporter(
+            target, ImportOptions(dtypes=options.dtypes), self._notes, widened=None
+        )
         self._warned: set[str] = set()
         if (worker := getattr(ioctx, "worker", None)) is not None:
             self._close_with(worker)
@@ -153,7 +155,7 @@ class OutputWriter:
         tags = self._pipeline.options.tags
         for policy, batch in batches.items():
             if self._policy in (None, policy) and (columns := dict(batch.items())):
-                rows = count_rows(columns, self._notes, set())
+                rows = align_columns(columns, self._notes, set())
                 if policy != DEFAULT_POLICY:
                     columns[POLICY] = [policy] * rows
                 self._steps.add(self._steps.as_steps(columns), tags, is_rllib=True)

@@ -9,7 +9,7 @@ from functools import partial
 
 from expstore.convert.ingest.destination import Destination
 from expstore.convert.ingest.fitting import TooNarrow
-from expstore.convert.options import Notes, Options
+from expstore.convert.options import ImportOptions, Notes
 from expstore.schema.arrays import DType
 from expstore.storage.log.state import State
 from expstore.store import Store, newest_writable_state
@@ -42,7 +42,7 @@ def commit_import(
     store: Store,
     formats: list[str],
     fill: Callable[[Destination], None],
-    options: Options,
+    options: ImportOptions,
     first_notes: Notes,
 ) -> Imported:
     """Commit what `fill` puts into a destination. It is called anew for each attempt."""

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from expstore.convert import names
 from expstore.convert.formats.declaration import Format, Reader, pass_over
 from expstore.convert.formats.registry import all_formats
-from expstore.convert.options import Notes, Options
+from expstore.convert.options import ImportOptions, Notes
 from expstore.convert.probe import Probe, UnknownFormatError, probe_file
-from expstore.convert.sources.files import File, natural_order, reading
+from expstore.convert.sources.files import SourceFile, natural_order, reading
 from expstore.errors import SourceError
 
 _Readers = list[tuple[Format, Reader]]
@@ -20,9 +20,9 @@ class Part(NamedTuple):
 
     format: Format
     reader: Reader
-    file: File
+    file: SourceFile
     # The files of the dataset that `file` describes.
-    members: tuple[File, ...]
+    members: tuple[SourceFile, ...]
 
     @property
     def size(self) -> int:
@@ -34,7 +34,7 @@ class Part(NamedTuple):
         return place, self.format.name, number
 
 
-def find_parts(files: list[File], options: Options, notes: Notes) -> list[Part]:
+def find_parts(files: list[SourceFile], options: ImportOptions, notes: Notes) -> list[Part]:
     """What there is to import, in the order in which to read it.
 
     A file that is alone must be readable. Among others, it may be there for another purpose, and
@@ -88,7 +88,7 @@ def _recognised(probe: Probe, readers: _Readers) -> Part | None:
     return None
 
 
-def _as_table(probe: Probe, readers: _Readers, options: Options) -> Part:
+def _as_table(probe: Probe, readers: _Readers, options: ImportOptions) -> Part:
     """Give a file to its container's general reader, or raise `UnknownFormatError`."""
     for format, reader in readers:
         if reader.container == probe.container and reader.recognises is None:
@@ -98,7 +98,7 @@ def _as_table(probe: Probe, readers: _Readers, options: Options) -> Part:
     raise UnknownFormatError(probe.refusal)
 
 
-def _check_is_table(columns: list[str], options: Options) -> None:
+def _check_is_table(columns: list[str], options: ImportOptions) -> None:
     try:
         renamed = list(names.mapped(columns, options.rename).values())
         if not (options.table and names.recognised(renamed)):

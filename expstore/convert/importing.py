@@ -16,7 +16,14 @@ from expstore.convert.formats.store.copying import copy_dataset
 from expstore.convert.formats.store.reading import remote_store
 from expstore.convert.incremental import IncrementalRead
 from expstore.convert.ingest.destination import Destination
-from expstore.convert.options import DecimalMark, DoneAs, Notes, Options, Table, check_encoding
+from expstore.convert.options import (
+    DecimalMark,
+    DoneAs,
+    ImportOptions,
+    Notes,
+    Table,
+    check_encoding,
+)
 from expstore.convert.sources.files import Limit, list_files
 from expstore.dataset.dataset import Dataset, view_of
 from expstore.errors import SourceError
@@ -86,7 +93,7 @@ def import_data(
     wanted = None if format is None else import_format(format)
     check_encoding(encoding)
     limit = Limit(whole_number("max_unpacked", max_unpacked))
-    options = Options(
+    options = ImportOptions(
         rename={} if rename is None else rename,
         dtypes=declared_dtypes(dtypes),
         tags=checked_tags(tags),

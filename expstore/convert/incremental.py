@@ -165,8 +165,10 @@ def _content(part: Part) -> Iterator[bytes]:
 def _check_options_applied(destination: Destination) -> None:
     """A policy or a column that the user named and the source lacks is probably a typo."""
     policy = destination.options.policy
-    if policy is not None and policy not in destination.policies:
-        raise SourceError(f"there is no policy {policy!r}; there are {list(destination.policies)}")
+    if policy is not None and policy not in destination.shapes_by_policy:
+        raise SourceError(
+            f"there is no policy {policy!r}; there are {list(destination.shapes_by_policy)}"
+        )
     steps = destination.steps
     for old, new in destination.options.rename.items():
         if steps.seen and not steps.has_seen(old) and not steps.has_seen(new):

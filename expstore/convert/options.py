@@ -22,7 +22,7 @@ _MOST_WARNINGS = 100
 
 
 @dataclass(frozen=True)
-class Options:
+class ImportOptions:
     """The options that an import's readers act on. `import_data` says what each means."""
 
     rename: Mapping[str, str] = field(default_factory=dict)

@@ -7,7 +7,7 @@ observation. In ours they are whatever the user stored under those names.
 from collections.abc import Collection, Iterable, Mapping
 
 from expstore.schema.columns import FLAGS, Column
-from expstore.schema.episodes import BUILT_IN, HIDDEN
+from expstore.schema.episodes import EPISODE_SCHEMA, HIDDEN
 from expstore.schema.nesting import Path
 
 # This says where in a store each column of a file that we wrote belongs.
@@ -34,7 +34,7 @@ RLLIB_NAMES = {
     "info": "infos",
 }
 STEP_KEYS = frozenset({"episode", "t", *FLAGS})
-_EPISODE_COLUMNS = frozenset(BUILT_IN.names) - set(HIDDEN)
+_EPISODE_COLUMNS = frozenset(EPISODE_SCHEMA.names) - set(HIDDEN)
 
 
 def parquet_paths(names: Collection[str], described: Iterable[Column]) -> Paths:

@@ -15,7 +15,7 @@ from typing import Any, Literal
 from expstore.convert import own_exports
 from expstore.convert.containers import chunks, hdf5, npz, text
 from expstore.convert.containers.delimited import Delimited
-from expstore.convert.sources.files import ZIP, File
+from expstore.convert.sources.files import ZIP, SourceFile
 
 # "folder" is a dataset of many files. Its readers see every file first, before any is looked into.
 # "other" is none of the rest, and its readers have only `Probe.file` to go by.
@@ -26,7 +26,7 @@ Container = Literal["folder", "parquet", "hdf5", "npz", "pickle", "json", "delim
 class Probe:
     """What is known of a file before its format is."""
 
-    file: File
+    file: SourceFile
     # Whether it is the only file of the source.
     is_alone: bool
     container: Container
@@ -44,7 +44,7 @@ class UnknownFormatError(ValueError):
     """The file may be sound, but it is nothing that we import."""
 
 
-def probe_file(file: File, rename: Mapping[str, str], *, is_alone: bool) -> Probe:
+def probe_file(file: SourceFile, rename: Mapping[str, str], *, is_alone: bool) -> Probe:
     """Tell the container from the file's content. `rename` helps to find a CSV file's header."""
     head = file.head
     unknown = Probe(file, is_alone, "other")
@@ -81,7 +81,7 @@ def probe_file(file: File, rename: Mapping[str, str], *, is_alone: bool) -> Prob
     return Probe(file, is_alone, "delimited", names, start=start, is_own_export=is_own)
 
 
-def _first_record(file: File) -> dict[str, Any]:
+def _first_record(file: SourceFile) -> dict[str, Any]:
     faults: list[str] = []
     with closing(text.records(file, lambda where, why: faults.append(why))) as records:
         first = next((record for _, _, record in records), None)

@@ -137,7 +137,7 @@ class Mixture(Sampler):
         for sampler, weight, count in zip(self._samplers, self._weights, counts, strict=True):
             if weight:
                 # One with no share of this batch still has a say in its columns, so it draws a row.
-                draw = method_of(sampler if count else _off_the_record(sampler))
+                draw = method_of(sampler if count else _with_own_shares(sampler))
                 batch = draw(count or 1, **(with_beta if sampler._takes_beta else arguments))
                 if isinstance(sampler, Mixture):
                     del batch["source"]
@@ -176,11 +176,11 @@ class Mixture(Sampler):
         return counts, owed
 
 
-def _off_the_record(sampler: Sampler) -> Sampler:
+def _with_own_shares(sampler: Sampler) -> Sampler:
     """The same sampler, except that draws from it count towards no mixture's shares."""
     if isinstance(sampler, Mixture):
         sampler = copy.copy(sampler)
-        sampler._samplers = list(map(_off_the_record, sampler._samplers))
+        sampler._samplers = list(map(_with_own_shares, sampler._samplers))
     return sampler
 
 

@@ -117,13 +117,13 @@ EPISODE = Column(("episode",), DTYPES["int64"])
 T = Column(("t",), DTYPES["int64"])
 HAS_NEXT = Column(("has_next",), DTYPES["bool"])
 RING_INDEX = Column(("ring_index",), DTYPES["int64"])
-BUILT_IN = (EPISODE, T, *(Column((flag,), DTYPES["bool"]) for flag in FLAGS))
+BUILT_IN_COLUMNS = (EPISODE, T, *(Column((flag,), DTYPES["bool"]) for flag in FLAGS))
 
 
 class Schema(Mapping[str, Column]):
     """A store's step columns by flat name. It is immutable, and a store only ever gains columns."""
 
-    def __init__(self, columns: Iterable[Column] = BUILT_IN) -> None:
+    def __init__(self, columns: Iterable[Column] = BUILT_IN_COLUMNS) -> None:
         self._columns = {column.name: column for column in sorted(columns, key=_rank)}
 
     def __getitem__(self, name: str) -> Column:

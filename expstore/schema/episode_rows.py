@@ -5,7 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from expstore.schema.episodes import BUILT_IN, WIDENING
+from expstore.schema.episodes import EPISODE_SCHEMA, WIDENING
 
 # A row describes one episode, with any of the built-in columns, and its tags and infos.
 Row = dict[str, Any]
@@ -24,7 +24,7 @@ FROM_STEPS = [
 def table_of(columns: Mapping[str, pa.Array]) -> pa.Table:
     """A table of these columns, in which the other built-in ones are null."""
     rows = len(columns["episode"])
-    nulls = {field.name: pa.nulls(rows, field.type) for field in BUILT_IN}
+    nulls = {field.name: pa.nulls(rows, field.type) for field in EPISODE_SCHEMA}
     return pa.table({**nulls, **columns})
 
 
@@ -38,7 +38,7 @@ def tables_of(
         ids: Gives each row its `episode`.
         keys: Further columns that every row has, such as those of the evals table.
     """
-    fixed = pa.schema([*BUILT_IN, *keys])
+    fixed = pa.schema([*EPISODE_SCHEMA, *keys])
     fixed_names = frozenset(fixed.names)
     groups: dict[tuple[tuple[str, type], ...], list[Row]] = {}
     for row in rows:

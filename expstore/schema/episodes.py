@@ -17,7 +17,7 @@ from expstore.schema.limits import MAX_TEXT_BYTES
 Scalar = bool | int | float | str
 
 TIMESTAMP = pa.timestamp("us", tz="UTC")
-BUILT_IN = pa.schema(
+EPISODE_SCHEMA = pa.schema(
     {
         "episode": pa.int64(),
         "episode_length": pa.int64(),
@@ -71,7 +71,7 @@ def checked_tags(tags: Mapping[str, Any] | None) -> dict[str, Scalar | None]:
     for name, value in (tags or {}).items():
         if not isinstance(name, str) or not name or not name.isprintable():
             raise SchemaError(f"a tag's name must be printable text, got {name!r}")
-        if name in BUILT_IN.names or name.startswith(("_", "info/")):
+        if name in EPISODE_SCHEMA.names or name.startswith(("_", "info/")):
             raise SchemaError(
                 f"tag {name!r} is reserved: a tag may not take the name of a built-in column, "
                 "or start with '_' or 'info/'"

@@ -13,7 +13,7 @@ from expstore.replay.memory.rows import Tails
 from expstore.replay.persistence.contents import Contents
 from expstore.replay.persistence.receiving import receive
 from expstore.schema.block import Block
-from expstore.schema.columns import BUILT_IN
+from expstore.schema.columns import BUILT_IN_COLUMNS
 from expstore.support.notices import listed, warn
 from expstore.transfer.env_actions import ActionScaler
 
@@ -54,7 +54,7 @@ def load(contents: Contents, dataset: Dataset, fill: Mapping[str, Any] | None) -
 
 def _warn_of_other_columns(dataset: Dataset, held: list[str]) -> None:
     selection = view_of(dataset).selection
-    built_in = [column.name for column in BUILT_IN]
+    built_in = [column.name for column in BUILT_IN_COLUMNS]
     others = [column for name, column in selection.schema.items() if name not in held + built_in]
     if names := [column.name for column in others if selection.has_values(column)]:
         warn(

@@ -13,7 +13,7 @@ from expstore.dataset.reading.selection import Selection
 from expstore.errors import DamageError, VacuumedError
 from expstore.schema.arrays import Array
 from expstore.schema.block import Block
-from expstore.schema.columns import BUILT_IN, Schema
+from expstore.schema.columns import BUILT_IN_COLUMNS, Schema
 from expstore.schema.successors import without_implied_finals
 from expstore.storage.log import checkpoints, spans
 from expstore.storage.log.commit import Committer
@@ -144,7 +144,7 @@ def _merge(group: Sequence[Shard], selection: Selection) -> list[Upload[Shard]]:
     """The shard that holds a group's rows, or none if every row was deleted."""
     state = selection.state
     names = {name for shard in group for name in shard.counts}
-    held = [c for c in state.schema.values() if c in BUILT_IN or c.name in names]
+    held = [c for c in state.schema.values() if c in BUILT_IN_COLUMNS or c.name in names]
     sparse = [c.name for c in held if not all(shard.is_full(c.name) for shard in group)]
     schema = Schema(held)
     builder = ShardBuilder(schema, sparse, "parquet", ())

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from expstore.dataset.reading.selection import Selection
 from expstore.errors import DamageError, StorageError
-from expstore.schema.columns import BUILT_IN
+from expstore.schema.columns import BUILT_IN_COLUMNS
 from expstore.schema.episode_rows import FROM_STEPS
 from expstore.storage.log import checkpoints
 from expstore.storage.log.commit import Committer
@@ -124,7 +124,7 @@ def _rebuilt_rows(examination: Examination) -> list[pa.Table]:
     ids, lengths = np.array(list(examination.undercounted.items()), np.int64).reshape(-1, 2).T
     sound = [shard for shard in state.shards if shard.path not in examination.files.damage]
     selection = Selection(state, ids, np.zeros_like(ids), lengths, sound)
-    columns = [c for name, c in state.schema.items() if c in BUILT_IN or name == "reward"]
+    columns = [c for name, c in state.schema.items() if c in BUILT_IN_COLUMNS or name == "reward"]
     ledger = Ledger(has_steps=True)
     for block in selection.blocks(columns, verify=True):
         ledger.add(block.in_runs())

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 from expstore.convert import names, own_exports
 from expstore.convert.containers import text
 from expstore.convert.containers.cells import shaped
-from expstore.convert.sources.files import PIECE_BYTES, File
+from expstore.convert.sources.files import PIECE_BYTES, SourceFile
 from expstore.schema.columns import Column
 from expstore.storage.records.documents import decode
 from expstore.storage.records.entry import ColumnRecord
@@ -45,7 +45,7 @@ class Chunk(NamedTuple):
 
 
 def groups(
-    records: Iterable[text.Record], file: File, skip: text.Skip, most_rows: float = inf
+    records: Iterable[text.Record], file: SourceFile, skip: text.Skip, most_rows: float = inf
 ) -> Iterator[Group]:
     """Neighbouring records of a text file. A torn one ends a group, and goes to `skip`."""
     lines: list[int] = []
@@ -69,11 +69,11 @@ def groups(
     yield lines, values, follows_gap
 
 
-def json_groups(file: File, skip: text.Skip) -> Iterator[Group]:
+def json_groups(file: SourceFile, skip: text.Skip) -> Iterator[Group]:
     return groups(text.records_or_torn(file), file, skip)
 
 
-def json_chunks(file: File, skip: text.Skip) -> Iterator[Chunk]:
+def json_chunks(file: SourceFile, skip: text.Skip) -> Iterator[Chunk]:
     """A record may be a row, or else the columns of a whole episode or table."""
     place = f"{file.location}, line"
     for numbers, records, follows_gap in json_groups(file, skip):
@@ -112,7 +112,7 @@ def _as_columns(record: dict[str, Any]) -> dict[str, Any] | None:
     return columns
 
 
-def parquet_columns(file: File) -> tuple[list[str], list[Column]]:
+def parquet_columns(file: SourceFile) -> tuple[list[str], list[Column]]:
     """The names of a file's columns, and what its footer says of them if we wrote it."""
     with file.seekable() as stream:
         parquet = pq.ParquetFile(stream)
@@ -125,7 +125,7 @@ def _described(parquet: pq.ParquetFile) -> list[Column]:
     return [ColumnRecord.from_document(record).column for record in records]
 
 
-def parquet_chunks(file: File) -> Iterator[Chunk]:
+def parquet_chunks(file: SourceFile) -> Iterator[Chunk]:
     """The rows in batches of about `CHUNK_BYTES`, with any pictures that we packed unpacked."""
     with file.seekable() as stream:
         parquet = pq.ParquetFile(

@@ -11,7 +11,7 @@ import polars as pl
 from expstore.convert.containers.chunks import Chunk, as_list
 from expstore.convert.containers.csv_output import FORMULA_START
 from expstore.convert.containers.delimited import Delimited
-from expstore.convert.options import Notes, Options
+from expstore.convert.options import ImportOptions, Notes
 
 _FLAGS = ("terminated", "truncated", "done", "has_next")
 _VECTORS = ("obs", "next_obs", "action")
@@ -30,7 +30,12 @@ _ABRIDGED = r"(?s)^(array\()?\[.*[\d.\]]\s*,?\s+\.\.\.,?\s+[-\d\[]"
 
 
 def typed_chunks(
-    table: Delimited, roles: Mapping[str, str], options: Options, notes: Notes, *, is_lenient: bool
+    table: Delimited,
+    roles: Mapping[str, str],
+    options: ImportOptions,
+    notes: Notes,
+    *,
+    is_lenient: bool,
 ) -> Iterator[Chunk]:
     """The table's rows, with each column in its type.
 

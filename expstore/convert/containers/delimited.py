@@ -12,7 +12,7 @@ from expstore.convert import names, own_exports
 from expstore.convert.containers import text
 from expstore.convert.containers.chunks import CHUNK_ROWS, groups
 from expstore.convert.containers.csv_output import FORMULA_START
-from expstore.convert.sources.files import File
+from expstore.convert.sources.files import SourceFile
 from expstore.support.csv_rows import csv_rows
 
 _MOST_TITLE_LINES = 50
@@ -21,7 +21,7 @@ _MOST_TITLE_LINES = 50
 class Delimited:
     """A text table. `header` has its columns' names, and `title` the text above them."""
 
-    def __init__(self, file: File, rename: Mapping[str, str]) -> None:
+    def __init__(self, file: SourceFile, rename: Mapping[str, str]) -> None:
         self.file = file
         top = list(islice(text.lines(file), _MOST_TITLE_LINES))
         self._header_line, self.delimiter, cells = _find_header(top, rename)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from expstore.convert.options import Notes
-from expstore.convert.sources.files import File
+from expstore.convert.sources.files import SourceFile
 from expstore.errors import require
 from expstore.schema.limits import MAX_NESTING
 
@@ -18,13 +18,13 @@ def h5py() -> Any:
 
 
 @contextmanager
-def opened(file: File) -> Iterator[Any]:
+def opened(file: SourceFile) -> Iterator[Any]:
     """The file's root group, for reading."""
     with file.seekable() as stream, h5py().File(stream, "r") as root:
         yield root
 
 
-def member(group: Any, name: str, file: File, notes: Notes) -> Any:
+def member(group: Any, name: str, file: SourceFile, notes: Notes) -> Any:
     """A group or a dataset that lies in this file, or else None."""
     library = h5py()
     # A soft link's path may pass through a link to another file.
@@ -40,7 +40,7 @@ def member(group: Any, name: str, file: File, notes: Notes) -> Any:
     return None
 
 
-def datasets(group: Any, file: File, notes: Notes) -> dict[str, Any]:
+def datasets(group: Any, file: SourceFile, notes: Notes) -> dict[str, Any]:
     """Every dataset under a group, by its path from there."""
     by_path = {}
     seen = {group.id}

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from expstore.convert.sources.files import File, Stream
+from expstore.convert.sources.files import SourceFile, Stream
 
 
 @contextmanager
-def opened(file: File) -> Iterator[dict[str, StreamedArray]]:
+def opened(file: SourceFile) -> Iterator[dict[str, StreamedArray]]:
     """The archive's arrays, by name."""
     with file.seekable() as stream, zipfile.ZipFile(stream) as archive, ExitStack() as stack:
         members = {name: stack.enter_context(archive.open(name)) for name in archive.namelist()}
@@ -27,7 +27,7 @@ def opened(file: File) -> Iterator[dict[str, StreamedArray]]:
 class StreamedArray:
     """An array whose slices must be taken in order. `np.load` would read it all at once."""
 
-    def __init__(self, name: str, stream: Stream, file: File) -> None:
+    def __init__(self, name: str, stream: Stream, file: SourceFile) -> None:
         self._name = name
         self._stream = stream
         self._file = file

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from expstore.convert.sources.files import PIECE_BYTES, File
+from expstore.convert.sources.files import PIECE_BYTES, SourceFile
 
 # A reader calls this with the place of something that it cannot read, and the reason.
 Skip = Callable[[str, str], None]
@@ -21,12 +21,12 @@ class Torn(str):
     """The reason why a line cannot be read, in the place of its value."""
 
 
-def encoding_of(file: File) -> str:
+def encoding_of(file: SourceFile) -> str:
     """The encoding that the user gave, or else the UTF that the first bytes show."""
     return file.encoding or json.detect_encoding(file.head)
 
 
-def lines(file: File) -> Generator[str]:
+def lines(file: SourceFile) -> Generator[str]:
     """Each line with its ending, which may be LF, CRLF or CR."""
     with file.open() as stream, io.TextIOWrapper(stream, encoding_of(file), newline="") as text:
         position = 0
@@ -38,7 +38,7 @@ def lines(file: File) -> Generator[str]:
             yield line
 
 
-def records(file: File, skip: Skip) -> Generator[Record]:
+def records(file: SourceFile, skip: Skip) -> Generator[Record]:
     """As `records_or_torn`, but the torn ones go to `skip`."""
     for line, size, value in records_or_torn(file):
         if isinstance(value, Torn):
@@ -47,7 +47,7 @@ def records(file: File, skip: Skip) -> Generator[Record]:
             yield line, size, value
 
 
-def records_or_torn(file: File) -> Generator[Record]:
+def records_or_torn(file: SourceFile) -> Generator[Record]:
     """Each record of a JSON file, which may be a line, an array's item, or the whole document."""
     with closing(lines(file)) as source:
         numbered = ((n, line) for n, line in enumerate(source, start=1) if not line.isspace())
@@ -69,7 +69,7 @@ def records_or_torn(file: File) -> Generator[Record]:
             yield number, len(line), value
 
 
-def document(file: File) -> Any:
+def document(file: SourceFile) -> Any:
     """The whole file as one JSON value."""
     return json.loads(file.read().decode(encoding_of(file)))
 

@@ -12,7 +12,7 @@ from expstore.dataset.reading.transitions import whole_episodes
 from expstore.errors import SchemaError
 from expstore.schema.block import Block
 from expstore.schema.columns import HAS_NEXT, Column
-from expstore.schema.episodes import BUILT_IN
+from expstore.schema.episodes import EPISODE_SCHEMA
 from expstore.schema.nesting import root_of
 from expstore.support.caching import cached_property
 
@@ -46,7 +46,7 @@ class ExportSteps:
     @cached_property
     def tag_names(self) -> list[str]:
         names = self.episodes.column_names
-        return [n for n in names if n not in BUILT_IN.names and not n.startswith("info/")]
+        return [n for n in names if n not in EPISODE_SCHEMA.names and not n.startswith("info/")]
 
     def full_columns(self, columns: Sequence[Column]) -> list[Column]:
         """Those of the columns that the store holds, and that have no nulls."""

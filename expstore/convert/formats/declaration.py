@@ -13,10 +13,10 @@ from expstore.convert.export.steps import ExportSteps
 from expstore.convert.ingest.destination import Destination
 from expstore.convert.options import Table
 from expstore.convert.probe import Container, Probe
-from expstore.convert.sources.files import File
+from expstore.convert.sources.files import SourceFile
 
 
-def pass_over(file: File, destination: Destination) -> None:
+def pass_over(file: SourceFile, destination: Destination) -> None:
     """The `read` of a file that only accompanies another. It is left out without a note."""
 
 
@@ -29,15 +29,15 @@ class Reader:
     """How one kind of file of a format is recognised and read."""
 
     container: Container
-    read: Callable[[File, Destination], None]
+    read: Callable[[SourceFile, Destination], None]
     # None for a container's general reader. That takes our own exports, and any file that no
     # other reader recognises, if its columns make a table.
     recognises: Callable[[Probe], bool] | None = None
     # For the container "folder": the other files of the dataset that the recognised one describes.
-    members: Callable[[File], Iterable[File]] = lambda file: ()
+    members: Callable[[SourceFile], Iterable[SourceFile]] = lambda file: ()
     # For a file that is written anew as it grows, and so cannot be known again by its first bytes:
     # its rows, oldest first.
-    stable_rows: Callable[[File], Iterable[object]] | None = None
+    stable_rows: Callable[[SourceFile], Iterable[object]] | None = None
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Format:
     exporter: Exporter | None = None
     # Gives the same place and number for files whose episodes may go on from one into the next,
     # and None for a file that stands alone.
-    series_of: Callable[[File], tuple[str, int] | None] = lambda file: None
+    series_of: Callable[[SourceFile], tuple[str, int] | None] = lambda file: None
     # The name of a wider format. Asking for that one takes this one's files too.
     counts_as: str | None = None
     # Its files are so plain that, beside those of any other format, they are ignored.

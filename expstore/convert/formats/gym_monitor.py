@@ -10,7 +10,7 @@ from expstore.convert.formats.declaration import Format, Reader, pass_over
 from expstore.convert.ingest.destination import Destination
 from expstore.convert.options import Notes
 from expstore.convert.probe import Probe
-from expstore.convert.sources.files import File, reading
+from expstore.convert.sources.files import SourceFile, reading
 
 _TYPES = {"t": "train", "e": "eval"}
 # gym 0.21 and 0.22 wrote a clock that starts anywhere. No real date is before this, in 2001.
@@ -25,7 +25,7 @@ def _is_manifest(probe: Probe) -> bool:
     return {"stats", "env_info"} <= set(probe.names) and not probe.is_alone
 
 
-def _read(file: File, destination: Destination) -> None:
+def _read(file: SourceFile, destination: Destination) -> None:
     stats = text.document(file)
     lengths = stats["episode_lengths"]
     returns = stats["episode_rewards"]
@@ -43,14 +43,14 @@ def _read(file: File, destination: Destination) -> None:
         start = end
 
 
-def _stable_rows(file: File) -> Iterable[object]:
+def _stable_rows(file: SourceFile) -> Iterable[object]:
     stats = text.document(file)
     ends = stats.get("timestamps") or repeat(0)
     returns = stats.get("episode_rewards") or repeat(0)
     return zip(ends, returns, stats["episode_lengths"], strict=False)
 
 
-def _from_manifest(file: File, notes: Notes) -> dict[str, Any]:
+def _from_manifest(file: SourceFile, notes: Notes) -> dict[str, Any]:
     name = file.base.replace("episode_batch", "manifest").replace(".stats.", ".manifest.")
     beside = file.beside(name)
     if beside is None or beside is file:

@@ -14,7 +14,7 @@ from expstore.convert.formats.gym_monitor import episode_times
 from expstore.convert.formats.table import flat_tags
 from expstore.convert.ingest.destination import Destination
 from expstore.convert.probe import Probe
-from expstore.convert.sources.files import File, reading
+from expstore.convert.sources.files import SourceFile, reading
 
 # A monitor logs each episode's return, length, and seconds since the start, which are numbers.
 _ROLES = {"r": "episode_return", "l": "episode_length", "t": "value"}
@@ -30,7 +30,7 @@ def _is_monitor_csv(probe: Probe) -> bool:
     return has_title or _ROLES.keys() <= {name.lower() for name in probe.names}
 
 
-def _read_monitor_csv(file: File, destination: Destination) -> None:
+def _read_monitor_csv(file: SourceFile, destination: Destination) -> None:
     table = Delimited(file, {})
     roles = {name: _ROLES[name.lower()] for name in table.header if name.lower() in _ROLES}
     # A monitor that has only just started has written its title and no header.
@@ -46,7 +46,7 @@ def _parsed_title(title: str) -> dict[str, Any]:
     return {"t_start": start and float(start[1]), "env_id": env and env[1]}
 
 
-def _read_monitor_json(file: File, destination: Destination) -> None:
+def _read_monitor_json(file: SourceFile, destination: Destination) -> None:
     _, _, title = next(text.records(file, destination.notes.skip))
     _read_monitor(title, chunks.json_chunks(file, destination.notes.skip), destination, {})
 
@@ -88,7 +88,7 @@ def _is_evaluations(probe: Probe) -> bool:
     return {"timesteps", "results"} <= set(probe.names)
 
 
-def _evaluations(file: File) -> Iterator[tuple[int, dict[str, list[Any]]]]:
+def _evaluations(file: SourceFile) -> Iterator[tuple[int, dict[str, list[Any]]]]:
     """Each evaluation's step, and its episodes' columns."""
     with npz.opened(file) as arrays:
         columns = {_EVALUATION_COLUMNS.get(n, f"info/{n}"): array[:] for n, array in arrays.items()}
@@ -96,7 +96,7 @@ def _evaluations(file: File) -> Iterator[tuple[int, dict[str, list[Any]]]]:
         yield step, {name: values[at].ravel().tolist() for name, values in columns.items()}
 
 
-def _read_evaluations(file: File, destination: Destination) -> None:
+def _read_evaluations(file: SourceFile, destination: Destination) -> None:
     run = destination.name_for(file, of_folder=file.base == "evaluations.npz")
     for step, columns in _evaluations(file):
         destination.add_evals(run, (row | {"step": step} for row in rows_of(columns)))

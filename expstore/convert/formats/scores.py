@@ -6,7 +6,7 @@ from expstore.convert.containers.cells import are_numbers
 from expstore.convert.formats.declaration import Format, Reader
 from expstore.convert.ingest.destination import Destination
 from expstore.convert.probe import Probe
-from expstore.convert.sources.files import File
+from expstore.convert.sources.files import SourceFile
 
 
 def _is_scores(probe: Probe) -> bool:
@@ -14,7 +14,7 @@ def _is_scores(probe: Probe) -> bool:
     return has_tasks and all(map(are_numbers, probe.first_record.values()))
 
 
-def _read(file: File, destination: Destination) -> None:
+def _read(file: SourceFile, destination: Destination) -> None:
     rows = (
         {"env_id": task, "run": run, "episode_return": score}
         for task, scores in text.document(file).items()

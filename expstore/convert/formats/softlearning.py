@@ -10,7 +10,7 @@ from expstore.convert.containers import pickles
 from expstore.convert.formats.declaration import Format, Reader
 from expstore.convert.ingest.destination import Destination
 from expstore.convert.probe import Probe
-from expstore.convert.sources.files import File
+from expstore.convert.sources.files import SourceFile
 
 
 def _is_pool(probe: Probe) -> bool:
@@ -18,13 +18,13 @@ def _is_pool(probe: Probe) -> bool:
     return probe.is_alone or (probe.file.is_packed and b"observations" in probe.file.read())
 
 
-def _series_of(file: File) -> tuple[str, int] | None:
+def _series_of(file: SourceFile) -> tuple[str, int] | None:
     """Each of a trial's checkpoints has the steps since the one before."""
     trial = re.sub(r"(^|/)checkpoint[_-][0-9]+$", "", file.folder)
     return (trial, 0) if trial != file.folder or re.search("[0-9]", file.base) else None
 
 
-def _read(file: File, destination: Destination) -> None:
+def _read(file: SourceFile, destination: Destination) -> None:
     pool = pickles.load(file.read())
     # Its samplers hand out a list of such dicts, one for each episode.
     for part in pool if isinstance(pool, list) else [pool]:

@@ -14,11 +14,11 @@ from expstore.convert.containers.column_types import typed_chunks
 from expstore.convert.containers.delimited import Delimited
 from expstore.convert.formats.declaration import Format, Reader
 from expstore.convert.ingest.destination import Destination
-from expstore.convert.options import Notes, Options
-from expstore.convert.sources.files import File, reading
+from expstore.convert.options import ImportOptions, Notes
+from expstore.convert.sources.files import SourceFile, reading
 from expstore.schema.columns import FLAGS
 from expstore.schema.episode_rows import Row
-from expstore.schema.episodes import BUILT_IN, as_scalar
+from expstore.schema.episodes import EPISODE_SCHEMA, as_scalar
 from expstore.schema.nesting import flat_dict, root_of
 from expstore.storage.tables.metric_files import METRICS
 from expstore.support.strict_json import to_json
@@ -28,15 +28,15 @@ _STEP_FLAGS = ("done", "has_next")
 _TIMES = ("started_at", "ended_at")
 
 
-def _read_parquet(file: File, destination: Destination) -> None:
+def _read_parquet(file: SourceFile, destination: Destination) -> None:
     _read(chunks.parquet_chunks(file), file, destination)
 
 
-def _read_json(file: File, destination: Destination) -> None:
+def _read_json(file: SourceFile, destination: Destination) -> None:
     _read(chunks.json_chunks(file, destination.notes.skip), file, destination)
 
 
-def _read_delimited(file: File, destination: Destination) -> None:
+def _read_delimited(file: SourceFile, destination: Destination) -> None:
     notes = destination.notes
     table = Delimited(file, destination.options.rename)
     roles = _roles(table, destination.options)
@@ -48,14 +48,14 @@ def _read_delimited(file: File, destination: Destination) -> None:
         notes.add("a column with no name was left out")
 
 
-def _roles(table: Delimited, options: Options) -> dict[str, str]:
+def _roles(table: Delimited, options: ImportOptions) -> dict[str, str]:
     """Our name for each header. The elements of a vector have the vector's."""
     renamed = names.mapped(table.header, options.rename)
     kind = options.table or names.table_for(list(renamed.values()))
     ours = names.canonical(renamed.values(), kind)
     if kind != "steps" and table.is_own_export:
         # All its other columns are tags, whatever their names suggest.
-        ours = {name: role for name, role in ours.items() if role in BUILT_IN.names}
+        ours = {name: role for name, role in ours.items() if role in EPISODE_SCHEMA.names}
     else:
         for base, members in names.vectors(renamed.values()).items():
             ours |= dict.fromkeys(members, names.canonical([base], kind)[base])
@@ -64,23 +64,23 @@ def _roles(table: Delimited, options: Options) -> dict[str, str]:
     return {header: ours[name] for header, name in renamed.items() if name in ours}
 
 
-def _is_part(file: File) -> bool:
+def _is_part(file: SourceFile) -> bool:
     """Whether this is one of many files that make a table."""
     return file.base.startswith("part-") or bool(file.partition)
 
 
-def _series_of(file: File) -> tuple[str, int] | None:
+def _series_of(file: SourceFile) -> tuple[str, int] | None:
     # The parts of one table share the folder above their partitions.
     return (re.sub("(^|/)[^/]*=.*", "", file.folder), 0) if _is_part(file) else None
 
 
-def _read(source: Iterable[Chunk], file: File, destination: Destination) -> None:
+def _read(source: Iterable[Chunk], file: SourceFile, destination: Destination) -> None:
     """Add the rows to the table that the user chose, or else that the first chunk's names show."""
     steps = destination.steps
     kind = destination.options.table
     for chunk in source:
         if chunk.follows_gap:
-            steps.trajectories.doubt()
+            steps.trajectories.note_missing_rows()
         if not any(map(len, chunk.columns.values())):
             continue
         partition = {name: [value] * len(chunk.numbers) for name, value in file.partition.items()}
@@ -103,7 +103,7 @@ def _read(source: Iterable[Chunk], file: File, destination: Destination) -> None
             steps.trajectories.end()
 
 
-def _add_row(row: Row, kind: str, where: str, file: File, destination: Destination) -> None:
+def _add_row(row: Row, kind: str, where: str, file: SourceFile, destination: Destination) -> None:
     notes = destination.notes
     if any(str(row.get(name)).lower() in _SUMMARIES for name in ("env_id", "episode")):
         notes.skip(where, "it sums up the other rows")

@@ -15,7 +15,7 @@ from expstore.convert.formats.declaration import Format, Reader, pass_over
 from expstore.convert.ingest.destination import Destination
 from expstore.convert.options import Notes
 from expstore.convert.probe import Probe
-from expstore.convert.sources.files import File, reading
+from expstore.convert.sources.files import SourceFile, reading
 from expstore.schema.episode_rows import Row
 from expstore.schema.nesting import flat_dict
 
@@ -40,19 +40,21 @@ def _repeats_results(probe: Probe) -> bool:
     return _is_progress(probe) and file.name.replace(file.base, "result.json") in file.others
 
 
-def _read_json(file: File, destination: Destination) -> None:
+def _read_json(file: SourceFile, destination: Destination) -> None:
     records = text.records(file, destination.notes.skip)
     _read_results(((line, record) for line, _, record in records), file, destination)
 
 
-def _read_progress(file: File, destination: Destination) -> None:
+def _read_progress(file: SourceFile, destination: Destination) -> None:
     table = Delimited(file, {})
     source = typed_chunks(table, {}, destination.options, destination.notes, is_lenient=True)
     rows = (zip(chunk.numbers, rows_of(chunk.columns), strict=True) for chunk in source)
     _read_results(chain.from_iterable(rows), file, destination)
 
 
-def _read_results(results: Iterable[tuple[int, Any]], file: File, destination: Destination) -> None:
+def _read_results(
+    results: Iterable[tuple[int, Any]], file: SourceFile, destination: Destination
+) -> None:
     """Add each iteration's result, which comes with its line, as metrics and evaluations."""
     notes = destination.notes
     run = destination.name_for(file, of_folder=file.base in ("result.json", "progress.csv"))

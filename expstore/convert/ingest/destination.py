@@ -14,9 +14,9 @@ import numpy as np
 import pyarrow as pa
 
 from expstore.convert.ingest.lineage import Copies
-from expstore.convert.ingest.steps import Steps
-from expstore.convert.options import Notes, Options
-from expstore.convert.sources.files import File
+from expstore.convert.ingest.steps import StepImporter
+from expstore.convert.options import ImportOptions, Notes
+from expstore.convert.sources.files import SourceFile
 from expstore.schema.arrays import DType
 from expstore.schema.episode_rows import Row, tables_of
 from expstore.storage.records.documents import Document
@@ -36,19 +36,19 @@ class Destination:
     def __init__(
         self,
         transaction: Transaction,
-        options: Options,
+        options: ImportOptions,
         notes: Notes,
         widened: Mapping[str, DType | None],
     ) -> None:
         self.transaction = transaction
         self.options = options
         self.notes = notes
-        self.steps = Steps(transaction, options, notes, widened)
+        self.steps = StepImporter(transaction, options, notes, widened)
         # Every episode of the file that is being read gets these.
         self.tags: Mapping[str, Any] = options.tags
         self.has_many_sources = False
         # RLlib's reader keeps here the shapes of each policy's columns, and which are tuples.
-        self.policies: dict[str, str] = {}
+        self.shapes_by_policy: dict[str, str] = {}
         self.tuples: set[str] = set()
         self.added = {"steps": 0, "episodes": 0, "evals": 0, "metrics": 0}
         # The log has the `earlier` records of imports, and the commit adds `imports`.
@@ -114,7 +114,7 @@ class Destination:
         for row in rows:
             self._evals[name].append(self._checked(row))
 
-    def name_for(self, file: File, *, of_folder: bool = False) -> str:
+    def name_for(self, file: SourceFile, *, of_folder: bool = False) -> str:
         """A free name for a file's results. Use `of_folder` if the tool always writes one name."""
         name = posixpath.splitext(file.name)[0]
         if of_folder:
@@ -181,6 +181,6 @@ class Destination:
         self.added["metrics"] += len(rows)
 
 
-def _folder_names(folder: str, file: File) -> list[str]:
+def _folder_names(folder: str, file: SourceFile) -> list[str]:
     """The parts of a folder's path, less any `column=value` of a partitioned file."""
     return [part for part in folder.split("/") if "=" not in part or not file.partition]

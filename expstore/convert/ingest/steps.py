@@ -14,7 +14,7 @@ from expstore.convert.containers.cells import Leaf, child_path, leaves
 from expstore.convert.ingest.fitting import Fitter, StepTarget, squeezed
 from expstore.convert.ingest.trajectories import KEY_TAGS, Trajectories
 from expstore.convert.names import AGENT, DONE, ENDS, POLICY
-from expstore.convert.options import Notes, Options
+from expstore.convert.options import ImportOptions, Notes
 from expstore.convert.own_exports import Paths
 from expstore.schema.arrays import Array, DType
 from expstore.schema.block import Block
@@ -35,13 +35,13 @@ _JUMPS = (
 )
 
 
-class Steps:
+class StepImporter:
     """Takes a source's steps in chunks, and adds them to a target. `widened` is as in `Fitter`."""
 
     def __init__(
         self,
         target: StepTarget,
-        options: Options,
+        options: ImportOptions,
         notes: Notes,
         widened: Mapping[str, DType | None] | None,
     ) -> None:

@@ -16,7 +16,7 @@ import numpy as np
 
 from expstore.convert.ingest.repeats import Repeats, row_hashes
 from expstore.convert.names import AGENT, DONE, ENDS, POLICY
-from expstore.convert.options import Notes, Options
+from expstore.convert.options import ImportOptions, Notes
 from expstore.schema.arrays import Array
 from expstore.schema.block import Block
 from expstore.schema.episodes import END_FACTS, START_FACTS, as_scalar
@@ -85,7 +85,7 @@ class _Assignment:
 class Trajectories:
     """Follows the trajectories of one source at a time, from block to block."""
 
-    def __init__(self, new_ids: NewIds, options: Options, notes: Notes) -> None:
+    def __init__(self, new_ids: NewIds, options: ImportOptions, notes: Notes) -> None:
         self._new_ids = new_ids
         self._options = options
         self._notes = notes
@@ -112,7 +112,7 @@ class Trajectories:
         self._open = {}
         self._repeats = Repeats()
 
-    def doubt(self) -> None:
+    def note_missing_rows(self) -> None:
         """Note that rows are missing, so an episode goes on only if its next row proves it."""
         for episode in self._open.values():
             episode.is_in_doubt = True
@@ -123,8 +123,8 @@ class Trajectories:
         The block has both flags and both marks, and perhaps columns of the key and its own `t`.
         """
         block, trajectories, arrival = _grouped(block, by_t=not is_rllib)
-        rows = _Assignment(block, facts, is_rllib)
-        has_t = rows.source_t is not None
+        assignment = _Assignment(block, facts, is_rllib)
+        has_t = assignment.source_t is not None
         # Only the RLlib recorder that makes text ids repeats rows without numbering them.
         has_text_ids = "episode" in block.values and block["episode"].dtype.kind == "T"
         may_repeat = is_rllib and (has_t or has_text_ids)
@@ -134,7 +134,7 @@ class Trajectories:
         for stretch in sorted(stretches, key=lambda stretch: arrival[stretch.start]):
             start = stretch.start
             if may_repeat:
-                continues = self._is_proved_to_continue(stretch, start, rows)
+                continues = self._is_proved_to_continue(stretch, start, assignment)
                 repeated = self._repeats.count(
                     stretch.key, hashes[start : stretch.stop], continues=continues, anywhere=has_t
                 )
@@ -142,39 +142,41 @@ class Trajectories:
                 start += repeated
             # A time limit may cut one stretch into several episodes.
             while start < stretch.stop:
-                episode = self._episode_for(stretch, start, rows)
+                episode = self._episode_for(stretch, start, assignment)
                 is_new = episode.length == 0
-                stop = self._extend(episode, stretch, start, rows)
-                if self._ends_at(episode, stop - 1, rows):
+                stop = self._extend(episode, stretch, start, assignment)
+                if self._ends_at(episode, stop - 1, assignment):
                     del self._open[stretch.key]
                 if may_repeat:
                     self._repeats.add(stretch.key, hashes[start:stop], is_new=is_new)
                 start = stop
-        return rows.finish()
+        return assignment.finish()
 
-    def _is_proved_to_continue(self, stretch: _Stretch, start: int, rows: _Assignment) -> bool:
+    def _is_proved_to_continue(
+        self, stretch: _Stretch, start: int, assignment: _Assignment
+    ) -> bool:
         """Whether the row's step number or its observation follows the open episode's last."""
         episode = self._open.get(stretch.key)
         if episode is None:
             return False
         has_hash = start == stretch.start and stretch.obs_hash is not None
         is_seamless = has_hash and stretch.obs_hash == episode.next_obs_hash
-        if rows.source_t is None or episode.last_source_t is None:
+        if assignment.source_t is None or episode.last_source_t is None:
             return is_seamless
-        advance = int(rows.source_t[start]) - episode.last_source_t
+        advance = int(assignment.source_t[start]) - episode.last_source_t
         # Agents that take turns skip step numbers.
         return advance == 1 or (is_seamless and advance > 0)
 
-    def _episode_for(self, stretch: _Stretch, start: int, rows: _Assignment) -> _OpenEpisode:
+    def _episode_for(self, stretch: _Stretch, start: int, assignment: _Assignment) -> _OpenEpisode:
         """The open episode if this row continues it, and otherwise a new one."""
         before = self._open.get(stretch.key)
         if before:
-            is_presumed = rows.source_t is None and not before.is_in_doubt
-            if is_presumed or self._is_proved_to_continue(stretch, start, rows):
+            is_presumed = assignment.source_t is None and not before.is_in_doubt
+            if is_presumed or self._is_proved_to_continue(stretch, start, assignment):
                 return before
-        first_t = 0 if rows.source_t is None else int(rows.source_t[start])
+        first_t = 0 if assignment.source_t is None else int(assignment.source_t[start])
         # Only RLlib is known to number an episode's steps from 0.
-        missing_steps = first_t if rows.is_rllib else 0
+        missing_steps = first_t if assignment.is_rllib else 0
         is_fragment = missing_steps > 0
         if before:
             self.unfinished.append(before.id)
@@ -188,7 +190,7 @@ class Trajectories:
         if is_fragment:
             tags["is_fragment"] = True
             self._notes.add("# episode(s) [lacks|lack] the first steps: see the tag is_fragment")
-        rows.start_facts[start] = {**tags, **rows.facts}
+        assignment.start_facts[start] = {**tags, **assignment.facts}
 
         number = self.episode_count
         self.episode_count += 1
@@ -198,27 +200,29 @@ class Trajectories:
         return episode
 
     def _extend(
-        self, episode: _OpenEpisode, stretch: _Stretch, start: int, rows: _Assignment
+        self, episode: _OpenEpisode, stretch: _Stretch, start: int, assignment: _Assignment
     ) -> int:
         """Give the episode as many of the rows as the time limit allows, and return their end."""
         limit = self._options.time_limit
         stop = stretch.stop
         if limit and (room := limit - episode.missing_steps - episode.length) < stop - start:
-            if "episode" in rows.block.values or room < 1:
+            if "episode" in assignment.block.values or room < 1:
                 source_id = stretch.key[0]
                 raise ValueError(f"episode {source_id} is longer than the time limit of {limit}")
             stop = start + room
-        rows.episode[start:stop] = episode.id
-        rows.t[start:stop] = np.arange(episode.length, episode.length + stop - start)
+        assignment.episode[start:stop] = episode.id
+        assignment.t[start:stop] = np.arange(episode.length, episode.length + stop - start)
         episode.length += stop - start
-        episode.last_source_t = None if rows.source_t is None else int(rows.source_t[stop - 1])
+        episode.last_source_t = (
+            None if assignment.source_t is None else int(assignment.source_t[stop - 1])
+        )
         episode.next_obs_hash = stretch.next_obs_hash
         episode.is_in_doubt = False
         return stop
 
-    def _ends_at(self, episode: _OpenEpisode, row: int, rows: _Assignment) -> bool:
+    def _ends_at(self, episode: _OpenEpisode, row: int, assignment: _Assignment) -> bool:
         """Whether the episode ends at this row, which then gets any flag that it lacks."""
-        block = rows.block
+        block = assignment.block
         if block["terminated"][row] or block["truncated"][row]:
             return True
         length = episode.missing_steps + episode.length
@@ -226,7 +230,7 @@ class Trajectories:
             outcome = self._options.outcome(length)
             block["truncated" if outcome == "truncated" else "terminated"][row] = True
             if outcome == "done":
-                rows.end_facts[row] = {"outcome": "done"}
+                assignment.end_facts[row] = {"outcome": "done"}
                 self._notes.add(_ONLY_DONE)
             else:
                 self._notes.add(f"# episode(s) without such a flag [was|were] marked {outcome}")

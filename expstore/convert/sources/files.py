@@ -61,7 +61,7 @@ class Limit:
 
 
 @dataclass
-class File:
+class SourceFile:
     """One file of a source. If it was zipped or gzipped, `size` and `open` are of its content."""
 
     # The path inside the source is only a label, and is never used on any disk.
@@ -76,11 +76,11 @@ class File:
     # Its reader calls this with the number of bytes that are done.
     reached: Callable[[int], None] = lambda position: None
     # This finds a file in the same folder, even if the source does not include it.
-    find_outside: Callable[[str], File | None] = lambda name: None
+    find_outside: Callable[[str], SourceFile | None] = lambda name: None
     # A file on a web server has its address and the storage options here.
     on_the_web: tuple[str, Mapping[str, Any] | None] | None = field(default=None, repr=False)
     # These are all the files of the source, by name.
-    others: dict[str, File] = field(default_factory=dict, repr=False)
+    others: dict[str, SourceFile] = field(default_factory=dict, repr=False)
 
     @property
     def folder(self) -> str:
@@ -103,7 +103,7 @@ class File:
         with self.open() as stream:
             return stream.read(1024)
 
-    def beside(self, name: str) -> File | None:
+    def beside(self, name: str) -> SourceFile | None:
         """The file of that name in the same folder, if there is one."""
         return self.others.get(posixpath.join(self.folder, name)) or self.find_outside(name)
 
@@ -154,7 +154,7 @@ def list_files(
     encoding: str | None,
     notes: Notes,
     stack: ExitStack,
-) -> list[File]:
+) -> list[SourceFile]:
     """The source's files, in natural order. Archives stay open until `stack` ends."""
     with folder.translated("read", ""):
         sizes = _sizes(folder, notes)
@@ -164,12 +164,12 @@ def list_files(
     is_folder = all(path.startswith(folder.root + "/") for path in sizes)
     top = folder.root if is_folder else posixpath.commonpath(list(map(posixpath.dirname, sizes)))
     protocol = "" if isinstance(folder, LocalFolder) else folder.uri.partition("://")[0] + "://"
-    files: dict[str, File] = {}
+    files: dict[str, SourceFile] = {}
     for path, size in sizes.items():
         name = path.removeprefix(top).lstrip("/")
         # The paths of a web server are whole addresses already.
         location = protocol + path if folder.lists_everything else without_credentials(path)
-        outer = File(name, location, size, partial(_open, folder, path), limit, encoding)
+        outer = SourceFile(name, location, size, partial(_open, folder, path), limit, encoding)
         outer.find_outside = partial(_neighbour, folder, path, outer)
         outer.on_the_web = None if folder.lists_everything else (path, options)
         with reading(location):
@@ -224,7 +224,7 @@ def _local_sizes(top: str, notes: Notes, *, is_chosen: bool) -> dict[str, int]:
     return sizes
 
 
-def _neighbour(folder: Folder, path: str, file: File, name: str) -> File | None:
+def _neighbour(folder: Folder, path: str, file: SourceFile, name: str) -> SourceFile | None:
     path, location = (posixpath.join(posixpath.dirname(p), name) for p in (path, file.location))
     if folder.is_remote:
         entry = remote.entry_at(folder, path)
@@ -233,7 +233,11 @@ def _neighbour(folder: Folder, path: str, file: File, name: str) -> File | None:
         with folder.translated("read", ""):
             size = folder.fs.size(path) if folder.fs.isfile(path) else None
     opener = partial(_open, folder, path)
-    return None if size is None else File(name, location, size, opener, file.limit, file.encoding)
+    return (
+        None
+        if size is None
+        else SourceFile(name, location, size, opener, file.limit, file.encoding)
+    )
 
 
 def _is_hidden(path: str) -> bool:
@@ -254,7 +258,7 @@ def _open(folder: Folder, path: str) -> Iterator[Stream]:
         yield stream
 
 
-def _unpacked(file: File, stack: ExitStack, depth: int = 0) -> Iterator[File]:
+def _unpacked(file: SourceFile, stack: ExitStack, depth: int = 0) -> Iterator[SourceFile]:
     """The files in a gzip or zip file. Any other file, and an npz, stands for itself."""
     if depth > _DEEPEST_ARCHIVE or not file.head.startswith((_GZIP, ZIP)):
         yield file
@@ -282,7 +286,7 @@ def _unpacked(file: File, stack: ExitStack, depth: int = 0) -> Iterator[File]:
             yield from _unpacked(inner, stack, depth + 1)
 
 
-def _gunzipped(file: File) -> File:
+def _gunzipped(file: SourceFile) -> SourceFile:
     @contextmanager
     def opened() -> Iterator[Any]:
         with file.open() as stream, gzip.GzipFile(fileobj=stream) as unpacked:

@@ -21,17 +21,17 @@ from expstore.storage.folders.folder import Folder, without_credentials
 from expstore.storage.folders.waiting import answer_to
 
 # fsspec describes a file or a folder by its `name`, `type` and `size`, and perhaps more.
-Entry = dict[str, Any]
+ListingItem = dict[str, Any]
 WILDCARD = re.compile(r"[*?\[]")
 _REQUEST_BYTES = 8 * 2**20
 # A listing of a million files is slow, so it gets the time of a transfer of this size.
 _LISTING_BYTES = 256 * 2**20
 
 
-def entry_at(folder: Folder, path: str) -> Entry | None:
+def entry_at(folder: Folder, path: str) -> ListingItem | None:
     """What is at the path, or None if there is nothing."""
 
-    def ask() -> Entry | None:
+    def ask() -> ListingItem | None:
         try:
             return dict(folder.request("info", path))
         except FileNotFoundError as error:
@@ -45,7 +45,7 @@ def entry_at(folder: Folder, path: str) -> Entry | None:
     return folder.retried("read", "", ask)
 
 
-def is_surely_a_file(entry: Entry) -> bool:
+def is_surely_a_file(entry: ListingItem) -> bool:
     """A web page may be a folder's listing, and an empty object may mark a folder in a bucket."""
     return entry["type"] == "file" and entry["size"] != 0 and entry.get("mimetype") != "text/html"
 
@@ -124,7 +124,7 @@ class RemoteFile(AbstractBufferedFile):  # type: ignore[misc]
         return bool(current.get("ETag") != self._entry["ETag"])
 
 
-def _size(path: str, entry: Entry | None) -> int:
+def _size(path: str, entry: ListingItem | None) -> int:
     if entry is None:
         raise StorageError(f"cannot read {without_credentials(path)}: it is listed, but not there")
     if entry["size"] is None:
@@ -134,7 +134,7 @@ def _size(path: str, entry: Entry | None) -> int:
     return int(entry["size"])
 
 
-def _entries_below(folder: Folder, top: str, depth: float) -> list[Entry] | None:
+def _entries_below(folder: Folder, top: str, depth: float) -> list[ListingItem] | None:
     """The files and folders that are at most `depth` levels down, or None if `top` is missing."""
     if isinstance(folder, BucketFolder) and depth == math.inf:
         by_path = _listing(folder, "find", top, withdirs=True)

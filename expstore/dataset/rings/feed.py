@@ -11,10 +11,10 @@ import numpy as np
 from expstore.dataset.reading.projection import Projection
 from expstore.dataset.reading.selection import Selection, overlapping
 from expstore.dataset.reading.transitions import stored_columns
-from expstore.dataset.rings.jumps import Finals, find_jumps
+from expstore.dataset.rings.jumps import PendingDigests, find_jumps
 from expstore.replay.persistence.source import Delivery
 from expstore.schema.block import Block
-from expstore.schema.columns import BUILT_IN, HAS_NEXT
+from expstore.schema.columns import BUILT_IN_COLUMNS, HAS_NEXT
 from expstore.schema.nesting import root_of
 from expstore.schema.successors import JUMPS
 from expstore.storage.log.log import Log
@@ -54,7 +54,7 @@ class Feed:
         # These are all the episodes ever selected, and how many steps of each the ring has had.
         self._ids = first.ids
         self._steps = np.zeros_like(first.stop)
-        self._finals = Finals()
+        self._finals = PendingDigests()
         self._ignored: frozenset[range] = frozenset()
 
     def __getstate__(self) -> Mapping[str, Any]:
@@ -157,7 +157,7 @@ class Feed:
         """The last `rows` of the pending selection."""
         schema = pending.schema
         # Whatever is held, the whole observation is read: sequences must not cross its jumps.
-        columns = stored_columns(schema, [*BUILT_IN, *projection.columns, HAS_NEXT])
+        columns = stored_columns(schema, [*BUILT_IN_COLUMNS, *projection.columns, HAS_NEXT])
         held = {column.source for column in projection.columns}
         unseen = [column.name for column in schema.observations() if column.name not in held]
         shards, surplus = _last_shards(pending, rows) if rows < pending.rows else (None, 0)

@@ -1,6 +1,6 @@
 """Finding the jumps that a ring cannot see, since they are in parts of `obs` that it leaves out.
 
-A *jump* is a step whose `obs` differs from the `next_obs` of the step before it in its episode.
+`schema.successors` says what a jump is.
 """
 
 from __future__ import annotations
@@ -17,11 +17,13 @@ from expstore.schema.successors import successors, without_implied_finals
 
 # For each unfinished episode, this has the `t` of its last row so far, and a digest of each part of
 # that row's `final_obs`. The episode's next row is in a later block, and is compared with them.
-Finals = dict[int, tuple[int, dict[str, bytes]]]
+PendingDigests = dict[int, tuple[int, dict[str, bytes]]]
 
 
-def find_jumps(block: Block, parts: Sequence[str], earlier: Finals) -> tuple[Array, Finals]:
-    """Which rows are jumps in these `parts` of `obs`, and the `Finals` for the next block."""
+def find_jumps(
+    block: Block, parts: Sequence[str], earlier: PendingDigests
+) -> tuple[Array, PendingDigests]:
+    """Which rows follow a jump in these `parts` of `obs`, and the digests for the next block."""
     episode = block["episode"]
     t = block["t"]
     following = successors(block)
@@ -33,7 +35,7 @@ def find_jumps(block: Block, parts: Sequence[str], earlier: Finals) -> tuple[Arr
         if last_t + 1 == t[row]:
             jumps[row] = any(_digest(block, name, row) != d for name, d in digests.items())
 
-    finals: Finals = {}
+    finals: PendingDigests = {}
     differing = without_implied_finals(block)
     for name in parts:
         final = with_root(name, "final_obs")

@@ -14,7 +14,7 @@ from expstore.schema.arrays import Array
 from expstore.schema.batch import Incoming
 from expstore.schema.block import Block
 from expstore.schema.casting import convert, declared_dtypes, row_value
-from expstore.schema.columns import BUILT_IN, DERIVED, Column, Schema, select
+from expstore.schema.columns import BUILT_IN_COLUMNS, DERIVED, Column, Schema, select
 from expstore.schema.flags import warn_of_ignored_flag
 from expstore.schema.kinds.kind import STRING, Kind
 from expstore.schema.kinds.table import kind_for
@@ -30,7 +30,7 @@ _KEPT_FORMS = 16
 _FEWEST_KEPT_STREAMS = 4096
 # An open stream's entries in two dicts take about this much.
 _BYTES_PER_STREAM = 250
-_OPTIONAL = frozenset(column.name for column in BUILT_IN)
+_OPTIONAL = frozenset(column.name for column in BUILT_IN_COLUMNS)
 
 
 class EpisodeIds:
@@ -237,7 +237,7 @@ class Intake:
     def _follow_layout(self) -> None:
         """Bring the schema up to date with the rows' layout, and drop the forms for the old one."""
         fields = self._rows.layout.fields.values()
-        self._schema = Schema([*map(self._as_declared, BUILT_IN), *fields])
+        self._schema = Schema([*map(self._as_declared, BUILT_IN_COLUMNS), *fields])
         self._forms: dict[tuple[Any, ...], StepForm] = {}
 
 

@@ -29,15 +29,16 @@ _LONGEST_TAIL = 64
 class State:
     """What the log's entries up to `version` add up to. It never changes.
 
-    `parts` cover those versions in order, with the checkpoints that there were at `planned_at`.
+    `spans` cover those versions in order. They use the checkpoints that there were when the store
+    was at the version `checkpoints_listed_at`.
     """
 
-    def __init__(self, log: Log, parts: Sequence[Span], planned_at: int) -> None:
+    def __init__(self, log: Log, spans: Sequence[Span], checkpoints_listed_at: int) -> None:
         self.log = log
-        self.spans = parts
-        self._planned_at = planned_at
-        self.version = parts[-1].extent.last
-        entries = [span.entry for span in parts]
+        self.spans = spans
+        self._checkpoints_listed_at = checkpoints_listed_at
+        self.version = spans[-1].extent.last
+        entries = [span.entry for span in spans]
         self.envs = {key: env for entry in entries for key, env in entry.envs.items()}
         named = {name: version for entry in entries for name, version in entry.snapshots.items()}
         self.snapshots = {name: version for name, version in named.items() if version is not None}
@@ -49,8 +50,8 @@ class State:
         with as_damage(log.folder.locate(LOG)):
             self.schema = Schema().extended(c for entry in entries for c in entry.defined_columns)
         log.saw(self.version)
-        if not parts[-1].extent.checkpoint:
-            log.built_on(self.version, parts[-1].entry.id)
+        if not spans[-1].extent.checkpoint:
+            log.built_on(self.version, spans[-1].entry.id)
 
     @staticmethod
     def load(log: Log, version: int | None = None) -> State:
@@ -90,16 +91,16 @@ class State:
         """The state at a version that is known to exist, if it is later than this one."""
         if version <= self.version:
             return self
-        if version - self._planned_at > _LONGEST_TAIL:
+        if version - self._checkpoints_listed_at > _LONGEST_TAIL:
             extents = spans.cover(0, version, spans.list_checkpoints(self.log))
             return State(self.log, spans.load(self.log, extents, self.spans), version)
         tail = spans.load(self.log, spans.cover(self.version + 1, version))
-        return State(self.log, [*self.spans, *tail], self._planned_at)
+        return State(self.log, [*self.spans, *tail], self._checkpoints_listed_at)
 
     def followed_by(self, entry: Entry) -> State:
         """The next state, given its entry."""
         span = Span(self.log, Extent(self.version + 1, self.version + 1), entry)
-        return State(self.log, [*self.spans, span], self._planned_at)
+        return State(self.log, [*self.spans, span], self._checkpoints_listed_at)
 
     def ends_with(self, entry: Entry) -> bool:
         return self.spans[-1].entry.id == entry.id

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from expstore.schema.arrays import Array
 from expstore.schema.block import Block
-from expstore.schema.columns import BUILT_IN, Column, Schema
+from expstore.schema.columns import BUILT_IN_COLUMNS, Column, Schema
 from expstore.schema.kinds.kind import Kind, MisfitError
 from expstore.schema.limits import MAX_BLOCK_BYTES, MAX_ROW_BYTES
 from expstore.schema.nesting import is_under, with_root
@@ -69,7 +69,7 @@ class JsonlEncoder:
 
 
 def _is_compressed(column: Column, compress: Collection[str]) -> bool:
-    if column in BUILT_IN:
+    if column in BUILT_IN_COLUMNS:
         return False
     names = [column.name]
     if column.path[0] == "final_obs":

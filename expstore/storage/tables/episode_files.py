@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from expstore.schema.arrays import Array
 from expstore.schema.episode_rows import table_of
-from expstore.schema.episodes import BUILT_IN, WIDENING
+from expstore.schema.episodes import EPISODE_SCHEMA, WIDENING
 from expstore.storage.folders.folder import Folder
 from expstore.storage.records.documents import MalformedError
 from expstore.storage.records.files import File, Upload, new_upload
@@ -20,7 +20,7 @@ from expstore.storage.shards.decoding import decoding
 from expstore.storage.shards.parquet import check_names, encode_table, open_whole
 
 _WIDENESS = {kind: width for width, kind in enumerate(WIDENING.values())}
-_BUILT_IN_TYPES = dict(zip(BUILT_IN.names, BUILT_IN.types, strict=True))
+_BUILT_IN_TYPES = dict(zip(EPISODE_SCHEMA.names, EPISODE_SCHEMA.types, strict=True))
 _DELETED_LENGTH = 2**63 - 1
 _MERGED_BYTES = 16 * 2**20
 # Merging pads each table with the others' columns, which is costly if there are very many.
@@ -107,8 +107,8 @@ def resolve(tables: Sequence[pa.Table]) -> pa.Table:
                 table = table.set_column(position, name, table[name].cast(widest[name], safe=False))
         return table
 
-    order = BUILT_IN.names + sorted(widest, key=lambda name: (name.startswith("info/"), name))
-    table = _current([BUILT_IN.empty_table(), *map(widened, tables)]).select(order)
+    order = EPISODE_SCHEMA.names + sorted(widest, key=lambda name: (name.startswith("info/"), name))
+    table = _current([EPISODE_SCHEMA.empty_table(), *map(widened, tables)]).select(order)
     is_deleted = _is_tombstone(table)
     return table.filter(~is_deleted) if is_deleted.any() else table
 

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from expstore.schema.episodes import BUILT_IN, HIDDEN
+from expstore.schema.episodes import EPISODE_SCHEMA, HIDDEN
 from expstore.storage.folders.folder import Folder
 from expstore.storage.records.documents import MalformedError
 from expstore.storage.records.files import File
@@ -29,7 +29,7 @@ def read(folder: Folder, file: File) -> pa.Table:
 def resolve(tables: Sequence[pa.Table], attempts: Collection[str]) -> pa.Table:
     """The rows of these attempts, one for each name and index, and in that order."""
     wanted = pa.array(attempts, pa.string())
-    kept = [pa.schema([*BUILT_IN, *KEYS]).empty_table()]
+    kept = [pa.schema([*EPISODE_SCHEMA, *KEYS]).empty_table()]
     for table in tables:
         table = table.filter(pc.is_in(table["_attempt"], wanted))
         # A merged file has the tags of other attempts as well.

@@ -12,9 +12,9 @@ from expstore.schema.arrays import Array, is_numeric
 from expstore.schema.block import Block
 from expstore.schema.episode_rows import table_of
 from expstore.schema.episodes import (
-    BUILT_IN,
     END_FACTS,
     ENDED_AT,
+    EPISODE_SCHEMA,
     START_FACTS,
     STARTED_AT,
     WIDENING,
@@ -92,8 +92,8 @@ class Ledger:
                 yield from self._to_tables(summary.filter(~matching))
                 return
             if types:
-                is_tag = name not in BUILT_IN.names
-                arrow_type = WIDENING[types.pop()] if is_tag else BUILT_IN.field(name).type
+                is_tag = name not in EPISODE_SCHEMA.names
+                arrow_type = WIDENING[types.pop()] if is_tag else EPISODE_SCHEMA.field(name).type
                 given = pa.array(values, arrow_type)
                 columns[name] = given.fill_null(columns[name]) if name == "outcome" else given
         yield table_of(columns)
@@ -114,8 +114,8 @@ class Ledger:
             "episode_return": column("partial_return", pa.float64(), done),
             "partial_return": column("partial_return", pa.float64()),
             "outcome": pa.array(_OUTCOMES).take(outcome),
-            "started_at": column(STARTED_AT, BUILT_IN.field("started_at").type),
-            "ended_at": column(ENDED_AT, BUILT_IN.field("ended_at").type),
+            "started_at": column(STARTED_AT, EPISODE_SCHEMA.field("started_at").type),
+            "ended_at": column(ENDED_AT, EPISODE_SCHEMA.field("ended_at").type),
             "_has_steps": pa.repeat(self._has_steps, summary.rows),
         }
         for name in _scalar_infos(summary):

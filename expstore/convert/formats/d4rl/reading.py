@@ -13,21 +13,21 @@ from expstore.convert.containers.chunks import CHUNK_BYTES, CHUNK_ROWS
 from expstore.convert.ingest.destination import Destination
 from expstore.convert.names import ENDS
 from expstore.convert.own_exports import UNFINISHED, Paths, d4rl_paths
-from expstore.convert.sources.files import File
+from expstore.convert.sources.files import SourceFile
 from expstore.schema.nesting import name_of, root_of
 
 
-def read_hdf5(file: File, destination: Destination) -> None:
+def read_hdf5(file: SourceFile, destination: Destination) -> None:
     with hdf5.opened(file) as root:
         _read_arrays(hdf5.datasets(root, file, destination.notes), file, destination)
 
 
-def read_npz(file: File, destination: Destination) -> None:
+def read_npz(file: SourceFile, destination: Destination) -> None:
     with npz.opened(file) as arrays:
         _read_arrays(arrays, file, destination)
 
 
-def _read_arrays(arrays: Mapping[str, Any], file: File, destination: Destination) -> None:
+def _read_arrays(arrays: Mapping[str, Any], file: SourceFile, destination: Destination) -> None:
     """Each array has a `shape` and a `dtype`, and gives slices of rows in order."""
     if own_paths := d4rl_paths(arrays):
         _read_own(arrays, own_paths, file, destination)
@@ -63,7 +63,7 @@ def _read_arrays(arrays: Mapping[str, Any], file: File, destination: Destination
 
 
 def _read_own(
-    arrays: Mapping[str, Any], paths: Paths, file: File, destination: Destination
+    arrays: Mapping[str, Any], paths: Paths, file: SourceFile, destination: Destination
 ) -> None:
     """Read a file that we exported, to which someone may have added arrays."""
     rows = arrays["episode"].shape[0]
@@ -87,7 +87,7 @@ def _note_left_out(names: Iterable[str], destination: Destination) -> None:
         destination.notes.add(f"these arrays were left out, as they are not steps: {listed}")
 
 
-def _pieces(steps: Mapping[str, Any], rows: int, file: File) -> Iterator[dict[str, Any]]:
+def _pieces(steps: Mapping[str, Any], rows: int, file: SourceFile) -> Iterator[dict[str, Any]]:
     row_bytes = sum(math.prod(a.shape[1:]) * a.dtype.itemsize for a in steps.values())
     file.limit.check(row_bytes)
     stride = min(max(1, CHUNK_BYTES // max(row_bytes, 1)), CHUNK_ROWS)

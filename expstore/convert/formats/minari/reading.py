@@ -18,10 +18,10 @@ from expstore.convert.formats.minari.spaces import from_minari
 from expstore.convert.ingest.destination import Destination
 from expstore.convert.options import Notes
 from expstore.convert.probe import Probe
-from expstore.convert.sources.files import File, natural_order, reading
+from expstore.convert.sources.files import SourceFile, natural_order, reading
 from expstore.errors import require
 from expstore.schema.envs import keyed_env, leaves_of
-from expstore.schema.episodes import BUILT_IN, as_scalar
+from expstore.schema.episodes import EPISODE_SCHEMA, as_scalar
 from expstore.schema.nesting import Path, name_of, nester
 from expstore.storage.records.documents import Document
 from expstore.storage.shards.parquet import in_memory
@@ -56,7 +56,7 @@ def has_episodes(probe: Probe) -> bool:
     return any(map(_EPISODE_NAME.fullmatch, probe.names))
 
 
-def files_of(metadata: File) -> list[File]:
+def files_of(metadata: SourceFile) -> list[SourceFile]:
     """The files of the dataset that this one describes."""
     prefix = metadata.name.removesuffix(METADATA)
     own = re.compile(rf"{MAIN_DATA}|[0-9]+/[^/]+")
@@ -64,7 +64,7 @@ def files_of(metadata: File) -> list[File]:
     return [metadata.others[name] for name in sorted(names, key=natural_order)]
 
 
-def read(file: File, destination: Destination) -> None:
+def read(file: SourceFile, destination: Destination) -> None:
     """Read a dataset, given its metadata file, or its HDF5 file where that comes alone."""
     metadata_file = file.beside(METADATA) if file.base in (METADATA, MAIN_DATA) else None
     metadata = text.document(metadata_file) if metadata_file else {}
@@ -81,7 +81,10 @@ def read(file: File, destination: Destination) -> None:
 
 
 def _add_episodes(
-    episodes: Iterator[_Episode], metadata: Mapping[str, Any], file: File, destination: Destination
+    episodes: Iterator[_Episode],
+    metadata: Mapping[str, Any],
+    file: SourceFile,
+    destination: Destination,
 ) -> None:
     env_facts, spaces = _define_env(metadata, destination)
     promised = int(metadata.get("total_episodes", 0))
@@ -126,7 +129,7 @@ def _define_env(
     return facts | {"_env": key}, {name_of(path): (path, space) for path, space in spaces}
 
 
-def _from_hdf5(root: Any, file: File, notes: Notes) -> Iterator[_Episode]:
+def _from_hdf5(root: Any, file: SourceFile, notes: Notes) -> Iterator[_Episode]:
     for name in sorted(filter(_EPISODE_NAME.fullmatch, root), key=natural_order):
         if (group := hdf5.member(root, name, file, notes)) is not None:
             datasets = hdf5.datasets(group, file, notes)
@@ -141,7 +144,7 @@ def _path_of(name: str) -> Path:
     return tuple(int(key[7:]) if re.fullmatch("_index_[0-9]+", key) else key for key in keys)
 
 
-def _from_arrow(files: list[File]) -> Iterator[_Episode]:
+def _from_arrow(files: list[SourceFile]) -> Iterator[_Episode]:
     """Each episode has a folder, named by its id, with a table and a file of attributes."""
     for file in files:
         if file.base == METADATA:
@@ -173,7 +176,7 @@ def _arrays(path: Path, cells: pa.Array) -> Iterator[tuple[Path, Any]]:
 
 
 def _decoded(
-    arrays: Mapping[Path, Any], spaces: _Spaces, file: File, notes: Notes
+    arrays: Mapping[Path, Any], spaces: _Spaces, file: SourceFile, notes: Notes
 ) -> dict[Path, Any]:
     """Give each array the path and the shape of its space, and decode any JPEG images."""
     decoded = {}
@@ -197,7 +200,7 @@ def _is_jpeg(values: Any, shape: tuple[int, ...] | None) -> bool:
     return isinstance(first, bytes) and first.startswith(_JPEG)
 
 
-def _images(frames: Any, file: File) -> Any:
+def _images(frames: Any, file: SourceFile) -> Any:
     library = require("PIL.Image", extra="convert")
     images = []
     for frame in frames:
@@ -249,7 +252,7 @@ def _facts(attributes: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in attributes.items():
         if _NOT_TAGS.fullmatch(name) or value is None:
             continue
-        is_reserved = name in BUILT_IN.names or name.startswith(("_", "info/")) or not name
+        is_reserved = name in EPISODE_SCHEMA.names or name.startswith(("_", "info/")) or not name
         scalar = as_scalar(value)
         facts[f"source_{name}" if is_reserved else name] = (
             to_json(value) if scalar is None else scalar

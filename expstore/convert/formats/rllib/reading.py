@@ -19,7 +19,7 @@ from expstore.convert.names import POLICY
 from expstore.convert.options import Notes
 from expstore.convert.own_exports import Paths
 from expstore.convert.probe import Probe
-from expstore.convert.sources.files import File, Limit, reading
+from expstore.convert.sources.files import Limit, SourceFile, reading
 from expstore.errors import SourceError
 from expstore.schema.nesting import name_of
 
@@ -39,30 +39,30 @@ def has_records(probe: Probe) -> bool:
     )
 
 
-def series_of(file: File) -> tuple[str, int]:
+def series_of(file: SourceFile) -> tuple[str, int]:
     """A worker's episodes go on from one of its files into the next."""
     return file.folder, _worker_and_number(file)[0]
 
 
-def _worker_and_number(file: File) -> tuple[int, int]:
+def _worker_and_number(file: SourceFile) -> tuple[int, int]:
     """The worker that wrote a JsonWriter's file and the file's number, or else -1 for both."""
     match = _FILE_NAME.match(file.base)
     return (int(match[1]), int(match[2])) if match else (-1, -1)
 
 
-def read_json(file: File, destination: Destination) -> None:
+def read_json(file: SourceFile, destination: Destination) -> None:
     batcher = _Batcher(file, destination)
     for numbers, records, follows_gap in chunks.json_groups(file, destination.notes.skip):
         if follows_gap:
             batcher.flush()
-            destination.steps.trajectories.doubt()
+            destination.steps.trajectories.note_missing_rows()
         for number, record in zip(numbers, records, strict=True):
             with reading(f"{file.location}, line {number}"):
                 batcher.add_record(record)
     batcher.flush()
 
 
-def read_parquet(file: File, destination: Destination) -> None:
+def read_parquet(file: SourceFile, destination: Destination) -> None:
     batcher = _Batcher(file, destination)
     for chunk in chunks.parquet_chunks(file):
         if chunk.own_paths:
@@ -102,7 +102,7 @@ def _is_batch(record: Mapping[str, Any]) -> bool:
 class _Batcher:
     """Gathers small batches that have the same columns, since each conversion has a fixed cost."""
 
-    def __init__(self, file: File, destination: Destination) -> None:
+    def __init__(self, file: SourceFile, destination: Destination) -> None:
         if _worker_and_number(file)[1] == 0:
             # Another run starts here, and may use the same ids as the one before.
             destination.steps.trajectories.end()
@@ -155,14 +155,14 @@ class _Batcher:
 
     def _is_wanted(self, policy: str) -> bool:
         """Also records that the source has this policy, so that an error can list them all."""
-        self._destination.policies.setdefault(policy, "")
+        self._destination.shapes_by_policy.setdefault(policy, "")
         return self._destination.options.policy in (None, policy)
 
     def _add(self, policy: str, batch: Columns) -> None:
-        rows = count_rows(batch, self._destination.notes, self._destination.tuples)
+        rows = align_columns(batch, self._destination.notes, self._destination.tuples)
         if not rows or not self._is_wanted(policy):
             return
-        if not self._destination.policies[policy]:
+        if not self._destination.shapes_by_policy[policy]:
             self._check_spaces(policy, batch)
         if policy != DEFAULT_POLICY:
             batch[POLICY] = [policy] * rows
@@ -181,7 +181,7 @@ class _Batcher:
             for name in ("obs", "actions")
             for leaf in leaves((name,), batch.get(name, []))
         )
-        policies = self._destination.policies
+        policies = self._destination.shapes_by_policy
         policies[policy] = ", ".join(shapes)
         if len(set(policies.values()) - {""}) > 1:
             listed = "; ".join(f"{name!r} has {spaces}" for name, spaces in policies.items())
@@ -199,8 +199,8 @@ def _unpacked(record: Mapping[str, Any], limit: Limit) -> Columns:
     }
 
 
-def count_rows(batch: Columns, notes: Notes, tuples: set[str]) -> int:
-    """Count a batch's steps, and change the batch so that each column has a value for each.
+def align_columns(batch: Columns, notes: Notes, tuples: set[str]) -> int:
+    """Change a batch so that each column has a value for each step, and return how many that is.
 
     This drops columns of other lengths, and restores the tuples that JSON made lists of. A tuple
     with as many members as rows looks like an array, so `tuples` collects the names of those seen.

@@ -10,7 +10,7 @@ from expstore.convert.formats.store.copying import copy_dataset
 from expstore.convert.ingest.destination import Destination
 from expstore.convert.probe import Probe
 from expstore.convert.sources import remote
-from expstore.convert.sources.files import File
+from expstore.convert.sources.files import SourceFile
 from expstore.errors import AccessDeniedError, StoreNotFoundError
 from expstore.storage.folders.folder import Folder
 from expstore.storage.folders.locations import Location
@@ -28,7 +28,7 @@ def is_first_entry(probe: Probe) -> bool:
     return f"/{probe.file.name}".endswith(f"/{_FIRST_ENTRY}")
 
 
-def files_of(first_entry: File) -> Iterator[File]:
+def files_of(first_entry: SourceFile) -> Iterator[SourceFile]:
     """The store's files, without any that somebody has put beside them."""
     root = first_entry.name.removesuffix(_FIRST_ENTRY)
     for name, file in first_entry.others.items():
@@ -36,7 +36,7 @@ def files_of(first_entry: File) -> Iterator[File]:
             yield file
 
 
-def read(first_entry: File, destination: Destination) -> None:
+def read(first_entry: SourceFile, destination: Destination) -> None:
     timeout = destination.transaction.state.log.timeout
     if first_entry.on_the_web and not first_entry.is_packed:
         # fsspec misreads the links to some runs, so the files that it found may not be all.
@@ -77,7 +77,7 @@ class _SourceFolder(Folder):
 
     is_remote = False
 
-    def __init__(self, first_entry: File) -> None:
+    def __init__(self, first_entry: SourceFile) -> None:
         super().__init__("", "", first_entry.location.removesuffix(_FIRST_ENTRY), {}, False)
         root = first_entry.name.removesuffix(_FIRST_ENTRY)
         self._files = {f"/{file.name.removeprefix(root)}": file for file in files_of(first_entry)}

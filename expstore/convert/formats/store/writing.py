@@ -11,7 +11,7 @@ from expstore.convert.export.request import ExportRequest
 from expstore.convert.export.targets import staged
 from expstore.convert.formats.store.copying import copy_dataset
 from expstore.convert.ingest.destination import Destination
-from expstore.convert.options import Options
+from expstore.convert.options import ImportOptions
 from expstore.dataset.dataset import view_of
 from expstore.errors import TargetExistsError
 from expstore.storage.folders.local import LocalFolder
@@ -42,5 +42,7 @@ def write(request: ExportRequest) -> tuple[int, list[str]]:
                 f"there is already a store at {store.uri}; import into it to add to it, "
                 "or pass overwrite (--overwrite) to replace its episodes"
             )
-        copied = commit_import(store, [], replace_episodes, Options(replaces=True), request.notes)
+        copied = commit_import(
+            store, [], replace_episodes, ImportOptions(replaces=True), request.notes
+        )
     return copied.steps, copied.notes

@@ -5,7 +5,7 @@ from expstore.replay.sampling.plans.plan import Plan, Request, Workspace
 from expstore.schema.nesting import Batch
 
 
-class Steps(Plan):
+class SingleSteps(Plan):
     """The plan that has no options."""
 
     key = None
@@ -17,4 +17,4 @@ class Steps(Plan):
         return work.outputs.fill(work.anchors, work.anchors, out)
 
 
-STEPS = Steps()
+STEPS = SingleSteps()
