@@ -101,7 +101,7 @@ class Store(Dataset):
             The run. It can only be read if the store can only be read.
         """
         if self._writable:
-            writable_state(self)
+            self._check_writable()
         return Run(self._head.log.folder, name, self._head.log.timeout, self._writable)
 
     def metrics(self) -> pl.LazyFrame:
@@ -262,7 +262,7 @@ class Store(Dataset):
         """
         grace = duration("older_than", older_than)
         if not dry_run:
-            writable_state(self)
+            self._check_writable()
         vacuum = Vacuum(self._head.log, grace)
         self.refresh()
         return vacuum.run(self._state, dry_run=dry_run)
@@ -307,7 +307,7 @@ class Store(Dataset):
                 `accept_missing` is false.
         """
         if not dry_run:
-            writable_state(self)
+            self._check_writable()
         self.refresh()
         examination = examine(self._state, progress, "examining")
         repair = repairing.plan(examination)
@@ -320,6 +320,13 @@ class Store(Dataset):
             # The present view may have been read from the checkpoints that were just replaced.
             self._head.reload()
         return repair
+
+    def _check_writable(self) -> None:
+        if not self._writable:
+            raise AccessDeniedError(
+                f"{self.uri} was opened read-only; open it with mode 'a' to write"
+            )
+        self._state.check_writable()
 
     def __reduce__(self) -> tuple[Any, ...]:
         log = self._head.log
@@ -394,16 +401,13 @@ def writable_state(store: Store) -> State:
     Raises `AccessDeniedError` if the store was opened read-only, and `UnsupportedError` if only a
     later release may write to it.
     """
-    if not store._writable:
-        raise AccessDeniedError(f"{store.uri} was opened read-only; open it with mode 'a' to write")
-    state = store._state
-    state.check_writable()
-    return state
+    store._check_writable()
+    return store._state
 
 
 def newest_writable_state(store: Store) -> State:
     """`writable_state`, once the store has moved on to the newest version."""
-    writable_state(store)
+    store._check_writable()
     store.refresh()
     return writable_state(store)
 

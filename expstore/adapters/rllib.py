@@ -6,7 +6,6 @@ config.offline_data(output=output_writer, output_config={"path": "s3://bucket/ru
 from __future__ import annotations
 
 import sys
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import update_wrapper
 from types import FunctionType
@@ -16,10 +15,11 @@ from expstore.convert.formats.rllib.reading import DEFAULT_POLICY, align_columns
 from expstore.convert.ingest.steps import StepImporter
 from expstore.convert.names import POLICY
 from expstore.convert.options import ImportOptions, Notes
-from expstore.errors import ArgumentError, ExpstoreWarning, UsageError
+from expstore.errors import ArgumentError, UsageError
 from expstore.schema.block import Block
 from expstore.schema.columns import Column, Schema
 from expstore.store import open, writable_state
+from expstore.support.notices import warn
 from expstore.writer.options import WriterOptions
 from expstore.writer.pipeline.live import LivePipeline
 from expstore.writer.pipeline.policies import CommitAsYouGo
@@ -140,7 +140,7 @@ class OutputWriter:
         self._pipeline.accept(lambda: self._append(batches))
         for message in set(self._notes.warnings) - self._warned:
             self._warned.add(message)
-            warnings.warn(message, ExpstoreWarning, stacklevel=2)
+            warn(message)
         self._notes.warnings.clear()
 
     def flush(self) -> None:

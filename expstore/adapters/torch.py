@@ -19,7 +19,7 @@ from expstore.replay.sampling.plans.table import PlanOptions, option_names
 from expstore.replay.sampling.sampler import Sampler
 from expstore.schema.columns import Columns
 from expstore.schema.nesting import Batch
-from expstore.store import open
+from expstore.store import as_dataset
 from expstore.support.arguments import whole_number
 
 if TYPE_CHECKING:
@@ -110,7 +110,7 @@ class StreamedBatches(data.IterableDataset):  # type: ignore[misc]
     ) -> None:
         if "epochs" in options:
             raise ArgumentError("each pass is one epoch; loop over the loader instead of epochs=")
-        dataset = dataset if isinstance(dataset, Dataset) else open(dataset)
+        dataset = as_dataset(dataset)
         self._batches = partial(frozen(dataset).batches, batch_size, capacity=capacity, **options)
         # Bad arguments are refused here, and not in a worker.
         first = self._batches(rank=rank, world_size=world_size)

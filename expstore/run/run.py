@@ -26,6 +26,7 @@ from expstore.storage.runs.metrics import read_since
 from expstore.storage.runs.run_log import RunLog
 from expstore.storage.runs.run_state import RunState
 from expstore.support.arguments import duration
+from expstore.support.clock import now
 from expstore.support.notices import did_you_mean
 
 _WAIT_PAUSE = 0.2
@@ -76,14 +77,14 @@ class Run:
         """
         step = step if step is None else integer("step", step)
         group = checked_name("a group", group)
-        now = time.time_ns() // 1000
+        logged_at = now()
         rows: list[Logged] = []
         for name, given in named_leaves(values):
             value = number_or_array(name, given)
             if isinstance(value, float):
-                rows.append((group, name, step, now, value, None))
+                rows.append((group, name, step, logged_at, value, None))
             else:
-                rows.append((group, name, step, now, None, value))
+                rows.append((group, name, step, logged_at, None, value))
         self._add(Changes.log, rows)
 
     def drain(self) -> dict[str, dict[str, float | Array]]:

@@ -6,6 +6,7 @@ import os
 
 # The ways in which file systems say that they lack an operation. The last two differ on macOS.
 UNSUPPORTED = frozenset({errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP})
+NO_SPACE = frozenset({errno.ENOSPC, errno.EDQUOT})
 
 
 def sync_file(descriptor: int) -> None:

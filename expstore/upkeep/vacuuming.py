@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import math
 import re
 import time
@@ -20,6 +19,7 @@ from expstore.storage.paths import CHECKPOINTS, FILE_DIRECTORIES, LOG
 from expstore.storage.records.checkouts import CheckoutError
 from expstore.storage.records.entry import Entry
 from expstore.storage.records.files import ORPHAN_SECONDS, File
+from expstore.support.disk import NO_SPACE
 
 _UPLOAD = r"[0-9a-f]{32}\.(parquet|jsonl|json)"
 _TEMPORARY = r"\.[0-9a-f]{32}\.tmp"
@@ -92,7 +92,7 @@ class Vacuum:
             try:
                 Committer(self._log).transact(state, prepare)
             except StorageError as error:
-                if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                if error.errno in NO_SPACE:
                     raise self._lack_of_room(error, doomed) from error
                 raise
             list(fetch_ahead(self._log.folder.remove, doomed, overlap=self._log.folder.is_remote))

@@ -1,14 +1,14 @@
 """Running jobs as Ray tasks. Only the caller commits, so a task that dies can be run again."""
 
 import pickle
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from expstore.errors import ExpstoreError, ExpstoreWarning, WorkerError
+from expstore.errors import ExpstoreError, WorkerError
 from expstore.rollout.engines.engine import Outbox, pickled
 from expstore.rollout.jobs.job import Job, Report
 from expstore.storage.folders.ray_access import ray
+from expstore.support.notices import warn
 
 _DEATHS = ("WorkerCrashed", "NodeDied", "LocalRayletDied", "OutOfMemory", "ObjectLost")
 _RETRIES = 3
@@ -51,7 +51,7 @@ def run_on_ray(
                     if retries == _RETRIES:
                         raise WorkerError(f"a worker died {retries + 1} times: {error}") from error
                     message = "a Ray worker died, and its episodes are being run again"
-                    warnings.warn(message, ExpstoreWarning, stacklevel=3)
+                    warn(message)
                     job = remainder(job)
                     running[task.remote(pickled(job), mailbox)] = job, retries + 1
     finally:

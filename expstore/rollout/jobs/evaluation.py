@@ -1,6 +1,5 @@
 """One worker's share of an evaluation."""
 
-import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from expstore.rollout.jobs.job import SEED_RANGE, Job, Player, Report, Runner
 from expstore.rollout.policy import Act, Outcome
 from expstore.rollout.recorders.infos import scalars_of
 from expstore.schema.episode_rows import Row
+from expstore.support.clock import now
 
 ResetOptions = Callable[[int], dict[str, Any] | None]
 
@@ -57,7 +57,7 @@ class _ScoringRunner(Runner):
         self.index = index
         self._length = 0
         self._return = 0.0
-        self._started_at = time.time_ns() // 1000
+        self._started_at = now()
         try:
             if self._job.policy is None:
                 self.env.action_space.seed(index + SEED_RANGE)
@@ -89,7 +89,7 @@ class _ScoringRunner(Runner):
             "env_id": self.env.spec.id if self.env.spec else None,
             "reset_seed": self.index,
             "started_at": self._started_at,
-            "ended_at": time.time_ns() // 1000,
+            "ended_at": now(),
             **scalars_of(info),
         }
 

@@ -9,11 +9,12 @@ from gymnasium.envs.registration import EnvSpec
 
 from expstore.rollout.recorders.infos import scalars_of
 from expstore.rollout.recorders.packing import Packed
-from expstore.rollout.recorders.recording import Facts, Recording, now
+from expstore.rollout.recorders.recording import Facts, Recording
 from expstore.rollout.recorders.step_columns import Extras
 from expstore.schema.block import Block
 from expstore.schema.episodes import END_FACTS, ENDED_AT, START_FACTS, STARTED_AT
 from expstore.schema.streams import NewIds
+from expstore.support.clock import now
 from expstore.writer.pipeline.live import LivePipeline
 
 # Only a step that starts or ends an episode, or has extras, has a note on the tape.

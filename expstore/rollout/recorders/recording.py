@@ -1,21 +1,20 @@
 """What the recorders of an Env and of a VectorEnv have in common."""
 
 import operator
-import time
-import warnings
 from abc import ABC, abstractmethod
 from typing import Any, NoReturn
 
 from gymnasium import Space
 from gymnasium.envs.registration import EnvSpec
 
-from expstore.errors import ExpstoreWarning, UsageError
+from expstore.errors import UsageError
 from expstore.rollout.recorders.step_columns import Extras, StepColumns
 from expstore.rollout.recorders.tape import Tape
 from expstore.schema.arrays import Array
 from expstore.schema.block import Block
 from expstore.schema.episodes import checked_tags
 from expstore.schema.streams import Key, NewIds
+from expstore.support.notices import warn
 from expstore.writer.pipeline.live import LivePipeline
 
 # What an episode's row says that its steps do not: tags, the env, the seed, or the last info.
@@ -112,11 +111,6 @@ class Recording(ABC):
             return self._facts
         if not hasattr(seed, "__index__") or not 0 <= seed < 2**64:
             message = "reset_seed is null where the seed is not an integer from 0 to 2**64 - 1"
-            warnings.warn(message, ExpstoreWarning, stacklevel=3)
+            warn(message)
             return self._facts
         return self._facts | {"reset_seed": int(seed)}
-
-
-def now() -> int:
-    """The microseconds since the epoch."""
-    return time.time_ns() // 1000

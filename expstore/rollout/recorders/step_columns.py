@@ -1,6 +1,5 @@
 """A recorder's columns, each defined in the store when its first value arrives."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -10,7 +9,7 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.envs.registration import EnvSpec
 
-from expstore.errors import ExpstoreWarning, SchemaError
+from expstore.errors import SchemaError
 from expstore.rollout.recorders.infos import info_leaves
 from expstore.rollout.recorders.packing import Packed, Packer, SpacePacker
 from expstore.rollout.recorders.spaces import columns_of, describe_env, parts_of
@@ -19,6 +18,7 @@ from expstore.schema.casting import as_value, check, column_for
 from expstore.schema.columns import DERIVED, FLAGS, Column, Schema
 from expstore.schema.kinds.table import DTYPES
 from expstore.schema.nesting import Path, leaves, lookup, name_of, split_key
+from expstore.support.notices import warn
 from expstore.writer.pipeline.live import LivePipeline
 
 # Extras are a row's annotations and infos, by the name of their column.
@@ -102,7 +102,7 @@ class StepColumns:
                         problems.append(str(error))
         if problems:
             message = f"skipping infos that cannot be stored: {'; '.join(problems)}"
-            warnings.warn(message, ExpstoreWarning, stacklevel=4)
+            warn(message)
         return packed
 
     def put_extras(self, block: Block, rows: Iterable[tuple[int, Extras]]) -> None:

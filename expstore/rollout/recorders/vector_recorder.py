@@ -10,11 +10,12 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from expstore.errors import ArgumentError, UnsupportedError
 from expstore.rollout.recorders.infos import info_of_lane, scalars_of
 from expstore.rollout.recorders.packing import Packed
-from expstore.rollout.recorders.recording import Facts, Recording, now
+from expstore.rollout.recorders.recording import Facts, Recording
 from expstore.rollout.recorders.step_columns import Extras
 from expstore.schema.arrays import Array
 from expstore.schema.block import Block
 from expstore.schema.episodes import END_FACTS, ENDED_AT, START_FACTS, STARTED_AT
+from expstore.support.clock import now
 from expstore.writer.pipeline.live import LivePipeline
 
 

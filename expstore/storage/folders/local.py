@@ -11,10 +11,9 @@ from expstore.errors import DamageError, StorageError, StoreNotFoundError
 from expstore.storage.folders.folder import Details, Folder
 from expstore.storage.folders.turns import turn
 from expstore.support.caching import cached_property
-from expstore.support.disk import UNSUPPORTED, sync_file, sync_folder
+from expstore.support.disk import NO_SPACE, UNSUPPORTED, sync_file, sync_folder
 
 _NO_HARD_LINKS = UNSUPPORTED | {errno.EPERM}
-_NO_SPACE = {errno.ENOSPC, errno.EDQUOT}
 
 
 class LocalFolder(Folder):
@@ -36,7 +35,7 @@ class LocalFolder(Folder):
         except StorageError as error:
             # The store must open on a full disk, for `vacuum` to say what can be freed. Without
             # this check, a disk that has no hard links is refused at the first commit.
-            if error.errno not in _NO_SPACE:
+            if error.errno not in NO_SPACE:
                 raise
 
     def _full(self, path: str) -> str:

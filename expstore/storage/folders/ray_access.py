@@ -1,10 +1,10 @@
 """Whether the nodes of a Ray cluster can reach a store."""
 
-import warnings
 from typing import Any
 
-from expstore.errors import ArgumentError, ExpstoreWarning, require
+from expstore.errors import ArgumentError, require
 from expstore.storage.folders.folder import Folder
+from expstore.support.notices import warn
 
 
 def ray() -> Any:
@@ -25,9 +25,7 @@ def check_reachable(folder: Folder, *, to_write: bool) -> None:
             f"it, and this Ray cluster has {nodes} nodes; use a store that takes many writers"
         )
     if nodes > 1 and not folder.is_remote:
-        warnings.warn(
+        warn(
             f"{folder.uri} is a local path, and this Ray cluster has {nodes} nodes; unless each "
-            "has the same shared disk there, use s3://",
-            ExpstoreWarning,
-            stacklevel=3,
+            "has the same shared disk there, use s3://"
         )
