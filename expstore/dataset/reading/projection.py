@@ -110,10 +110,10 @@ def _warn_left_out(columns: Sequence[Column], *, strings: bool) -> None:
     sparse = [column for column in columns if column.name not in texts]
     reasons = []
     if sparse:
-        filler = 0 if sparse[0].kind.is_numeric else ""
+        filler = sparse[0].kind.example_fill
         reasons.append(
             f"left out {listed(column.name for column in sparse)}, which only some steps have, "
-            f"since an array cannot hold nulls: pass fill={{{sparse[0].name!r}: {filler!r}}} to "
+            f"since an array cannot hold nulls: pass fill={{{sparse[0].name!r}: {filler}}} to "
             "fill the gaps, or select the episodes without gaps by where()"
         )
     if texts:

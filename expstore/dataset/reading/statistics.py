@@ -40,10 +40,11 @@ def _default_columns(selection: Selection) -> list[Column]:
 
 def _named_columns(selection: Selection, wanted: Columns) -> list[Column]:
     columns = select(selection.schema.readable, wanted)
-    texts = [column for column in columns if not column.kind.is_numeric]
-    if texts and len(texts) == len(columns):
-        raise SchemaError(f"column {texts[0].name!r} is text, which has no statistics")
-    _warn_left_out(texts)
+    others = [column for column in columns if not column.kind.is_numeric]
+    if others and len(others) == len(columns):
+        first = others[0]
+        raise SchemaError(f"column {first.name!r} is {first.kind.noun}, which has no statistics")
+    _warn_left_out(others)
     return [column for column in columns if column.kind.is_numeric]
 
 
@@ -54,10 +55,10 @@ def _warn_left_out(columns: list[Column]) -> None:
             f"left out {listed(large)}, since images and other large arrays are slow to read: "
             f"ask for them, as in stats(columns={large[:1]})"
         )
-    if texts := [column.name for column in columns if not column.kind.is_numeric]:
+    if others := [column for column in columns if not column.kind.is_numeric]:
         reasons.append(
-            f"left out {listed(texts)}, since text has no statistics: count its values with "
-            "steps(), and name only the other columns here"
+            f"left out {listed(c.name for c in others)}, since {others[0].kind.noun} has no "
+            "statistics: count its values with steps(), and name only the other columns here"
         )
     if reasons:
         warn("; ".join(reasons))

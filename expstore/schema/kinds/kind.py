@@ -30,6 +30,8 @@ class Kind:
     accepts: ClassVar[tuple[str, ...]] = ()
     # The kind takes these dtypes, which the log and `dtypes=` call by these names.
     dtypes: ClassVar[dict[str, DType]] = {}
+    # A message that suggests `fill=` shows this Python code as the value.
+    example_fill: ClassVar[str] = "value"
     # A packed row is stored as one string of bytes, and not as a list of its elements.
     is_packed: ClassVar[bool] = False
 
@@ -46,10 +48,18 @@ class Kind:
     def has_fixed_size(self) -> bool:
         return has_fixed_size(self.dtype)
 
+    @property
+    def noun(self) -> str:
+        """What messages call such values."""
+        return self.dtype.name
+
     # Checking and measuring
 
     def fault_of(self, rows: Array) -> str | None:
-        """Why these rows cannot be stored, to follow the column's name. Numbers are not asked."""
+        """A phrase such as "has a NaT", if these rows cannot be stored.
+
+        It is not called for numeric columns, which can hold any value of their dtype.
+        """
         return None
 
     def bytes_beside(self, rows: Array) -> Array:

@@ -21,6 +21,7 @@ class Numbers(Kind):
 
     accepts = ("bool", "integers", "floats")
     dtypes: ClassVar[dict[str, DType]] = {name: np.dtype(name) for name in _NAMES}
+    example_fill = "0"
 
     def to_json(self, elements: Array) -> pa.Array:
         return json_numbers.spell(elements)

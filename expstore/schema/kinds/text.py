@@ -15,6 +15,11 @@ class Text(Kind):
 
     accepts = ("strings",)
     dtypes: ClassVar[dict[str, DType]] = {"string": STRING}
+    example_fill = "''"
+
+    @property
+    def noun(self) -> str:
+        return "text"
 
     def fault_of(self, rows: Array) -> str | None:
         if len(rows) and self.bytes_beside(rows).max() > MAX_ROW_CHARACTERS:
