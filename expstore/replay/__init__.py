@@ -1,1 +1,4 @@
-"""The memory-mapped ring and its samplers. It sees a store only through `persistence.source`."""
+"""The memory-mapped ring and its samplers.
+
+A ring sees a store only through `persistence.source`, and `transfer.link`, which it imports late.
+"""

@@ -169,7 +169,8 @@ class Prioritized(Sampler):
 
     def _choose(self, work: Workspace, random: Array, beta: float) -> Array:
         beta = fraction("beta", beta)
-        span, needs_next = validity = work.span, work.needs_next
+        validity = work.span, work.needs_next
+        span, needs_next = validity
         if self._hidden_for not in (None, validity):
             self._rebuild(len(self._sums) - len(self._least))
         self._catch_up()

@@ -104,7 +104,7 @@ class RingBuffer(Sampler):
 
         Raises:
             SchemaError: The columns differ from the ring's. Nothing is added.
-            StorageError: The disk is full. `last` shows how many pictures did fit.
+            StorageError: The disk is full. Some rows may have been added, and `last` shows which.
         """
         with self._to_change():
             self._intake.add(batch, stream)
@@ -307,8 +307,8 @@ class RingBuffer(Sampler):
 
         Raises:
             UsageError: Unsaved rows were evicted, and `allow_gaps` is false.
-            StorageError: Calling again stores each row exactly once. So it does for a ring that is
-                opened from its `path` after a kill, whenever that came.
+            StorageError: The save failed, and can be tried again. No row is stored twice, even by a
+                ring that is opened from its `path` after its process was killed.
         """
         saved: int = self._store_link.save_latest(store, self._file, self._source, allow_gaps)
         return saved

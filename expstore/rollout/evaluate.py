@@ -95,7 +95,11 @@ def evaluate(
     check_engine(engine)
     check_policy(policy)
     settings: dict[str, Any] = {"horizon": horizon, "tags": repr(dict(sorted(tags.items())))}
-    make_env = env_maker(env, lambda made: settings.update(env=made.spec.id if made.spec else None))
+
+    def note_env_id(made: Any) -> None:
+        settings["env"] = made.spec.id if made.spec else None
+
+    make_env = env_maker(env, note_env_id)
 
     state = writable_state(as_store(store))
     attempt = Attempt(state, name, settings, overwrite=overwrite, resume=resume)

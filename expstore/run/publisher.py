@@ -42,10 +42,13 @@ class Publisher:
         self.uri = log.folder.locate(log.directory)
         self.is_closed = False
         self._unmergeable: set[str] = set()
-        self.disown()
+        self._start_afresh()
 
     def disown(self) -> None:
-        """Start afresh, as a forked child must: what was buffered is its parent's to publish."""
+        """Forget what was buffered, as a forked child must: that is its parent's to publish."""
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
         self._lock = threading.Lock()
         # This is held for a whole publication, so that turns land in order.
         self.publishing = threading.RLock()

@@ -1,4 +1,4 @@
-"""Building rows of the episodes table. Whoever makes such rows makes them here."""
+"""Building rows of the episodes table. Only a copy between stores takes them as they are."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any

@@ -1,4 +1,6 @@
-"""The table of outside formats. To add one, write its module and add a line to `_TABLE`.
+"""The table of outside formats. To add one, write its module, and name it in `_TABLE`.
+
+Type checkers cannot read that table, so the format's name also goes in the `Literal`s below it.
 
 A format's module is imported only when the table is used, so that the command line can list the
 names without loading Polars.

@@ -47,7 +47,8 @@ class Destination:
         # Every episode of the file that is being read gets these.
         self.tags: Mapping[str, Any] = options.tags
         self.has_many_sources = False
-        # RLlib's reader keeps here the shapes of each policy's columns, and which are tuples.
+        # RLlib's reader keeps here the shapes of each policy's columns, which are "" until it has
+        # read some, and the names of the columns that are tuples.
         self.shapes_by_policy: dict[str, str] = {}
         self.tuples: set[str] = set()
         self.added = {"steps": 0, "episodes": 0, "evals": 0, "metrics": 0}

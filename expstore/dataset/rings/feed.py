@@ -46,6 +46,7 @@ class Feed:
         project: Callable[[Selection], Projection],
     ) -> None:
         self._select_at = select_at
+        # A `Log` cannot be pickled, so this is the folder and the timeout from which to make one.
         self._log = first.state.log.folder, first.state.log.timeout
         self._projection: Projection | Callable[[Selection], Projection] = project
         # These are the newest selection, and the last one that was delivered in full.

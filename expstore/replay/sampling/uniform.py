@@ -30,7 +30,8 @@ class Uniform:
             self._valid = {}
             self._patience = {}
             self._stop = stop
-        span, needs_next = key = work.span, work.needs_next
+        key = work.span, work.needs_next
+        span, needs_next = key
         patience = self._patience.get(key)
         if patience is None:
             patience = min(stop, rows.capacity) // span

@@ -1,4 +1,4 @@
-"""The base of all kinds. It serves any NumPy dtype that Arrow has too, and a kind overrides it.
+"""`Kind` handles any dtype that NumPy and Arrow share. A subclass overrides what differs.
 
 An *element* is one scalar of a row. A *word* is an element written as a string.
 """

@@ -200,5 +200,6 @@ def _replay(changes: Sequence[Change]) -> list[Shard]:
             if shard.path in live:
                 raise MalformedError(f"version {change.version} adds {shard.path} a second time")
             dated = replace(shard, commit=shard.commit or change.version)
-            live[shard.path] = (*place, number) if len(change.steps) > 1 else place, dated
+            own_place = (*place, number) if len(change.steps) > 1 else place
+            live[shard.path] = own_place, dated
     return [shard for _, shard in sorted(live.values(), key=lambda item: item[0])]

@@ -23,9 +23,9 @@ _NAME = re.compile(r"[0-9A-Za-z][0-9A-Za-z_.-]{0,199}")
 ShardFormat = Literal["parquet", "jsonl"]
 SHARD_FORMATS: tuple[ShardFormat, ...] = get_args(ShardFormat)
 
-# Vacuum spares a file that no entry lists until it is this old, whatever its grace period. Nobody
-# tries a new slot with uploads of a third of that age; the rest allows for clocks that differ.
+# Vacuum spares a file that no entry lists until it is this old, whatever its grace period.
 ORPHAN_SECONDS = 3600.0
+# A writer does not commit uploads that are older than this. The margin is for clocks that differ.
 UPLOAD_SECONDS = ORPHAN_SECONDS / 3
 
 
