@@ -28,7 +28,7 @@ StorageOptions = Annotated[
     typer.Option(
         "--storage-option",
         metavar="NAME=VALUE",
-        help="For fsspec, as in endpoint_url=URL. Repeatable.",
+        help="An option for fsspec, as in endpoint_url=URL. Repeatable.",
     ),
 ]
 Where = Annotated[
@@ -36,9 +36,12 @@ Where = Annotated[
     typer.Option("--where", metavar="SQL", help="Only these episodes, as in 'episode_return > 9'."),
 ]
 PolicyName = Annotated[
-    str | None, typer.Option("--policy", metavar="MODULE:ATTRIBUTE", help="Random if not given.")
+    str | None,
+    typer.Option(
+        "--policy", metavar="MODULE:ATTRIBUTE", help="The policy; by default a random one."
+    ),
 ]
-Workers = Annotated[int, typer.Option("--workers", help="Processes.")]
+Workers = Annotated[int, typer.Option("--workers", help="How many processes to run.")]
 Engine = Annotated[
     str, typer.Option("--engine", metavar="local|ray", help="What runs the workers.")
 ]
@@ -48,7 +51,7 @@ NumEnvs = Annotated[
 ]
 Tags = Annotated[
     list[str] | None,
-    typer.Option("--tag", metavar="NAME=VALUE", help="For every episode. Repeatable."),
+    typer.Option("--tag", metavar="NAME=VALUE", help="Tag every episode. Repeatable."),
 ]
 
 

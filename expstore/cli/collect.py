@@ -28,7 +28,7 @@ def collect(
         bool, typer.Option("--keep-steps/--stats-only", help="Store steps, or episode rows alone.")
     ] = True,
     format: Annotated[
-        str, typer.Option(metavar="parquet|jsonl", help="Of the shards.")
+        str, typer.Option(metavar="parquet|jsonl", help="The shards' file format.")
     ] = "parquet",
     max_rows: Annotated[int | None, typer.Option(help="Rotate shards at this many rows.")] = None,
     max_bytes: Annotated[int | None, typer.Option(help="Or at about this many bytes.")] = None,

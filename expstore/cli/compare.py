@@ -18,7 +18,7 @@ def compare(
     ] = None,
     score: Annotated[str, typer.Option(help="A column of the evals table.")] = "episode_return",
     task: Annotated[
-        str | None, typer.Option(help="Its column; by default env_id, if all rows have one.")
+        str | None, typer.Option(help="The task's column; by default env_id, if all rows have one.")
     ] = None,
     run: Annotated[
         str, typer.Option(help="What is resampled, such as a tag with the training seed.")
@@ -30,7 +30,7 @@ def compare(
     ] = None,
     profile: Annotated[bool, typer.Option("--profile", help="Add performance profiles.")] = False,
     reps: Annotated[int, typer.Option(help="Bootstrap resamplings.")] = 2000,
-    seed: Annotated[int, typer.Option(help="Of the bootstrap.")] = 0,
+    seed: Annotated[int, typer.Option(help="The bootstrap's seed.")] = 0,
     version: arguments.AtVersion = None,
     storage_option: arguments.StorageOptions = None,
     as_json: arguments.AsJson = False,

@@ -44,7 +44,7 @@ def import_(
     table: Annotated[
         str | None, typer.Option(metavar="steps|episodes|evals|metrics", help="What the rows are.")
     ] = None,
-    name: Annotated[str | None, typer.Option(help="For its evaluation or run.")] = None,
+    name: Annotated[str | None, typer.Option(help="Name the imported evaluation or run.")] = None,
     policy: Annotated[str | None, typer.Option(help="Take one of RLlib's policies.")] = None,
     done_as: Annotated[
         str | None, typer.Option(metavar="terminated|truncated", help="What a bare 'done' means.")
@@ -58,16 +58,18 @@ def import_(
     ] = None,
     tag: Tags = None,
     strict: Annotated[bool, typer.Option("--strict", help="Fail where it would skip.")] = False,
-    again: Annotated[bool, typer.Option("--again", help="Even what was imported before.")] = False,
+    again: Annotated[
+        bool, typer.Option("--again", help="Import even what was imported before.")
+    ] = False,
     decimal: Annotated[str | None, typer.Option(metavar=".|,", help="The decimal mark.")] = None,
-    encoding: Annotated[str | None, typer.Option(help="Of text that is not Unicode.")] = None,
+    encoding: Annotated[str | None, typer.Option(help="The encoding of non-Unicode text.")] = None,
     max_unpacked: Annotated[
         int, typer.Option(metavar="BYTES", help="The most to unpack at once.")
     ] = 2**30,
     storage_option: StorageOptions = None,
     source_option: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME=VALUE", help="For the source, if not --storage-option's."),
+        typer.Option(metavar="NAME=VALUE", help="As --storage-option, for the source."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -112,7 +114,10 @@ def export(
         typer.Option(help=f"{_EXPORT_FORMATS}; or by the suffix."),
     ] = None,
     table: Annotated[
-        str | None, typer.Option(metavar="steps|episodes|evals|metrics", help="For Parquet or CSV.")
+        str | None,
+        typer.Option(
+            metavar="steps|episodes|evals|metrics", help="The table to write as Parquet or CSV."
+        ),
     ] = None,
     where: Where = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the target.")] = False,
@@ -120,7 +125,7 @@ def export(
     storage_option: StorageOptions = None,
     target_option: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME=VALUE", help="For the target, if not --storage-option's."),
+        typer.Option(metavar="NAME=VALUE", help="As --storage-option, for the target."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:

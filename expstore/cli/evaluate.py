@@ -13,7 +13,7 @@ from expstore.cli.users_code import load_attribute, running_users_code
 def evaluate(
     env: arguments.EnvId,
     store: arguments.StoreUri,
-    name: Annotated[str, typer.Option(help="Of this evaluation, in the evals table.")],
+    name: Annotated[str, typer.Option(help="The evaluation's name in the evals table.")],
     episodes: Annotated[int, typer.Option(help="How many indices to run.")],
     policy: arguments.PolicyName = None,
     start: Annotated[int, typer.Option(help="The first index. Each is its episode's seed.")] = 0,

@@ -76,7 +76,9 @@ def audit(
 
 def report(
     store: arguments.StoreUri,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The file.")] = Path("report.html"),
+    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path(
+        "report.html"
+    ),
     overwrite: arguments.Overwrite = False,
     where: arguments.Where = None,
     version: arguments.AtVersion = None,
@@ -93,7 +95,8 @@ def report(
 def show(
     store: arguments.StoreUri,
     episode: Annotated[
-        int | None, typer.Argument(metavar="[EPISODE]", help="Its id; by default the best.")
+        int | None,
+        typer.Argument(metavar="[EPISODE]", help="The episode's id; by default the best."),
     ] = None,
     output: Annotated[
         Path | None,

@@ -32,7 +32,7 @@ _TABLE_ROWS = 100
 def query(
     store: arguments.StoreUri,
     sql: Annotated[
-        str, typer.Argument(metavar="SQL", help="Over steps, episodes, evals, metrics.")
+        str, typer.Argument(metavar="SQL", help="SQL over steps, episodes, evals, metrics.")
     ],
     format: Annotated[
         str | None,

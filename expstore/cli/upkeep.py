@@ -48,7 +48,8 @@ def log(
 def snapshot(
     store: arguments.StoreUri,
     name: Annotated[
-        str | None, typer.Argument(metavar="[NAME]", help="Without one, list them.")
+        str | None,
+        typer.Argument(metavar="[NAME]", help="The snapshot's name. Without one, list them."),
     ] = None,
     drop: Annotated[bool, typer.Option("--drop", help="Forget this snapshot.")] = False,
     storage_option: arguments.StorageOptions = None,
@@ -99,8 +100,8 @@ def delete(
 
 def compact(
     store: arguments.StoreUri,
-    max_rows: Annotated[int | None, typer.Option(help="Of a merged shard.")] = None,
-    max_bytes: Annotated[int | None, typer.Option(help="Of a merged shard.")] = None,
+    max_rows: Annotated[int | None, typer.Option(help="The most rows in a merged shard.")] = None,
+    max_bytes: Annotated[int | None, typer.Option(help="The most bytes in a merged shard.")] = None,
     storage_option: arguments.StorageOptions = None,
     as_json: arguments.AsJson = False,
 ) -> None:
@@ -122,7 +123,9 @@ def compact(
 
 def vacuum(
     store: arguments.StoreUri,
-    older_than: Annotated[str, typer.Option(metavar="AGE", help="As in 30m, 12h or 7d.")] = "7d",
+    older_than: Annotated[
+        str, typer.Option(metavar="AGE", help="Spare newer files: 30m, 12h or 7d.")
+    ] = "7d",
     dry_run: DryRun = False,
     storage_option: arguments.StorageOptions = None,
     as_json: arguments.AsJson = False,
