@@ -79,6 +79,9 @@ class Store(Dataset):
 
         Returns:
             The writer. Its steps are durable once its `flush()` or `close()` returns.
+
+        Raises:
+            ArgumentError: An option has a wrong type or value.
         """
         options = WriterOptions.checked(
             format=format,
@@ -99,6 +102,9 @@ class Store(Dataset):
 
         Returns:
             The run. It can only be read if the store can only be read.
+
+        Raises:
+            ArgumentError: The name is not short printable text.
         """
         if self._writable:
             self._check_writable()
@@ -211,6 +217,10 @@ class Store(Dataset):
 
         Returns:
             How many episodes were deleted.
+
+        Raises:
+            QueryError: Polars cannot evaluate the condition.
+            StorageError: Live writers kept adding to the episodes that match.
         """
         from expstore.dataset.queries.where import Where
 
@@ -235,6 +245,9 @@ class Store(Dataset):
 
         Returns:
             How many shards and bytes were replaced, and how many took their place.
+
+        Raises:
+            DamageError: A shard is not as it was written.
         """
         limits = WriterOptions.checked(max_rows=max_rows, max_bytes=max_bytes)
         compaction = Compaction(newest_writable_state(self), limits.max_rows, limits.max_bytes)
@@ -370,6 +383,7 @@ def open(
         AccessDeniedError: The credentials or permissions do not allow the mode.
         NotFoundError: There is no such version or snapshot, or it was vacuumed.
         UnsupportedError: The file system cannot be written to safely.
+        ArgumentError: An option has a wrong type or value.
     """
     if mode not in ("r", "a", "x"):
         raise ArgumentError(

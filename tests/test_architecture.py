@@ -4,6 +4,7 @@ import ast
 import inspect
 import re
 from collections import defaultdict
+from dataclasses import is_dataclass
 
 import pytest
 
@@ -68,6 +69,8 @@ def gaps_in_docstring(function):
     docstring = inspect.getdoc(function)
     if not docstring:
         return ["a docstring"]
+    if isinstance(function, property):
+        return []
     signature = inspect.signature(function)
     gaps = [
         f"`{name}` under Args:"
@@ -77,9 +80,14 @@ def gaps_in_docstring(function):
     returns_nothing = signature.return_annotation in (None, "None", signature.empty)
     if not (inspect.isclass(function) or returns_nothing or "Returns:" in docstring):
         gaps.append("Returns:")
-    return gaps
+    # Only the errors that its own body raises can be found here.
+    is_constructor = inspect.isclass(function) and not is_dataclass(function)
+    body = inspect.getsource(function.__init__ if is_constructor else function)
+    return gaps + [
+        error for error in re.findall(r"raise (\w+Error)", body) if error not in docstring
+    ]
 
 
-def test_every_public_callable_documents_its_arguments_and_its_result():
+def test_every_public_callable_documents_its_arguments_its_result_and_its_errors():
     gaps = {name: gaps_in_docstring(function) for name, function in public_callables()}
     assert {name: lacking for name, lacking in gaps.items() if lacking} == {}

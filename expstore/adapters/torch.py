@@ -58,6 +58,9 @@ class SampledBatches(data.IterableDataset):  # type: ignore[misc]
         batch_size: The rows or windows in each batch.
         batches: How many a pass yields, among all workers. With None it never ends.
         **options: For the sampler's `sample`, or with a `length` for its `sample_sequences`.
+
+    Raises:
+        ArgumentError: An option has a wrong type or value.
     """
 
     def __init__(
@@ -96,6 +99,9 @@ class StreamedBatches(data.IterableDataset):  # type: ignore[misc]
         rank: As in `Dataset.batches`.
         world_size: As in `Dataset.batches`.
         **options: The other options of `Dataset.batches`, except `epochs`.
+
+    Raises:
+        ArgumentError: An option has a wrong type or value.
     """
 
     def __init__(

@@ -64,6 +64,7 @@ def export_data(
         TargetExistsError: Something is at the target, and may not be overwritten.
         SchemaError: The format cannot hold these steps.
         StorageError: The disk is full.
+        ArgumentError: The format is unknown, or cannot hold the table.
     """
     name, exporter = export_format(format or "")
     check_choice(f"for {name}, table", table, exporter.tables)

@@ -89,6 +89,7 @@ def import_data(
     Raises:
         SourceError: A file is unreadable or ambiguous, or unpacks to more than `max_unpacked`.
         SchemaError: The steps do not fit the store.
+        ArgumentError: An option has a wrong type or value.
     """
     wanted = None if format is None else import_format(format)
     check_encoding(encoding)

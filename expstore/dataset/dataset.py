@@ -173,6 +173,9 @@ class Dataset:
 
         Returns:
             A dataset for each fraction. Their sizes are close to the fractions, but not exact.
+
+        Raises:
+            ArgumentError: The fractions do not add up to 1.
         """
         view = self._view
         return [Dataset(view.narrowed(share)) for share in shares(fractions, seed, view.filters)]
@@ -188,6 +191,10 @@ class Dataset:
         Returns:
             For each flat name, `count`, and `mean`, `std`, `min`, `max`, `q01`, `q05`, `q25`,
             `q50`, `q75`, `q95` and `q99` as float64 in the shape of one row, as NumPy gives them.
+
+        Raises:
+            NotFoundError: There is no such column.
+            SchemaError: `columns` names nothing but text.
         """
         from expstore.dataset.reading.statistics import statistics
 
@@ -216,6 +223,10 @@ class Dataset:
 
         Returns:
             A Ray Dataset with a row per step, and flat names.
+
+        Raises:
+            NotFoundError: There is no such column.
+            MissingExtraError: Ray is not installed.
         """
         from expstore.dataset.ray_source import read_with_ray
 
@@ -321,6 +332,11 @@ class Dataset:
 
         Returns:
             The filled ring. Its `refresh()` adds the steps that are committed later.
+
+        Raises:
+            NotFoundError: There is no such column.
+            SchemaError: A column that `columns` names has nulls, and no fill.
+            DamageError: A shard is not as it was written.
         """
         from expstore.replay.ring import RingBuffer, follow
 
@@ -363,6 +379,10 @@ class Dataset:
 
         Returns:
             An iterator of batches, which can be resumed from its `state_dict()`.
+
+        Raises:
+            ArgumentError: A count is out of range, or `rank` is not below `world_size`.
+            NotFoundError: There is no such column.
         """
         from expstore.dataset.rings.batches import Batches
 

@@ -33,6 +33,9 @@ class Mixture(Sampler):
 
     Args:
         parts: Pairs of a sampler and its weight. A sampler is a ring, `Prioritized` or `Mixture`.
+
+    Raises:
+        ArgumentError: A part is not a sampler and a weight, or no weight is above 0.
     """
 
     _takes_beta = True
@@ -85,6 +88,7 @@ class Mixture(Sampler):
 
         Raises:
             SchemaError: A column's dtype or shape differs between the samplers.
+            UsageError: A sampler has no row to draw.
         """
         arguments = {"n_step": n_step, "gamma": gamma, **options}
         return self._mix(attrgetter("sample"), batch_size, beta, columns, arguments)
@@ -111,6 +115,10 @@ class Mixture(Sampler):
 
         Returns:
             A batch with one `source` for each window.
+
+        Raises:
+            SchemaError: As in `sample`.
+            UsageError: A sampler has no window to draw.
         """
         arguments = {"length": length, "pad": pad, **options}
         return self._mix(attrgetter("sample_sequences"), batch_size, beta, columns, arguments)

@@ -32,6 +32,9 @@ class Prioritized(Sampler):
     Args:
         ring: The ring to draw from.
         alpha: How much priorities count. With 0 the draw is uniform.
+
+    Raises:
+        ArgumentError: An option has a wrong type or value.
     """
 
     _takes_beta = True
@@ -109,6 +112,9 @@ class Prioritized(Sampler):
         Returns:
             A batch with one `importance_weight` for each window. The first rows are
             `ring_index[:, 0]`.
+
+        Raises:
+            UsageError: There is no window to draw.
         """
         size = whole_number("batch_size", batch_size)
         plan = plan_for("sample_sequences", (length, pad), options)

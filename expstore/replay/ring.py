@@ -54,6 +54,10 @@ class RingBuffer(Sampler):
         dtypes: Dtypes by column name. Declaring one permits rounding to it.
         path: A local file. The ring starts from the one in it, if any, and `flush` writes it there.
         seed: Fixes the batches that are drawn.
+
+    Raises:
+        ArgumentError: The capacity, a dtype or the seed is invalid.
+        DamageError: The file at `path` is not as it was written.
     """
 
     _takes_beta = False
@@ -115,6 +119,9 @@ class RingBuffer(Sampler):
         Args:
             step: A dict of values that have no row axis.
             stream: Whose episode the step continues.
+
+        Raises:
+            SchemaError: As in `add`.
         """
         with self._to_change():
             self._intake.add_step(step, stream)
@@ -285,6 +292,9 @@ class RingBuffer(Sampler):
 
         Returns:
             How many steps were added. After an error, those that were added until then stay.
+
+        Raises:
+            SchemaError: The dataset's columns do not fit the ring's.
         """
         added: int = self._store_link.load(dataset, fill)
         return added

@@ -72,6 +72,7 @@ def collect(
 
     Raises:
         WorkerError: Another process failed, with an error that is not one of expstore's own.
+        ArgumentError: An option has a wrong type or value.
     """
     if (steps is None) == (episodes is None):
         raise ArgumentError("give either steps or episodes, to say how much to collect")

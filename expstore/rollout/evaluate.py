@@ -76,6 +76,7 @@ def evaluate(
     Raises:
         EvalExistsError: Without `overwrite` or `resume`, `name` has rows. No episode is run.
         WorkerError: The policy or the env failed. The message names the episode's index.
+        ArgumentError: An option has a wrong type or value.
     """
     start = whole_number("start", start, least=0)
     episodes = whole_number("episodes", episodes)

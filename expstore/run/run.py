@@ -59,6 +59,7 @@ class Run:
 
     @property
     def name(self) -> str:
+        """The name that was given to `Store.run`."""
         return self._log.name
 
     def log(
@@ -142,6 +143,9 @@ class Run:
 
         Returns:
             Whether it is higher than any that this process knows of. NaN never is.
+
+        Raises:
+            SchemaError: The score is not one number.
         """
         number = number_or_array("score", score)
         if not isinstance(number, float):
@@ -215,6 +219,7 @@ class Run:
         Raises:
             NotFoundError: There is no such slot. The message lists the slots.
             UnsupportedError: The arrays need `ml_dtypes`, and it is not installed.
+            ArgumentError: The framework is neither of the two.
         """
         slot = checked_name("a slot", slot)
         if framework not in ("numpy", "torch"):

@@ -51,6 +51,8 @@ class Writer:
         Raises:
             SchemaError: A column is ragged or does not fit the store's. Nothing is written, and
                 the writer stays usable.
+            StorageError: An upload failed in the background. This batch is not written.
+            UsageError: The writer is closed, or was inherited through a fork.
         """
         self._write(batch, stream, self._pipeline.options.tags)
 

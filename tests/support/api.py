@@ -83,16 +83,16 @@ def surface():
 
 
 def public_callables():
-    """The name and the value of each function, method and constructor that users call."""
+    """The name and the value of each function, method, property and constructor that users call."""
     exported = [getattr(expstore, name) for name in expstore.__all__]
     for value in (*exported, *RETURNED_CLASSES):
         if not inspect.isclass(value) or value.__name__ in CONSTRUCTED_CLASSES:
             yield value.__name__, value
-        for base in getattr(value, "__mro__", ()):
-            for name, member in (
-                vars(base).items() if base.__module__.startswith("expstore") else ()
-            ):
-                if inspect.isfunction(member) and not name.startswith("_"):
+        bases = getattr(value, "__mro__", ())
+        for base in (base for base in bases if base.__module__.startswith("expstore")):
+            for name, member in vars(base).items():
+                is_ours = inspect.isfunction(member) or isinstance(member, property)
+                if is_ours and not name.startswith("_"):
                     yield f"{base.__name__}.{name}", member
 
 

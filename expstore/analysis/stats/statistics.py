@@ -92,6 +92,10 @@ def performance_profile(
     Returns:
         Rows of `by`..., `threshold`, `value`, `low` and `high`. The value is the share of a task's
         runs that score above the threshold, averaged over tasks.
+
+    Raises:
+        ArgumentError: As in `aggregate`, or the thresholds are not a list of numbers.
+        NotFoundError: As in `aggregate`.
     """
     labels, groups = grouped_scores(frame, score, task, run, by, reference)
     bootstrap = _Bootstrap(reps, seed, confidence, groups)
@@ -140,6 +144,10 @@ def probability_of_improvement(
         Rows of `by`, `over`, `value`, `low` and `high`, for each ordered pair of groups. The value
         is the chance that a run of the first scores higher than a run of the second on a random
         task. A tie counts half.
+
+    Raises:
+        ArgumentError: As in `aggregate`, or `by` is not one column with at least two values.
+        NotFoundError: As in `aggregate`.
     """
     labels, groups = grouped_scores(frame, score, task, run, by, None)
     if not isinstance(by, str) or len(groups) < 2:

@@ -58,6 +58,9 @@ class Recorder(Recording, gym.Wrapper[Any, Any, Any, Any]):
 
         Returns:
             The env's observation and info.
+
+        Raises:
+            UsageError: The recorder is closed.
         """
         self._check_open()
         facts = self._facts_for(seed)
@@ -78,6 +81,10 @@ class Recorder(Recording, gym.Wrapper[Any, Any, Any, Any]):
 
         Returns:
             The env's observation, reward, terminated, truncated and info.
+
+        Raises:
+            UsageError: No episode is running, or the recorder is closed.
+            StorageError: An upload failed in the background. The env has not moved.
         """
         if not self._is_running:
             self._refuse_step("the episode has ended, or has not begun")

@@ -72,6 +72,9 @@ class Recording(ABC):
 
         Args:
             **tags: A string, number or bool for each tag. None removes a tag.
+
+        Raises:
+            SchemaError: A name is reserved, or a value is not a scalar.
         """
         self._check_open()
         self._facts = self._facts | checked_tags(tags)

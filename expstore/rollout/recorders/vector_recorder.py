@@ -70,6 +70,10 @@ class VectorRecorder(Recording, VectorWrapper):
 
         Returns:
             The env's observations and infos.
+
+        Raises:
+            ArgumentError: The mask has the wrong shape.
+            UsageError: The mask leaves out an env that was never reset, or the recorder is closed.
         """
         self._check_open()
         # The mask is read first, because vector envs take the mask out of the options.
@@ -106,6 +110,10 @@ class VectorRecorder(Recording, VectorWrapper):
 
         Returns:
             The env's observations, rewards, terminated, truncated and infos.
+
+        Raises:
+            UsageError: An env needs a reset, or the recorder is closed.
+            StorageError: An upload failed in the background. No env has moved.
         """
         resetting = self._ended
         if not self._is_running:
