@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,14 +25,15 @@ def checked_name(kind: str, name: object) -> str:
 
 def named_leaves(values: Mapping[str, Any]) -> list[tuple[str, Any]]:
     """The leaves of nested dicts, with their keys joined by slashes."""
-    leaves = flatten(values, child_path=_child_path, nests=Mapping)
-    for path, value in leaves:
-        if not path or (len(path) > MAX_NESTING and isinstance(value, Mapping)):
-            raise ArgumentError(f"expected a dict of names to values, got {type(value).__name__}")
+    if not isinstance(values, Mapping):
+        raise ArgumentError(f"expected a dict of names to values, got {type(values).__name__}")
+    leaves = flatten(values, child_path=_child_path, nests=Mapping, depth=math.inf)
     return [(name_of(path), value) for path, value in leaves]
 
 
 def _child_path(key: object, path: Path) -> Path:
+    if len(path) > MAX_NESTING:
+        raise ArgumentError(f"{path[0]!r} is nested deeper than {MAX_NESTING} levels")
     return (*path, checked_name("a value", key))
 
 

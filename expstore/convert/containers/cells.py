@@ -42,7 +42,8 @@ def leaves(path: Path, cells: Any) -> Iterator[Leaf]:
     if len(path) > MAX_NESTING:
         raise ValueError(f"column {path[0]!r} is nested deeper than {MAX_NESTING} levels")
     if isinstance(cells, Mapping | tuple):
-        for inner, column in flatten(cells, path, child_path=child_path):
+        # This takes one level at a time, so that a dict that holds itself is refused at once.
+        for inner, column in flatten(cells, path, child_path=child_path, depth=len(path)):
             yield from leaves(inner, column)
     elif isinstance(cells, pa.Array | pa.ChunkedArray):
         yield from _of_arrow(path, cells)

@@ -1,0 +1,36 @@
+"""Whatever takes nested dicts apart must refuse one that holds itself, and not walk it."""
+
+import pickle
+from pathlib import Path
+
+import pytest
+
+import expstore
+
+
+def imported(values, store):
+    source = Path(store.uri).with_suffix(".pkl")
+    source.write_bytes(pickle.dumps(values))
+    expstore.import_data(source, store)
+
+
+def written(values, store):
+    with store.writer() as writer:
+        writer.write(values)
+
+
+def logged(values, store):
+    with store.run("run") as run:
+        run.log(values)
+
+
+def added(values, store):
+    expstore.RingBuffer(1).add_step(values)
+
+
+@pytest.mark.parametrize("call", [imported, written, logged, added])
+def test_a_dict_that_holds_itself_is_refused(store, call):
+    loop = {}
+    loop.update(a=loop, b=loop, c=loop)
+    with pytest.raises(expstore.ExpstoreError, match="nested deeper than 16 levels"):
+        call({"obs": loop}, store)
