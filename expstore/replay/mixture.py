@@ -87,9 +87,13 @@ class Mixture(Sampler):
             A batch with `source`, which is the position of each row's sampler.
 
         Raises:
+            ArgumentError: An option is unknown, as `out` is.
             SchemaError: A column's dtype or shape differs between the samplers.
             UsageError: A sampler has no row to draw.
         """
+        if "out" in options:
+            # Each sampler would overwrite the rows of the one before.
+            raise ArgumentError("a mixture's sample has no option 'out'")
         arguments = {"n_step": n_step, "gamma": gamma, **options}
         return self._mix(attrgetter("sample"), batch_size, beta, columns, arguments)
 

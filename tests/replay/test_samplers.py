@@ -209,6 +209,7 @@ def test_sequences_keep_nesting_and_pad_strings():
         (lambda ring: ring.sample_sequences(1, 2, pad="end"), "adds a column 'is_padding'"),
         (lambda ring: ring.sample(10**14), "memory"),
         (lambda ring: ring.sample(1, n_step=True), "n_step"),
+        (lambda ring: expstore.Mixture([(ring, 1)]).sample(1, out=ring.sample(1)), "option 'out'"),
         (lambda ring: ring.sample(1, length=2), "sample has no option 'length'"),
         (lambda ring: ring.sample_sequences(1, 2, n_step=2), "has no option 'n_step'"),
     ],
