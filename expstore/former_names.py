@@ -23,10 +23,14 @@ PRESENT_NAMES = {
     "expstore.replay.sampler": "expstore.replay.sampling.uniform",
     "expstore.rollout.recorder": "expstore.rollout.recorders.recorder",
     "expstore.rollout.vector_recorder": "expstore.rollout.recorders.vector_recorder",
+    "expstore.storage.buckets": "expstore.storage.folders.buckets",
     "expstore.storage.folder": "expstore.storage.folders.folder",
+    "expstore.storage.hub": "expstore.storage.folders.hub",
     "expstore.storage.local": "expstore.storage.folders.local",
     "expstore.storage.locations": "expstore.storage.folders.locations",
     "expstore.storage.s3": "expstore.storage.folders.s3",
+    "expstore.storage.web": "expstore.storage.folders.web",
+    "expstore.storage.wrappers": "expstore.storage.folders.wrappers",
     "expstore.strict_json": "expstore.support.strict_json",
 }
 
@@ -41,4 +45,7 @@ class FormerNames:
         """Returning None leaves it to Python to make an empty module."""
 
     def exec_module(self, empty: ModuleType) -> None:
-        sys.modules[empty.__name__] = importlib.import_module(PRESENT_NAMES[empty.__name__])
+        module = importlib.import_module(PRESENT_NAMES[empty.__name__])
+        # A thread that was waiting for this import gets the empty module, so that must work too.
+        vars(empty)["__getattr__"] = module.__getattribute__
+        sys.modules[empty.__name__] = module

@@ -14,6 +14,7 @@ import expstore
 from expstore.former_names import PRESENT_NAMES
 from expstore.replay.persistence import contents
 from tests.support import released
+from tests.support.batches import run_python
 from tests.support.released import RELEASE, answers
 from tests.support.replay import slow
 
@@ -72,6 +73,32 @@ def test_a_pickle_of_a_store_on_s3_opens_whole(s3, s3_place, tmp_path, name):
 def test_a_former_name_gives_the_module_itself(former, present):
     assert importlib.import_module(former) is importlib.import_module(present)
     assert importlib.import_module(present).__spec__.name == present
+
+
+def test_threads_may_import_a_former_name_at_once():
+    code = """
+        import importlib, threading, time, expstore
+        from concurrent.futures import ThreadPoolExecutor
+
+        is_loading = threading.Event()
+        import_module = importlib.import_module
+
+        def import_slowly(name):
+            is_loading.set()
+            time.sleep(0.2)
+            return import_module(name)
+
+        def use():
+            from expstore.strict_json import to_json
+            return to_json([1])
+
+        importlib.import_module = import_slowly
+        with ThreadPoolExecutor() as pool:
+            first = pool.submit(use)
+            is_loading.wait()
+            print(use(), first.result())
+    """
+    assert run_python(code).stdout == "[1] [1]\n"
 
 
 def test_every_name_in_the_pickles_can_be_imported():
