@@ -23,19 +23,24 @@ _ABANDONED_SECONDS = 3600
 
 
 @contextmanager
-def replacing(path: str) -> Iterator[tuple[BinaryIO, Callable[[], None]]]:
+def replacing(
+    path: str, *, is_disposable: bool = False
+) -> Iterator[tuple[BinaryIO, Callable[[], None]]]:
     """Give a new file, and a function that syncs it and moves it to `path`.
 
     The file is removed if that function is not called. Syncing the folder is up to the caller.
+    A cache's files are many and disposable, so for them it neither syncs nor lists the folder.
     """
-    remove_leftovers(path)
+    if not is_disposable:
+        remove_leftovers(path)
     partial = f"{path}.{_this_machine()}-{uuid.uuid4().hex[:8]}.partial"
     try:
         with claim(partial, create=True) as (file, is_locked):
 
             def replace() -> None:
                 file.flush()
-                sync_file(file.fileno())
+                if not is_disposable:
+                    sync_file(file.fileno())
                 os.replace(partial, path)
                 if is_locked:
                     # A mapping would keep the lock, which on SMB shuts out other readers.

@@ -1,5 +1,6 @@
 """What every way of reading a published store does: web servers, the Hub, caches, zips, links."""
 
+import os
 import pickle
 import shutil
 from contextlib import ExitStack
@@ -277,6 +278,17 @@ def test_a_cache_downloads_each_file_once_and_drops_a_bad_copy(serve, tmp_path):
     with pytest.raises(DamageError):
         place.open().read()
     assert_holds(place.open().read(), steps(ROWS))
+
+
+def test_filling_a_cache_never_lists_it(serve, tmp_path, monkeypatch):
+    _, place = serve()
+    cache = tmp_path / "cache"
+    listed = []
+    listdir = os.listdir
+    monkeypatch.setattr(os, "listdir", lambda path: listed.append(str(path)) or listdir(path))
+    Place(f"simplecache::{place.uri}", {"cache_storage": str(cache)}).open().read()
+    assert listdir(cache)
+    assert str(cache) not in listed
 
 
 def test_a_zip_is_read_from_a_web_server(root, serve):

@@ -88,7 +88,7 @@ class CachedFolder(Folder):
         if data is None:
             return None
         os.makedirs(self._directory, exist_ok=True)
-        with replacing(copy) as (new_file, replace):
+        with replacing(copy, is_disposable=True) as (new_file, replace):
             new_file.write(data)
             replace()
         return data[start:end]
