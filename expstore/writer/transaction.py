@@ -62,7 +62,12 @@ class Transaction:
 
     def add(self, block: Block, unfinished: Iterable[int] = ()) -> None:
         """Add steps that have their `episode` and `t`, and name episodes that will get no more."""
-        self._pipeline.accept(lambda: self._pipeline.append(block))
+        try:
+            self._pipeline.accept(lambda: self._pipeline.append(block))
+        except Exception as error:
+            # The block is missing, so a commit must fail even if the caller goes on.
+            self._pipeline.background.stop(error)
+            raise
         self._pipeline.leave_unfinished(unfinished)
 
     def add_episodes(self, tables: Iterable[pa.Table]) -> None:

@@ -38,3 +38,14 @@ def test_a_failure_in_the_background_aborts_it(store, local_place, monkeypatch, 
     assert set(threading.enumerate()) <= threads
     assert local_place.open().version == state.version
     assert not list(Path(local_place.uri).rglob("*.parquet"))
+
+
+def test_it_cannot_commit_once_it_has_refused_a_block(store):
+    flags = dict.fromkeys(("terminated", "truncated"), np.zeros(1, bool))
+    block = Block(1, {"episode": np.zeros(1, np.int64), "t": np.arange(1), **flags})
+    with Transaction(CommitAtEnd(writable_state(store)), WriterOptions.checked()) as transaction:
+        transaction._pipeline.background.failure = StorageError("an upload failed")
+        with pytest.raises(StorageError):
+            transaction.add(block)
+        with pytest.raises(StorageError, match="an upload failed"):
+            transaction.commit()
