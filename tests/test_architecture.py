@@ -3,7 +3,6 @@
 import ast
 import inspect
 import re
-from collections import defaultdict
 from dataclasses import is_dataclass
 
 import pytest
@@ -17,16 +16,23 @@ def is_private(name):
     return name.startswith("_") and not name.endswith("__") and name not in ("_", "_replace")
 
 
-def defined_names(tree):
+def definitions(tree):
+    """Each name that a module defines, and whether it is a member of one of its own classes.
+
+    A protocol's members belong to whichever class meets it.
+    """
+    classes = [node for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
+    concrete = [node for node in classes if "Protocol" not in map(ast.unparse, node.bases)]
+    in_classes = {node for kind in concrete for node in ast.walk(kind)}
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-            yield node.name
+            yield node.name, node in in_classes
         elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-            yield node.id
+            yield node.id, node in in_classes
         elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
             is_own = isinstance(node.value, ast.Name) and node.value.id == "self"
             if is_own:
-                yield node.attr
+                yield node.attr, True
 
 
 def trespasses(sources):
@@ -35,15 +41,18 @@ def trespasses(sources):
     A name that no folder defines belongs to a library, and is not this check's business.
     """
     trees = {path: ast.parse(text) for path, text in sources.items()}
-    owners = defaultdict(set)
+    # Every name of ours is a key here, with the folders whose classes have it.
+    owners = {}
     for path, tree in trees.items():
-        for name in defined_names(tree):
-            owners[name].add(path.rpartition("/")[0])
+        for name, is_member in definitions(tree):
+            folders = owners.setdefault(name, set())
+            if is_member:
+                folders.add(path.rpartition("/")[0])
     for path, tree in trees.items():
         folder = path.rpartition("/")[0]
         for node in ast.walk(tree):
             if isinstance(node, ast.Attribute) and is_private(node.attr):
-                if owners[node.attr] and folder not in owners[node.attr]:
+                if node.attr in owners and folder not in owners[node.attr]:
                     yield f"{path}:{node.lineno} {node.attr}"
             elif isinstance(node, ast.ImportFrom):
                 private = [alias.name for alias in node.names if is_private(alias.name)]
@@ -57,10 +66,17 @@ def test_no_private_name_is_used_outside_its_package():
 
 
 @pytest.mark.parametrize(
-    "use", ["thing._secret", "thing._secret = 1", "from top.a.owner import _secret"]
+    "use",
+    [
+        "thing._secret",
+        "thing._secret = 1",
+        "from top.a.owner import _secret",
+        "def _secret(): thing._secret()",
+        "thing._secret()\nclass Wanted(Protocol):\n def _secret(self): ...",
+    ],
 )
 def test_the_check_of_private_names_finds_a_use(use):
-    owner = {"top/a/owner.py": "def _secret(): ..."}
+    owner = {"top/a/owner.py": "class Thing:\n def _secret(self): ..."}
     assert list(trespasses(owner | {"top/b/user.py": use})) == ["top/b/user.py:1 _secret"]
     assert list(trespasses(owner | {"top/a/neighbour.py": use})) == []
 
