@@ -1,5 +1,6 @@
 """The command's entry point, which turns every mistake into one line and an exit code."""
 
+import errno
 import os
 import signal
 import sys
@@ -18,7 +19,6 @@ from expstore.cli.info import info
 from expstore.cli.output import complain
 from expstore.cli.query import query
 from expstore.errors import ExpstoreError, check_platform
-from expstore.support.disk import NO_SPACE
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 # `--help` lists the commands in this order, and shows their docstrings.
@@ -80,7 +80,7 @@ def main() -> NoReturn:
         _discard_output()
         code = 128 + signal.SIGPIPE
     except OSError as error:
-        if error.errno not in NO_SPACE:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
         complain("error", f"cannot write the output: {error.strerror}")
         _discard_output()
