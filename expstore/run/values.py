@@ -11,7 +11,7 @@ import numpy as np
 from expstore.errors import ArgumentError, SchemaError
 from expstore.schema.arrays import Array
 from expstore.schema.limits import MAX_NESTING, MAX_ROW_BYTES
-from expstore.schema.nesting import Path, flatten, name_of
+from expstore.schema.nesting import PLAIN_LEAVES, Path, flatten, name_of
 
 _LONGEST_NAME = 256
 
@@ -27,8 +27,16 @@ def named_leaves(values: Mapping[str, Any]) -> list[tuple[str, Any]]:
     """The leaves of nested dicts, with their keys joined by slashes."""
     if not isinstance(values, Mapping):
         raise ArgumentError(f"expected a dict of names to values, got {type(values).__name__}")
-    leaves = flatten(values, child_path=_child_path, nests=Mapping, depth=math.inf)
-    return [(name_of(path), value) for path, value in leaves]
+    named = []
+    for key, value in values.items():
+        name = checked_name("a value", key)
+        # Most values are not nested, and giving each a path would nearly double a `log`'s time.
+        if type(value) in PLAIN_LEAVES:
+            named.append((name, value))
+        else:
+            leaves = flatten(value, (name,), child_path=_child_path, nests=Mapping, depth=math.inf)
+            named += [(name_of(path), leaf) for path, leaf in leaves]
+    return named
 
 
 def _child_path(key: object, path: Path) -> Path:

@@ -19,7 +19,7 @@ Batch = dict[str, Any]
 Nests = type[Mapping[Any, Any]] | tuple[type[Mapping[Any, Any]], type[tuple[Any, ...]]]
 
 # Most values are of these types, and asking `Mapping` about one is slow.
-_PLAIN_LEAVES = frozenset({np.ndarray, list, float, int, bool, str, np.float32, np.float64})
+PLAIN_LEAVES = frozenset({np.ndarray, list, float, int, bool, str, np.float32, np.float64})
 
 
 def name_of(path: Path) -> str:
@@ -85,7 +85,7 @@ def flatten(
     children = enumerate(value) if isinstance(value, tuple) else value.items()
     for key, child in children:
         inner = (*path, key) if is_tuple else child_path(key, path)
-        if type(child) in _PLAIN_LEAVES and len(inner) <= depth:
+        if type(child) in PLAIN_LEAVES and len(inner) <= depth:
             flat.append((inner, child))
         else:
             flat += flatten(child, inner, child_path, nests, depth, refuse_deeper)
@@ -105,7 +105,7 @@ def flat_dict(record: Mapping[Any, Any]) -> dict[str, Any]:
 
 def map_leaves(change: Callable[[Any], Any], value: Any, depth: int = MAX_NESTING) -> Any:
     """The same nesting of dicts and tuples, with each value inside changed."""
-    if depth >= 0 and type(value) not in _PLAIN_LEAVES:
+    if depth >= 0 and type(value) not in PLAIN_LEAVES:
         if isinstance(value, Mapping):
             return {key: map_leaves(change, child, depth - 1) for key, child in value.items()}
         if isinstance(value, tuple):
