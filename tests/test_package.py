@@ -81,6 +81,18 @@ def test_a_missing_extra_says_what_to_install():
     assert run_python(code).stdout == "True '.[gym]'\nTrue '.[s3]'\n"
 
 
+def test_a_ring_on_its_own_loads_no_library_for_files():
+    code = """
+        import sys
+        import expstore
+        ring = expstore.RingBuffer(9)
+        ring.add({"obs": [0.0, 1.0], "task": ["push", "pull"]})
+        ring.sample(1)
+        print(sorted({"fsspec", "msgspec", "polars", "pyarrow"} & set(sys.modules)))
+    """
+    assert run_python(code).stdout == "[]\n"
+
+
 def test_the_reference_pages_list_everything_public():
     pages = {name: (ROOT / "docs" / f"{name}.md").read_text() for name in ("api", "cli")}
     kinds = "Store", "Writer", "Run", "RingBuffer", "Prioritized", "Mixture"

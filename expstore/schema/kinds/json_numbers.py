@@ -4,13 +4,15 @@ JSON has no NaN and no infinities, so those are the strings "NaN", "Infinity" an
 NaN other than NumPy's own is "NaN:" followed by its bits in hexadecimal.
 """
 
+from __future__ import annotations
+
 import re
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from expstore.schema.arrays import Array, DType
+from expstore.schema.kinds import arrow as pa
 from expstore.schema.kinds.kind import MisfitError
 
 _NOT_FINITE = {"NaN": np.nan, "Infinity": np.inf, "-Infinity": -np.inf}

@@ -3,14 +3,16 @@
 An *element* is one scalar of a row. A *word* is an element written as a string.
 """
 
+from __future__ import annotations
+
 import json
 from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
-import pyarrow as pa
 
 from expstore.schema.arrays import Array, DType, has_fixed_size, is_numeric
+from expstore.schema.kinds import arrow as pa
 
 STRING: DType = np.dtypes.StringDType()
 

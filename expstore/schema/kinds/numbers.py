@@ -1,11 +1,13 @@
 """Bools, integers and floats, as scalars or as small arrays."""
 
+from __future__ import annotations
+
 from typing import ClassVar
 
 import numpy as np
-import pyarrow as pa
 
 from expstore.schema.arrays import Array, DType
+from expstore.schema.kinds import arrow as pa
 from expstore.schema.kinds import json_numbers
 from expstore.schema.kinds.kind import Kind
 

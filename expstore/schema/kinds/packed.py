@@ -1,11 +1,13 @@
 """Images and other large arrays of numbers."""
 
+from __future__ import annotations
+
 import math
 
 import numpy as np
-import pyarrow as pa
 
 from expstore.schema.arrays import Array, DType
+from expstore.schema.kinds import arrow as pa
 from expstore.schema.kinds.kind import sparse_buffers
 from expstore.schema.kinds.numbers import Numbers
 

@@ -1,11 +1,13 @@
 """Strings, as scalars or as arrays."""
 
+from __future__ import annotations
+
 from typing import ClassVar
 
 import numpy as np
-import pyarrow as pa
 
 from expstore.schema.arrays import Array, DType
+from expstore.schema.kinds import arrow as pa
 from expstore.schema.kinds.kind import STRING, Kind
 from expstore.schema.limits import MAX_ROW_CHARACTERS
 
