@@ -7,7 +7,7 @@ from typing import Any
 from expstore.dataset.queries.tables import episodes_frame
 from expstore.dataset.view import View
 from expstore.errors import UnsupportedError
-from expstore.schema.episodes import EPISODE_SCHEMA
+from expstore.schema.episodes import tags_among
 from expstore.schema.kinds.table import dtype_name
 from expstore.storage.log.state import State
 from expstore.storage.runs.run_log import RunLog
@@ -30,9 +30,7 @@ def summary(view: View) -> dict[str, Any]:
         "shards": len(view.selection.shards),
         "bytes": sum(shard.size for shard in view.selection.shards),
         "envs": sorted(table["env_id"].drop_nulls().unique()),
-        "tags": [
-            n for n in table.columns if n not in EPISODE_SCHEMA.names and not n.startswith("info/")
-        ],
+        "tags": tags_among(table.columns),
         "evaluations": {name: e.shown.is_complete for name, e in view.state.evaluations.items()},
         "runs": _run_names(view.state),
         "columns": {

@@ -5,7 +5,7 @@ table says that its steps do not: its tags, env, seed, times, and the infos of i
 """
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -63,6 +63,17 @@ def as_scalar(value: Any) -> Scalar | None:
     return None
 
 
+def tags_among(columns: Iterable[str]) -> list[str]:
+    """Those columns of an episodes table that are neither built in nor infos."""
+    built_in = EPISODE_SCHEMA.names
+    return [name for name in columns if name not in built_in and not name.startswith("info/")]
+
+
+def is_reserved(name: str) -> bool:
+    """Whether a user's tag may not have this name."""
+    return name in EPISODE_SCHEMA.names or name.startswith(("_", "info/"))
+
+
 def checked_tags(tags: Mapping[str, Any] | None) -> dict[str, Scalar | None]:
     """A user's tags, checked, with plain values. None stays, and means that the tag is not set."""
     if not isinstance(tags, Mapping | None):
@@ -71,7 +82,7 @@ def checked_tags(tags: Mapping[str, Any] | None) -> dict[str, Scalar | None]:
     for name, value in (tags or {}).items():
         if not isinstance(name, str) or not name or not name.isprintable():
             raise SchemaError(f"a tag's name must be printable text, got {name!r}")
-        if name in EPISODE_SCHEMA.names or name.startswith(("_", "info/")):
+        if is_reserved(name):
             raise SchemaError(
                 f"tag {name!r} is reserved: a tag may not take the name of a built-in column, "
                 "or start with '_' or 'info/'"

@@ -12,7 +12,7 @@ from expstore.dataset.reading.transitions import whole_episodes
 from expstore.errors import SchemaError
 from expstore.schema.block import Block
 from expstore.schema.columns import HAS_NEXT, Column
-from expstore.schema.episodes import EPISODE_SCHEMA
+from expstore.schema.episodes import tags_among
 from expstore.schema.nesting import root_of
 from expstore.support.caching import cached_property
 
@@ -45,8 +45,7 @@ class ExportSteps:
 
     @cached_property
     def tag_names(self) -> list[str]:
-        names = self.episodes.column_names
-        return [n for n in names if n not in EPISODE_SCHEMA.names and not n.startswith("info/")]
+        return tags_among(self.episodes.column_names)
 
     def full_columns(self, columns: Sequence[Column]) -> list[Column]:
         """Those of the columns that the store holds, and that have no nulls."""

@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 from expstore.dataset.reading.digests import DIGEST, episode_digests
 from expstore.dataset.reading.selection import Selection
 from expstore.schema.arrays import Array
-from expstore.schema.episodes import COPIED_EPISODE, COPIED_FROM, EPISODE_SCHEMA, WIDENING
+from expstore.schema.episodes import COPIED_EPISODE, COPIED_FROM, WIDENING, tags_among
 from expstore.storage.folders.prefetch import fetch_ahead
 from expstore.storage.log import spans
 from expstore.storage.log.state import State
@@ -147,8 +147,8 @@ def _is_unfinished(episodes: pa.Table) -> Array:
 
 def _tags_to_compare(episodes: pa.Table, given_tags: Sequence[str]) -> list[str]:
     # Infos describe an episode's last step, so they change when it grows.
-    others = {*EPISODE_SCHEMA.names, *given_tags, COPIED_FROM, COPIED_EPISODE, SOURCE_CLAIM}
-    return [n for n in episodes.column_names if n not in others and not n.startswith("info/")]
+    others = {*given_tags, COPIED_FROM, COPIED_EPISODE, SOURCE_CLAIM}
+    return [name for name in tags_among(episodes.column_names) if name not in others]
 
 
 def _agree(ours: pa.Table, theirs: pa.Table, names: Sequence[str]) -> Array:

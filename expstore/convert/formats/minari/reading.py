@@ -21,7 +21,7 @@ from expstore.convert.probe import Probe
 from expstore.convert.sources.files import SourceFile, natural_order, reading
 from expstore.errors import require
 from expstore.schema.envs import keyed_env, leaves_of
-from expstore.schema.episodes import EPISODE_SCHEMA, as_scalar
+from expstore.schema.episodes import as_scalar, is_reserved
 from expstore.schema.nesting import Path, name_of, nester
 from expstore.storage.records.documents import Document
 from expstore.storage.shards.parquet import in_memory
@@ -252,9 +252,9 @@ def _facts(attributes: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in attributes.items():
         if _NOT_TAGS.fullmatch(name) or value is None:
             continue
-        is_reserved = name in EPISODE_SCHEMA.names or name.startswith(("_", "info/")) or not name
+        needs_prefix = is_reserved(name) or not name
         scalar = as_scalar(value)
-        facts[f"source_{name}" if is_reserved else name] = (
+        facts[f"source_{name}" if needs_prefix else name] = (
             to_json(value) if scalar is None else scalar
         )
     return facts
