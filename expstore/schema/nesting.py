@@ -77,7 +77,7 @@ def flatten(
         refuse_deeper: Raise `SchemaError` at the first such value instead.
     """
     if len(path) > depth and refuse_deeper:
-        raise SchemaError(f"{name_of(path)!r} is nested deeper than {depth} levels")
+        raise _too_deep(path, depth)
     if len(path) > depth or not isinstance(value, nests):
         return [(path, value)]
     flat = []
@@ -103,14 +103,23 @@ def flat_dict(record: Mapping[Any, Any]) -> dict[str, Any]:
     return {name_of(path): value for path, value in flat}
 
 
-def map_leaves(change: Callable[[Any], Any], value: Any, depth: int = MAX_NESTING) -> Any:
-    """The same nesting of dicts and tuples, with each value inside changed."""
-    if depth >= 0 and type(value) not in PLAIN_LEAVES:
+def map_leaves(change: Callable[[Any], Any], value: Any, path: Path = ()) -> Any:
+    """The same nesting of dicts and tuples, with each value inside changed.
+
+    Raises `SchemaError` for too deep a nesting, as in a dict that holds itself.
+    """
+    if len(path) > MAX_NESTING:
+        raise _too_deep(path, MAX_NESTING)
+    if type(value) not in PLAIN_LEAVES:
         if isinstance(value, Mapping):
-            return {key: map_leaves(change, child, depth - 1) for key, child in value.items()}
+            return {key: map_leaves(change, child, (*path, key)) for key, child in value.items()}
         if isinstance(value, tuple):
-            return tuple(map_leaves(change, child, depth - 1) for child in value)
+            return tuple(map_leaves(change, child, (*path, n)) for n, child in enumerate(value))
     return change(value)
+
+
+def _too_deep(path: Path, depth: float) -> SchemaError:
+    return SchemaError(f"{name_of(path)!r} is nested deeper than {depth} levels")
 
 
 def nester(paths: Iterable[Path]) -> Callable[[dict[str, Any]], Batch]:

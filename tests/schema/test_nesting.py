@@ -28,7 +28,14 @@ def added(values, store):
     expstore.RingBuffer(1).add_step(values)
 
 
-@pytest.mark.parametrize("call", [imported, written, logged, added])
+def collected(values, store):
+    def policy(observations):
+        return expstore.Act([0, 0], extra=values)
+
+    expstore.collect("CartPole-v1", store, policy=policy, steps=2, num_envs=2)
+
+
+@pytest.mark.parametrize("call", [imported, written, logged, added, collected])
 def test_a_dict_that_holds_itself_is_refused(store, call):
     loop = {}
     loop.update(a=loop, b=loop, c=loop)

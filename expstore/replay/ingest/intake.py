@@ -18,7 +18,7 @@ from expstore.schema.columns import BUILT_IN_COLUMNS, DERIVED, Column, Schema, s
 from expstore.schema.flags import warn_of_ignored_flag
 from expstore.schema.kinds.kind import STRING, Kind
 from expstore.schema.kinds.table import kind_for
-from expstore.schema.nesting import leaves, lookup, map_leaves, root_of, split_key, with_root
+from expstore.schema.nesting import lookup, map_leaves, root_of, split_key, with_root
 from expstore.schema.streams import Key, Streams, checked_stream
 from expstore.support.arguments import whole_number
 from expstore.support.interrupts import uninterrupted
@@ -139,7 +139,6 @@ class Intake:
         """Add the step as a batch, and make a form for the steps like it that will follow."""
         if not isinstance(step, Mapping):
             raise ArgumentError(f"a step is a dict of values, got {type(step).__name__}")
-        leaves(step)  # This refuses a dict that holds itself, which `map_leaves` would follow.
         self.add(map_leaves(_with_row_axis, step), stream)
         if not (DERIVED - {"next_obs"}) & set(map(root_of, step)):
             if len(self._forms) >= _KEPT_FORMS:
