@@ -3,13 +3,10 @@
 import os
 import re
 import shutil
-import subprocess
-import sys
-import textwrap
 
 import pytest
 
-from tests.support.batches import ROOT
+from tests.support.batches import ROOT, run_python
 
 pytestmark = pytest.mark.slow
 
@@ -48,14 +45,8 @@ def site(tmp_path_factory):
 
 
 def run(code, site, folder):
-    result = subprocess.run(
-        [sys.executable, "-W", "error", "-c", textwrap.dedent(code)],
-        cwd=folder,
-        env=os.environ | {"PYTHONPATH": str(site)},
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stderr
+    environment = os.environ | {"PYTHONPATH": str(site), "PYTHONWARNINGS": "error"}
+    run_python(code, cwd=folder, env=environment)
 
 
 def test_a_new_kind_of_column_goes_through_shards_polars_and_rings(site, tmp_path):

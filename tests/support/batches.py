@@ -70,13 +70,13 @@ def warns_once(match):
     assert Path(warning.filename).is_relative_to(ROOT / "tests"), warning.filename
 
 
-def run_python(code, *arguments, check=True, **options):
+def run_python(code, *arguments, check=True, cwd=ROOT, **options):
     result = subprocess.run(
         python_command(code, *arguments),
         capture_output=True,
         text=True,
         timeout=180,
-        cwd=ROOT,
+        cwd=cwd,
         **options,
     )
     assert not check or result.returncode == 0, result.stderr
