@@ -23,6 +23,8 @@ from expstore.support.notices import listed, warn
 
 _FINDINGS_PER_CHECK = 10
 
+_REPORT = Path("report.html")
+
 
 def audit(
     store: arguments.StoreUri,
@@ -76,9 +78,7 @@ def audit(
 
 def report(
     store: arguments.StoreUri,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path(
-        "report.html"
-    ),
+    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = _REPORT,
     overwrite: arguments.Overwrite = False,
     where: arguments.Where = None,
     version: arguments.AtVersion = None,

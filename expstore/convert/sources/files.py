@@ -232,12 +232,10 @@ def _neighbour(folder: Folder, path: str, file: SourceFile, name: str) -> Source
     else:
         with folder.translated("read", ""):
             size = folder.fs.size(path) if folder.fs.isfile(path) else None
+    if size is None:
+        return None
     opener = partial(_open, folder, path)
-    return (
-        None
-        if size is None
-        else SourceFile(name, location, size, opener, file.limit, file.encoding)
-    )
+    return SourceFile(name, location, size, opener, file.limit, file.encoding)
 
 
 def _is_hidden(path: str) -> bool:
