@@ -87,7 +87,7 @@ class Mixture(Sampler):
             A batch with `source`, which is the position of each row's sampler.
 
         Raises:
-            ArgumentError: An option is unknown, as `out` is.
+            ArgumentError: An option is unknown. Unlike a ring, a mixture does not take `out`.
             SchemaError: A column's dtype or shape differs between the samplers.
             UsageError: A sampler has no row to draw.
         """

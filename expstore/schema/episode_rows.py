@@ -1,4 +1,4 @@
-"""Building rows of the episodes table. Only a copy between stores takes them as they are."""
+"""Building rows of the episodes table. All are built here, unless they are copied from a store."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any

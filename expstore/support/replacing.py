@@ -29,7 +29,8 @@ def replacing(
     """Give a new file, and a function that syncs it and moves it to `path`.
 
     The file is removed if that function is not called. Syncing the folder is up to the caller.
-    A cache's files are many and disposable, so for them it neither syncs nor lists the folder.
+    With `is_disposable`, as for a cache's many files, the file is not synced, and the folder is not
+    searched for what killed processes left behind.
     """
     if not is_disposable:
         remove_leftovers(path)

@@ -64,7 +64,10 @@ class Background:
         self._wait_until_shorter(1)
 
     def _wait_until_shorter(self, length: int) -> None:
-        """Wait for the queue to shrink, or for a failure. If the user has seen the last, resume."""
+        """Wait for the queue to shrink, or for a failure.
+
+        A thread that is paused by a failure that the user has already seen is resumed first.
+        """
         if len(self._chunks) >= length:
             with self._changed:
                 if self.failure is None:

@@ -64,8 +64,9 @@ class Pipeline:
     ) -> _Result:
         """Wait for room, define the needed columns, reserve ids, and then call `append_rows`.
 
-        If any of the first three fails, nothing is appended. This is no context manager, since
-        Ctrl-C at the wrong moment in one would leave the lock held.
+        `episodes` is the most episodes that the rows can start. If any of the first three steps
+        fails, nothing is appended. This takes a function and is not a context manager, since Ctrl-C
+        at the wrong moment in one would leave the lock held.
         """
         with self.lock:
             self.raise_failure()
