@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from itertools import pairwise
-from typing import SupportsIndex, Unpack
+from typing import Any, SupportsIndex, Unpack
 
 import numpy as np
 
@@ -17,10 +17,12 @@ from expstore.rollout.jobs.collection import CollectionJob
 from expstore.rollout.jobs.job import SEED_RANGE, Report
 from expstore.rollout.policy import Policy, check_policy
 from expstore.rollout.record import check_recordable
+from expstore.rollout.recorders.seeds import takes_seeds, why_unseeded
 from expstore.storage.folders.locations import Location
 from expstore.storage.folders.ray_access import check_reachable
 from expstore.store import Store, as_store, writable_state
 from expstore.support.arguments import naming_typos, whole_number
+from expstore.support.notices import warn
 from expstore.support.progress import Progress, check_progress, reporting
 from expstore.writer.options import WRITER_OPTIONS, WriterKeywords, WriterOptions
 from expstore.writer.pipeline.commit_at_end import CommitAtEnd, Uploaded
@@ -49,7 +51,8 @@ def collect(
     Everything is durable on return. After an error or Ctrl-C, the steps so far are flushed.
 
     Args:
-        env: A Gymnasium id, or a function that makes an env.
+        env: A Gymnasium id, or a function that makes a Gymnasium Env or a dm_env. A function that
+            needs a `seed` is called anew for each episode, which is how to seed a dm_env.
         store: As in `record`.
         policy: Maps an observation to an action or an `Act`. None is random. A policy with state
             may have `reset(mask)`, called when episodes start, and
@@ -86,7 +89,13 @@ def collect(
     if steps is None and total > IDS_PER_CLAIM:
         raise ArgumentError(f"one call collects at most {IDS_PER_CLAIM:,} episodes")
     options = WriterOptions.checked(**writer_options)
-    make_env = env_maker(env, lambda made: check_recordable(made, options, keep_steps))
+
+    def check_env(made: Any) -> None:
+        check_recordable(made, options, keep_steps)
+        if seed is not None and not takes_seeds(made):
+            warn(why_unseeded("`seed` does not decide its episodes, and they get no reset_seed"))
+
+    make_env = env_maker(env, check_env)
 
     store = as_store(store)
     state = writable_state(store)

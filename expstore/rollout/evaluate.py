@@ -15,10 +15,12 @@ from expstore.rollout.engines.processes import run_in_processes
 from expstore.rollout.envs import MakeEnv, env_maker
 from expstore.rollout.jobs.evaluation import EvaluationJob, ResetOptions
 from expstore.rollout.policy import Policy, check_policy
+from expstore.rollout.recorders.seeds import takes_seeds, why_unseeded
 from expstore.schema.episode_rows import Row
 from expstore.storage.folders.locations import Location
 from expstore.store import Store, as_store, writable_state
 from expstore.support.arguments import naming_typos, whole_number
+from expstore.support.notices import warn
 from expstore.support.progress import Advance, Progress, check_progress, reporting
 from expstore.writer.evals.attempts import Attempt, checked_eval_tags
 
@@ -97,10 +99,12 @@ def evaluate(
     check_policy(policy)
     settings: dict[str, Any] = {"horizon": horizon, "tags": repr(dict(sorted(tags.items())))}
 
-    def note_env_id(made: Any) -> None:
+    def note_env(made: Any) -> None:
         settings["env"] = made.spec.id if made.spec else None
+        if not takes_seeds(made):
+            warn(why_unseeded("an index does not decide its episode, which gets no reset_seed"))
 
-    make_env = env_maker(env, note_env_id)
+    make_env = env_maker(env, note_env)
 
     state = writable_state(as_store(store))
     attempt = Attempt(state, name, settings, overwrite=overwrite, resume=resume)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, Unpack, overload
+from typing import Any, Protocol, Unpack, overload
 
 import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
-from expstore.errors import ArgumentError
 from expstore.rollout.recorders.recorder import Recorder
 from expstore.rollout.recorders.spaces import columns_of
 from expstore.rollout.recorders.vector_recorder import VectorRecorder, autoreset_mode
+from expstore.rollout.simulators.foreign import ForeignRecorder
+from expstore.rollout.simulators.table import GymnasiumEnv, as_gymnasium, simulator_of
 from expstore.schema.codecs.table import CODERS
 from expstore.schema.columns import Column
 from expstore.schema.declarations import with_codec
@@ -21,6 +22,12 @@ from expstore.support.arguments import naming_typos
 from expstore.writer.options import WRITER_OPTIONS, WriterKeywords, WriterOptions
 from expstore.writer.pipeline.live import LivePipeline
 from expstore.writer.pipeline.policies import CommitAsYouGo
+
+
+class ForeignEnv(Protocol):
+    """An env of another library, whose classes cannot be named here as it may not be installed."""
+
+    def step(self, *arguments: Any, **options: Any) -> Any: ...
 
 
 @overload
@@ -41,55 +48,63 @@ def record(
     infos: bool = ...,
     **writer_options: Unpack[WriterKeywords],
 ) -> VectorRecorder: ...
+@overload
+def record(
+    env: ForeignEnv,
+    store: Store | Location,
+    *,
+    keep_steps: bool = ...,
+    infos: bool = ...,
+    **writer_options: Unpack[WriterKeywords],
+) -> ForeignRecorder: ...
 @naming_typos(*WRITER_OPTIONS)
 def record(
-    env: gym.Env[Any, Any] | VectorEnv[Any, Any, Any],
+    env: GymnasiumEnv | ForeignEnv,
     store: Store | Location,
     *,
     keep_steps: bool = True,
     infos: bool = False,
     **writer_options: Unpack[WriterKeywords],
-) -> Recorder | VectorRecorder:
-    """Wrap an Env or a VectorEnv so that each of its transitions goes to a store.
+) -> Recorder | VectorRecorder | ForeignRecorder:
+    """Wrap an env so that each of its transitions goes to a store.
 
     Final observations are kept in every autoreset mode, and the step after an autoreset is never
     stored. Steps are durable once the wrapper's `flush()` or `close()` returns.
 
     Args:
-        env: The Gymnasium Env or VectorEnv.
+        env: A Gymnasium Env or VectorEnv, or a dm_env.
         store: A writable store, or the location of one, which is created if need be.
         keep_steps: If false, only the episodes table is written.
         infos: Whether to store each step's info, as `info/<key>` columns.
         **writer_options: As in `Store.writer`.
 
     Returns:
-        A wrapper to use in place of `env`. Its first reset raises `SchemaError` if the store holds
-        steps of other shapes.
+        An env of the same kind, to use in place of `env`. Its first reset raises `SchemaError` if
+        the store holds steps of other shapes.
 
     Raises:
         UnsupportedError: No columns can hold a space, such as a OneOf or a Sequence of Sequences.
         SchemaError: A codec is named for the reward, or for a space that has no picture's shape.
     """
     options = WriterOptions.checked(**writer_options)
-    check_recordable(env, options, keep_steps)
+    bridge = as_gymnasium(env)
+    check_recordable(bridge, options, keep_steps)
     policy = CommitAsYouGo(writable_state(as_store(store)))
     pipeline = LivePipeline(policy, options, keep_steps=keep_steps)
-    if isinstance(env, VectorEnv):
-        return VectorRecorder(env, pipeline, infos=infos)
-    return Recorder(env, pipeline, infos=infos)
+    if simulator := simulator_of(env):
+        return simulator.record(bridge, pipeline, infos)
+    if isinstance(bridge, VectorEnv):
+        return VectorRecorder(bridge, pipeline, infos=infos)
+    return Recorder(bridge, pipeline, infos=infos)
 
 
-def check_recordable(env: object, options: WriterOptions, keep_steps: bool) -> None:
+def check_recordable(env: GymnasiumEnv, options: WriterOptions, keep_steps: bool) -> None:
     """Raise before a store is created, or a thread started, for an env that would be refused."""
     if isinstance(env, VectorEnv):
         autoreset_mode(env)
         spaces = env.single_observation_space, env.single_action_space
-    elif isinstance(env, gym.Env):
-        spaces = env.observation_space, env.action_space
     else:
-        raise ArgumentError(
-            f"expected a Gymnasium Env or VectorEnv, as from gym.make(...); got {env!r}"
-        )
+        spaces = env.observation_space, env.action_space
     if not keep_steps:
         return
     reward = Column(("reward",), DTYPES["float64"])

@@ -12,6 +12,7 @@ from expstore.errors import WorkerError
 from expstore.rollout.jobs.job import SEED_RANGE, Job, Player, Report, Runner
 from expstore.rollout.policy import Act, Outcome
 from expstore.rollout.recorders.infos import scalars_of
+from expstore.rollout.recorders.seeds import takes_seeds
 from expstore.schema.episode_rows import Row
 from expstore.support.clock import now
 
@@ -87,7 +88,7 @@ class _ScoringRunner(Runner):
             "episode_return": self._return,
             "outcome": outcome,
             "env_id": self.env.spec.id if self.env.spec else None,
-            "reset_seed": self.index,
+            "reset_seed": self.index if takes_seeds(self.env) else None,
             "started_at": self._started_at,
             "ended_at": now(),
             **scalars_of(info),

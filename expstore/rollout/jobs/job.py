@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Env
 
-from expstore.rollout.envs import MakeEnv
+from expstore.rollout.envs import MakeGymnasiumEnv
 from expstore.rollout.policy import Act, Actor, Outcome, Policy
 
 # A job calls this with the work that it has just done, as a count or a list. False means stop.
@@ -24,7 +24,7 @@ SEED_RANGE = 2**31
 class Job(ABC):
     """One worker's share of the work. It is pickled to the worker, and called there."""
 
-    make_env: MakeEnv
+    make_env: MakeGymnasiumEnv
     policy: Policy | None
     num_envs: int | None
     episodes: Sequence[int]

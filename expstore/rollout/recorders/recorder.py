@@ -10,6 +10,7 @@ from gymnasium.envs.registration import EnvSpec
 from expstore.rollout.recorders.infos import scalars_of
 from expstore.rollout.recorders.packing import Packed
 from expstore.rollout.recorders.recording import Facts, Recording
+from expstore.rollout.recorders.seeds import takes_seeds
 from expstore.rollout.recorders.step_columns import Extras
 from expstore.schema.block import Block
 from expstore.schema.episodes import END_FACTS, ENDED_AT, START_FACTS, STARTED_AT
@@ -63,7 +64,7 @@ class Recorder(Recording, gym.Wrapper[Any, Any, Any, Any]):
             UsageError: The recorder is closed.
         """
         self._check_open()
-        facts = self._facts_for(seed)
+        facts = self._facts_for(seed if takes_seeds(self.env) else None)
         if self._is_in_episode:
             self._tape.leave_unfinished([0])
         self._is_running = self._is_in_episode = False
