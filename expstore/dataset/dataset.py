@@ -172,22 +172,29 @@ class Dataset:
         return result
 
     @naming_typos()
-    def split(self, fractions: Iterable[float], *, seed: SupportsIndex = 0) -> list[Dataset]:
+    def split(
+        self, fractions: Iterable[float], *, seed: SupportsIndex = 0, by: str | None = None
+    ) -> list[Dataset]:
         """Deal each episode to one of several datasets, at random.
 
         Args:
             fractions: The probability of each dataset. They must add up to 1.
             seed: An episode's side depends only on this and its id, so it stays the same as the
                 store grows.
+            by: A tag, or another column of `episodes()`, whose value decides in place of the id.
+                Episodes with equal values are on one side, in any store. One without a value is
+                dealt by its id, so it may change sides if it gets a value later.
 
         Returns:
             A dataset for each fraction. Their sizes are close to the fractions, but not exact.
 
         Raises:
             ArgumentError: The fractions do not add up to 1.
+            NotFoundError: The episodes have no column `by`.
         """
         view = self._view
-        return [Dataset(view.narrowed(share)) for share in shares(fractions, seed, view.filters)]
+        sides = shares(fractions, seed, by, view.filters)
+        return [Dataset(view.narrowed(side)) for side in sides]
 
     @naming_typos()
     def stats(

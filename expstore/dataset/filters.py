@@ -13,10 +13,13 @@ from typing import SupportsIndex
 import numpy as np
 import pyarrow as pa
 
-from expstore.errors import ArgumentError
+from expstore.dataset.split_keys import keys_of
+from expstore.errors import ArgumentError, NotFoundError
 from expstore.schema.arrays import Array
+from expstore.schema.episodes import HIDDEN
 from expstore.schema.ids import is_among
 from expstore.support.arguments import fraction, whole_number
+from expstore.support.notices import did_you_mean
 
 # A filter is given an episodes table, and returns the positions of the rows to keep.
 Filter = Callable[[pa.Table], Array]
@@ -73,8 +76,37 @@ class Share:
         salt = _split_mix(
             _split_mix(np.array([self.seed % 2**64], np.uint64)) + np.uint64(self.depth)
         )
-        places = (_split_mix(episodes["episode"].to_numpy().astype(np.uint64) + salt) >> 11) / 2**53
+        places = (_split_mix(self._keys(episodes) + salt) >> 11) / 2**53
         return np.flatnonzero((self.low <= places) & (places < self.high))
+
+    def _keys(self, episodes: pa.Table) -> Array:
+        return keys_of(episodes["episode"])
+
+
+@dataclass(frozen=True)
+class ShareByValue(Share):
+    """One side of a split that hashes a column's value, and the id only where there is none.
+
+    It is a class of its own so that a release without it refuses the pickle. That release would
+    ignore a further field of `Share`, and split by id.
+    """
+
+    column: str
+
+    def _keys(self, episodes: pa.Table) -> Array:
+        keys = super()._keys(episodes)
+        if not len(episodes):
+            # An empty store has no tags yet, and a learner may start before its actors.
+            return keys
+        known = [name for name in episodes.column_names if name not in HIDDEN]
+        if self.column not in known:
+            raise NotFoundError(
+                f"cannot split by {self.column!r}{did_you_mean(self.column, known)}; "
+                "name a tag, or another column of episodes()"
+            )
+        values = episodes[self.column]
+        keys[values.is_valid().to_numpy()] = keys_of(values.drop_null())
+        return keys
 
 
 def is_row_by_row(keep: Filter, schema: pa.Schema) -> bool:
@@ -86,16 +118,19 @@ def is_row_by_row(keep: Filter, schema: pa.Schema) -> bool:
 
 
 def shares(
-    fractions: Iterable[float], seed: SupportsIndex, earlier: Iterable[Filter]
+    fractions: Iterable[float], seed: SupportsIndex, by: str | None, earlier: Iterable[Filter]
 ) -> list[Share]:
     """The filters that split a dataset, which the `earlier` filters have selected."""
     given = [fraction("a share", f) for f in fractions] if isinstance(fractions, Iterable) else []
     if not math.isclose(sum(given), 1, abs_tol=1e-6):
         raise ArgumentError(f"fractions must add up to 1, as [0.9, 0.1] do; got {fractions!r}")
     seed = whole_number("seed", seed, least=0)
+    if not isinstance(by, str | None):
+        raise ArgumentError(f"by must be the name of one column of episodes(), got {by!r}")
+    share = Share if by is None else partial(ShareByValue, column=by)
     depth = sum(isinstance(keep, Share) for keep in earlier)
     edges = [0.0, *accumulate(given)]
-    return [Share(low / edges[-1], high / edges[-1], seed, depth) for low, high in pairwise(edges)]
+    return [share(low / edges[-1], high / edges[-1], seed, depth) for low, high in pairwise(edges)]
 
 
 def _split_mix(words: Array) -> Array:

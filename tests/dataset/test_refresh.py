@@ -34,6 +34,7 @@ SELECTIONS = {
     "quantile": lambda store: store.where(LENGTH.quantile(0.5) >= LENGTH),
     "widening tag": lambda store: store.where(pl.col("level").cast(pl.String) != "true"),
     "split": lambda store: store.split([0.5, 0.5])[0].where(LENGTH > 1),
+    "split by value": lambda store: store.split([0.5, 0.5], by="level")[0],
     "ids": lambda store: narrowed(narrowed(store, IdRange(range(2, 99))), Keep(np.arange(9)[::-1])),
     "derived": lambda store: store.with_columns(reward=expstore.return_to_go()),
 }
