@@ -5,6 +5,7 @@ import json
 
 from expstore.dataset.reading.digests import episode_digests
 from expstore.dataset.view import View
+from expstore.schema.agents import stored_returns
 from expstore.schema.episodes import COPIED_EPISODE, COPIED_FROM
 from expstore.support.progress import Advance
 
@@ -18,10 +19,11 @@ def fingerprint(view: View, advance: Advance) -> str:
     columns = [c for c in view.selection.schema.readable.values() if c.name != "episode"]
     step_digests = iter(episode_digests(view.selection, columns, advance).tolist())
     table = view.episodes.select([n for n in view.episodes.column_names if n not in _NOT_CONTENT])
+    returns = {*_RETURNS, *stored_returns(table.column_names)}
     digests = []
     for row in (row for batch in table.to_batches(2**14) for row in batch.to_pylist()):
         has_steps = row.pop("_has_steps")
-        left_out = _RETURNS if has_steps else ()
+        left_out = returns if has_steps else set()
         known = {name: v for name, v in row.items() if v is not None and name not in left_out}
         text = json.dumps(known, sort_keys=True).encode()
         digests.append(hashlib.sha256(text + (next(step_digests) if has_steps else b"")).digest())

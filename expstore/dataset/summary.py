@@ -32,7 +32,7 @@ def summary(view: View) -> dict[str, Any]:
         "shards": len(view.selection.shards),
         "bytes": sum(shard.size for shard in view.selection.shards),
         "envs": sorted(table["env_id"].drop_nulls().unique()),
-        "tags": tags_among(table.columns),
+        "tags": tags_among(view.episodes.column_names),
         "evaluations": {name: e.shown.is_complete for name, e in view.state.evaluations.items()},
         "runs": _run_names(view.state),
         "columns": {name: _described(column) for name, column in view.selection.schema.items()},

@@ -5,13 +5,13 @@ from typing import Any
 
 import pyarrow as pa
 
+from expstore.schema.agents import stored_returns
 from expstore.schema.episodes import EPISODE_SCHEMA, WIDENING
 
 # A row describes one episode, with any of the built-in columns, and its tags and infos.
 Row = dict[str, Any]
 
-# These columns follow from an episode's steps. The others are facts that travel with the steps.
-FROM_STEPS = [
+_FROM_STEPS = [
     "episode",
     "episode_length",
     "episode_return",
@@ -19,6 +19,11 @@ FROM_STEPS = [
     "outcome",
     "_has_steps",
 ]
+
+
+def from_steps(episodes: pa.Table) -> list[str]:
+    """The columns that follow from the steps. The others are facts that travel with the steps."""
+    return [*_FROM_STEPS, *stored_returns(episodes.column_names)]
 
 
 def table_of(columns: Mapping[str, pa.Array]) -> pa.Table:

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from expstore.errors import ArgumentError, SchemaError
+from expstore.schema.agents import STORED_RETURN
 from expstore.schema.limits import MAX_TEXT_BYTES
 
 Scalar = bool | int | float | str
@@ -64,9 +65,10 @@ def as_scalar(value: Any) -> Scalar | None:
 
 
 def tags_among(columns: Iterable[str]) -> list[str]:
-    """Those columns of an episodes table that are neither built in nor infos."""
+    """Those columns of an episodes table that are neither built in, nor infos or returns."""
     built_in = EPISODE_SCHEMA.names
-    return [name for name in columns if name not in built_in and not name.startswith("info/")]
+    others = ("info/", STORED_RETURN)
+    return [name for name in columns if name not in built_in and not name.startswith(others)]
 
 
 def is_reserved(name: str) -> bool:

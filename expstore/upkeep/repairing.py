@@ -12,8 +12,9 @@ from msgspec.structs import replace
 
 from expstore.dataset.reading.selection import Selection
 from expstore.errors import DamageError, StorageError
+from expstore.schema.agents import ACTIVE
 from expstore.schema.columns import BUILT_IN_COLUMNS
-from expstore.schema.episode_rows import FROM_STEPS
+from expstore.schema.episode_rows import from_steps
 from expstore.storage.log import checkpoints
 from expstore.storage.log.commit import Committer
 from expstore.storage.log.staging import Staged
@@ -124,12 +125,15 @@ def _rebuilt_rows(examination: Examination) -> list[pa.Table]:
     ids, lengths = np.array(list(examination.undercounted.items()), np.int64).reshape(-1, 2).T
     sound = [shard for shard in state.shards if shard.path not in examination.files.damage]
     selection = Selection(state, ids, np.zeros_like(ids), lengths, sound)
-    columns = [c for name, c in state.schema.items() if c in BUILT_IN_COLUMNS or name == "reward"]
+    summed = [column for column in state.schema.values() if column.path[0] in ("reward", ACTIVE)]
+    columns = [*BUILT_IN_COLUMNS, *summed]
     ledger = Ledger(has_steps=True)
     for block in selection.blocks(columns, verify=True):
         ledger.add(block.in_runs())
 
     # What an earlier row knew of an episode's start still holds.
-    known = [name for name in examination.episodes.column_names if name not in FROM_STEPS]
-    earlier = examination.episodes.select(["episode", *known])
-    return [table.select(FROM_STEPS).join(earlier, "episode") for table in ledger.take()]
+    episodes = examination.episodes
+    earlier = episodes.drop_columns(from_steps(episodes)).append_column(
+        "episode", episodes["episode"]
+    )
+    return [table.select(from_steps(table)).join(earlier, "episode") for table in ledger.take()]

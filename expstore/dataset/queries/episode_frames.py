@@ -9,6 +9,7 @@ from typing import cast
 import polars as pl
 import pyarrow as pa
 
+from expstore.schema.agents import RETURN, STORED_RETURN, stored_returns
 from expstore.schema.episodes import HIDDEN
 
 # A table cannot be hashed, so its frame is kept under its `id` for as long as the table lives.
@@ -19,9 +20,20 @@ def frame_of(episodes: pa.Table) -> pl.DataFrame:
     """The table without its hidden columns. Callers share the frame, and must not change it."""
     frame = _frames.get(id(episodes))
     if frame is None:
-        frame = _converted(episodes.drop_columns(HIDDEN))
+        frame = _with_returns_shown(_converted(episodes.drop_columns(HIDDEN)))
         weakref.finalize(episodes, _frames.pop, id(episodes), None)
         _frames[id(episodes)] = frame
+    return frame
+
+
+def _with_returns_shown(frame: pl.DataFrame) -> pl.DataFrame:
+    """Name each agent's return as users know it. Where a tag has that name and a value, it wins."""
+    for stored in stored_returns(frame.columns):
+        shown = RETURN + stored.removeprefix(STORED_RETURN)
+        if shown in frame.columns:
+            frame = frame.with_columns(pl.coalesce(shown, stored)).drop(stored)
+        else:
+            frame = frame.rename({stored: shown})
     return frame
 
 

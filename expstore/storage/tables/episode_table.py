@@ -15,6 +15,7 @@ from operator import attrgetter
 import numpy as np
 import pyarrow as pa
 
+from expstore.schema.agents import STORED_RETURN
 from expstore.schema.arrays import Array
 from expstore.schema.episodes import EPISODE_SCHEMA, WIDENING
 from expstore.schema.ids import find
@@ -194,7 +195,9 @@ def is_tombstone(table: pa.Table) -> Array:
 
 def is_unknown(name: str) -> bool:
     """Whether a later format has added this column, as it may with a leading underscore."""
-    return name.startswith("_") and name not in _BUILT_IN_NAMES
+    return (
+        name.startswith("_") and name not in _BUILT_IN_NAMES and not name.startswith(STORED_RETURN)
+    )
 
 
 def _first_pieces(rows: pa.Table) -> list[_Piece]:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from expstore.schema.agents import ACTIVE, STORED_RETURN, agents_among, stored_returns
 from expstore.schema.arrays import Array, is_numeric
 from expstore.schema.block import Block
 from expstore.schema.episode_rows import table_of
@@ -51,13 +52,18 @@ class Ledger:
         starts = firsts[block["t"][firsts] == 0]
         started = block.select(["episode", STARTED_AT, START_FACTS]).take(starts)
         summary = Block.concat([self._withdraw(episode[firsts]), started]).in_runs()
-        _add_rewards(summary, block, np.cumsum(opens_run) - 1)
+        summary_row = np.cumsum(opens_run) - 1
+        if "reward" in block.values:
+            _add_rewards(summary, "partial_return", block, "reward", summary_row)
+        else:
+            _add_rewards_of_agents(summary, block, summary_row)
 
         endings = ["t", "terminated", "truncated", ENDED_AT, END_FACTS, *_scalar_infos(block)]
         last = block.select(endings).take(lasts)
         summary.values |= last.values
         summary.present |= last.present
-        self._open = Block.concat([self._open, summary.select(_CARRIED).filter(~summary.done)])
+        carried = summary.select([*_CARRIED, *stored_returns(summary.values)])
+        self._open = Block.concat([self._open, carried.filter(~summary.done)])
         for table in self._to_tables(summary):
             self._tables.append(table)
             self.nbytes += table.nbytes
@@ -118,23 +124,39 @@ class Ledger:
             "ended_at": column(ENDED_AT, EPISODE_SCHEMA.field("ended_at").type),
             "_has_steps": pa.repeat(self._has_steps, summary.rows),
         }
+        for name in stored_returns(summary.values):
+            columns[name] = column(name, pa.float64(), done)
         for name in _scalar_infos(summary):
             if (summary.mask(name) & done).any():
                 columns[name] = column(name, WIDENING[_INFO_TYPES[summary[name].dtype.kind]], done)
         return columns
 
 
-def _add_rewards(summary: Block, block: Block, summary_row: Array) -> None:
-    """Sum strictly in step order, so that a return's bits do not depend on rotation."""
-    reward = block.values.get("reward")
+def _add_rewards(summary: Block, total: str, block: Block, name: str, summary_row: Array) -> None:
+    """Add the column `name` to `total` in step order, so that no bit depends on rotation."""
+    reward = block.values.get(name)
     if reward is None or not is_numeric(reward.dtype) or reward[0].size != 1:
         return
-    continued = np.flatnonzero(summary.mask("partial_return"))
-    bins = np.append(continued, summary_row[block.mask("reward")])
+    continued = np.flatnonzero(summary.mask(total))
+    bins = np.append(continued, summary_row[block.mask(name)])
     with np.errstate(invalid="ignore"):
-        terms = np.append(summary.values.get("partial_return", []), reward.astype(np.float64))
+        terms = np.append(summary.values.get(total, []), reward.astype(np.float64))
     rewarded = np.bincount(bins, minlength=summary.rows) > 0
-    summary.put("partial_return", np.bincount(bins, terms, summary.rows)[rewarded], rewarded)
+    summary.put(total, np.bincount(bins, terms, summary.rows)[rewarded], rewarded)
+
+
+def _add_rewards_of_agents(summary: Block, block: Block, summary_row: Array) -> None:
+    """Add to each agent's return, and make the episode's the sum of those, in order of name."""
+    for agent in agents_among(block.values):
+        name = f"reward/{agent}"
+        rewards = block.select([name])
+        # Other episodes of the block may have brought the agent's column.
+        rewards.nullify(name, ~block.mask(f"{ACTIVE}/{agent}"))
+        _add_rewards(summary, STORED_RETURN + agent, rewards, name, summary_row)
+    if returns := sorted(stored_returns(summary.values)):
+        summary.put("partial_return", np.empty(0))
+        for name in returns:
+            _add_rewards(summary, "partial_return", summary, name, np.arange(summary.rows))
 
 
 def _scalar_infos(block: Block) -> list[str]:

@@ -22,7 +22,7 @@ from expstore.dataset.reading.selection import Selection
 from expstore.errors import ArgumentError
 from expstore.schema.block import Block
 from expstore.schema.columns import Column
-from expstore.schema.episode_rows import FROM_STEPS
+from expstore.schema.episode_rows import from_steps
 from expstore.schema.episodes import COPIED_EPISODE, COPIED_FROM, END_FACTS, START_FACTS
 from expstore.storage.records.entry import ImportRecord
 from expstore.storage.tables import metric_files
@@ -129,7 +129,7 @@ def _copy_episodes(dataset: Dataset, origin: str, destination: Destination) -> I
         transaction.add_episodes([without_steps])
 
     transaction.define([], envs)
-    facts = episodes.drop_columns(FROM_STEPS)
+    facts = episodes.drop_columns(from_steps(episodes))
     # No flag among the steps tells the outcome "done", so it travels beside an episode's last step.
     is_only_done = pc.equal(episodes["outcome"], "done").to_numpy()
     for block in _blocks_for(destination, selection):
