@@ -17,6 +17,7 @@ from expstore.replay.kernels.gather import (
 )
 from expstore.replay.memory.layout import Layout, batch_bytes
 from expstore.replay.memory.rows import Rows
+from expstore.schema.agents import is_agent_flag
 from expstore.schema.arrays import Array
 from expstore.schema.columns import FLAGS, Column
 from expstore.schema.kinds.table import DTYPES
@@ -117,4 +118,5 @@ def _source(layout: Layout, column: Column) -> tuple[int, int]:
         return FROM_COMPUTED, COMPUTED[column.name]
     if column.path[0] == "next_obs":
         return FROM_NEXT, layout.offsets[column.source]
-    return FROM_LAST if column.name in FLAGS else FROM_ROW, layout.offsets[column.name]
+    is_flag = column.name in FLAGS or is_agent_flag(column.name)
+    return FROM_LAST if is_flag else FROM_ROW, layout.offsets[column.name]

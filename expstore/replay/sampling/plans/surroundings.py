@@ -26,6 +26,7 @@ from expstore.replay.sampling.plans.options import (
 )
 from expstore.replay.sampling.plans.plan import Plan, Request, Workspace, check_names_are_free
 from expstore.replay.sampling.windows import Centres, Window, WindowCopier
+from expstore.schema.agents import AGENT_FLAGS
 from expstore.schema.columns import FLAGS, Column, has_next_obs, select
 from expstore.schema.kinds.table import DTYPES
 from expstore.schema.nesting import Batch, Path, is_under, name_of, root_of
@@ -132,7 +133,8 @@ class Surroundings(Plan):
             if not any(is_under(held, name) for held in by_name):
                 select({**available, **by_name}, name)  # This raises if there is no such column.
                 raise ArgumentError(f"offsets has {name!r}, which columns= leaves out")
-            is_summed = root_of(name) in ("reward", *FLAGS) and root_of(name) not in self.goals
+            root = root_of(name)
+            is_summed = root in ("reward", *FLAGS, *AGENT_FLAGS) and root not in self.goals
             if is_summed and self.steps.n_step > 1:
                 raise ArgumentError(
                     f"{name!r} cannot have offsets, since n_step takes it from several steps"
