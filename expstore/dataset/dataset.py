@@ -163,8 +163,8 @@ class Dataset:
         """
         from expstore.dataset.queries import derived
 
-        layer = derived.layer_of(exprs, named)
         view = self._view
+        layer = tuple(derived.for_each_agent(derived.layer_of(exprs, named), view.selection.schema))
         result = Dataset(view.narrowed(finished, layer))
         derived.warn_of_unfinished(view.episodes)
         episode_columns = set(view.episodes.column_names) - set(view.selection.schema)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from expstore.dataset.reading import scratch
 from expstore.dataset.reading.selection import Selection
 from expstore.dataset.reading.transitions import whole_episodes
 from expstore.errors import ArgumentError, SchemaError
+from expstore.schema.agents import agents_among
 from expstore.schema.arrays import Array
 from expstore.schema.block import Block
 from expstore.schema.columns import DERIVED, FLAGS, Column, Schema
@@ -30,18 +31,25 @@ from expstore.support.notices import warn
 _NEVER_REPLACED = {*DERIVED, *FLAGS, "obs"}
 
 
-def return_to_go(gamma: float = 1.0) -> pl.Expr:
+def return_to_go(gamma: float = 1.0, *, agent: str | None = None) -> pl.Expr:
     """The discounted return of each step: `reward[t] + gamma * reward[t + 1] + ...` to the end.
 
     Args:
         gamma: The discount, from 0 to 1.
+        agent: Sum `reward/<agent>`, into `return_to_go/<agent>`. Without it, `Dataset.with_columns`
+            does so for every agent that has a reward of its own.
 
     Returns:
         An expression for the float64 column `return_to_go`. It suits `Dataset.with_columns`, or
         any frame with `episode`, `t` and `reward`.
     """
     gamma = fraction("gamma", gamma)
-    reward = pl.col("reward").cast(pl.Float64).fill_null(0)
+    suffix = "" if agent is None else f"/{agent}"
+    return _discounted(f"reward{suffix}", gamma).alias(f"return_to_go{suffix}")
+
+
+def _discounted(column: str, gamma: float) -> pl.Expr:
+    reward = pl.col(column).cast(pl.Float64).fill_null(0)
     if gamma == 1:
         total = reward.cum_sum()
     elif gamma == 0:
@@ -50,14 +58,31 @@ def return_to_go(gamma: float = 1.0) -> pl.Expr:
         # Polars has a running mean with these weights, but no running sum.
         weights = (1 - gamma ** reward.cum_count().cast(pl.Float64)) / (1 - gamma)
         total = reward.ewm_mean(alpha=1 - gamma) * weights
-    return total.over("episode", order_by="t", descending=True).alias("return_to_go")
+    return total.over("episode", order_by="t", descending=True)
 
 
-def _is_return_to_go(expr: pl.Expr) -> bool:
+def _discount_of(expr: pl.Expr) -> float | None:
+    """The discount if the expression is a `return_to_go` under any name, and else None."""
+    columns = {name for name in expr.meta.root_names() if root_of(name) == "reward"}
     # Only the printed form tells which discount to try.
     printed = re.search(r"float: (0\.\d+)\.pow\(", str(expr))
-    discounts = [float(printed[1])] if printed else [0, 1]
-    return any(expr.meta.eq(return_to_go(gamma).meta.undo_aliases()) for gamma in discounts)
+    for gamma in [float(printed[1])] if printed else [0.0, 1.0]:
+        candidates = (_discounted(name, gamma) for name in columns)
+        if any(map(expr.meta.undo_aliases().meta.eq, candidates)):
+            return gamma
+    return None
+
+
+def for_each_agent(layer: Sequence[pl.Expr], schema: Schema) -> Iterator[pl.Expr]:
+    """The expressions, with one for each agent in place of a `return_to_go` that names none."""
+    agents = agents_among(schema)
+    for expr in layer:
+        gamma = _discount_of(expr) if agents and "reward" in expr.meta.root_names() else None
+        if gamma is None:
+            yield expr
+            continue
+        for agent in agents:
+            yield return_to_go(gamma, agent=agent).alias(f"{expr.meta.output_name()}/{agent}")
 
 
 def layer_of(exprs: Sequence[Any], named: Mapping[str, Any]) -> tuple[pl.Expr, ...]:
@@ -175,7 +200,7 @@ class _Term:
         self._expr = expr
         operands = operands_across_rows(expr, pl.Schema(seen))
         # A window costs time for each episode, and one inside another costs ten times as much.
-        self._needs_window = not all(map(_is_return_to_go, operands))
+        self._needs_window = None in map(_discount_of, operands)
 
     def __call__(self, steps: pl.DataFrame, owners: Array) -> pl.DataFrame:
         """Evaluate it. For each step, `owners` has its episode's row in the episodes table."""
