@@ -158,7 +158,7 @@ def test_n_steps_have_each_agents_sum_and_last_flags(tmp_path, source):
     if source == "ring":
         batch = store.ring(seed=0).sample(200, **options)
     else:
-        batch = next(iter(store.batches(sum(LENGTHS), seed=0, **options)))
+        batch = next(iter(store.batches(sum(LENGTHS), capacity=100, seed=0, **options)))
     for row, (number, t) in enumerate(zip(batch["episode"], batch["t"], strict=True)):
         columns = episode(LENGTHS[number])
         steps = slice(t, t + 3)
