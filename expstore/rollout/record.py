@@ -8,7 +8,6 @@ import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
 from expstore.rollout.recorders.recorder import Recorder
-from expstore.rollout.recorders.spaces import columns_of
 from expstore.rollout.recorders.vector_recorder import VectorRecorder, autoreset_mode
 from expstore.rollout.simulators.foreign import ForeignRecorder
 from expstore.rollout.simulators.table import GymnasiumEnv, as_gymnasium, simulator_of
@@ -22,6 +21,7 @@ from expstore.support.arguments import naming_typos
 from expstore.writer.options import WRITER_OPTIONS, WriterKeywords, WriterOptions
 from expstore.writer.pipeline.live import LivePipeline
 from expstore.writer.pipeline.policies import CommitAsYouGo
+from expstore.writer.spaces import columns_of
 
 
 class ForeignEnv(Protocol):

@@ -6,8 +6,8 @@ from typing import Any
 from gymnasium import Space, spaces
 
 from expstore.rollout.recorders.parts import splitter
-from expstore.rollout.recorders.spaces import columns_of
 from expstore.schema.nesting import leaves, map_leaves
+from expstore.writer.spaces import columns_of
 
 
 def as_columns(space: Space[Any], value: Any, root: str) -> dict[str, Any]:

@@ -13,13 +13,13 @@ from expstore.analysis.cameras import rows_of, thumbnail
 from expstore.dataset.dataset import Dataset, view_of
 from expstore.errors import ArgumentError
 from expstore.rollout.envs import MakeEnv, env_maker
-from expstore.rollout.recorders.spaces import describe_env
 from expstore.schema.block import Block
 from expstore.schema.columns import Column, is_lossy
 from expstore.schema.nesting import leaves, name_of, nester
 from expstore.schema.successors import same_bits
 from expstore.storage.records.documents import Document
 from expstore.support.notices import warn
+from expstore.writer.spaces import describe_env
 
 # Even at its lowest quality, no codec moves the cells of such a thumbnail by this much on average.
 _THUMBNAIL_SIDE = 8

@@ -6,7 +6,7 @@ from typing import Any
 from gymnasium import Space, spaces
 
 from expstore.errors import SchemaError
-from expstore.rollout.recorders.spaces import columns_of
+from expstore.writer.spaces import columns_of
 
 Splitter = Callable[[Any], list[Any]]
 

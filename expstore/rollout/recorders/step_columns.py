@@ -12,7 +12,6 @@ from expstore.errors import SchemaError
 from expstore.rollout.recorders.infos import info_leaves
 from expstore.rollout.recorders.packing import AnyPacker, Packed, SpacePacker, packer_for
 from expstore.rollout.recorders.parts import splitter
-from expstore.rollout.recorders.spaces import columns_of, describe_env
 from expstore.schema.arrays import CELLS, as_cells
 from expstore.schema.block import Block
 from expstore.schema.casting import Value, as_value
@@ -29,6 +28,7 @@ from expstore.schema.kinds.table import DTYPES
 from expstore.schema.nesting import Path, leaves, lookup, name_of, split_key
 from expstore.support.notices import warn
 from expstore.writer.pipeline.live import LivePipeline
+from expstore.writer.spaces import columns_of, describe_env
 
 # Extras are a row's annotations and infos, by the name of their column.
 Extras = dict[str, Packed]
