@@ -18,6 +18,7 @@ from expstore.cli.evaluate import evaluate
 from expstore.cli.info import info
 from expstore.cli.output import complain
 from expstore.cli.query import query
+from expstore.cli.stopping import Stopped, stop_on_signals
 from expstore.errors import ExpstoreError, check_platform
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -40,22 +41,13 @@ def _root(
         raise typer.Exit
 
 
-class _Stopped(BaseException):
-    """A signal arrived. It is raised as an exception, so that writers flush on the way out."""
-
-
-def _stop(number: int, frame: object) -> NoReturn:
-    raise _Stopped(number)
-
-
 def _show_warning(message: object, *_: Any, **__: Any) -> None:
     complain("warning", message)
 
 
 def main() -> NoReturn:
     """Run the command that `sys.argv` names, and exit."""
-    signal.signal(signal.SIGINT, _stop)
-    signal.signal(signal.SIGTERM, _stop)
+    stop_on_signals()
     warnings.showwarning = _show_warning
     try:
         check_platform()
@@ -72,9 +64,9 @@ def main() -> NoReturn:
         command = getattr(getattr(error, "ctx", None), "command_path", "expstore")
         complain("error", f"{error.format_message().rstrip('.')}; see '{command} --help'")
         code = 2
-    except _Stopped as stopped:
-        complain("stopped", f"by {signal.Signals(stopped.args[0]).name}")
-        code = 128 + stopped.args[0]
+    except Stopped as stopped:
+        complain("stopped", stopped)
+        code = 128 + stopped.number
     except BrokenPipeError:
         # The reader has seen enough, as `head` does.
         _discard_output()

@@ -1,5 +1,6 @@
 """`expstore collect`."""
 
+import secrets
 import time
 from typing import Annotated, Any
 
@@ -8,6 +9,7 @@ import typer
 import expstore
 from expstore.cli import arguments
 from expstore.cli.output import counted, print_json, progress_bar, say
+from expstore.cli.stopping import advising
 from expstore.cli.users_code import load_attribute, running_users_code
 from expstore.errors import ArgumentError
 
@@ -22,6 +24,10 @@ def collect(
     engine: arguments.Engine = "local",
     num_envs: arguments.NumEnvs = None,
     seed: Annotated[int | None, typer.Option(help="Makes the collection reproducible.")] = None,
+    resume: Annotated[
+        bool,
+        typer.Option("--resume", help="Run only the episodes of this --seed that are missing."),
+    ] = False,
     tag: arguments.Tags = None,
     dtype: arguments.Dtypes = None,
     codec: arguments.Codecs = None,
@@ -41,10 +47,28 @@ def collect(
     """Record an env's episodes. The store is created if needed."""
     if (steps is None) == (episodes is None):
         raise ArgumentError("give either --steps or --episodes, to say how much to collect")
+    if resume and (episodes is None or seed is None):
+        raise ArgumentError("--resume needs the --episodes and the --seed of the first run")
+    flags_to_resume = "--resume"
+    if seed is None:
+        # Without a seed that can be named, an interrupted collection could not be finished.
+        seed = secrets.randbits(32)
+        flags_to_resume = f"--seed {seed} --resume"
+    advice = f"to finish, run the same command with {flags_to_resume}"
+    if episodes is None:
+        advice = "only a collection of --episodes can be resumed"
     limits = arguments.given(max_rows=max_rows, max_bytes=max_bytes, max_seconds=max_seconds)
     started = time.monotonic()
     unit = "steps" if episodes is None else "episodes"
-    with running_users_code(), progress_bar(unit, steps or episodes) as advance:
+    present = None if resume else 0
+
+    def report(done: int) -> None:
+        nonlocal present
+        # On resuming, the first report counts the episodes that the store had.
+        present = done if present is None else present
+        advance(done)
+
+    with advising(advice), running_users_code(), progress_bar(unit, steps or episodes) as advance:
         dataset = expstore.collect(
             env,
             arguments.store_to_write(store, storage_option),
@@ -56,7 +80,8 @@ def collect(
             seed=seed,
             keep_steps=keep_steps,
             infos=infos,
-            progress=advance,
+            resume=resume,
+            progress=report,
             dtypes=dict(arguments.pairs_of("--dtype", dtype)),
             codecs=arguments.codecs_of(codec),
             tags=arguments.tags_of(tag),
@@ -68,6 +93,7 @@ def collect(
         "store": dataset.uri,
         "version": dataset.version,
         "episodes": len(table),
+        "present": present,
         "steps": table["episode_length"].sum(),
         "mean_return": table["episode_return"].mean(),
         "seconds": round(time.monotonic() - started, 3),
@@ -77,4 +103,5 @@ def collect(
         return
     mean = "" if summary["mean_return"] is None else f"; mean return {summary['mean_return']:.6g}"
     amount = f"{counted(len(table), 'episode')}, {counted(summary['steps'], 'step')}"
-    say(f"{amount} in {summary['seconds']:.1f} s to {dataset.uri}{mean}")
+    earlier = f"; {present:,} of the episodes were there already" if resume else ""
+    say(f"{amount} in {summary['seconds']:.1f} s to {dataset.uri}{earlier}{mean}")

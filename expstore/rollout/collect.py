@@ -7,8 +7,8 @@ from typing import Any, SupportsIndex, Unpack
 
 import numpy as np
 
-from expstore.dataset.dataset import Dataset, narrowed
-from expstore.dataset.filters import IdRange
+from expstore.dataset.dataset import Dataset, narrowed, view_of
+from expstore.dataset.filters import IdRange, Keep
 from expstore.errors import ArgumentError
 from expstore.rollout.engines.engine import Engine, check_engine
 from expstore.rollout.engines.processes import run_in_processes
@@ -18,12 +18,14 @@ from expstore.rollout.jobs.job import SEED_RANGE, Report
 from expstore.rollout.policy import Policy, check_policy
 from expstore.rollout.record import check_recordable
 from expstore.rollout.recorders.seeds import takes_seeds, why_unseeded
+from expstore.rollout.resuming import Present, Wanted
 from expstore.storage.folders.locations import Location
 from expstore.storage.folders.ray_access import check_reachable
-from expstore.store import Store, as_store, writable_state
-from expstore.support.arguments import naming_typos, whole_number
+from expstore.storage.log.state import State
+from expstore.store import Store, as_store, newest_writable_state, writable_state
+from expstore.support.arguments import naming_typos, truth, whole_number
 from expstore.support.notices import warn
-from expstore.support.progress import Progress, check_progress, reporting
+from expstore.support.progress import Advance, Progress, check_progress, reporting
 from expstore.writer.options import WRITER_OPTIONS, WriterKeywords, WriterOptions
 from expstore.writer.pipeline.commit_at_end import CommitAtEnd, Uploaded
 from expstore.writer.pipeline.episode_ids import IDS_PER_CLAIM, EpisodeIds
@@ -43,6 +45,7 @@ def collect(
     engine: Engine = "local",
     keep_steps: bool = True,
     infos: bool = False,
+    resume: bool = False,
     progress: Progress = None,
     **writer_options: Unpack[WriterKeywords],
 ) -> Dataset:
@@ -67,15 +70,19 @@ def collect(
             over, and nothing is committed before the last has ended.
         keep_steps: As in `record`.
         infos: As in `record`.
-        progress: True for a bar, or a function to call with the steps or episodes just done.
+        resume: Run only the episodes that the store lacks. It needs `episodes` and `seed`. One is
+            present if a finished episode has its env id, its reset seed and the given `tags`, and
+            has steps if they are kept. Unfinished ones are run again, and stay in the store.
+        progress: True for a bar, or a function to call with the steps or episodes just done. With
+            `resume`, the first call counts the episodes that are present.
         **writer_options: As in `Store.writer`.
 
     Returns:
-        The episodes that this call recorded.
+        The episodes that this call recorded. With `resume`, also those that were present.
 
     Raises:
         WorkerError: Another process failed, with an error that is not one of expstore's own.
-        ArgumentError: An option has a wrong type or value.
+        ArgumentError: An option has a wrong type or value, or `resume` lacks what it needs.
     """
     if (steps is None) == (episodes is None):
         raise ArgumentError("give either steps or episodes, to say how much to collect")
@@ -83,47 +90,75 @@ def collect(
     workers = min(whole_number("workers", workers), total)
     num_envs = None if num_envs is None else whole_number("num_envs", num_envs)
     entropy = np.random.SeedSequence(None if seed is None else whole_number("seed", seed, least=0))
+    first_seed = int(entropy.generate_state(1)[0]) % SEED_RANGE
+    if truth("resume", resume) and (episodes is None or seed is None):
+        raise ArgumentError(
+            "resume needs episodes and seed, which together say which episodes the job has; "
+            "give those of the first run"
+        )
     check_engine(engine)
     check_policy(policy)
     check_progress(progress)
     if steps is None and total > IDS_PER_CLAIM:
         raise ArgumentError(f"one call collects at most {IDS_PER_CLAIM:,} episodes")
     options = WriterOptions.checked(**writer_options)
+    env_id = None
 
     def check_env(made: Any) -> None:
+        nonlocal env_id
+        env_id = made.spec.id if made.spec else None
         check_recordable(made, options, keep_steps)
+        if resume and not takes_seeds(made):
+            raise ArgumentError(why_unseeded("resume cannot tell which episodes are present"))
         if seed is not None and not takes_seeds(made):
             warn(why_unseeded("`seed` does not decide its episodes, and they get no reset_seed"))
 
     make_env = env_maker(env, check_env)
 
     store = as_store(store)
-    state = writable_state(store)
+    state = newest_writable_state(store) if resume else writable_state(store)
     if workers > 1 and not state.log.folder.is_shared:
         raise ArgumentError(f"other processes cannot write to {store.uri}; use workers=1")
     if engine == "ray":
         check_reachable(state.log.folder, to_write=True)
-    ids = EpisodeIds(state.log).claim()
-    seed_offset = int(entropy.generate_state(1)[0]) % SEED_RANGE - ids.start
-    shares = zip(_split(range(total), workers), _split(ids, workers), strict=True)
+    wanted = Wanted(env_id, options.tags, first_seed, total, needs_steps=keep_steps)
+    present = wanted.among(state.episodes) if resume else Present()
+    shares = present.shares_of_rest(total, workers)
+    # A job that is complete commits nothing, not even a claim.
+    ids = EpisodeIds(state.log).claim() if shares else range(0)
     jobs = [
         CollectionJob(
             make_env,
             policy,
             num_envs,
             episodes=ids[share.start : share.stop] if steps is None else workers_ids,
+            skipped=present.within(share) + ids.start,
             steps=None if steps is None else len(share),
             store=store,
             options=options,
             keep_steps=keep_steps,
             infos=infos,
-            seed_offset=seed_offset,
+            seed_offset=first_seed - ids.start,
             commits=engine == "local",
         )
-        for share, workers_ids in shares
+        for share, workers_ids in zip(shares, _split(ids, workers), strict=False)
     ]
-    unreported = total
+    with reporting(progress, "episodes" if steps is None else "steps", total) as advance:
+        if resume:
+            advance(len(present.ids))
+        if jobs:
+            _run(jobs, engine, state, advance, total - len(present.ids))
+    store.refresh()
+    if keep_steps:
+        options.warn_of_unknown_columns(store.schema)
+    if not resume:
+        return narrowed(store, IdRange(ids))
+    return _with_earlier(store, wanted, present)
 
+
+def _run(
+    jobs: list[CollectionJob], engine: Engine, state: State, advance: Advance, unreported: int
+) -> None:
     def report(done: int) -> bool:
         nonlocal unreported
         # A job that is run again reports its first episodes again.
@@ -132,17 +167,23 @@ def collect(
             advance(done)
         return True
 
-    with reporting(progress, "episodes" if steps is None else "steps", total) as advance:
-        if engine == "ray":
-            _collect_on_ray(jobs, report, CommitAtEnd(state))
-        elif workers == 1:
-            jobs[0](report)
-        else:
-            run_in_processes(jobs, report)
-    store.refresh()
-    if keep_steps:
-        options.warn_of_unknown_columns(store.schema)
-    return narrowed(store, IdRange(ids))
+    if engine == "ray":
+        _collect_on_ray(jobs, report, CommitAtEnd(state))
+    elif len(jobs) == 1:
+        jobs[0](report)
+    else:
+        run_in_processes(jobs, report)
+
+
+def _with_earlier(store: Store, wanted: Wanted, earlier: Present) -> Dataset:
+    """Each episode of a resumed collection once, whichever run recorded it."""
+    present = wanted.among(view_of(store).episodes)
+    if present.repeats > earlier.repeats:
+        warn(
+            f"the store now has {present.repeats - earlier.repeats:,} of these episodes twice, and "
+            "the result has each once; resume only when the earlier run's processes have ended"
+        )
+    return narrowed(store, Keep(present.ids))
 
 
 def _collect_on_ray(jobs: list[CollectionJob], report: Report, commit_policy: CommitAtEnd) -> None:

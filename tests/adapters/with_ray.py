@@ -69,6 +69,31 @@ def check_collect_survives_a_kill_with_the_local_result(folder):
     assert sum(done) == 10
 
 
+def check_collect_resumes_what_either_engine_began(folder):
+    collect = partial(expstore.collect, "CartPole-v1", episodes=12, seed=3, tags={"round": 1})
+    whole = collect(folder / "a", policy=lambda obs: int(obs[2] > 0))
+    broken = whole.read()["obs"][-1]
+
+    def failing(obs):
+        if (obs == broken).all():
+            # The other worker usually ends meanwhile, and is then committed.
+            time.sleep(2)
+            raise KeyError("the last step of the last episode")
+        return int(obs[2] > 0)
+
+    store = expstore.open(folder / "b", "x")
+    collect(store, policy=failing, episodes=2)
+    on_ray = partial(collect, store, workers=2, engine="ray", resume=True)
+    with pytest.raises(WorkerError, match="the last step"):
+        on_ray(policy=failing)
+    store.refresh()
+    for present in (store.info()["episodes"], 12):
+        done = []
+        result = on_ray(policy=lambda obs: int(obs[2] > 0), progress=done.append)
+        assert (done[0], sum(done)) == (present, 12)
+        assert result.fingerprint() == store.fingerprint() == whole.fingerprint()
+
+
 def check_evaluate_survives_a_kill_with_the_local_result(folder):
     options = {"env": "CartPole-v1", "name": "a", "episodes": 12}
     local = expstore.evaluate(lambda obs: int(obs[2] > 0), store=folder / "a", **options)

@@ -1,6 +1,7 @@
 """One worker's share of a collection."""
 
 from collections import deque
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +27,7 @@ class CollectionJob(Job):
     An episode's seeds follow from its id, so it is the same whichever worker or env runs it.
     """
 
+    skipped: Array  # These ids stay unused, since an earlier run recorded their episodes.
     steps: int | None
     store: Store
     options: WriterOptions
@@ -42,6 +44,10 @@ class CollectionJob(Job):
         deferred = CommitAtEnd(state, shares_columns=True)
         self._record(deferred, report)
         return deferred.hand_over()
+
+    def to_play(self) -> Iterator[int]:
+        skipped = set(self.skipped.tolist())
+        return (episode for episode in self.episodes if episode not in skipped)
 
     def _record(self, commit_policy: CommitPolicy, report: Report) -> None:
         with ExitStack() as stack:

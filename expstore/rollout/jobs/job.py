@@ -1,7 +1,7 @@
 """What collections and evaluations share: a job, and playing its episodes on a few envs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any
@@ -32,6 +32,10 @@ class Job(ABC):
     @abstractmethod
     def __call__(self, report: Report) -> Any: ...
 
+    def to_play(self) -> Iterator[int]:
+        """The episodes to run, in order."""
+        return iter(self.episodes)
+
     def open_envs(self, stack: ExitStack) -> list[Env[Any, Any]]:
         """Make the job's envs, which `stack` will close."""
         return [stack.enter_context(closing(self.make_env())) for _ in range(self.num_envs or 1)]
@@ -57,7 +61,7 @@ class Player:
 
     def __init__(self, job: Job, runners: Sequence[Runner]) -> None:
         self._runners = runners
-        self._waiting = iter(job.episodes)
+        self._waiting = job.to_play()
         envs = [runner.env for runner in runners]
         self._actor = Actor(job.policy, envs, is_batched=job.num_envs is not None)
 
