@@ -98,11 +98,7 @@ def existing_dataset(
 ) -> Dataset:
     """The episodes that STORE, `--version` and `--where` name together."""
     store = existing_store(uri, storage_option, version=version)
-    if where is None:
-        return store
-    from expstore.dataset.queries.tables import sql_condition
-
-    return store.where(sql_condition(where))
+    return store if where is None else store.where(where)
 
 
 def given(**options: object) -> dict[str, Any]:

@@ -123,11 +123,12 @@ class Dataset:
 
         return tables.episodes_frame(self._view.episodes)
 
-    def where(self, expr: pl.Expr) -> Dataset:
+    def where(self, expr: pl.Expr | str) -> Dataset:
         """Select episodes. Nothing is copied.
 
         Args:
-            expr: A condition over `episodes()`. One that draws at random is drawn only once.
+            expr: A condition over `episodes()`, as a Polars expression or as SQL text such as
+                "checkpoint > 3". One that draws at random is drawn only once.
 
         Returns:
             The episodes for which it is true.
@@ -135,9 +136,9 @@ class Dataset:
         Raises:
             QueryError: The expression cannot be evaluated, or is not Boolean.
         """
-        from expstore.dataset.queries.where import Where
+        from expstore.dataset.queries.where import where_of
 
-        where = Where(expr)
+        where = where_of(expr)
         view = self._view
         return Dataset(view.narrowed(where.repeatable(view.episodes)))
 

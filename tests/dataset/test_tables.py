@@ -138,7 +138,7 @@ def test_the_last_info_of_written_steps_reaches_the_episodes_table(store):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda store: store.where("odd"), "Polars expression"),
+        (lambda store: store.where(True), "Polars expression"),
         (lambda store: store.where(pl.col("reward") > 0), "reward"),
         (lambda store: store.where(pl.col("episode_return")), "Boolean"),
         (lambda store: store.sql("SELEC 1"), "SELEC"),

@@ -9,7 +9,7 @@ import pyarrow as pa
 from expstore.dataset.filters import Filter, Keep
 from expstore.dataset.queries.episode_frames import frame_of
 from expstore.dataset.queries.expressions import calls_python, shuffles
-from expstore.dataset.queries.tables import query_errors
+from expstore.dataset.queries.tables import query_errors, sql_condition
 from expstore.errors import ArgumentError, QueryError
 from expstore.schema.arrays import Array
 from expstore.support.notices import warn
@@ -24,8 +24,8 @@ class Where:
     def __post_init__(self) -> None:
         if not isinstance(self.expression, pl.Expr):
             raise ArgumentError(
-                "expected a Polars expression, such as pl.col('episode_return') > 0; "
-                f"got {self.expression!r}"
+                "expected a Polars expression, such as pl.col('episode_return') > 0, or SQL text, "
+                f"such as 'episode_return > 0'; got {self.expression!r}"
             )
 
     def __call__(self, episodes: pa.Table) -> Array:
@@ -82,3 +82,8 @@ class Where:
                 "no episode matches, because none has a terminated or truncated step, and until "
                 "then episode_return is null; partial_return has the sum so far"
             )
+
+
+def where_of(condition: pl.Expr | str) -> Where:
+    """The filter for a user's condition: an expression, or the text of a WHERE clause."""
+    return Where(sql_condition(condition) if isinstance(condition, str) else condition)
