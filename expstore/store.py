@@ -165,6 +165,33 @@ class Store(Dataset):
         checked = checked_rows(rows, tags)
         Attempt(state, name, {}, overwrite=overwrite, resume=False).finish(checked)
 
+    def tag(self, which: Any, /, **tags: Any) -> int:
+        """Set tags of episodes that are already stored, in one durable commit.
+
+        No shard is rewritten. The values take the place of those that the episodes' writers gave or
+        still give, and earlier versions keep theirs. The first call raises the store to format 2.
+        It warns if a tag ends up with values of several types, which all read as the widest.
+
+        Args:
+            which: A condition as in `where`, judged at the newest version; or one episode id, or
+                many. Or else, with no `tags`, a table that has the column `episode` and a column
+                for each tag: a Polars, pandas or Arrow table, or a dict of columns.
+            **tags: A string, number or bool for each tag. None clears it, as a table's null does.
+
+        Returns:
+            How many episodes matched.
+
+        Raises:
+            NotFoundError: An id is not in the store. Nothing is committed.
+            SchemaError: A name is reserved, a value is not a scalar, or a table has rows for one
+                episode that differ.
+            ArgumentError: `which` is none of the above, or there are no tags.
+            QueryError: Polars cannot evaluate the condition.
+        """
+        from expstore.upkeep import tagging
+
+        return tagging.tag(newest_writable_state(self), which, tags)
+
     def describe(self, /, **values: Any) -> None:
         """Update the store's `card` key by key, in one durable commit.
 
@@ -229,7 +256,7 @@ class Store(Dataset):
         """
         history.drop_name(writable_state(self), name)
 
-    def delete(self, expr: pl.Expr) -> int:
+    def delete(self, expr: pl.Expr | str) -> int:
         """Delete the episodes that match at the newest version, in one durable commit.
 
         Steps that a live writer adds to them later are deleted too. Earlier versions still have
@@ -243,11 +270,11 @@ class Store(Dataset):
 
         Raises:
             QueryError: Polars cannot evaluate the condition.
-            StorageError: Live writers kept adding to the episodes that match.
+            StorageError: Live writers kept changing which episodes match.
         """
-        from expstore.dataset.queries.where import Where
+        from expstore.dataset.queries.where import where_of
 
-        return history.delete(newest_writable_state(self), Where(expr))
+        return history.delete(newest_writable_state(self), where_of(expr))
 
     def compact(
         self,

@@ -105,6 +105,7 @@ def test_the_entries_of_upkeep_match_their_schema(store, tmp_path):
     (tmp_path / "metrics.csv").write_text("name,value\nloss,1\n")
     expstore.import_data(tmp_path / "metrics.csv", store)
     store.describe(fps=30)
+    store.tag(1, success=True)
     store.snapshot("before")
     store.drop_snapshot("before")
     store.delete(pl.col("episode") == 0)

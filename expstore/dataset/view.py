@@ -55,7 +55,7 @@ class View:
     def selection_since(self, earlier: State) -> Selection:
         """`selection`, perhaps less episodes that are as they were when selected at that state.
 
-        Only the episodes that have grown are looked at, unless the others may be judged anew.
+        Only the episodes that have changed are looked at, unless the others may be judged anew.
         """
         table = self.state.episode_table
         are_others_unchanged = (
@@ -65,7 +65,7 @@ class View:
         )
         if not are_others_unchanged:
             return self.selection
-        episodes = self._passing(table.grown_since(earlier.episode_table))
+        episodes = self._passing(table.changed_since(earlier.episode_table))
         return Selection.of(self.state, episodes, self._derivation_for(episodes))
 
     def _passing(self, episodes: pa.Table) -> pa.Table:

@@ -34,6 +34,8 @@ EPISODE_SCHEMA = pa.schema(
     }
 )
 HIDDEN = ["_has_steps", "_env"]
+# A row that takes the place of one of the same length has this column, with a higher number.
+REVISION = "_revision"
 # The tags that say of a copy which store it came from, and which id it had there.
 COPIED_FROM = "copied_from"
 COPIED_EPISODE = "copied_episode"

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 
 LOG = "_log"
 CHECKPOINTS = "_checkpoints"
+LABELS = "labels"
 # The files that entries list are in these, each under the key of the same name.
-FILE_DIRECTORIES = ("steps", "episodes", "evals", "metrics")
+FILE_DIRECTORIES = ("steps", "episodes", "evals", "metrics", LABELS)
 _NUMBERED = re.compile(r"([0-9]{12})\.json")
 
 

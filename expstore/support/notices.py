@@ -33,7 +33,7 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     return f" (did you mean {close[0]!r}?)" if close else ""
 
 
-def listed(names: Iterable[str]) -> str:
+def listed(names: Iterable[str | int]) -> str:
     """The names in quotes, for a message. Of a long list only the first few are given."""
     quoted = [repr(name) for name in names]
     more = len(quoted) - _MOST_NAMES

@@ -18,12 +18,12 @@ from expstore.storage.log import spans
 from expstore.storage.log.state import State
 from expstore.storage.paths import CHECKPOINTS, entry_path
 from expstore.storage.records.checkouts import CheckoutError
-from expstore.storage.records.files import AbsentError, File, Shard
+from expstore.storage.records.files import AbsentError, File, FileType, Shard
 from expstore.storage.runs.run_log import RunLog
 from expstore.storage.shards.pieces import Part
 from expstore.storage.shards.reader import Check, ShardReader
-from expstore.storage.tables import episode_files, eval_files
-from expstore.support.notices import warn
+from expstore.storage.tables import episode_files, eval_files, label_files
+from expstore.support.notices import listed, warn
 from expstore.support.progress import Advance
 
 _Read = TypeVar("_Read")
@@ -57,7 +57,7 @@ class FileChecks:
         self.checked: list[str] = []
         self.damage: dict[str, Damage] = {}
         # The damaged files are also listed by kind, since each kind has its own repair. Entries
-        # include the states of runs. Tables are files of episodes, evals or imported metrics.
+        # include the states of runs. Tables are files of episodes, evals, labels or metrics.
         self.bad_entries: list[str] = []
         self.bad_tables: list[str] = []
         self.bad_checkpoints: list[spans.Extent] = []
@@ -67,6 +67,7 @@ class FileChecks:
         self.incomplete_versions: set[int] = set()
         self.rescued_episodes: list[pa.Table] = []
         self.rescued_evals: list[pa.Table] = []
+        self.rescued_labels: list[pa.Table] = []
 
     def read_log(self) -> list[pa.Table]:
         """Read each entry and the tables that it lists. Returns the sound episodes files."""
@@ -105,9 +106,10 @@ class FileChecks:
             if rows is None:
                 self.bad_checkpoints.append(extent)
             elif any(extent.first <= v <= extent.last for v in self.incomplete_versions):
-                episodes, evals = rows
+                episodes, evals, labels = rows
                 self.rescued_episodes += episodes
                 self.rescued_evals += evals
+                self.rescued_labels += labels
 
     def read_shards(self, advance: Advance) -> Array:
         """Decode every column of every shard.
@@ -152,12 +154,16 @@ class FileChecks:
             self._read_table(file, eval_files.read, loss)
         for file in entry.metrics:
             self._read_table(file, lambda folder, file: file.read(folder), "")
-        if any(file.path in self.damage for file in (*entry.episodes, *entry.evals)):
+        for file in entry.labels:
+            loss = f" (it set {listed(file.tags)} of {file.rows:,} episodes)"
+            self._read_table(file, partial(label_files.read, version=version), loss)
+        rescuable = (*entry.episodes, *entry.evals, *entry.labels)
+        if any(file.path in self.damage for file in rescuable):
             self.incomplete_versions.add(version)
         return tables
 
     def _read_table(
-        self, file: File, read: Callable[[Folder, File], _Read], loss: str
+        self, file: FileType, read: Callable[[Folder, FileType], _Read], loss: str
     ) -> _Read | None:
         """The table, or None if the file is damaged or an earlier repair has dropped it."""
         if file.path in self.state.dropped:
@@ -167,13 +173,16 @@ class FileChecks:
             self.bad_tables.append(file.path)
         return table
 
-    def _rows_of_checkpoint(self, extent: spans.Extent) -> tuple[list[pa.Table], list[pa.Table]]:
+    def _rows_of_checkpoint(self, extent: spans.Extent) -> list[list[pa.Table]]:
+        """The episodes, the evals and the labels in the files that a checkpoint wrote."""
         entry = spans.read_checkpoint(self._log, extent)
         if entry.manifest:
             entry.manifest.read(self._folder)
         episodes = [episode_files.read(self._folder, f) for f in entry.episodes if _is_merged(f)]
         evals = [eval_files.read(self._folder, f) for f in entry.evals if _is_merged(f)]
-        return episodes, evals
+        merged_labels = filter(_is_merged, entry.labels)
+        labels = [label_files.read(self._folder, file, extent.last) for file in merged_labels]
+        return [episodes, evals, labels]
 
     def _stretches_in(self, shard: Shard) -> list[Array]:
         schema = self.state.schema

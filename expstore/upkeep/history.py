@@ -1,21 +1,17 @@
 """Versions: listing them, naming them, and deleting episodes in a new one."""
 
-import time
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
-import numpy as np
-
-from expstore.dataset.filters import Filter, finished
-from expstore.errors import ArgumentError, StorageError
+from expstore.dataset.filters import Filter
+from expstore.errors import ArgumentError
 from expstore.schema.arrays import Array
-from expstore.schema.ids import is_among
 from expstore.storage.log.commit import Committer
 from expstore.storage.log.staging import Staged
 from expstore.storage.log.state import State
 from expstore.storage.records.entry import Entry
 from expstore.storage.tables import episode_files
+from expstore.upkeep.matching import commit_for_matching
 
 
 def describe(state: State, limit: int | None) -> Iterator[dict[str, Any]]:
@@ -27,7 +23,7 @@ def describe(state: State, limit: int | None) -> Iterator[dict[str, Any]]:
             "time": entry.made_at,
             "operation": entry.operation,
             "steps": sum(shard.rows for shard in entry.steps),
-            "episodes": sum(file.rows for file in (*entry.episodes, *entry.evals)),
+            "episodes": sum(file.rows for file in (*entry.episodes, *entry.evals, *entry.labels)),
             "shards_added": len(entry.steps),
             "shards_removed": len(entry.removed),
             "detail": _detail(entry),
@@ -38,6 +34,7 @@ def _detail(entry: Entry) -> str:
     if sources := [source.name for source in entry.imports.values()]:
         return sources[0] + (f" and {len(sources) - 1:,} more" if sources[1:] else "")
     details = [column.name for column in entry.defined_columns]
+    details += dict.fromkeys(tag for file in entry.labels for tag in file.tags)
     for name, version in entry.snapshots.items():
         details.append(f"{name} dropped" if version is None else f"{name} = {version}")
     if entry.horizon:
@@ -76,39 +73,14 @@ def drop_name(state: State, name: str) -> None:
 
 
 def delete(state: State, matching: Filter) -> int:
-    """Commit tombstones for the matching episodes, and return how many there were.
+    """Commit tombstones for the matching episodes, and return how many there were."""
 
-    Commits that land meanwhile count as coming after. But if one continues a chosen episode, that
-    may no longer match, so the episodes are chosen again.
-    """
-    log = state.log
-    committer = Committer(log)
-    deadline = time.monotonic() + log.timeout
-    while time.monotonic() < deadline:
-        chosen = state.episodes.select(["episode", "outcome"]).take(matching(state.episodes))
-        ids = chosen["episode"].to_numpy()
-        if not len(ids):
-            return 0
+    def stage(_: State, ids: Array) -> Staged:
         parts = (episode_files.tombstones(ids[at : at + 2**20]) for at in range(0, len(ids), 2**20))
-        entry = Staged(Entry(operation="delete"), episodes=episode_files.encode(parts)).upload(log)
-        unfinished = np.sort(np.delete(ids, finished(chosen)))
-        prepare = partial(_unless_continued, entry, unfinished, state.version)
-        state = committer.transact(state, prepare)
-        if state.ends_with(entry):
-            return len(ids)
-    raise StorageError(
-        "the episodes to delete kept growing; stop their writers, or select finished ones"
-    )
+        return Staged(Entry(operation="delete"), episodes=episode_files.encode(parts))
 
-
-def _unless_continued(entry: Entry, ids: Array, since: int, state: State) -> Entry | None:
-    """The entry, unless a commit after version `since` may have continued these sorted ids."""
-    if not len(ids):
-        return entry
-    recent = (span for span in state.spans if span.extent.last > since)
-    tables = (table for span in recent for table in span.episodes(state.dropped))
-    is_continued = any(is_among(table["episode"].to_numpy(), ids).any() for table in tables)
-    return None if is_continued else entry
+    _, ids = commit_for_matching(state, matching, stage)
+    return len(ids)
 
 
 def removed_since(version: int, state: State) -> set[str]:

@@ -22,7 +22,7 @@ from expstore.storage.log.state import State
 from expstore.storage.records.entry import Entry
 from expstore.storage.records.files import FileType
 from expstore.storage.runs.run_state import RunState
-from expstore.storage.tables import episode_files
+from expstore.storage.tables import episode_files, label_files
 from expstore.storage.tables.eval_files import EVALS
 from expstore.upkeep.confirmation import confirm_damage
 from expstore.upkeep.examination import Examination
@@ -99,6 +99,7 @@ def _commit(examination: Examination) -> State:
         Entry(operation="repair", removed=removed, dropped=files.bad_tables),
         episodes=episode_files.encode(tables),
         evals=episode_files.encode(files.rescued_evals, EVALS),
+        labels=label_files.encode(files.rescued_labels),
     ).upload(state.log)
 
     def prepare(newest: State) -> Entry:

@@ -59,7 +59,7 @@ def test_a_table_has_the_longest_row_of_each_episode_without_a_tombstone(small_p
         assert table.deleted.tolist() == sorted(deleted)
         assert table.lengths_of(np.arange(80)).tolist() == [longest.get(id, 0) for id in range(80)]
         grown = [id for id, length in longest.items() if length != earlier_rows.get(id)]
-        assert table.grown_since(earlier)["episode"].to_pylist() == grown
+        assert table.changed_since(earlier)["episode"].to_pylist() == grown
         assert earlier.whole["episode_length"].to_pylist() == list(earlier_rows.values())
 
 

@@ -17,7 +17,7 @@ import expstore
 from expstore.errors import StorageError, UnreachableError
 from expstore.storage.folders import retry
 from expstore.storage.log import checkpoints, commit
-from expstore.upkeep import history, vacuuming
+from expstore.upkeep import matching, vacuuming
 from tests.support import format_2
 from tests.support.batches import assert_holds, assert_same, steps
 from tests.support.faults import Clock, Fault, FaultyFileSystem, memory_files, restore_memory
@@ -39,7 +39,7 @@ def severity(request, monkeypatch):
     monkeypatch.setattr(Fault, "error", UnreachableError if request.param == "passing" else OSError)
     monkeypatch.setattr(checkpoints, "LENGTHS", (4, 16))
     clock = Clock()
-    for module in (commit, history, retry):
+    for module in (commit, matching, retry):
         monkeypatch.setattr(module, "time", clock)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*(checkpoint was not written|only after a failure)")
@@ -207,6 +207,35 @@ def test_a_vacuum(when, delay, monkeypatch):
         kept = place.open(version="kept")
         assert_holds(kept.read(), steps(12))
         assert len(place.paths("steps")) == len({*kept.files(), *place.open().files()})
+        assert_writing_goes_on(place)
+
+
+@every_fault
+@pytest.mark.usefixtures("severity")
+@pytest.mark.slow
+@pytest.mark.parametrize("which", ["round = 0", [0, 1]])
+def test_a_tag(when, delay, which):
+    start = Place.in_memory()
+    store = start.open("a")
+    with store.writer(tags={"round": 0}) as writer:
+        writer.write_episode(steps(2))
+        writer.write_episode(steps(2, 2))
+
+    def work(place):
+        # This commit is the one that writes a checkpoint.
+        with suppress(StorageError):
+            return place.open("a", timeout=0.5).tag(which, round=1, seen=True)
+
+    def rounds(place):
+        return place.open().episodes().collect()["round"].to_list()
+
+    for place, matched, fault in sweep(when, delay, work, start=start):
+        assert rounds(place) in ([[1, 1]] if matched else [[0, 0], [1, 1]])
+        place.open("a").tag(1, round=2)
+        settled = rounds(place)
+        fault.land()
+        assert rounds(place) == settled in ([0, 2], [1, 2])
+        assert place.open().log()["operation"].to_list().count("tag") <= 2
         assert_writing_goes_on(place)
 
 

@@ -19,6 +19,8 @@ from expstore.storage.log import checkpoints
 from tests.support.batches import assert_same, steps
 from tests.support.places import Place
 
+UNGRADED = {"grade": 0}
+
 
 def contents(dataset):
     """Each episode's rewards, which are all different, in order of episode."""
@@ -33,12 +35,28 @@ def contents(dataset):
     return sorted(episodes.values())
 
 
+def by_first_reward(dataset, name):
+    """A column of the episodes table, by each episode's first reward."""
+    if not len(dataset):
+        return {}
+    firsts = dataset.steps().filter(t=0).select("episode", "reward")
+    rows = firsts.join(dataset.episodes(), "episode").select("reward", name).collect()
+    return dict(rows.iter_rows())
+
+
 class Machine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.place = Place.in_memory()
         self.store = self.place.open("a")
-        self.writers = [self.store.writer(), self.place.open("a").writer(format="jsonl")]
+        self.writers = [
+            self.store.writer(tags=UNGRADED),
+            self.place.open("a").writer(format="jsonl", tags=UNGRADED),
+        ]
+        self.graded_tail = self.place.open().where("grade > 0").ring()
+        self.graded_tailed = set()
+        self.grades = {}  # The last grade that was given, by the first reward.
+        self.graded_versions = {}
         self.tail = self.place.open().ring()
         self.count = 0
         self.open = {}  # The first reward of the open episode, by writer and stream.
@@ -53,6 +71,9 @@ class Machine(RuleBasedStateMachine):
         return sorted(
             rewards for first, rewards in self.episodes.items() if first not in self.deleted
         )
+
+    def expected_grades(self):
+        return {rewards[0]: self.grades.get(rewards[0], 0) for rewards in self.expected()}
 
     @rule(
         writer=st.integers(0, 1),
@@ -88,7 +109,7 @@ class Machine(RuleBasedStateMachine):
         self.writers[0].close()
         self.open = {key: first for key, first in self.open.items() if key[0] != 0}
         self.store = self.place.open("a")
-        self.writers[0] = self.store.writer()
+        self.writers[0] = self.store.writer(tags=UNGRADED)
 
     @rule(remainder=st.integers(0, 2))
     def delete(self, remainder):
@@ -99,6 +120,41 @@ class Machine(RuleBasedStateMachine):
             matching - self.deleted
         )
         self.deleted |= matching
+
+    @precondition(lambda self: self.expected())
+    @rule(
+        remainder=st.integers(0, 1),
+        grade=st.sampled_from([None, 0, 1, 2]),
+        by=st.sampled_from(["condition", "ids", "table"]),
+    )
+    def tag(self, remainder, grade, by):
+        chosen = [rewards[0] for rewards in self.expected() if len(rewards) % 2 == remainder]
+        ids = by_first_reward(self.store, "episode")
+        ids = [ids[first] for first in chosen]
+        tagger = self.place.open("a")
+        if by == "table":
+            matched = tagger.tag({"episode": ids, "grade": [grade] * len(ids)})
+        else:
+            which = ids if by == "ids" else f"episode_length % 2 = {remainder}"
+            matched = tagger.tag(which, grade=grade)
+        assert matched == len(chosen)
+        self.grades |= dict.fromkeys(chosen, grade)
+
+    @rule()
+    def delete_the_best(self):
+        best = {first for first, grade in self.expected_grades().items() if grade == 2}
+        assert self.store.delete("grade = 2") == len(best)
+        self.deleted |= best
+
+    @precondition(lambda self: self.expected())
+    @rule()
+    def lose_a_shard_and_repair(self):
+        assert not self.store.repair()
+        with self.store.writer(tags=UNGRADED) as writer:
+            id = writer.write_episode(steps(1, -2))
+        self.store.tag(id, grade=1)
+        self.place.remove(self.store._state.shards[-1].path)
+        assert self.store.repair(accept_missing=True).episodes == [id]
 
     @rule()
     def snapshot(self):
@@ -126,7 +182,9 @@ class Machine(RuleBasedStateMachine):
             assert contents(self.place.open(version=name)) == expected
         for version, expected in list(self.versions.items())[-6:]:
             try:
-                assert contents(self.place.open(version=version)) == expected
+                earlier = self.place.open(version=version)
+                assert contents(earlier) == expected
+                assert by_first_reward(earlier, "grade") == self.graded_versions[version]
             except VacuumedError:
                 assert "compact" in self.store.log()["operation"][version:].to_list()
 
@@ -136,10 +194,19 @@ class Machine(RuleBasedStateMachine):
         self.tailed.update(reward for rewards in self.expected() for reward in rewards)
         assert sorted(self.tail.all().get("reward", [])) == sorted(self.tailed)
 
+    @rule()
+    def follow_the_graded(self):
+        self.graded_tail.refresh()
+        graded = (first for first, grade in self.expected_grades().items() if grade)
+        self.graded_tailed.update(reward for first in graded for reward in self.episodes[first])
+        assert sorted(self.graded_tail.all().get("reward", [])) == sorted(self.graded_tailed)
+
     @invariant()
     def holds_what_was_acknowledged(self):
         self.store.refresh()
         assert contents(self.store) == self.expected()
+        assert by_first_reward(self.store, "grade") == self.expected_grades()
+        self.graded_versions[self.store.version] = self.expected_grades()
         self.versions[self.store.version] = copy.deepcopy(self.expected())
 
     def teardown(self):

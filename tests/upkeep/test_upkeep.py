@@ -300,7 +300,7 @@ def test_the_log_lists_each_commit(store):
         (lambda store: store.drop_snapshot("nope"), r"no snapshot 'nope'; there are \['taken'\]"),
         (lambda store: store.vacuum(-1), "older_than"),
         (lambda store: store.vacuum("7d"), "older_than"),
-        (lambda store: store.delete("episode > 1"), "Polars expression"),
+        (lambda store: store.delete(1), "Polars expression"),
         (lambda store: expstore.open(store.uri).compact(), "read-only"),
         (lambda store: expstore.open(store.uri).vacuum(), "read-only"),
         (lambda store: expstore.open(store.uri).delete(pl.lit(True)), "read-only"),

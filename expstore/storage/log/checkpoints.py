@@ -18,9 +18,10 @@ from expstore.storage.log import spans
 from expstore.storage.log.log import Log
 from expstore.storage.paths import CHECKPOINTS
 from expstore.storage.records.entry import Entry, Manifest
-from expstore.storage.records.files import File, new_upload
+from expstore.storage.records.files import File, LabelFile, new_upload
 from expstore.storage.records.record import FORMAT_VERSION
-from expstore.storage.tables import episode_files, eval_files
+from expstore.storage.tables import episode_files, eval_files, label_files
+from expstore.storage.tables.labels import Labels
 
 LENGTHS = (32, 32**2, 32**3)
 # An episodes file of this size is listed as it is, and not copied into a merged one.
@@ -65,7 +66,8 @@ def write(log: Log, first: int, last: int, dropped: Collection[str] = ()) -> Non
     except SchemaError:
         return  # Too large for one document, so the smaller checkpoints go on serving.
     dropped_here = [path for entry in entries for path in entry.dropped]
-    merged = partial(_merged, log.folder, {*dropped, *dropped_here})
+    all_dropped = {*dropped, *dropped_here}
+    merged = partial(_merged, log.folder, all_dropped)
     manifest_upload = new_upload(File, [manifest], CHECKPOINTS, "json", rows=len(changes))
     checkpoint = Entry(
         min_reader=max(entry.min_reader for entry in entries),
@@ -80,11 +82,22 @@ def write(log: Log, first: int, last: int, dropped: Collection[str] = ()) -> Non
         evals=list(merged([f for entry in entries for f in entry.evals], eval_files.read)),
         evaluations={name: e for entry in entries for name, e in entry.evaluations.items()},
         metrics=[file for entry in entries for file in entry.metrics],
+        labels=_merged_labels(log, parts, all_dropped),
         imports={key: source for entry in entries for key, source in entry.imports.items()},
         manifest=manifest_upload.store(log.folder),
     )
     data = checkpoint.encoded()
     log.folder.create(f"{CHECKPOINTS}/{spans.checkpoint_name(first, last, data)}", data)
+
+
+def _merged_labels(
+    log: Log, parts: Sequence[spans.Span], dropped: Collection[str]
+) -> list[LabelFile]:
+    """Records of new files with the labels that stand. As in `_merged`, dropped ones stay."""
+    standing = Labels.empty().extended(spans.label_rows(log, parts, dropped))
+    uploads = label_files.encode(standing.tables(), CHECKPOINTS)
+    still_listed = [file for part in parts for file in part.entry.labels if file.path in dropped]
+    return [*still_listed, *(upload.store(log.folder) for upload in uploads)]
 
 
 def _merged(

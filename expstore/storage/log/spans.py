@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
 from typing import NamedTuple, TypeVar
@@ -20,7 +20,7 @@ from expstore.storage.records import checkouts
 from expstore.storage.records.documents import checksum
 from expstore.storage.records.entry import Change, Entry, Manifest
 from expstore.storage.records.files import File
-from expstore.storage.tables import episode_files, eval_files
+from expstore.storage.tables import episode_files, eval_files, label_files
 
 _NAME = re.compile(r"([0-9]{12})-([0-9]{12})-([0-9a-f]{16})\.json")
 _Item = TypeVar("_Item")
@@ -97,6 +97,15 @@ class Span:
             cached = self._tables[key] = dropped, self._read(read)
         return cached[1]
 
+    def labels(self, dropped: Collection[str]) -> list[pa.Table]:
+        """The span's labels files, less the `dropped` ones. The span keeps none of them."""
+
+        def read(span: Span) -> list[pa.Table]:
+            kept = (file for file in span.entry.labels if file.path not in dropped)
+            return [label_files.read(self._log.folder, file, span.extent.last) for file in kept]
+
+        return self._read(read)
+
     def _read_changes(self) -> list[Change]:
         entry = self.entry
         if entry.manifest:
@@ -172,6 +181,12 @@ def episode_rows(log: Log, spans: Sequence[Span], dropped: frozenset[str]) -> It
             rest = [*_fall_back(log, span.extent, error), *spans[position + 1 :]]
             yield from episode_rows(log, rest, dropped)
             return
+
+
+def label_rows(log: Log, spans: Iterable[Span], dropped: Collection[str]) -> list[pa.Table]:
+    """The spans' labels files, less the `dropped` ones."""
+    labelling = [span for span in spans if span.entry.labels]
+    return gather(log, labelling, lambda span: span.labels(dropped))
 
 
 def gather(log: Log, items: Iterable[_Item], read: Callable[[_Item], list[_Part]]) -> list[_Part]:

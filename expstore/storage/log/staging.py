@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from expstore.storage.log.log import Log
 from expstore.storage.records.entry import Entry
-from expstore.storage.records.files import File, Shard, Upload
+from expstore.storage.records.files import File, LabelFile, Shard, Upload
 
 
 class Staged:
@@ -25,9 +25,14 @@ class Staged:
         steps: Iterable[Upload[Shard]] = (),
         episodes: Iterable[Upload[File]] = (),
         evals: Iterable[Upload[File]] = (),
+        labels: Iterable[Upload[LabelFile]] = (),
     ) -> None:
-        self._uploads: dict[str, list[Upload[Any]]]
-        self._uploads = {"steps": list(steps), "episodes": list(episodes), "evals": list(evals)}
+        self._uploads: dict[str, list[Upload[Any]]] = {
+            "steps": list(steps),
+            "episodes": list(episodes),
+            "evals": list(evals),
+            "labels": list(labels),
+        }
         self._stored: dict[str, list[Any]] = {key: [] for key in self._uploads}
         self._entry = entry.renewed()
 

@@ -61,7 +61,7 @@ class State:
         self.evaluations = {name: e for entry in entries for name, e in entry.evaluations.items()}
         # Versions before this one were vacuumed, unless a snapshot kept them.
         self.horizon = max(entry.horizon for entry in entries)
-        # A repair has given up the episodes, evals and metrics files at these paths.
+        # A repair has given up the episodes, evals, metrics and labels files at these paths.
         self.dropped = frozenset(path for entry in entries for path in entry.dropped)
         with as_damage(log.folder.locate(LOG)):
             self.schema = Schema().extended(c for entry in entries for c in entry.defined_columns)
@@ -200,7 +200,8 @@ class State:
         version, earlier = self._newest_table or (-1, EpisodeTable.empty())
 
         def extend(later: list[Span]) -> EpisodeTable:
-            return earlier.extended(spans.episode_rows(self.log, later, self.dropped))
+            labelled = earlier.labelled(spans.label_rows(self.log, later, self.dropped))
+            return labelled.extended(spans.episode_rows(self.log, later, self.dropped))
 
         table = spans.read_after(self.log, self.spans, version, extend)
         self._newest_table = _AsOf(self.version, table)

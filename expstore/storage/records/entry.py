@@ -19,22 +19,25 @@ from expstore.schema.nesting import name_of, split_key
 from expstore.storage.paths import CHECKPOINTS, FILE_DIRECTORIES
 from expstore.storage.records.checkouts import check_not_a_pointer
 from expstore.storage.records.documents import Document, MalformedError, as_damage
-from expstore.storage.records.files import File, MetricFile, Shard
+from expstore.storage.records.files import File, LabelFile, MetricFile, Shard
 from expstore.storage.records.record import FIRST_FORMAT, Count, Record
 from expstore.support.caching import cached_property
 
 _FORMAT_WITH_CELLS = 2
+_FORMAT_WITH_LABELS = 2
 _LISTED_DIRECTORIES = (*FILE_DIRECTORIES, CHECKPOINTS)
+_IMPORTED_FILES = ("steps", "episodes", "evals", "metrics")
 _ALWAYS_REQUIRED = ("min_reader", "min_writer", "id", "time")
 # If these were optional, a key with a damaged name would pass for an unknown one and be ignored.
 _REQUIRED_BY_OPERATION = {
     "define": ("columns", "envs"),
     "append": ("steps", "episodes"),
     "evaluate": ("evals", "evaluations"),
-    "import": ("columns", "envs", *FILE_DIRECTORIES, "evaluations", "imports"),
+    "import": ("columns", "envs", *_IMPORTED_FILES, "evaluations", "imports"),
     "delete": ("episodes",),
     "snapshot": ("snapshots",),
     "describe": ("envs",),
+    "tag": ("labels",),
     "compact": ("steps", "removed"),
     "repair": ("removed", "dropped", "episodes"),
     "vacuum": ("horizon",),
@@ -141,7 +144,7 @@ class ImportRecord(Record, frozen=True, kw_only=True):
 class Entry(Record, frozen=True, kw_only=True):
     """One commit, or a checkpoint's fold of many."""
 
-    # These two are raised to what the columns need.
+    # These two are raised to what the columns and the labels need.
     min_reader: int = FIRST_FORMAT
     min_writer: int = FIRST_FORMAT
     id: str = field(default_factory=new_id)
@@ -156,9 +159,10 @@ class Entry(Record, frozen=True, kw_only=True):
     evals: list[File] = []
     evaluations: dict[str, EvaluationRecord] = {}
     metrics: list[MetricFile] = []
+    labels: list[LabelFile] = []
     # The key of an import is the digest of its source's content.
     imports: dict[str, ImportRecord] = {}
-    # The paths of the episodes, evals and metrics files that a repair has given up.
+    # The paths of the episodes, evals, metrics and labels files that a repair has given up.
     dropped: list[str] = []
     snapshots: dict[str, Count | None] = {}
     # Versions before this one have been vacuumed, unless a snapshot names them.
@@ -167,7 +171,7 @@ class Entry(Record, frozen=True, kw_only=True):
     manifest: File | None = None
 
     def __post_init__(self) -> None:
-        needed = format_for(self.columns)
+        needed = max(format_for(self.columns), _FORMAT_WITH_LABELS if self.labels else FIRST_FORMAT)
         force_setattr(self, "min_reader", max(self.min_reader, needed))
         force_setattr(self, "min_writer", max(self.min_writer, needed))
 
@@ -207,7 +211,7 @@ class Entry(Record, frozen=True, kw_only=True):
     @property
     def files(self) -> list[File]:
         manifests = [self.manifest] if self.manifest else []
-        return [*self.steps, *self.episodes, *self.evals, *self.metrics, *manifests]
+        return [*self.steps, *self.episodes, *self.evals, *self.metrics, *self.labels, *manifests]
 
     def renewed(self) -> Entry:
         """The same content as another commit, with an id and a time of its own."""

@@ -124,6 +124,12 @@ class MetricFile(File, frozen=True, kw_only=True):
     runs: list[str] = []
 
 
+class LabelFile(File, frozen=True, kw_only=True):
+    """A file of labels, with the names of the `tags` that it sets."""
+
+    tags: list[str]
+
+
 FileType = TypeVar("FileType", bound=File)
 
 

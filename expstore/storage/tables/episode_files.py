@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from expstore.schema.arrays import Array
 from expstore.schema.episode_rows import table_of
-from expstore.schema.episodes import EPISODE_SCHEMA
+from expstore.schema.episodes import EPISODE_SCHEMA, REVISION
 from expstore.storage.folders.folder import Folder
 from expstore.storage.records.documents import MalformedError
 from expstore.storage.records.files import File, Upload, new_upload
@@ -104,6 +104,8 @@ def _checked(table: pa.Table, never_null: Sequence[str]) -> pa.Table:
         is_allowed = kind == _BUILT_IN_TYPES[name] if name in _BUILT_IN_TYPES else kind in WIDENESS
         if not is_allowed and not is_unknown(name):
             raise MalformedError(f"column {name!r} has a wrong type")
+    if types.get(REVISION, pa.int64()) != pa.int64():
+        raise MalformedError(f"column {REVISION!r} has a wrong type")
     if table["episode_length"].to_numpy().min(initial=1) < 1:
         raise MalformedError("an episode has no steps")
     return table

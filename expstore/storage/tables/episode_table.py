@@ -6,7 +6,7 @@ fall into, so the tables of successive versions share all the others.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import groupby, pairwise
@@ -17,8 +17,9 @@ import pyarrow as pa
 
 from expstore.schema.agents import STORED_RETURN
 from expstore.schema.arrays import Array
-from expstore.schema.episodes import EPISODE_SCHEMA, WIDENING
-from expstore.schema.ids import find
+from expstore.schema.episodes import EPISODE_SCHEMA, REVISION, WIDENING
+from expstore.schema.ids import find, is_among
+from expstore.storage.tables.labels import Labels
 from expstore.support.caching import cached_property
 
 # Smaller pieces are quicker to replace, and fewer pieces are quicker to read.
@@ -27,6 +28,7 @@ _MANY_PIECES = 8
 DELETED_LENGTH = 2**63 - 1
 WIDENESS = {kind: width for width, kind in enumerate(WIDENING.values())}
 _BUILT_IN_NAMES = frozenset(EPISODE_SCHEMA.names)
+_NO_TAGS = _BUILT_IN_NAMES | {REVISION}
 
 
 class EpisodeTable:
@@ -34,18 +36,23 @@ class EpisodeTable:
 
     Attributes:
         schema: The built-in columns, then tags, then infos, each of the widest type it was given.
+            For a tag that has labels, only the values that stand count.
         deleted: The sorted ids of the episodes that have a tombstone.
+        labels: They take the place of the tags in any row, however late that comes.
     """
 
-    def __init__(self, schema: pa.Schema, pieces: Sequence[_Piece], deleted: Array) -> None:
-        self.schema = schema
+    def __init__(
+        self, schema: pa.Schema, pieces: Sequence[_Piece], deleted: Array, labels: Labels
+    ) -> None:
+        self.schema = _with_labelled_tags(schema, pieces, labels)
         self.deleted = deleted
+        self.labels = labels
         self._pieces = pieces
         self._first_ids = np.array([piece.first_id for piece in pieces], np.int64)
 
     @staticmethod
     def empty() -> EpisodeTable:
-        return EpisodeTable(EPISODE_SCHEMA, [], np.empty(0, np.int64))
+        return EpisodeTable(EPISODE_SCHEMA, [], np.empty(0, np.int64), Labels.empty())
 
     def __len__(self) -> int:
         return sum(len(piece.ids) for piece in self._pieces)
@@ -74,23 +81,44 @@ class EpisodeTable:
             pa.default_memory_pool().release_unused()
         return extended
 
+    def labelled(self, tables: Sequence[pa.Table]) -> EpisodeTable:
+        """The table that also has these labels."""
+        if not tables:
+            return self
+        labels = self.labels.extended(tables)
+        ids = np.sort(np.concatenate([table["episode"].to_numpy() for table in tables]))
+        pieces = list(self._pieces)
+        for number, _ in self._parts_by_piece(ids):
+            pieces[number] = _Piece(_with_labels(pieces[number].rows, labels))
+        return EpisodeTable(self.schema, pieces, self.deleted, labels)
+
     def lengths_of(self, ids: Array) -> Array:
         """The length of each episode with one of these sorted ids, or 0 if it is not here."""
-        lengths = np.zeros(len(ids), np.int64)
+        return self._look_up(ids, attrgetter("lengths"))
+
+    def changed_since(self, earlier: EpisodeTable) -> pa.Table:
+        """The rows of the episodes that are new, longer or retagged. Shared pieces need no look."""
+        shared = set(earlier._pieces)
+        relabelled = self.labels.ids_after(earlier.labels.version)
+        changed = []
+        for piece in self._pieces:
+            if piece not in shared:
+                has_changed = piece.lengths > earlier.lengths_of(piece.ids)
+                has_changed |= is_among(piece.ids, relabelled)
+                if piece.revisions.any():
+                    before = earlier._look_up(piece.ids, attrgetter("revisions"))
+                    has_changed |= piece.revisions > before
+                changed.append(piece.shown_as(self.schema).take(np.flatnonzero(has_changed)))
+        return self._joined(changed)
+
+    def _look_up(self, ids: Array, numbers_of: Callable[[_Piece], Array]) -> Array:
+        """A number for each of these sorted ids, which is 0 for an episode that is not here."""
+        numbers = np.zeros(len(ids), np.int64)
         for number, part in self._parts_by_piece(ids):
             piece = self._pieces[number]
             positions, is_found = find(piece.ids, ids[part])
-            lengths[part][is_found] = piece.lengths[positions[is_found]]
-        return lengths
-
-    def grown_since(self, earlier: EpisodeTable) -> pa.Table:
-        """The rows of the episodes that are new or longer. Shared pieces need no look."""
-        shared = set(earlier._pieces)
-        return self._joined(
-            piece.shown_as(self.schema).take(piece.longer_than_in(earlier))
-            for piece in self._pieces
-            if piece not in shared
-        )
+            numbers[part][is_found] = numbers_of(piece)[positions[is_found]]
+        return numbers
 
     def _joined(self, tables: Iterable[pa.Table]) -> pa.Table:
         return pa.concat_tables(list(tables) or [self.schema.empty_table()])
@@ -111,6 +139,7 @@ class EpisodeTable:
         if was_deleted.any():
             rows = rows.filter(~was_deleted)
             ids = ids[~was_deleted]
+        rows = _with_labels(rows, self.labels)
 
         pieces = list(self._pieces) or _first_pieces(rows)
         # Going backwards keeps the numbers of the pieces that are still to come.
@@ -120,7 +149,7 @@ class EpisodeTable:
         deleted = self.deleted
         if len(newly_deleted := ids[is_tombstone(rows)]):
             deleted = np.insert(deleted, np.searchsorted(deleted, newly_deleted), newly_deleted)
-        return EpisodeTable(_widened(self.schema, tables), pieces, deleted)
+        return EpisodeTable(_widened(self.schema, tables), pieces, deleted, self.labels)
 
 
 @dataclass(eq=False)
@@ -143,16 +172,22 @@ class _Piece:
         """Only episodes are sure to have these. The evals table is made of pieces too."""
         return np.asarray(self.rows["episode_length"].to_numpy())
 
+    @cached_property
+    def revisions(self) -> Array:
+        return _revisions(self.rows)
+
+    @cached_property
+    def filled(self) -> frozenset[str]:
+        """The stored names of the columns that have a value."""
+        columns = zip(self.rows.column_names, self.rows.columns, strict=True)
+        return frozenset(name for name, column in columns if column.null_count < len(column))
+
     def joined_by(self, rows: pa.Table) -> list[_Piece]:
         """The pieces that take this one's place when it gets these rows, which are sorted."""
         is_large = len(self.ids) >= PIECE_ROWS // 2
         if is_large and rows["episode"][0].as_py() > self.ids[-1]:
             return [self, *_cut(rows)]
         return _cut(current([self.rows, rows]))
-
-    def longer_than_in(self, earlier: EpisodeTable) -> Array:
-        """The positions of the episodes that have fewer steps in the earlier table, or none."""
-        return np.flatnonzero(self.lengths > earlier.lengths_of(self.ids))
 
     def shown_as(self, schema: pa.Schema) -> pa.Table:
         """The rows with the columns of the whole table."""
@@ -164,10 +199,7 @@ class _Piece:
         return shown
 
     def _column(self, field: pa.Field, stored: dict[str, pa.ChunkedArray]) -> pa.ChunkedArray:
-        if field.name in _BUILT_IN_NAMES:
-            names = [field.name]
-        else:
-            names = [_stored_name(field.name, kind) for kind in WIDENESS]
+        names = [field.name] if field.name in _BUILT_IN_NAMES else _stored_names(field.name)
         parts = [stored[name] for name in names if name in stored]
         if not parts:
             return _nulls(field.type, PIECE_ROWS)[: len(self.ids)]
@@ -180,13 +212,19 @@ class _Piece:
 
 
 def current(tables: Sequence[pa.Table]) -> pa.Table:
-    """The longest row of each episode, ordered by id."""
+    """The longest row of each episode, in its last revision, ordered by id."""
     table = pa.concat_tables(tables, promote_options="default")
     episode = table["episode"].to_numpy()
     if (episode[1:] > episode[:-1]).all():
         return table
-    order = np.lexsort((table["episode_length"].to_numpy(), episode))
+    order = np.lexsort((_revisions(table), table["episode_length"].to_numpy(), episode))
     return table.take(order[np.append(np.diff(episode[order]) != 0, True)])
+
+
+def _revisions(table: pa.Table) -> Array:
+    if REVISION not in table.column_names:
+        return np.zeros(len(table), np.int8)
+    return np.asarray(table[REVISION].fill_null(0).to_numpy())
 
 
 def is_tombstone(table: pa.Table) -> Array:
@@ -237,13 +275,50 @@ def _stored_name(tag: str, kind: pa.DataType) -> str:
     return f"_{WIDENESS[kind]}/{tag}"
 
 
+def _stored_names(tag: str) -> dict[str, pa.DataType]:
+    return {_stored_name(tag, kind): kind for kind in WIDENESS}
+
+
 def _with_stored_names(table: pa.Table) -> pa.Table:
     """The table with its tags and infos named as in a piece, and without any unknown columns."""
-    if unknown := list(filter(is_unknown, table.column_names)):
+    if unknown := [name for name in table.column_names if is_unknown(name) and name != REVISION]:
         table = table.drop_columns(unknown)
     fields = zip(table.column_names, table.schema.types, strict=True)
-    names = [name if name in _BUILT_IN_NAMES else _stored_name(name, kind) for name, kind in fields]
+    names = [name if name in _NO_TAGS else _stored_name(name, kind) for name, kind in fields]
     return table.rename_columns(names)
+
+
+def _with_labels(rows: pa.Table, labels: Labels) -> pa.Table:
+    """Rows that are named as in a piece, with their labels in place of the tags that they had."""
+    if not labels.by_tag:
+        return rows
+    ids = rows["episode"].to_numpy()
+    columns = dict(zip(rows.column_names, rows.columns, strict=True))
+    for tag in labels.by_tag:
+        for is_labelled, values in labels.values_of(tag, ids):
+            unlabelled = pa.array(np.arange(len(ids)), mask=is_labelled)
+            for name in _stored_names(tag).keys() & columns.keys():
+                columns[name] = columns[name].take(unlabelled)
+            name = _stored_name(tag, values.type)
+            columns[name] = values.fill_null(columns[name]) if name in columns else values
+    return pa.table(columns)
+
+
+def _with_labelled_tags(schema: pa.Schema, pieces: Sequence[_Piece], labels: Labels) -> pa.Schema:
+    """The schema in which each tag that has labels is as wide as its values in the pieces.
+
+    So a value of a wrong type leaves no trace once it is replaced. A tag that has lost all its
+    values keeps its column, for the sake of the queries that name it.
+    """
+    if not labels.by_tag:
+        return schema
+    filled = frozenset().union(*(piece.filled for piece in pieces))
+    fields = [field for field in schema if field.name not in labels.by_tag]
+    for tag, tables in labels.by_tag.items():
+        types = [kind for name, kind in _stored_names(tag).items() if name in filled]
+        types = types or [table[tag].type for table in tables]
+        fields.append(pa.field(tag, max(types, key=WIDENESS.__getitem__)))
+    return _widened(pa.schema(fields), [])
 
 
 def _widened(schema: pa.Schema, tables: Iterable[pa.Table]) -> pa.Schema:
