@@ -36,13 +36,23 @@ def table_of(columns: Mapping[str, pa.Array]) -> pa.Table:
 def tables_of(
     rows: Iterable[Row], ids: Iterator[int], keys: Iterable[pa.Field] = ()
 ) -> Iterator[pa.Table]:
-    """Tables of episodes without steps, one for each combination of tags' names and types.
+    """Tables of episodes without steps.
 
     Args:
         rows: Their `outcome` is "done", and `partial_return` their `episode_return`, unless given.
         ids: Gives each row its `episode`.
         keys: Further columns that every row has, such as those of the evals table.
     """
+
+    def whole(row: Row) -> Row:
+        defaults = {"outcome": "done", "partial_return": row.get("episode_return")}
+        return defaults | row | {"episode": next(ids), "_has_steps": False}
+
+    return tables_by_type(map(whole, rows), keys)
+
+
+def tables_by_type(rows: Iterable[Row], keys: Iterable[pa.Field] = ()) -> Iterator[pa.Table]:
+    """Tables of these rows, one for each combination of tags' names and types."""
     fixed = pa.schema([*EPISODE_SCHEMA, *keys])
     fixed_names = frozenset(fixed.names)
     groups: dict[tuple[tuple[str, type], ...], list[Row]] = {}
@@ -52,9 +62,7 @@ def tables_of(
             for name, value in row.items()
             if value is not None and name not in fixed_names
         )
-        defaults = {"outcome": "done", "partial_return": row.get("episode_return")}
-        whole = defaults | row | {"episode": next(ids), "_has_steps": False}
-        groups.setdefault(tag_types, []).append(whole)
+        groups.setdefault(tag_types, []).append(row)
     for tag_types, group in groups.items():
         tags = [(name, WIDENING[tag_type]) for name, tag_type in tag_types]
         yield pa.Table.from_pylist(group, pa.schema([*fixed, *tags]))

@@ -1,7 +1,7 @@
 """The recorder of a single env."""
 
 from itertools import compress
-from typing import Any, SupportsFloat
+from typing import Any, SupportsFloat, SupportsIndex
 
 import gymnasium as gym
 import numpy as np
@@ -12,10 +12,12 @@ from expstore.rollout.recorders.packing import Packed
 from expstore.rollout.recorders.recording import Facts, Recording
 from expstore.rollout.recorders.seeds import takes_seeds
 from expstore.rollout.recorders.step_columns import Extras
+from expstore.rollout.recorders.tape import Judgement
 from expstore.schema.block import Block
 from expstore.schema.episodes import END_FACTS, ENDED_AT, START_FACTS, STARTED_AT
 from expstore.schema.streams import NewIds
 from expstore.support.clock import now
+from expstore.support.notices import warn
 from expstore.writer.pipeline.live import LivePipeline
 
 # Only a step that starts or ends an episode, or has extras, has a note on the tape.
@@ -41,6 +43,7 @@ class Recorder(Recording, gym.Wrapper[Any, Any, Any, Any]):
         self._obs: Packed = None
         self._start: _Start | None = None
         self._is_in_episode = False
+        self._was_judged_before_stepping = False
 
     @property
     def spec(self) -> EnvSpec | None:  # type: ignore[override]
@@ -111,6 +114,18 @@ class Recorder(Recording, gym.Wrapper[Any, Any, Any, Any]):
         if note:
             columns.raise_refusal()
         return result
+
+    def _judge(self, given_lane: SupportsIndex | None, judgement: Judgement) -> None:
+        super()._judge(given_lane, judgement)
+        # A loop that tags after each reset is right the first time, and then one episode behind.
+        if not self._tape.has_stepped(0):
+            self._was_judged_before_stepping = True
+        elif self._start and self._was_judged_before_stepping:
+            self._was_judged_before_stepping = False
+            warn(
+                "until its first step after a reset, a recorder means the episode that has just "
+                "ended; to tag the one that is to come, call set_tags() before reset()"
+            )
 
     def _note(self, terminated: bool, truncated: bool, info: Any) -> _Note:
         end = extras = None

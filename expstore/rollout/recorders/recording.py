@@ -2,18 +2,20 @@
 
 import operator
 from abc import ABC, abstractmethod
-from typing import Any, NoReturn
+from collections.abc import Mapping
+from typing import Any, NoReturn, SupportsIndex
 
 from gymnasium import Space
 from gymnasium.envs.registration import EnvSpec
 
-from expstore.errors import UsageError
+from expstore.errors import ArgumentError, UsageError
 from expstore.rollout.recorders.step_columns import Extras, StepColumns
-from expstore.rollout.recorders.tape import Tape
+from expstore.rollout.recorders.tape import Judgement, Tape
 from expstore.schema.arrays import Array
 from expstore.schema.block import Block
 from expstore.schema.episodes import checked_tags
 from expstore.schema.streams import Key, NewIds
+from expstore.support.arguments import whole_number
 from expstore.support.notices import warn
 from expstore.writer.pipeline.live import LivePipeline
 
@@ -38,7 +40,8 @@ class Recording(ABC):
         self._pipeline = pipeline
         self._background = pipeline.background
         self._columns = StepColumns(pipeline, spec, spaces, lanes)
-        self._tape = Tape(pipeline, self._columns, self._apply_notes, new_ids)
+        self._lane_count = lanes or 1
+        self._tape = Tape(pipeline, self._columns, self._apply_notes, new_ids, self._lane_count)
         self._keeps_infos = infos and pipeline.keep_steps
         self._annotations: list[Extras] | None = None
         self._is_running = self._is_closed = False
@@ -79,6 +82,45 @@ class Recording(ABC):
         self._check_open()
         self._facts = self._facts | checked_tags(tags)
 
+    def tag_episode(
+        self,
+        tags: Mapping[str, Any] | None = None,
+        /,
+        *,
+        lane: SupportsIndex | None = None,
+        **more: Any,
+    ) -> None:
+        """Set tags of the episode that is under way or has just ended.
+
+        That is the episode of the lane's last recorded step, even after a reset. The tags are
+        durable with the next flush, and take the place of any that it started with.
+
+        Args:
+            tags: A string, number or bool for each tag. None removes a tag.
+            lane: The number of the env, if there are several.
+            **more: More tags.
+
+        Raises:
+            SchemaError: A name is reserved, or a value is not a scalar.
+            ArgumentError: There is no such lane, or there are several and none is named.
+            UsageError: No episode has begun, or the recorder is closed.
+        """
+        self._judge(lane, checked_tags(tags) | checked_tags(more))
+
+    def discard_episode(self, *, lane: SupportsIndex | None = None) -> None:
+        """Drop the episode that `tag_episode` would tag, with any further steps of it.
+
+        Steps that were already committed are deleted with the next flush. The env is not reset.
+
+        Args:
+            lane: The number of the env, if there are several.
+
+        Raises:
+            ArgumentError: There is no such lane, or there are several and none is named.
+            UsageError: No episode has begun, or the recorder is closed.
+        """
+        self._judge(lane, None)
+
     def flush(self) -> None:
         """Commit every step so far, as `Writer.flush` does."""
         self._check_open()
@@ -100,6 +142,18 @@ class Recording(ABC):
         raise UsageError(
             "a recorder cannot be pickled or copied; call record() in the process that steps it"
         )
+
+    def _judge(self, given_lane: SupportsIndex | None, judgement: Judgement) -> None:
+        self._check_open()
+        lanes = self._lane_count
+        if given_lane is None and lanes > 1:
+            raise ArgumentError(f"say which of the {lanes} envs is meant, as in lane=0")
+        lane = 0 if given_lane is None else whole_number("lane", given_lane, least=0)
+        if lane >= lanes:
+            raise ArgumentError(f"there is no lane {lane}; the last is {lanes - 1}")
+        if not (self._tape.has_stepped(lane) or self._is_running):
+            raise UsageError("no episode has begun; set_tags() tags the episodes that are to come")
+        self._tape.judge(lane, judgement)
 
     def _check_open(self) -> None:
         if self._is_closed:

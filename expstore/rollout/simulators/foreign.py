@@ -1,5 +1,6 @@
 """What the recorders of all envs that are not Gymnasium's have in common."""
 
+from collections.abc import Mapping
 from typing import Any, NoReturn, Self
 
 from expstore.rollout.recorders.recording import Recording
@@ -39,6 +40,26 @@ class ForeignRecorder(_AnyEnv):  # type: ignore[misc]
             SchemaError: A name is reserved, or a value is not a scalar.
         """
         self._recorder.set_tags(**tags)
+
+    def tag_episode(
+        self, tags: Mapping[str, Any] | None = None, /, *, lane: Any = None, **more: Any
+    ) -> None:
+        """Set tags of the episode under way or just ended, as a Gymnasium env's recorder does.
+
+        Args:
+            tags: A string, number or bool for each tag. None removes a tag.
+            lane: Which env is meant, if there are several.
+            **more: More tags.
+        """
+        self._recorder.tag_episode(tags, lane=lane, **more)
+
+    def discard_episode(self, *, lane: Any = None) -> None:
+        """Drop the episode that `tag_episode` would tag, with any further steps of it.
+
+        Args:
+            lane: Which env is meant, if there are several.
+        """
+        self._recorder.discard_episode(lane=lane)
 
     def flush(self) -> None:
         """Commit every step so far, as `Writer.flush` does."""

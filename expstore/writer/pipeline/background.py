@@ -5,11 +5,15 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from expstore.errors import UsageError
+from expstore.schema.arrays import Array
 from expstore.schema.block import Block
 from expstore.schema.cells.clips import with_picture_cells
 from expstore.schema.columns import Schema, encoded_columns
 from expstore.writer.pipeline.rotation import Rotation, Sealed
+from expstore.writer.pipeline.verdicts import Verdict
 
 _QUEUE_LENGTH = 2
 
@@ -21,6 +25,9 @@ class Chunk:
     schema: Schema
     blocks: list[Block] = field(default_factory=list)
     unfinished: list[int] = field(default_factory=list)  # These episodes get no further rows.
+    verdicts: list[Verdict] = field(default_factory=list)
+    # Of the episodes so far, later chunks can have verdicts only on these.
+    latest: Array = field(default_factory=lambda: np.empty(0, np.int64))
     rows: int = 0
     nbytes: int = 0
     seals: bool = False  # Whether the open shard ends after these rows.
@@ -131,6 +138,8 @@ class Background:
                     self._changed.notify_all()
 
     def _encode(self, chunk: Chunk) -> None:
+        self._rotation.verdicts.add(chunk.verdicts, chunk.latest)
+        chunk.verdicts = []
         if chunk.blocks:
             if encoded_columns(chunk.schema):
                 # As cells, pictures that came as arrays can join those that came as files.

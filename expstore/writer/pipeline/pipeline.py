@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TypeVar
 
+import numpy as np
+
 from expstore.schema.arrays import Array
 from expstore.schema.block import Block
 from expstore.schema.columns import Schema
@@ -14,6 +16,7 @@ from expstore.writer.options import WriterOptions
 from expstore.writer.pipeline.background import Background, Chunk
 from expstore.writer.pipeline.policies import CommitPolicy, Envs, NeededColumns
 from expstore.writer.pipeline.rotation import Rotation
+from expstore.writer.pipeline.verdicts import Verdict
 
 _Result = TypeVar("_Result")
 
@@ -50,6 +53,8 @@ class Pipeline:
         self.chunk_bytes = chunk_bytes
         self.lock = threading.RLock()
         self.has_had_rows = False
+        # Each recorder keeps an array here, with the episode of each of its lanes' last steps.
+        self.latest_episodes: list[Array] = []
         rotation = Rotation(options, keep_steps)
         self.advice = rotation.advice
         self.background = Background(rotation, policy.publish)
@@ -118,6 +123,12 @@ class Pipeline:
         """Note that these episodes will get no more steps."""
         self._chunk.unfinished.extend(episodes)
 
+    def judge(self, verdict: Verdict) -> None:
+        """Tag or discard one of the `latest_episodes`, as of the next seal. Hold `lock` for it."""
+        self._chunk.verdicts.append(verdict)
+        if verdict.tags is None:
+            self.leave_unfinished([verdict.episode])
+
     def flush(self) -> None:
         """Seal the open shard, and wait until the policy has published every row so far."""
         with self.lock:
@@ -141,6 +152,7 @@ class Pipeline:
     def _submit(self, *, seals: bool) -> None:
         with uninterrupted():
             chunk = replace(self._chunk, schema=self.policy.schema, seals=seals)
+            chunk.latest = np.concatenate([chunk.latest, *self.latest_episodes])
             self._chunk = Chunk(chunk.schema)
             self.has_had_rows |= chunk.rows > 0
             self.background.submit(chunk)

@@ -16,6 +16,7 @@ from expstore.writer.options import MAX_BYTES, WriterOptions
 from expstore.writer.pipeline.clip_encoder import ClipEncoder
 from expstore.writer.pipeline.codec_advice import CodecAdvice
 from expstore.writer.pipeline.ledger import Ledger
+from expstore.writer.pipeline.verdicts import Verdicts
 
 _MAX_LEDGER_BYTES = 32 * 2**20
 # Pictures that wait for the rest of their clips may take this much, before the clips are cut short.
@@ -42,6 +43,7 @@ class Rotation:
         self._ledger = Ledger(keep_steps)
         self._clips = ClipEncoder()
         self.advice = CodecAdvice()
+        self.verdicts = Verdicts()
         self.sealed: list[Sealed] = []
         self._shard: ShardBuilder | None = None
         self._rows = 0
@@ -51,6 +53,7 @@ class Rotation:
 
     def add(self, block: Block, schema: Schema) -> None:
         """Encode these rows, sealing as many shards as they fill."""
+        block = self.verdicts.without_discarded(block)
         has_codecs = bool(encoded_columns(schema))
         following = None
         start = 0
@@ -76,14 +79,16 @@ class Rotation:
             self._empty_clips()
 
     def seal(self) -> None:
-        """End the open shard, if it has any rows."""
+        """End the open shard, if there are any rows or verdicts."""
         self._empty_clips()
         self._end_shard()
+        self.verdicts.forget_settled()
 
     def _end_shard(self) -> None:
-        if self._rows:
+        # A verdict makes an episode row even if there are no steps.
+        if episodes := self.verdicts.applied_to(self._ledger.take()):
             shard = self._shard.finish() if self._shard else None
-            self.sealed.append(Sealed(shard, self._ledger.take()))
+            self.sealed.append(Sealed(shard, episodes))
             self._shard = None
             self._rows = 0
 
