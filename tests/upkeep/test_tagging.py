@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import subprocess
 
 import numpy as np
 import polars as pl
@@ -20,7 +21,7 @@ from expstore.errors import (
 from expstore.storage.log import checkpoints
 from expstore.storage.tables import label_files
 from expstore.upkeep import vacuuming
-from tests.support.batches import run_python, steps, warns_once
+from tests.support.batches import ROOT, python_command, run_python, steps, warns_once
 from tests.support.places import Place
 
 
@@ -291,6 +292,54 @@ def test_labels_outlast_upkeep_and_copies(four, local_place, monkeypatch, tmp_pa
     for dataset in (local_place.open(), expstore.open(tmp_path / "copy")):
         assert column(dataset, "ok") == [True, None, True]
         assert dataset.fingerprint() == four.fingerprint()
+
+
+def test_importing_again_doubles_no_retagged_episode_and_says_that_it_differs(four, tmp_path):
+    expstore.import_data(four, tmp_path / "copy")
+    assert "other tags" not in str(expstore.import_data(four, tmp_path / "copy").notes)
+    four.tag([0, 1], policy="c")
+    again = expstore.import_data(four, tmp_path / "copy")
+    assert "2 of those have other tags in the source" in str(again.notes)
+    assert column(expstore.open(tmp_path / "copy"), "policy") == list("aabb")
+
+
+@pytest.mark.slow
+def test_taggers_race_with_a_writer_and_with_upkeep_and_lose_nothing(store):
+    code = """
+        import sys, expstore
+        from tests.support.batches import steps
+        store = expstore.open(sys.argv[1], "a")
+        role = sys.argv[2]
+        if role == "writer":
+            with store.writer(tags={"first": -1, "second": -1}) as writer:
+                for number in range(60):
+                    # The second half waits until both taggers have had a turn.
+                    while number == 30 and not len(store.where("first > 0 AND second > 0")):
+                        store.refresh()
+                    writer.write(steps(1, number, ends="truncated" if number % 3 == 2 else None))
+                    writer.flush()
+        turn = 0
+        while len(store) < 60:
+            turn += 1
+            if role == "upkeep":
+                store.compact()
+                store.delete("first = -2")
+            elif store.tag("true", **{role: turn}):
+                print(store.version, turn)
+            store.refresh()
+    """
+    roles = ("first", "second", "upkeep", "writer")
+    options = {"cwd": ROOT, "stdout": subprocess.PIPE, "text": True}
+    processes = [subprocess.Popen(python_command(code, store.uri, r), **options) for r in roles]
+    printed = [process.communicate(timeout=180)[0] for process in processes]
+    assert [process.returncode for process in processes] == [0] * 4
+    store.refresh()
+    store.verify()
+    assert store.read()["reward"].tolist() == list(range(60))
+    for role, lines in zip(roles[:2], printed, strict=False):
+        for version, turn in (map(int, line.split()) for line in lines.splitlines()[-5:]):
+            assert column(expstore.open(store.uri, version=version), role)[0] == turn
+        assert column(store, role)[0] == int(lines.split()[-1])
 
 
 def test_a_damaged_file_of_labels_is_named_and_repair_gives_up_only_that(four, local_place):

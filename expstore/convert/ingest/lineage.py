@@ -48,6 +48,8 @@ class Comparison(NamedTuple):
     is_held: Array
     # This is the position of a copy that is an unfinished start of it, or else -1.
     continues: Array
+    # True if it is held, but has a tag that the copy lacks or has another value of.
+    has_other_tags: Array
 
 
 def origin_of(state: State) -> str:
@@ -105,7 +107,13 @@ def compare(
     is_identified = has_claim | ours["started_at"].is_valid().to_numpy()
     is_same = _agree(ours, theirs, ["started_at", "reset_seed", "env_id", "_has_steps"])
     is_same &= ~has_claim | _agree(ours, theirs, [SOURCE_CLAIM])
-    is_same &= is_identified | _agree(ours, theirs, _tags_to_compare(theirs, given_tags))
+    tags = _tags_to_compare(theirs, given_tags)
+    # A label may have been given since the copy was made, on either side.
+    labelled = {
+        *source.state.episode_table.labels.by_tag,
+        *copies.state.episode_table.labels.by_tag,
+    }
+    is_same &= is_identified | _agree(ours, theirs, [tag for tag in tags if tag not in labelled])
 
     our_length = ours["episode_length"].to_numpy()
     their_length = theirs["episode_length"].to_numpy()
@@ -139,7 +147,9 @@ def compare(
     is_held[source_positions[is_same & ~has_grown]] = True
     continues = np.full(len(episodes), -1)
     continues[source_positions[is_same & has_grown]] = copy_positions[is_same & has_grown]
-    return Comparison(is_held, continues)
+    has_other_tags = np.zeros(len(episodes), bool)
+    has_other_tags[source_positions[is_same & is_as_long & ~_agree(ours, theirs, tags)]] = True
+    return Comparison(is_held, continues, has_other_tags)
 
 
 def _recoded_names(source: State, destination: State) -> set[str]:

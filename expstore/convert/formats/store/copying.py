@@ -102,6 +102,11 @@ def _not_yet_copied(dataset: Dataset, origin: str, destination: Destination) -> 
             destination.added["episodes"] -= len(rows)
             destination.added["steps"] -= Selection.of(copies.state, rows).rows
     destination.notes.add("# episode(s) had been copied before", np.count_nonzero(is_held))
+    destination.notes.add(
+        "# of those [has|have] other tags in the source, which were not copied; to take them "
+        "over, export the source with --overwrite, or tag the copies",
+        np.logical_or.reduce([comparison.has_other_tags for comparison in comparisons]).sum(),
+    )
     return narrowed(dataset, Keep(ids[~is_held]))
 
 
