@@ -26,7 +26,10 @@ def is_table(which: object) -> bool:
 def checked_ids(which: Any) -> Array:
     """One id or many, sorted and each once. Raises `ArgumentError` for anything else."""
     if hasattr(which, "__array__"):
-        which = np.asarray(which).tolist()
+        array = np.asarray(which)
+        if array.ndim == 1 and array.dtype.kind == "i":
+            return distinct(array.astype(np.int64))
+        which = array.tolist()
     is_many = isinstance(which, Iterable) and not isinstance(which, bytes)
     ids = list(which) if is_many else [which]
     if not all(map(_is_id, ids)):

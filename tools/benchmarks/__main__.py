@@ -21,6 +21,7 @@ BENCHMARKS = (
     "epochs",
     "episodes",
     "passes",
+    "labels",
     "jsonl",
     "importing",
     "returns",
