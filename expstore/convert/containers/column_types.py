@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import compress, product
 from typing import Any
 
@@ -10,7 +10,7 @@ import polars as pl
 
 from expstore.convert.containers.chunks import Chunk, as_list
 from expstore.convert.containers.csv_output import FORMULA_START
-from expstore.convert.containers.delimited import Delimited
+from expstore.convert.containers.delimited import Delimited, Piece
 from expstore.convert.options import ImportOptions, Notes
 
 _FLAGS = ("terminated", "truncated", "done", "has_next")
@@ -42,7 +42,7 @@ def typed_chunks(
     `roles` has our name for each header, which says whether it must hold numbers or flags. Other
     text there raises `ValueError`, or if `is_lenient` is taken for a torn row and skipped.
     """
-    types = _ColumnTypes(table, options.decimal)
+    types = ColumnTypes(table.pieces(skip=lambda *_: None), table.delimiter, options.decimal)
     place = f"{table.file.location}, line"
     for lines, frame, follows_gap in table.pieces(notes.skip):
         columns = {}
@@ -63,7 +63,7 @@ def typed_chunks(
                 columns[name] = types.values(cells)
                 continue
             columns[name] = values.to_arrow()
-            for row in (values.is_null() & ~_is_missing(cells)).arg_true():
+            for row in (values.is_null() & ~is_missing(cells)).arg_true():
                 reason = f"{cells.name!r} is {cells[row]!r}, which is not {expected}"
                 is_last_cell = lines[row] == types.last_line and cells.name == table.header[-1]
                 if not (is_lenient or (is_last_cell and table.ends_abruptly())):
@@ -77,17 +77,17 @@ def typed_chunks(
         yield Chunk(columns, place, lines, follows_gap)
 
 
-class _ColumnTypes:
+class ColumnTypes:
     """The result of a first pass over a table, since any row may decide a type or the mark."""
 
-    def __init__(self, table: Delimited, decimal: str | None) -> None:
+    def __init__(self, pieces: Iterable[Piece], delimiter: str, decimal: str | None) -> None:
         # These are the types that each column could have, by its name and the decimal mark.
         self._types: dict[tuple[str, str], set[str]] = {}
         # These have the first number in which a mark must be the decimal one, and may be.
         proofs: dict[str, str] = {}
         doubts: dict[str, str] = {}
         self.last_line = 0
-        for lines, frame, _ in table.pieces(skip=lambda *_: None):
+        for lines, frame, _ in pieces:
             self.last_line = max(lines, default=self.last_line)
             for cells, mark in product(frame, decimal or ".,"):
                 plain = _plain(cells, mark)
@@ -98,7 +98,7 @@ class _ColumnTypes:
                 for examples, is_example in ((proofs, ~is_ambiguous), (doubts, is_ambiguous)):
                     for row in (has_mark & is_example).arg_true().head(1):
                         examples.setdefault(mark, f"{cells[row]!r} in line {lines[row]}")
-        self._mark = decimal or _decimal_mark(proofs, doubts, table.delimiter)
+        self._mark = decimal or _decimal_mark(proofs, doubts, delimiter)
 
     def values(self, cells: pl.Series) -> Any:
         """The cells in their column's type: as an Arrow array, or a list if they are vectors."""
@@ -106,17 +106,21 @@ class _ColumnTypes:
         if "bool" in types:
             return self.flags(cells).cast(pl.Boolean).to_arrow()
         if "int" in types:
-            return _plain(cells, self._mark).cast(pl.Int64, strict=False).to_arrow()
+            return self.plain(cells).cast(pl.Int64, strict=False).to_arrow()
         # Digits that make no integer are a name, such as 007 or a very long id.
         if "float" in types and "digits" not in types:
             return self.floats(cells).to_arrow()
         if "vector" in types:
             return [cell and _vector(cell) for cell in cells]
-        return cells.str.replace(f"^'({FORMULA_START})", "$1").to_arrow()
+        return as_text(cells).to_arrow()
+
+    def plain(self, cells: pl.Series) -> pl.Series:
+        """The cells as text in which a number has a decimal point and no grouping."""
+        return _plain(cells, self._mark)
 
     def floats(self, cells: pl.Series) -> pl.Series:
         """The cells as floats, with null for any that is no number."""
-        return _floats(_plain(cells, self._mark))
+        return _floats(self.plain(cells))
 
     def flags(self, cells: pl.Series) -> pl.Series:
         """As `floats`, but the words for true and false are 1 and 0."""
@@ -131,7 +135,13 @@ class _ColumnTypes:
         return role not in _VECTORS or 2 * self.floats(cells).count() >= cells.count()
 
 
-def _is_missing(cells: pl.Series) -> pl.Series:
+def as_text(cells: pl.Series) -> pl.Series:
+    """The cells without the quote that keeps a spreadsheet from running one as a formula."""
+    return cells.str.replace(f"^'({FORMULA_START})", "$1")
+
+
+def is_missing(cells: pl.Series) -> pl.Series:
+    """Whether each cell is blank, or has a word such as NA in place of a number."""
     return cells.str.to_lowercase().is_in(_MISSING).fill_null(True)
 
 
@@ -153,7 +163,7 @@ def _decimal_mark(proofs: dict[str, str], doubts: dict[str, str], delimiter: str
 
 
 def _possible_types(cells: pl.Series, plain: pl.Series) -> set[str]:
-    is_given = ~_is_missing(cells)
+    is_given = ~is_missing(cells)
     cells, plain = cells.filter(is_given), plain.filter(is_given)
     are_digits = cells.str.contains(r"^\d+$").all()
     are_codes = are_digits and cells.str.contains(r"^0\d").any()

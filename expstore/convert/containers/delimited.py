@@ -16,6 +16,8 @@ from expstore.convert.sources.files import SourceFile
 from expstore.support.csv_rows import csv_rows
 
 _MOST_TITLE_LINES = 50
+# The lines and cells of neighbouring rows, and whether a torn one came just before.
+Piece = tuple[list[int], pl.DataFrame, bool]
 
 
 class Delimited:
@@ -43,7 +45,7 @@ class Delimited:
         """People spell a header in many ways, but our own exports have each tag's exact name."""
         return header if self.is_own_export else names.tidy(header)
 
-    def pieces(self, skip: text.Skip) -> Iterator[tuple[list[int], pl.DataFrame, bool]]:
+    def pieces(self, skip: text.Skip) -> Iterator[Piece]:
         """As `groups`, with the cells as text. A row with too few or too many of them is torn."""
         if len(set(map(self.name_of, self.header))) < len(self.header):
             raise ValueError(f"two of its columns have the same name: {self.header}")
