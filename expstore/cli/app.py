@@ -19,11 +19,12 @@ from expstore.cli.info import info
 from expstore.cli.output import complain
 from expstore.cli.query import query
 from expstore.cli.stopping import Stopped, stop_on_signals
+from expstore.cli.tag import tag
 from expstore.errors import ExpstoreError, check_platform
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 # `--help` lists the commands in this order, and shows their docstrings.
-for _command in (demo, collect, info, query, compare, *inspection.COMMANDS, *upkeep.COMMANDS):
+for _command in (demo, collect, info, query, compare, tag, *inspection.COMMANDS, *upkeep.COMMANDS):
     app.command()(_command)
 app.command("eval")(evaluate)
 app.command("import")(convert.import_)
