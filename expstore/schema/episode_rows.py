@@ -66,3 +66,18 @@ def tables_by_type(rows: Iterable[Row], keys: Iterable[pa.Field] = ()) -> Iterat
     for tag_types, group in groups.items():
         tags = [(name, WIDENING[tag_type]) for name, tag_type in tag_types]
         yield pa.Table.from_pylist(group, pa.schema([*fixed, *tags]))
+
+
+def in_groups(tables: Iterable[pa.Table], rows: int) -> Iterator[list[pa.Table]]:
+    """The tables in lists, each of which ends as soon as it has so many rows."""
+    waiting: list[pa.Table] = []
+    waiting_rows = 0
+    for table in tables:
+        waiting.append(table)
+        waiting_rows += len(table)
+        if waiting_rows >= rows:
+            yield waiting
+            waiting = []
+            waiting_rows = 0
+    if waiting:
+        yield waiting

@@ -6,6 +6,7 @@ import re
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import chain
 from typing import NamedTuple, TypeVar
 
@@ -183,10 +184,11 @@ def episode_rows(log: Log, spans: Sequence[Span], dropped: frozenset[str]) -> It
             return
 
 
-def label_rows(log: Log, spans: Iterable[Span], dropped: Collection[str]) -> list[pa.Table]:
+def label_rows(log: Log, spans: Iterable[Span], dropped: Collection[str]) -> Iterator[pa.Table]:
     """The spans' labels files, less the `dropped` ones."""
     labelling = [span for span in spans if span.entry.labels]
-    return gather(log, labelling, lambda span: span.labels(dropped))
+    read = partial(Span.labels, dropped=dropped)
+    return chain.from_iterable(fetch_ahead(read, labelling, overlap=log.folder.is_remote))
 
 
 def gather(log: Log, items: Iterable[_Item], read: Callable[[_Item], list[_Part]]) -> list[_Part]:

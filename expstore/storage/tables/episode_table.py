@@ -17,6 +17,7 @@ import pyarrow as pa
 
 from expstore.schema.agents import STORED_RETURN
 from expstore.schema.arrays import Array
+from expstore.schema.episode_rows import in_groups
 from expstore.schema.episodes import EPISODE_SCHEMA, REVISION, WIDENING
 from expstore.schema.ids import find, is_among
 from expstore.storage.tables.labels import Labels
@@ -65,30 +66,20 @@ class EpisodeTable:
     def extended(self, tables: Iterable[pa.Table]) -> EpisodeTable:
         """The table that also has these rows. Only a few of the `tables` are held at a time."""
         extended = self
-        waiting: list[pa.Table] = []
-        waiting_rows = 0
-        for table in tables:
-            waiting.append(table)
-            waiting_rows += len(table)
-            if waiting_rows >= PIECE_ROWS:
-                extended = extended._with(waiting)
-                waiting = []
-                waiting_rows = 0
-        if waiting:
+        for waiting in in_groups(tables, PIECE_ROWS):
             extended = extended._with(waiting)
         if len(extended._pieces) > len(self._pieces) + _MANY_PIECES:
             # Arrow would keep the memory that it decoded into, where Polars cannot use it.
             pa.default_memory_pool().release_unused()
         return extended
 
-    def labelled(self, tables: Sequence[pa.Table]) -> EpisodeTable:
-        """The table that also has these labels."""
-        if not tables:
-            return self
+    def labelled(self, tables: Iterable[pa.Table]) -> EpisodeTable:
+        """The table that also has these labels, of which the new ones are of later versions."""
         labels = self.labels.extended(tables)
-        ids = np.sort(np.concatenate([table["episode"].to_numpy() for table in tables]))
+        if labels is self.labels:
+            return self
         pieces = list(self._pieces)
-        for number, _ in self._parts_by_piece(ids):
+        for number, _ in self._parts_by_piece(labels.ids_after(self.labels.version)):
             pieces[number] = _Piece(_with_labels(pieces[number].rows, labels))
         return EpisodeTable(self.schema, pieces, self.deleted, labels)
 

@@ -13,10 +13,12 @@ import numpy as np
 import pyarrow as pa
 
 from expstore.schema.arrays import Array
+from expstore.schema.episode_rows import in_groups
 from expstore.schema.ids import distinct, find
 
 VERSION = "_version"
 KEYS = ("episode", VERSION)
+_ROWS_AT_ONCE = 2**18
 
 
 class Labels:
@@ -35,7 +37,13 @@ class Labels:
         return Labels({})
 
     def extended(self, tables: Iterable[pa.Table]) -> Labels:
-        """The labels that stand once these are added."""
+        """The labels that stand once these are added. Only a few `tables` are held at a time."""
+        extended = self
+        for waiting in in_groups(tables, _ROWS_AT_ONCE):
+            extended = extended._with(waiting)
+        return extended
+
+    def _with(self, tables: Iterable[pa.Table]) -> Labels:
         added = defaultdict(list)
         version = self.version
         for table in tables:
@@ -80,7 +88,8 @@ def _standing(tables: Sequence[pa.Table]) -> list[pa.Table]:
     keys = pa.concat_tables(table.select(KEYS) for table in typed)
     ids = keys["episode"].to_numpy()
     order = np.lexsort((keys[VERSION].to_numpy(), ids))
-    newest = order[np.diff(ids[order], append=-1) != 0]
+    ordered = ids[order]
+    newest = order[np.append(ordered[1:] != ordered[:-1], True)]
 
     standing = []
     start = 0
