@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, SupportsIndex
 
 from expstore.dataset.dataset import Dataset
 from expstore.dataset.view import Head
-from expstore.errors import AccessDeniedError, ArgumentError, DamageError
+from expstore.errors import AccessDeniedError, ArgumentError, DamageError, require
 from expstore.run.run import Run
 from expstore.schema.codecs.codec import Codec
 from expstore.storage.folders.folder import Folder
@@ -67,6 +67,7 @@ class Store(Dataset):
         dtypes: Mapping[str, Any] | None = None,
         codecs: Mapping[str, str | Codec] | None = None,
         tags: Mapping[str, Any] | None = None,
+        env: object = None,
     ) -> Writer:
         """Make a writer. Any number of them, in any process, may write to a store at once.
 
@@ -82,6 +83,8 @@ class Store(Dataset):
                 `Codec`. All but "png" lose detail, once. The name of a dict stands for the
                 pictures in it. A column keeps its codec, so later writers need not name it.
             tags: Values that become columns of each episode's row.
+            env: The env that the steps are from: Gymnasium's, or any with Gymnasium's spaces. Its
+                spec and spaces are kept as `record` keeps them. Steps need not fit the spaces.
 
         Returns:
             The writer. Its steps are durable once its `flush()` or `close()` returns.
@@ -101,7 +104,13 @@ class Store(Dataset):
             codecs=codecs,
             tags=tags,
         )
-        return Writer(LivePipeline(CommitAsYouGo(writable_state(self)), options))
+        policy = CommitAsYouGo(writable_state(self))
+        if env is None:
+            return Writer(LivePipeline(policy, options))
+        require("gymnasium", extra="gym")
+        from expstore.writer.env_pipeline import pipeline_for_env
+
+        return Writer(pipeline_for_env(env, policy, options))
 
     def run(self, name: str) -> Run:
         """Open a training run's state, which is shared with every process that asks for it.

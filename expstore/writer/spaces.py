@@ -1,12 +1,13 @@
 """Gymnasium's spaces and specs, as columns and as plain data."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from expstore.errors import UnsupportedError
 from expstore.schema.arrays import VARIABLE
@@ -65,6 +66,21 @@ def _is_text(space: Space[Any]) -> bool:
     """Whether the values are strings, as those of a Text space and MiniGrid's missions are."""
     dtype = getattr(space, "dtype", None)
     return isinstance(dtype, np.dtype) and dtype.kind == "U" and not space.shape
+
+
+def spec_of(env: Any) -> EnvSpec | None:
+    """The env's spec, or that of the envs inside a vector env."""
+    inner = getattr(env, "unwrapped", env)
+    if isinstance(inner, SyncVectorEnv | AsyncVectorEnv):
+        return shared_spec(inner.get_attr("spec"))
+    spec = getattr(env, "spec", None)
+    # EnvPool has a `spec` of its own kind.
+    return spec if isinstance(spec, EnvSpec) else None
+
+
+def shared_spec(specs: Sequence[EnvSpec | None]) -> EnvSpec | None:
+    """The first of these specs, if they all have the same id."""
+    return specs[0] if len({spec and spec.id for spec in specs}) == 1 else None
 
 
 def describe_env(

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from expstore.schema.columns import Column
+from expstore.schema.envs import leaves_of
+from expstore.schema.nesting import name_of
 from expstore.storage.records.documents import Document
 
 _SPEC_KEYS = (
@@ -74,6 +76,12 @@ def nested_as_columns(space: Document) -> Document:
             member = member | {"spaces": merged[first]["spaces"] | member["spaces"]}
         merged[first] = member
     return space | {"spaces": {key: nested_as_columns(child) for key, child in merged.items()}}
+
+
+def describes(space: Document, root: str, columns: list[Column]) -> bool:
+    """Whether the space's parts are these columns. A writer's steps need not fit its env."""
+    parts = {name_of(path): _shape_of(part) for path, part in leaves_of(space, (root,))}
+    return parts == {column.name: list(column.shape) for column in columns}
 
 
 def space_for(columns: list[Column], depth: int = 1) -> Document:

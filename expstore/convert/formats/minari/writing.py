@@ -16,6 +16,7 @@ from expstore.convert.export.steps import ExportSteps
 from expstore.convert.formats.minari import ids
 from expstore.convert.formats.minari.reading import MAIN_DATA, METADATA, RESET_INFO
 from expstore.convert.formats.minari.spaces import (
+    describes,
     nested_as_columns,
     space_for,
     spec_text,
@@ -183,7 +184,8 @@ def _described_env(steps: ExportSteps, columns: list[Column]) -> Document:
     described = {}
     for key, root in (("observation_space", "obs"), ("action_space", "action")):
         members = [column for column in columns if column.path[0] == root]
-        is_as_recorded = is_known and all(stored.get(column.name) == column for column in members)
+        is_as_stored = all(stored.get(column.name) == column for column in members)
+        is_as_recorded = is_known and is_as_stored and describes(envs[0][key], root, members)
         if not is_as_recorded:
             steps.notes.add(f"no one {key} is known, so it is the widest that the dtypes allow")
         space = envs[0][key] if is_as_recorded else space_for(members)
