@@ -72,7 +72,8 @@ def record(
     stored. Steps are durable once the wrapper's `flush()` or `close()` returns.
 
     Args:
-        env: A Gymnasium Env or VectorEnv, or a dm_env.
+        env: A Gymnasium Env or VectorEnv, a VecEnv of Stable-Baselines3, a synchronous pool of
+            EnvPool, or a dm_env.
         store: A writable store, or the location of one, which is created if need be.
         keep_steps: If false, only the episodes table is written.
         infos: Whether to store each step's info, as `info/<key>` columns.
@@ -83,7 +84,8 @@ def record(
         the store holds steps of other shapes.
 
     Raises:
-        UnsupportedError: No columns can hold a space, such as a OneOf or a Sequence of Sequences.
+        UnsupportedError: No columns can hold a space, such as a OneOf or a Sequence of Sequences,
+            or a pool is asynchronous.
         SchemaError: A codec is named for the reward, or for a space that has no picture's shape.
     """
     options = WriterOptions.checked(**writer_options)

@@ -13,6 +13,7 @@ from expstore.analysis.cameras import rows_of, thumbnail
 from expstore.dataset.dataset import Dataset, view_of
 from expstore.errors import ArgumentError
 from expstore.rollout.envs import MakeEnv, env_maker
+from expstore.rollout.recorders.seeds import takes_seeds, why_unseeded
 from expstore.schema.block import Block
 from expstore.schema.columns import Column, is_lossy
 from expstore.schema.nesting import leaves, name_of, nester
@@ -52,7 +53,7 @@ class Replayer:
         if env is None:
             self._envs = {key: _registered(self._selection.state.envs.get(key, {})) for key in keys}
         else:
-            self._envs = dict.fromkeys(keys, env_maker(env, lambda made: None)())
+            self._envs = dict.fromkeys(keys, env_maker(env, _check_seeded)())
         # This is the id and the env's key of the episode before, if it was replayed exactly.
         self._last: tuple[int, str | None] | None = None
         self._unseeded = 0
@@ -121,6 +122,11 @@ class Replayer:
         return _by_name({root: obs})
 
 
+def _check_seeded(env: gym.Env[Any, Any]) -> None:
+    if not takes_seeds(env):
+        raise ArgumentError(why_unseeded("no episode can be played again"))
+
+
 def _by_name(nested: dict[str, Any]) -> dict[str, Any]:
     return {name_of(path): value for path, value in leaves(nested)}
 
@@ -153,6 +159,9 @@ def _difference(column: Column, value: Any, row: Any) -> str | None:
         return "the env gives another picture" if is_far else None
     # Only a NaN differs from itself, and here two of them agree.
     differs = (played != stored) & ((played == played) | (stored == stored))
+    if column.name == "reward":
+        # A VecEnv of Stable-Baselines3 rounds the rewards of the envs inside it.
+        differs &= played.astype(np.float32) != stored
     if not differs.any():
         return None
     at = np.argwhere(differs)[0]

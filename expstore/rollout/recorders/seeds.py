@@ -4,7 +4,7 @@ from typing import Any
 
 import gymnasium as gym
 
-# A bridge sets this key of its `metadata` if its library's `reset` takes no seed.
+# With this key of its `metadata`, a bridge says whether its library's `reset` ignores seeds.
 IGNORES_SEEDS = "ignores_seeds"
 
 

@@ -4,19 +4,20 @@ from itertools import chain, compress
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from expstore.errors import ArgumentError, UnsupportedError
 from expstore.rollout.recorders.infos import info_of_lane, scalars_of
 from expstore.rollout.recorders.packing import Packed
 from expstore.rollout.recorders.recording import Facts, Recording
+from expstore.rollout.recorders.seeds import IGNORES_SEEDS
 from expstore.rollout.recorders.step_columns import Extras
 from expstore.schema.arrays import Array
 from expstore.schema.block import Block
 from expstore.schema.episodes import END_FACTS, ENDED_AT, START_FACTS, STARTED_AT
 from expstore.support.clock import now
 from expstore.writer.pipeline.live import LivePipeline
+from expstore.writer.spaces import spec_of
 
 
 class _Start(NamedTuple):
@@ -49,7 +50,7 @@ class VectorRecorder(Recording, VectorWrapper):
         self._mode = autoreset_mode(env)
         self._lanes = env.num_envs
         spaces = env.single_observation_space, env.single_action_space
-        Recording.__init__(self, pipeline, _spec_of(env), spaces, env.num_envs, infos)
+        Recording.__init__(self, pipeline, spec_of(env), spaces, env.num_envs, infos)
         self._obs: Packed = None
         self._starts: list[_Start] = []
         self._no_lanes = bytes(env.num_envs)
@@ -58,6 +59,7 @@ class VectorRecorder(Recording, VectorWrapper):
         self._is_in_episodes = False
         # A native vector env has no envs inside it, and steps all its lanes at once.
         self._is_native = not isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+        self._ignores_seeds = env.metadata.get(IGNORES_SEEDS, self._is_native)
 
     def reset(
         self, *, seed: Any = None, options: dict[str, Any] | None = None
@@ -82,7 +84,7 @@ class VectorRecorder(Recording, VectorWrapper):
             raise ArgumentError(f"reset_mask must have shape ({self._lanes},), got {mask.shape}")
         if not self._is_running and not mask.all():
             self._refuse_step("some envs have not begun an episode")
-        seeds = self._seeds(seed)
+        seeds = self._seeds_of_lanes(seed)
         was_running, self._is_running = self._is_running, False
         result: tuple[Any, dict[str, Any]] = self.env.reset(seed=seed, options=options)
         before = self._obs
@@ -170,9 +172,9 @@ class VectorRecorder(Recording, VectorWrapper):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _seeds(self, seed: Any) -> list[Any]:
+    def _seeds_of_lanes(self, seed: Any) -> list[Any]:
         """Each lane's seed. A native env has none, as it may draw all lanes from one generator."""
-        if seed is None or self._is_native:
+        if seed is None or self._ignores_seeds:
             return []
         if isinstance(seed, int):
             return [seed + lane for lane in range(self._lanes)]
@@ -240,22 +242,13 @@ def autoreset_mode(env: VectorEnv[Any, Any, Any]) -> AutoresetMode:
     return AutoresetMode(mode)
 
 
-def _spec_of(env: VectorEnv[Any, Any, Any]) -> EnvSpec | None:
-    inner = env.unwrapped
-    spec: EnvSpec | None = env.spec
-    if isinstance(inner, SyncVectorEnv | AsyncVectorEnv):
-        specs = inner.get_attr("spec")
-        ids = {lane_spec and lane_spec.id for lane_spec in specs}
-        spec = specs[0] if len(ids) == 1 else None
-    return spec
-
-
 def _final_obs(infos: Any, lane: int) -> Any:
     try:
         return infos[lane]["final_obs"] if isinstance(infos, list) else infos["final_obs"][lane]
     except KeyError:
         raise UnsupportedError(
-            "this vector env resets in the same step but gives no info['final_obs']"
+            "this vector env resets in the same step but gives no info['final_obs'], which a "
+            "VecEnv calls 'terminal_observation'"
         ) from None
 
 

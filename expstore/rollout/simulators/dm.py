@@ -57,7 +57,23 @@ class DmBridge(gym.Env[Any, Any]):
         self.env.close()
 
 
-class DmRecorder(ForeignRecorder, dm_env.Environment):  # type: ignore[misc]
+class DmSpecs(ForeignRecorder, dm_env.Environment):  # type: ignore[misc]
+    """A recorder that is a dm_env, and has the specs of the one that it wraps."""
+
+    def observation_spec(self) -> Any:
+        return self._wrapped.observation_spec()
+
+    def action_spec(self) -> Any:
+        return self._wrapped.action_spec()
+
+    def reward_spec(self) -> Any:
+        return self._wrapped.reward_spec()
+
+    def discount_spec(self) -> Any:
+        return self._wrapped.discount_spec()
+
+
+class DmRecorder(DmSpecs):
     """A dm_env that stores each step, and returns the wrapped env's own time steps."""
 
     def __init__(self, bridge: DmBridge, recorder: Recorder) -> None:
@@ -76,18 +92,6 @@ class DmRecorder(ForeignRecorder, dm_env.Environment):  # type: ignore[misc]
             return self.reset()
         self._recorder.step(action)
         return self._bridge.time_step
-
-    def observation_spec(self) -> Any:
-        return self._wrapped.observation_spec()
-
-    def action_spec(self) -> Any:
-        return self._wrapped.action_spec()
-
-    def reward_spec(self) -> Any:
-        return self._wrapped.reward_spec()
-
-    def discount_spec(self) -> Any:
-        return self._wrapped.discount_spec()
 
 
 def bridge(env: Any) -> DmBridge:

@@ -42,7 +42,11 @@ class Simulator(NamedTuple):
 
 
 # The first that has an env counts.
-SIMULATORS = (Simulator("dm_env", "Environment", "dm", can_be_played=True),)
+SIMULATORS = (
+    Simulator("envpool.python.envpool", "EnvPoolMixin", "pool"),
+    Simulator("stable_baselines3.common.vec_env", "VecEnv", "sb3"),
+    Simulator("dm_env", "Environment", "dm", can_be_played=True),
+)
 
 
 def simulator_of(env: object) -> Simulator | None:
