@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 StoreUri = Annotated[
     str, typer.Argument(metavar="STORE", help="A local path, or a URI as in s3://.")
 ]
-EnvId = Annotated[str, typer.Argument(metavar="ENV", help="A Gymnasium id, such as CartPole-v1.")]
+EnvId = Annotated[
+    str,
+    typer.Argument(metavar="ENV", help="A Gymnasium id, or a module:function that makes an env."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 AtVersion = Annotated[
     str | None,

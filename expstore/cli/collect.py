@@ -10,7 +10,7 @@ import expstore
 from expstore.cli import arguments
 from expstore.cli.output import counted, print_json, progress_bar, say
 from expstore.cli.stopping import advising
-from expstore.cli.users_code import load_attribute, running_users_code
+from expstore.cli.users_code import load_attribute, load_env, running_users_code
 from expstore.errors import ArgumentError
 
 
@@ -70,7 +70,7 @@ def collect(
 
     with advising(advice), running_users_code(), progress_bar(unit, steps or episodes) as advance:
         dataset = expstore.collect(
-            env,
+            load_env(env),
             arguments.store_to_write(store, storage_option),
             policy=load_attribute("policy", policy),
             steps=steps,

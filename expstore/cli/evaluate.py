@@ -7,7 +7,7 @@ import typer
 import expstore
 from expstore.cli import arguments
 from expstore.cli.output import print_frame, print_json, progress_bar
-from expstore.cli.users_code import load_attribute, running_users_code
+from expstore.cli.users_code import load_attribute, load_env, running_users_code
 
 
 def evaluate(
@@ -37,7 +37,7 @@ def evaluate(
     with running_users_code(), progress_bar("episodes", episodes) as advance:
         rows = expstore.evaluate(
             load_attribute("policy", policy),
-            env,
+            load_env(env),
             arguments.store_to_write(store, storage_option),
             name=name,
             episodes=episodes,

@@ -17,7 +17,7 @@ from expstore.cli.output import (
     progress_bar,
     say,
 )
-from expstore.cli.users_code import load_attribute, running_users_code
+from expstore.cli.users_code import load_attribute, names_attribute, running_users_code
 from expstore.errors import ArgumentError, NotFoundError
 from expstore.support.notices import listed, warn
 
@@ -50,16 +50,13 @@ def audit(
     """Find what spoils offline RL. It exits with 1 if there is anything."""
     dataset = arguments.existing_dataset(store, storage_option, version, where)
     other = None if against is None else arguments.existing_store(against, storage_option)
-    # A Gymnasium id may have a colon too, as in "ale_py:ALE/Pong-v5".
-    _, colon, attribute = (env or "").rpartition(":")
-    names_function = colon and attribute.replace(".", "_").isidentifier()
     guard = running_users_code() if replay else nullcontext()
     with guard, progress_bar("steps", len(dataset)) as advance:
         findings = expstore.audit(
             dataset,
             against=other,
             replay=replay,
-            env=load_attribute("env", env) if names_function else env,
+            env=load_attribute("env", env) if env and names_attribute(env) else env,
             progress=advance,
             **arguments.given(skip=skip),
         )

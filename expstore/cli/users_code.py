@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from expstore.errors import ArgumentError, ExpstoreError, WorkerError
+from expstore.errors import ArgumentError, ExpstoreError, WorkerError, require
 
 
 @contextmanager
@@ -37,3 +37,19 @@ def load_attribute(kind: str, name: str | None) -> Any:
         raise ArgumentError(
             f"cannot load the {kind} {name!r} ({error}); give it as module:attribute"
         ) from error
+
+
+def names_attribute(env: str) -> bool:
+    """Whether this is "module:attribute". An id such as "ale_py:ALE/Pong-v5" is not."""
+    return env.partition(":")[2].replace(".", "_").isidentifier()
+
+
+def load_env(env: str) -> Any:
+    """The function that "module:attribute" names, or else the Gymnasium id as it is."""
+    if not names_attribute(env):
+        return env
+    module, _, name = env.partition(":")
+    load_attribute("env", module)
+    # The module may have registered an id that looks like an attribute, as it has no version.
+    is_id = any(spec.name == name for spec in require("gymnasium", extra="gym").registry.values())
+    return env if is_id else load_attribute("env", env)

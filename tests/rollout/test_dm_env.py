@@ -5,6 +5,7 @@ import unittest
 from functools import partial
 
 import dm_env
+import gymnasium as gym
 import numpy as np
 import pytest
 from dm_env import specs, test_utils
@@ -18,7 +19,9 @@ from expstore.errors import (
     UsageError,
 )
 from tests.support.batches import run_python
+from tests.support.commands import run
 from tests.support.envs import stored_transitions
+from tests.support.exports import check_that_tools_take
 
 
 class Walk(dm_env.Environment):
@@ -211,3 +214,72 @@ import sys, gymnasium, expstore
 expstore.record(gymnasium.make("CartPole-v1"), {str(tmp_path)!r}).close()
 assert not {{"dm_env", "envpool", "stable_baselines3", "pettingzoo"}} & set(sys.modules)
 """)
+
+
+def walk(seed):
+    return Walk(seed)
+
+
+def test_the_commands_take_a_function_that_makes_an_env(tmp_path):
+    function = "tests.rollout.test_dm_env:walk"
+    run("collect", function, tmp_path, "--episodes", 2, "--seed", 0)
+    run("eval", function, tmp_path, "--episodes", 2, "--name", "random")
+    store = expstore.open(tmp_path)
+    assert store.episodes().collect()["reset_seed"].count() == 2
+    assert store.evals().collect()["reset_seed"].to_list() == [0, 1]
+    assert (
+        "cannot load the env"
+        in run("collect", f"{function}s", tmp_path, "--steps", 1, code=1).stderr
+    )
+
+
+def test_a_modules_id_with_no_version_is_still_an_id(tmp_path):
+    run("collect", "gymnasium.envs:CartPole", tmp_path, "--steps", 1)
+    assert expstore.open(tmp_path).episodes().collect()["env_id"].to_list() == ["CartPole-v1"]
+
+
+def cartpole(seed):
+    from dm_control import suite
+
+    return suite.load("cartpole", "swingup", task_kwargs={"random": seed, "time_limit": 0.05})
+
+
+@pytest.fixture
+def dm_control(monkeypatch):
+    monkeypatch.setenv("MUJOCO_GL", "disable")
+
+
+@pytest.mark.slow
+def test_dm_control_is_stored_as_a_plain_loop_sees_it(store, tmp_path, dm_control):
+    actions = np.random.default_rng(0).uniform(-1, 1, (12, 1))
+    with expstore.record(cartpole(0), store) as env:
+        plain_loop(env, actions)
+        assert env.physics.time() == pytest.approx(0.05)
+    obs, action, reward, next_obs, terminated, truncated = zip(
+        *plain_loop(cartpole(0), actions), strict=True
+    )
+    batch = store.read()
+    for key in ("position", "velocity"):
+        assert np.array_equal(batch["obs"][key], [each[key] for each in obs])
+        assert np.array_equal(batch["next_obs"][key], [each[key] for each in next_obs])
+    np.testing.assert_equal([batch["action"], batch["reward"]], [action, reward])
+    np.testing.assert_equal([batch["terminated"], batch["truncated"]], [terminated, truncated])
+    assert store.episodes().collect()["outcome"].to_list() == ["truncated"] * 2
+    loaded = check_that_tools_take(store, tmp_path)
+    assert loaded.action_space == gym.spaces.Box(-1, 1, (1,), np.float64)
+
+
+@pytest.mark.slow
+def test_dm_control_collects_the_same_in_workers_and_replays(store, dm_control):
+    # A worker cannot import this module, so it gets a function that is pickled whole.
+    def make(seed):
+        from dm_control import suite
+
+        return suite.load("cartpole", "swingup", task_kwargs={"random": seed, "time_limit": 0.05})
+
+    here = expstore.collect(make, store, episodes=4, seed=0)
+    apart = expstore.collect(make, store, episodes=4, seed=0, workers=2)
+    np.testing.assert_equal(apart.read()["next_obs"], here.read()["next_obs"])
+    assert expstore.audit(here, replay=True, env=cartpole).rows() == []
+    with pytest.raises(ArgumentError, match="takes no seed"):
+        expstore.audit(here, replay=True, env=lambda: cartpole(0))
