@@ -17,11 +17,17 @@ import expstore
 store = expstore.open("store", "a")
 ring = store.ring()
 three = np.int64(3)
+
+class OtherEnv:
+    def step(self, action: int) -> float: return 0.0
+
+def train(env: OtherEnv) -> None: ...
 """
 RIGHT = [
     'expstore.collect("CartPole-v1", store, steps=three, engine="ray", tags={"a": 1})',
     'expstore.evaluate(None, "CartPole-v1", store, name="a", episodes=three, engine="local")',
     'expstore.record(gym.make("CartPole-v1"), store, format="jsonl", max_rows=three)',
+    "train(expstore.record(OtherEnv(), store))",
     'expstore.import_data("file", store, format="minari", table="steps", done_as="truncated")',
     'expstore.export_data(store, "folder", format="minari")',
     'expstore.open("store", version=three)',
@@ -39,6 +45,8 @@ WRONG = [
     'expstore.collect("CartPole-v1", store, steps=3, format="jsno")',
     'expstore.evaluate(None, "CartPole-v1", store, name="a", episodes=3, engine="rey")',
     'expstore.record(gym.make("CartPole-v1"), store, tgas={"a": 1})',
+    'expstore.record("CartPole-v1", store)',
+    "expstore.record(OtherEnv(), store).flush(3)",
     'expstore.import_data("file", store, format="minary")',
     'expstore.import_data("file", store, table="step")',
     'expstore.export_data(store, "folder", format="minary")',

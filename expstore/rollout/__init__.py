@@ -1,4 +1,4 @@
-"""Recording Gymnasium envs, and running them."""
+"""Recording envs, and running them."""
 
 from expstore.errors import require
 

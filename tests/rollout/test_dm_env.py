@@ -59,6 +59,10 @@ class Walk(dm_env.Environment):
         self.is_closed = True
 
 
+def walk(seed):
+    return Walk(seed)
+
+
 def plain_loop(env, actions):
     """The transitions that a loop sees if it never calls `reset`, as dm_env allows."""
     transitions = []
@@ -173,18 +177,15 @@ def test_specs_that_no_column_holds_are_refused_before_a_store_is_made(
 
 
 def test_a_function_of_a_seed_makes_each_episode_follow_from_its_reset_seed(store):
-    def make(seed):
-        return Walk(seed)
-
-    one = expstore.collect(make, store, episodes=5, seed=3)
-    three = expstore.collect(make, store, episodes=5, seed=3, num_envs=3)
+    one = expstore.collect(walk, store, episodes=5, seed=3)
+    three = expstore.collect(walk, store, episodes=5, seed=3, num_envs=3)
     assert stored_transitions(one) == stored_transitions(three)
     seeds = one.episodes().collect()["reset_seed"]
     starts = [Walk(seed).reset().observation[0] for seed in seeds]
     assert one.read()["obs"][::3, 0].tolist() == starts
     assert len(set(starts)) == 5
 
-    rows = expstore.evaluate(lambda obs: 0, make, store, name="zero", episodes=3)
+    rows = expstore.evaluate(lambda obs: 0, walk, store, name="zero", episodes=3)
     assert rows["reset_seed"].to_list() == [0, 1, 2]
     assert rows["episode_return"].to_list() == [
         3 * Walk(n).reset().observation[0] for n in range(3)
@@ -202,6 +203,14 @@ def test_a_seed_that_decided_nothing_is_not_stored(store, make):
     assert rows["reset_seed"].to_list() == [None] * 2
 
 
+def test_a_collection_resumes_only_with_a_function_of_a_seed(store):
+    expstore.collect(walk, store, episodes=2, seed=0)
+    assert len(expstore.collect(walk, store, episodes=3, seed=0, resume=True)) == 9
+    with pytest.raises(ArgumentError, match="takes no seed, so resume"):
+        expstore.collect(Walk, store, episodes=4, seed=0, resume=True)
+    assert store.episodes().collect()["reset_seed"].n_unique() == len(store) / 3 == 3
+
+
 def test_what_is_no_env_is_refused(tmp_path):
     with pytest.raises(ArgumentError, match="dm_env or PettingZoo"):
         expstore.record(Walk, tmp_path / "store")
@@ -214,10 +223,6 @@ import sys, gymnasium, expstore
 expstore.record(gymnasium.make("CartPole-v1"), {str(tmp_path)!r}).close()
 assert not {{"dm_env", "envpool", "stable_baselines3", "pettingzoo"}} & set(sys.modules)
 """)
-
-
-def walk(seed):
-    return Walk(seed)
 
 
 def test_the_commands_take_a_function_that_makes_an_env(tmp_path):

@@ -12,6 +12,7 @@ from expstore.convert.exporting import Exported
 from expstore.dataset.rings.batches import Batches
 from expstore.rollout.recorders.recorder import Recorder
 from expstore.rollout.recorders.vector_recorder import VectorRecorder
+from expstore.rollout.simulators.foreign import ForeignRecorder
 from expstore.schema.columns import Column, Schema
 from expstore.upkeep.compaction import Compacted
 from expstore.upkeep.repairing import Repair
@@ -32,7 +33,7 @@ CONSTRUCTED_CLASSES = (
 )
 # Users get these from a call, and never import them.
 RETURNED_CLASSES = (
-    *(Recorder, VectorRecorder, Batches, Schema, Column),
+    *(Recorder, VectorRecorder, ForeignRecorder, Batches, Schema, Column),
     *(Compacted, Vacuumed, Repair, Imported, Exported),
 )
 
