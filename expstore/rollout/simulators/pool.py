@@ -62,6 +62,9 @@ class PoolBridge(VectorEnv[Any, Any, Any]):
     def close_extras(self, **options: Any) -> None:
         self.pool.close()
 
+    def __del__(self) -> None:
+        """Leave the user's env open. Gymnasium 1.2 closes a vector env that is dropped."""
+
     def _receive(self, is_reset: bool) -> dict[str, Any]:
         arrays: list[Array] = self.pool._recv()
         self.result = self.pool._to(arrays, is_reset, True)

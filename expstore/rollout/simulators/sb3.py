@@ -58,6 +58,9 @@ class VecEnvBridge(VectorEnv[Any, Any, Any]):
     def close_extras(self, **options: Any) -> None:
         self.env.close()
 
+    def __del__(self) -> None:
+        """Leave the user's env open. Gymnasium 1.2 closes a vector env that is dropped."""
+
 
 class VecEnvRecorder(ForeignRecorder, vec_env.VecEnvWrapper):  # type: ignore[misc]
     """A VecEnv that stores each step, and returns the wrapped one's own results."""
