@@ -168,6 +168,17 @@ def test_a_step_in_two_calls_takes_the_actions_as_they_were_sent(store):
     assert store.read()["value"].tolist() == [0.1, 0.2, 0.3]
 
 
+def test_an_episode_is_judged_as_its_step_says_done(store):
+    with expstore.record(vec_env.DummyVecEnv(MAKERS), store) as env:
+        env.reset()
+        for _ in range(2):
+            env.step(np.array([0, 0, 0]))
+            env.discard_episode(lane=0)
+        env.tag_episode(lane=1, success=True)
+    assert set(store.read()["obs"][:, 0]) == {1, 2}
+    assert store.where("success").read()["obs"].tolist() == [[1, 0, 0], [1, 0, 1]]
+
+
 def test_a_vec_env_that_loses_its_final_observations_is_refused(store):
     class Forgetful(vec_env.DummyVecEnv):
         def step_wait(self):
