@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from expstore.errors import ArgumentError, SchemaError
-from expstore.schema.arrays import Array
+from expstore.schema.arrays import Array, is_torch
 from expstore.schema.limits import MAX_NESTING, MAX_ROW_BYTES
 from expstore.schema.nesting import PLAIN_LEAVES, Path, flatten, name_of
 
@@ -63,11 +63,6 @@ def integer(name: str, value: Any) -> int:
     if not isinstance(plain, int) or not -(2**63) <= plain < 2**63:
         raise ArgumentError(f"{name} must be an integer, got {value!r}")
     return int(plain)
-
-
-def is_torch(value: object) -> bool:
-    """Whether this is a PyTorch tensor. Asking does not import PyTorch."""
-    return hasattr(value, "detach") and hasattr(value, "cpu")
 
 
 def to_numpy(name: str, value: Any) -> Array:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from expstore.errors import SchemaError, UnsupportedError, require
-from expstore.run.values import is_torch, named_leaves, to_numpy
-from expstore.schema.arrays import Array, DType
+from expstore.run.values import named_leaves, to_numpy
+from expstore.schema.arrays import Array, DType, is_torch
 from expstore.schema.limits import MAX_FILE_BYTES
 from expstore.storage.records.documents import MalformedError, as_damage
 

@@ -23,6 +23,11 @@ def is_numeric(dtype: DType) -> bool:
     return dtype.kind in "biuf"
 
 
+def is_torch(value: object) -> bool:
+    """Whether this is a PyTorch tensor. Asking does not import PyTorch."""
+    return hasattr(value, "detach") and hasattr(value, "cpu")
+
+
 def has_fixed_size(dtype: DType) -> bool:
     """Whether an array's own bytes are its values, so that they can be copied and compared."""
     return not dtype.hasobject
