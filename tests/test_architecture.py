@@ -12,8 +12,9 @@ from tests.support.batches import ROOT
 
 
 def is_private(name):
-    # A named tuple's `_replace` is public, in spite of its name.
-    return name.startswith("_") and not name.endswith("__") and name not in ("_", "_replace")
+    # A named tuple's methods are public, in spite of their names.
+    is_public = name.endswith("__") or name in ("_", "_replace", "_asdict")
+    return name.startswith("_") and not is_public
 
 
 def definitions(tree):

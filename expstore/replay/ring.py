@@ -32,8 +32,9 @@ from expstore.replay.sampling.taking import read_around
 from expstore.replay.sampling.uniform import Uniform
 from expstore.replay.sharing import watch_forks
 from expstore.schema.columns import Columns
+from expstore.schema.containers import BatchLike
 from expstore.schema.nesting import Batch
-from expstore.schema.rollouts import rollout_as_rows
+from expstore.schema.rollouts import Rollout
 from expstore.schema.streams import checked_streams
 from expstore.support.arguments import whole_number
 from expstore.support.caching import cached_property
@@ -104,7 +105,7 @@ class RingBuffer(Sampler):
         with self._lock:
             return self._rows.nbytes + self._intake.nbytes + self._contents.reaches.nbytes
 
-    def add(self, batch: Mapping[str, Any], *, stream: ArrayLike = 0) -> None:
+    def add(self, batch: BatchLike, *, stream: ArrayLike = 0) -> None:
         """Append a copy of a batch of any size. The first rows choose the ring's columns.
 
         Args:
@@ -118,11 +119,11 @@ class RingBuffer(Sampler):
         with self._to_change():
             self._intake.add(batch, stream)
 
-    def add_step(self, step: Mapping[str, Any], *, stream: SupportsIndex | str = 0) -> None:
+    def add_step(self, step: BatchLike, *, stream: SupportsIndex | str = 0) -> None:
         """As `add`, for one step.
 
         Args:
-            step: A dict of values that have no row axis.
+            step: A batch whose values have no row axis.
             stream: Whose episode the step continues.
 
         Raises:
@@ -131,20 +132,21 @@ class RingBuffer(Sampler):
         with self._to_change():
             self._intake.add_step(step, stream)
 
-    def add_rollout(self, batch: Mapping[str, Any]) -> None:
+    def add_rollout(self, batch: BatchLike) -> None:
         """Append T steps of each of N envs, as T calls of `add` with `stream=range(N)` would.
 
         Args:
-            batch: A dict of arrays of shape (T, N, ...), maybe nested. Lane n is stream n, so its
-                episode goes on from one rollout to the next until a flag ends it.
+            batch: As in `Writer.write_rollout`: arrays of shape (T, N, ...). Lane n is stream n, so
+                its episode goes on from one rollout to the next until a flag ends it.
 
         Raises:
             SchemaError: The arrays do not share their first two axes, or the columns differ from
                 the ring's. Nothing is added.
             StorageError: As in `add`.
         """
-        rows, lanes = rollout_as_rows(batch)
-        self.add(rows, stream=lanes)
+        rollout = Rollout(batch)
+        with self._to_change():
+            self._intake.add_rollout(rollout)
 
     def end(self, stream: ArrayLike = 0) -> None:
         """Leave a stream's open episode unfinished, so that its next row starts a new one.

@@ -16,6 +16,7 @@ from expstore.schema.cells.clips import with_picture_cells
 from expstore.schema.cells.padding import LENGTHS, unpadded
 from expstore.schema.codecs.codec import Codec
 from expstore.schema.columns import FLAGS, HAS_NEXT, Column, Schema, is_uneven
+from expstore.schema.containers import BatchLike, as_dicts
 from expstore.schema.declarations import NO_CODECS, Declared, varies_in_length
 from expstore.schema.flags import ignored_flag
 from expstore.schema.kinds.table import kind_of
@@ -32,12 +33,10 @@ class Incoming:
     A `whole_episode` may have one observation more than it has steps.
     """
 
-    def __init__(self, batch: Mapping[str, Any], *, whole_episode: bool = False) -> None:
-        if not isinstance(batch, Mapping):
-            raise ArgumentError(f"a batch is a dict of arrays, got {type(batch).__name__}")
+    def __init__(self, batch: BatchLike, *, whole_episode: bool = False) -> None:
         self._paths: dict[str, Path] = {}
         self._values: dict[str, Value] = {}
-        for path, given in leaves(batch):
+        for path, given in leaves(as_dicts(batch)):
             self._add(path, given)
         if whole_episode:
             self._split_extra_obs()
@@ -75,6 +74,9 @@ class Incoming:
             raise SchemaError(
                 f"column {name!r}: expected a leading row axis, received a scalar; {hint}"
             )
+        if name in FLAGS and value.array.shape[1:] == (1,):
+            # TorchRL and others give a flag an axis of its own.
+            value = Value(value.array[:, 0], value.is_python)
         self._paths[name] = path
         self._values[name] = value
 
@@ -163,10 +165,13 @@ class Incoming:
                 done |= self._values[flag].array.astype(bool, copy=False)
         return done
 
-    def blocks(self, schema: Schema, episode: Array, t: Array, max_bytes: int) -> Iterator[Block]:
+    def blocks(
+        self, schema: Schema, episode: Array, t: Array, max_bytes: int, order: Array | None = None
+    ) -> Iterator[Block]:
         """Copies of the rows in the schema's dtypes, about `max_bytes` at a time.
 
-        Call `new_columns` first.
+        Call `new_columns` first. If the rows are to come in another `order`, that has their
+        positions, and `episode` and `t` are in that order already.
         """
         values = [*self._accepted.items(), *self._accepted_next.items()]
         row_bytes = _EPISODE_AND_T_BYTES + sum(schema[name].row_bytes for name, _ in values)
@@ -179,28 +184,36 @@ class Incoming:
         ]
         if bytes_beside and self.rows:
             sizes = reduce(np.add, bytes_beside) + row_bytes
-            starts = _starts_of_blocks(sizes, max_bytes)
+            starts = _starts_of_blocks(sizes if order is None else sizes[order], max_bytes)
         for start, stop in pairwise([*starts, self.rows]):
             part = slice(start, stop)
             block = Block(stop - start, {"episode": episode[part], "t": t[part]})
+            rows = part if order is None else order[part]
             for name, array in self._accepted.items():
-                block.put(name, np.array(array[part], _dtype(array, schema[name]), order="C"))
+                block.put(name, _copy_of(array, rows, _dtype(array, schema[name])))
             for flag in FLAGS:
                 if flag not in self._values:
                     block.put(flag, np.zeros(block.rows, bool))
-            yield self._with_finals(block, part, schema) if self._next else block
+            yield self._with_finals(block, rows, schema) if self._next else block
 
-    def _with_finals(self, block: Block, part: slice, schema: Schema) -> Block:
+    def _with_finals(self, block: Block, rows: slice | Array, schema: Schema) -> Block:
         for name, array in self._accepted_next.items():
             final = with_root(name, "final_obs")
-            block.put(final, array[part].astype(_dtype(array, schema[name]), copy=False))
+            given = array[rows] if isinstance(rows, slice) else array.take(rows, axis=0)
+            block.put(final, given.astype(_dtype(array, schema[name]), copy=False))
             if self._has_next is not None:
-                block.nullify(final, ~self._has_next[part])
+                block.nullify(final, ~self._has_next[rows])
         # Most of next_obs is dropped here, so only what is left gets copied.
         block = without_implied_finals(with_picture_cells(block, schema))
         for name in block.names_under("final_obs"):
             block.values[name] = copied(block[name])
         return block
+
+
+def _copy_of(array: Array, rows: slice | Array, dtype: DType) -> Array:
+    if isinstance(rows, slice):
+        return np.array(array[rows], dtype, order="C")
+    return array.take(rows, axis=0).astype(dtype, copy=False)
 
 
 def _starts_of_blocks(sizes: Array, max_bytes: int) -> Iterable[int]:

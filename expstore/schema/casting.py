@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from expstore.errors import SchemaError
-from expstore.schema.arrays import CELLS, Array, DType, is_numeric
+from expstore.schema.arrays import CELLS, Array, DType, is_numeric, is_torch
 from expstore.schema.columns import FLAGS, Column, coder_of
 from expstore.schema.kinds.kind import STRING
 from expstore.schema.kinds.table import ACCEPTED, DTYPES, dtype_name, kind_of
@@ -34,6 +34,9 @@ def as_value(name: str, given: Any) -> Value:
         array, is_python = _to_array(given)
         if array.dtype.kind in "TU":
             array = array.astype(STRING, copy=False)
+        elif array.dtype.kind == "V" and array.dtype.name == "bfloat16":
+            # Parquet has no such type, and a float32 holds each of its values exactly.
+            array = array.astype(np.float32)
     except (ValueError, TypeError, OverflowError, RuntimeError) as error:
         raise SchemaError(f"column {name!r} is not a regular array: {error}") from error
     dtype = DTYPES.get(dtype_name(array.dtype))
@@ -51,7 +54,7 @@ def _to_array(given: Any) -> tuple[Array, bool]:
     while isinstance(first, list | tuple) and first:
         first = first[0]
     if type(first) not in (bool, int, float) and not isinstance(first, str):
-        array = np.asarray(given)
+        array = np.asarray(_without_tensors(given) if is_torch(first) else given)
         is_list_of_text = isinstance(given, list) and array.dtype.kind == "U"
         if is_list_of_text and np.asarray(first).dtype.kind != "U":
             raise TypeError("it mixes strings and numbers")
@@ -67,6 +70,16 @@ def _to_array(given: Any) -> tuple[Array, bool]:
     if int in types and types <= {bool, int}:
         return objects.astype(np.uint64 if objects.max() >= 2**63 else np.int64), True
     return np.asarray(given), types <= {bool, int, float}
+
+
+def _without_tensors(given: Any) -> Any:
+    """A PyTorch tensor as a NumPy array, wherever it is held, and the same for lists of them."""
+    if isinstance(given, list | tuple):
+        return list(map(_without_tensors, given))
+    if not is_torch(given):
+        return given
+    tensor = given.detach().cpu()
+    return np.asarray(tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor)
 
 
 def check(

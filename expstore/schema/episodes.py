@@ -91,10 +91,16 @@ def checked_tags(tags: Mapping[str, Any] | None) -> dict[str, Scalar | None]:
                 f"tag {name!r} is reserved: a tag may not take the name of a built-in column, "
                 "or start with '_' or 'info/'"
             )
-        checked[name] = as_scalar(value)
-        if checked[name] is None and value is not None:
-            raise SchemaError(
-                f"tag {name!r}: expected a bool, an int64, a float or a short string, "
-                f"received {reprlib.repr(value)}"
-            )
+        checked[name] = checked_tag_value(name, value)
     return checked
+
+
+def checked_tag_value(name: str, value: Any) -> Scalar | None:
+    """What a user gave for the tag of this name, as a plain value."""
+    plain = as_scalar(value)
+    if plain is None and value is not None:
+        raise SchemaError(
+            f"tag {name!r}: expected a bool, an int64, a float or a short string, "
+            f"received {reprlib.repr(value)}"
+        )
+    return plain

@@ -17,6 +17,7 @@ from expstore.errors import SchemaError
 from expstore.schema.arrays import Array, DType
 from expstore.schema.casting import NUMERIC_DTYPES, convert, is_lossless
 from expstore.schema.columns import DERIVED, Column, Schema
+from expstore.schema.containers import has_dataclass
 from expstore.schema.declarations import Declared
 from expstore.schema.nesting import PLAIN_LEAVES, Path, lookup, name_of, root_of, split_key
 
@@ -137,8 +138,8 @@ class Form:
 
 
 def suits_a_form(batch: Mapping[str, Any]) -> bool:
-    """Whether a batch that was accepted is free of the columns that only readers add."""
-    return (DERIVED - {"next_obs"}).isdisjoint(map(root_of, batch))
+    """Whether a batch that was accepted is free of dataclasses, and of what only readers add."""
+    return (DERIVED - {"next_obs"}).isdisjoint(map(root_of, batch)) and not has_dataclass(batch)
 
 
 def apparent_rows(batch: Any) -> int:

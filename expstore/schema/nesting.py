@@ -78,7 +78,7 @@ def flatten(
         refuse_deeper: Raise `SchemaError` at the first such value instead.
     """
     if len(path) > depth and refuse_deeper:
-        raise _too_deep(path, depth)
+        raise too_deep(path, depth)
     if len(path) > depth or not isinstance(value, nests):
         return [(path, value)]
     flat = []
@@ -110,7 +110,7 @@ def map_leaves(change: Callable[[Any], Any], value: Any, path: Path = ()) -> Any
     Raises `SchemaError` for too deep a nesting, as in a dict that holds itself.
     """
     if len(path) > MAX_NESTING:
-        raise _too_deep(path, MAX_NESTING)
+        raise too_deep(path, MAX_NESTING)
     if type(value) not in PLAIN_LEAVES:
         if isinstance(value, Mapping):
             return {key: map_leaves(change, child, (*path, key)) for key, child in value.items()}
@@ -119,7 +119,7 @@ def map_leaves(change: Callable[[Any], Any], value: Any, path: Path = ()) -> Any
     return change(value)
 
 
-def _too_deep(path: Path, depth: float) -> SchemaError:
+def too_deep(path: Path, depth: float) -> SchemaError:
     return SchemaError(f"{name_of(path)!r} is nested deeper than {depth} levels")
 
 

@@ -111,6 +111,40 @@ class Streams:
         as_given[1, order] = t
         return as_given[0], as_given[1]
 
+    def assign_lanes(self, done: Array) -> tuple[Array, Array, Array]:
+        """As `assign` for a rollout, whose `done` is (steps, lanes), with its rows put in runs.
+
+        Returns the positions that order the rows by (episode, t), and their `episode` and `t` in
+        that order. It works on whole runs, so it is several times as quick as sorting the rows.
+        """
+        lanes = done.shape[1]
+        is_edge = np.ones((1, lanes), bool)
+        firsts = np.flatnonzero(np.concatenate([is_edge, done[:-1]]))
+        lasts = np.flatnonzero(np.concatenate([done[:-1], is_edge]))
+        # Within a lane, first and last rows pair up in order.
+        paired_lasts = np.empty_like(lasts)
+        paired_lasts[stable_order(firsts % lanes)] = lasts[stable_order(lasts % lanes)]
+        lengths = (paired_lasts - firsts) // lanes + 1
+
+        # Each run has an episode and a first `t`. The first runs are those of the first step.
+        runs = np.tile(_NO_EPISODE, (len(firsts), 1))
+        runs[:lanes] = list(map(self.open.pop, range(lanes), repeat(_NO_EPISODE)))
+        new = np.flatnonzero(runs[:, 0] < 0)
+        runs[new, 0] = self._new_ids(len(new))
+        episode, first_t = runs.T
+
+        is_open = ~done.ravel()[paired_lasts]
+        places = zip(episode[is_open].tolist(), (first_t + lengths)[is_open].tolist(), strict=True)
+        self.open.update(zip((firsts[is_open] % lanes).tolist(), places, strict=True))
+
+        by_episode = stable_order(episode)
+        lengths = lengths[by_episode]
+        return (
+            _counted(firsts[by_episode], lengths, lanes),
+            np.repeat(episode[by_episode], lengths),
+            _counted(first_t[by_episode], lengths, 1),
+        )
+
     def advance(self, stream: Key, rows: int, ends: bool) -> tuple[int, int]:
         """The episode and first `t` for rows of one episode. The last of them `ends` it, or not."""
         episode, start = self.open.pop(stream, _NO_EPISODE)
@@ -124,3 +158,11 @@ class Streams:
         """Leave the open episodes of these streams, or of all, unfinished. Returns their ids."""
         keys = list(self.open) if streams is None else streams
         return [self.open.pop(key)[0] for key in keys if key in self.open]
+
+
+def _counted(firsts: Array, lengths: Array, stride: int) -> Array:
+    """Counts from each of `firsts`, of these lengths and with this stride, one after another."""
+    before = np.cumsum(lengths) - lengths
+    counts: Array = np.repeat(firsts - before * stride, lengths)
+    counts += np.arange(0, len(counts) * stride, stride)
+    return counts

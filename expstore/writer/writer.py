@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self, TypeVar
 
@@ -13,9 +13,13 @@ from expstore.errors import SchemaError
 from expstore.schema.arrays import Array
 from expstore.schema.batch import Incoming
 from expstore.schema.block import Block
+from expstore.schema.containers import MAPPINGS, BatchLike, as_dicts
 from expstore.schema.episodes import START_FACTS, checked_tags
 from expstore.schema.flags import warn_of_ignored_flag
+from expstore.schema.rollout_advice import RolloutAdvice
+from expstore.schema.rollouts import Rollout
 from expstore.schema.streams import Key, Streams, checked_streams, stream_of_each_row
+from expstore.writer.lane_tags import tags_of_lanes
 from expstore.writer.pipeline.live import LivePipeline
 from expstore.writer.row_forms import RowForms, SingleRow
 
@@ -38,8 +42,9 @@ class Writer:
         self._streams = Streams(pipeline.new_ids)
         self._forms = RowForms(pipeline.options.dtypes)
         self._has_warned_of_flag = False
+        self._rollout_advice = RolloutAdvice()
 
-    def write(self, batch: Mapping[str, Any], *, stream: ArrayLike = 0) -> None:
+    def write(self, batch: BatchLike, *, stream: ArrayLike = 0) -> None:
         """Append a copy of some steps. This blocks while the background is behind.
 
         A row continues its stream's episode, which lasts until a row is terminated or truncated.
@@ -47,7 +52,8 @@ class Writer:
         place of a flag.
 
         Args:
-            batch: A dict of arrays, maybe nested, each of shape `[rows, ...]`.
+            batch: Arrays of NumPy, JAX or PyTorch, each of shape `[rows, ...]`, in a dict that may
+                be nested. A NamedTuple, a dataclass or a TensorDict can stand for the dict.
             stream: What tells interleaved episodes apart, such as an env's number: an integer or a
                 string, or one for each row. If the batch has an `episode` column, that is it.
 
@@ -59,7 +65,9 @@ class Writer:
         """
         self._write(batch, stream, self._pipeline.options.tags)
 
-    def _write(self, batch: Mapping[str, Any], stream: Any, tags: Mapping[str, Any]) -> None:
+    def _write(self, batch: BatchLike, stream: Any, tags: Mapping[str, Any]) -> None:
+        if not isinstance(batch, MAPPINGS):
+            batch = as_dicts(batch)
         if row := self._forms.copy_of(batch):
             (key,) = stream_of_each_row(stream, 1)
             self._pipeline.accept(partial(self._append_row, row, key, tags), episodes=1)
@@ -70,9 +78,7 @@ class Writer:
         if incoming.rows == 1:
             self._forms.learn(batch, self._pipeline.schema)
 
-    def write_episode(
-        self, batch: Mapping[str, Any], *, tags: Mapping[str, Any] | None = None
-    ) -> int:
+    def write_episode(self, batch: BatchLike, *, tags: Mapping[str, Any] | None = None) -> int:
         """Append one whole episode of T steps.
 
         Args:
@@ -98,6 +104,30 @@ class Writer:
                 "use write() for several"
             )
         return self._accept(incoming, partial(self._append_episode, incoming, facts, done[-1]))
+
+    def write_rollout(self, batch: BatchLike, *, tags: Mapping[str, Any] | None = None) -> None:
+        """Append T steps of each of N envs, as T calls of `write` with `stream=range(N)` would.
+
+        It warns once if the observations show that the two axes are swapped, or that `next_obs`
+        is from after a reset.
+
+        Args:
+            batch: As in `write`, but each array has the shape `[T, N, ...]`. Lane n is stream n, so
+                its episode goes on from one rollout to the next until a flag ends it.
+            tags: Tags for the episodes that start in this rollout, which add to the writer's. Each
+                is one value, or a list or an array with a value for each lane.
+
+        Raises:
+            SchemaError: As in `write`, or the arrays do not share their first two axes, or a tag
+                does not have N values. Nothing is written, and the writer stays usable.
+            StorageError: As in `write`.
+            UsageError: As in `write`.
+        """
+        rollout = Rollout(batch)
+        lane_tags = tags_of_lanes(self._pipeline.options.tags, tags, rollout.lanes)
+        incoming = Incoming(rollout.rows)
+        self._rollout_advice.look_at(rollout)
+        self._accept(incoming, partial(self._append_rollout, incoming, lane_tags))
 
     def end(self, stream: ArrayLike = 0) -> None:
         """Leave a stream's open episode unfinished, so that its next row starts a new one.
@@ -168,7 +198,20 @@ class Writer:
             return
         try:
             episode, t = self._streams.assign(keys, incoming.done())
-            self._append(incoming, episode, t, tags)
+            self._append(incoming, episode, t, _for_each_start(tags, t))
+        except BaseException:
+            # Some rows may be missing, and later ones must not continue across the gap.
+            self._pipeline.leave_unfinished(self._streams.end())
+            raise
+
+    def _append_rollout(self, incoming: Incoming, lane_tags: Sequence[Mapping[str, Any]]) -> None:
+        if not incoming.rows:
+            return
+        lanes = len(lane_tags)
+        try:
+            order, episode, t = self._streams.assign_lanes(incoming.done().reshape(-1, lanes))
+            tags = np.array(lane_tags, object)[order[t == 0] % lanes] if lane_tags[0] else None
+            self._append(incoming, episode, t, tags, order)
         except BaseException:
             # Some rows may be missing, and later ones must not continue across the gap.
             self._pipeline.leave_unfinished(self._streams.end())
@@ -176,18 +219,32 @@ class Writer:
 
     def _append_episode(self, incoming: Incoming, tags: Mapping[str, Any], has_ended: bool) -> int:
         episode = int(self._pipeline.new_ids(1)[0])
-        self._append(incoming, np.full(incoming.rows, episode), np.arange(incoming.rows), tags)
+        t = np.arange(incoming.rows)
+        self._append(incoming, np.full(incoming.rows, episode), t, _for_each_start(tags, t))
         if not has_ended:
             self._pipeline.leave_unfinished([episode])
         return episode
 
     def _append(
-        self, incoming: Incoming, episode: Array, t: Array, tags: Mapping[str, Any]
+        self,
+        incoming: Incoming,
+        episode: Array,
+        t: Array,
+        tags: Array | None,
+        order: Array | None = None,
     ) -> None:
+        """`tags` has a dict for each episode that starts. The rest is as in `Incoming.blocks`."""
         pipeline = self._pipeline
-        for block in incoming.blocks(pipeline.schema, episode, t, pipeline.chunk_bytes):
-            if tags:
+        for block in incoming.blocks(pipeline.schema, episode, t, pipeline.chunk_bytes, order):
+            if tags is not None:
                 starts = block["t"] == 0
-                block.put(START_FACTS, np.full(np.count_nonzero(starts), tags, object), starts)
+                count = np.count_nonzero(starts)
+                block.put(START_FACTS, tags[:count], starts)
+                tags = tags[count:]
             pipeline.background.wait_for_room()
             pipeline.append(block)
+
+
+def _for_each_start(tags: Mapping[str, Any], t: Array) -> Array | None:
+    """The same tags for each episode that starts in these rows, or None if there are no tags."""
+    return np.full(np.count_nonzero(t == 0), tags, object) if tags else None

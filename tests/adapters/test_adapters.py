@@ -84,3 +84,17 @@ def test_the_adapters_public_surface_only_grows(check):
 # This comes last, since a process that has run JAX cannot safely fork.
 def test_batches_go_to_torch_and_jax_as_they_are(check):
     check("with_jax:convert_batches")
+
+
+def test_rollouts_may_come_from_a_scan_of_jax(check, tmp_path):
+    check("with_rollouts:write_scans", tmp_path)
+
+
+def test_batches_may_be_tensors_with_gradients_in_any_container(check, tmp_path):
+    check("with_rollouts:write_tensors", tmp_path)
+    check("with_rollouts:add_tensors_by_the_step")
+    check("with_rollouts:add_text_in_a_tensordict")
+
+
+def test_what_torchrl_collects_is_told_how_to_become_a_rollout(check, tmp_path):
+    check("with_rollouts:write_as_torchrl_collects", tmp_path / "store")

@@ -47,7 +47,7 @@ REFUSED = {
     "integer key": ({"new": {0: [1]}}, "cannot name a column"),
     "good new column beside a bad one": ({"new": [1], "action": [0.5]}, "'action'"),
     "no columns": ({}, "no columns"),
-    "not a dict": ([1, 2], "dict of arrays"),
+    "not a dict": ([1, 2], "a batch is a dict"),
 }
 
 

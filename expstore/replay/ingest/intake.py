@@ -26,12 +26,15 @@ from expstore.schema.columns import (
     select,
     without_codec,
 )
+from expstore.schema.containers import MAPPINGS, BatchLike, as_dicts
 from expstore.schema.declarations import as_declared, declared_dtypes, is_declared_as_cells
 from expstore.schema.flags import warn_of_ignored_flag
 from expstore.schema.form import KEPT_FORMS, MOST_FORM_BYTES, apparent_rows, suits_a_form
 from expstore.schema.kinds.kind import STRING, Kind
 from expstore.schema.kinds.table import kind_for
 from expstore.schema.nesting import lookup, map_leaves, split_key
+from expstore.schema.rollout_advice import RolloutAdvice
+from expstore.schema.rollouts import Rollout
 from expstore.schema.streams import Key, checked_stream, stream_of_each_row
 from expstore.support.arguments import whole_number
 from expstore.support.interrupts import uninterrupted
@@ -58,14 +61,17 @@ class Intake:
         self.defaults: dict[str, Array] = {}
         self.streams = StreamTable(rows)
         self.ids = self.streams.ids
+        self._rollout_advice = RolloutAdvice()
         self._follow_layout()
 
     @property
     def nbytes(self) -> int:
         return self.streams.nbytes
 
-    def add(self, batch: Mapping[str, Any], stream: Any) -> None:
+    def add(self, batch: BatchLike, stream: Any) -> None:
         """Add rows through a form if one takes them, or else by the general path."""
+        if not isinstance(batch, MAPPINGS):
+            batch = as_dicts(batch)
         count = apparent_rows(batch)
         form = self._forms.get(tuple(batch)) if isinstance(batch, dict) else None
         if not (form and 0 < count <= form.size and form.fill(batch, form.batch_slots(count))):
@@ -83,15 +89,15 @@ class Intake:
         if self.streams.is_due_for_tidying:
             self.streams.tidy()
 
-    def add_step(self, step: Mapping[str, Any], stream: Any) -> None:
+    def add_step(self, step: BatchLike, stream: Any) -> None:
         """As `add`, for values that have no row axis."""
         if type(stream) is not int and isinstance(stream := checked_stream(stream), np.ndarray):
             raise ArgumentError("a step has one stream; use add() for a step of each of several")
+        if not isinstance(step, MAPPINGS):
+            step = as_dicts(step, "a step")
         form = self._forms.get(tuple(step)) if isinstance(step, dict) else None
         if form is None or not form.fill(step, form.step_slots):
-            if not isinstance(step, Mapping):
-                raise ArgumentError(f"a step is a dict of values, got {type(step).__name__}")
-            self._add_unfamiliar(map_leaves(_with_row_axis, step), stream)
+            self._add_unfamiliar(map_leaves(_with_row_axis, as_dicts(step)), stream)
             self._make_form(step, 1)
             return
         form.stream_number_cells[0] = self.streams.number_of(stream)
@@ -102,6 +108,10 @@ class Intake:
             raise
         if self.streams.is_due_for_tidying:
             self.streams.tidy()
+
+    def add_rollout(self, rollout: Rollout) -> None:
+        self._rollout_advice.look_at(rollout)
+        self.add(rollout.rows, np.tile(np.arange(rollout.lanes), rollout.steps))
 
     def _add_unfamiliar(self, batch: Mapping[str, Any], stream: Any) -> None:
         """Add rows by the general path, which takes any batch and raises every error."""
