@@ -9,7 +9,7 @@ import pytest
 
 import expstore
 from expstore.dataset.reading import scratch
-from expstore.errors import ArgumentError, QueryError, SchemaError
+from expstore.errors import ArgumentError, NotFoundError, QueryError, SchemaError
 from expstore.storage.records.files import File
 from tests.support.batches import assert_same, steps, warns_once
 from tests.support.sources import imported
@@ -146,6 +146,14 @@ def test_a_selective_where_reads_only_its_shards(mixed, monkeypatch):
     holding = [path for path in mixed.files() if 0 in pl.read_parquet(path, glob=False)["episode"]]
     assert {f"{mixed.uri}/{path}" for path in paths} == set(holding)
     assert len(holding) < len(mixed.files()) / 2
+
+
+def test_a_batch_that_asks_for_a_tag_is_told_how_to_get_it(store):
+    with store.writer(tags={"advantage": 0.5, "obs": "a tag"}) as writer:
+        writer.write({"obs": {"x": [1.0]}, "terminated": [True]})
+    with pytest.raises(NotFoundError, match=r"with_columns\('advantage'\) gives it to each step"):
+        store.ring(columns=["obs", "advantage"])
+    assert store.with_columns("advantage").read(["obs", "advantage"])["advantage"] == 0.5
 
 
 def test_a_split_is_whole_disjoint_fair_and_stays_as_the_store_grows(store):

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from expstore.dataset.reading.selection import Selection
-from expstore.errors import ArgumentError, SchemaError
+from expstore.errors import ArgumentError, NotFoundError, SchemaError
 from expstore.schema.arrays import CELLS, Array, content_bytes
 from expstore.schema.block import Block
 from expstore.schema.cells.accepting import fill_value
 from expstore.schema.columns import Column, Columns, select
 from expstore.schema.declarations import Declared
+from expstore.schema.nesting import is_under
 from expstore.schema.seams import SEAMS
 from expstore.schema.successors import HAS_FINAL
 from expstore.support.notices import listed, warn
@@ -48,6 +49,7 @@ class Projection:
             for column in select(schema, name)
         }
         if wanted is not None:
+            _check_not_of_episodes(selection, wanted)
             return Projection(select(schema.readable, wanted), fills)
 
         allowed = [c for c in schema.values() if strings or not c.kind.has_words]
@@ -105,6 +107,20 @@ class Projection:
                 f"ask for the batch or ring with fill={{{source!r}: value}}, or without the column"
             )
         return block.filled(column, self.fills[source])
+
+
+def _check_not_of_episodes(selection: Selection, wanted: Columns) -> None:
+    """People ask a batch for a tag, and a list of the step columns would not tell them how."""
+    names = [wanted] if isinstance(wanted, str) else wanted
+    if not isinstance(names, Sequence):
+        return
+    of_episodes = selection.state.episode_table.schema.names
+    for name in names:
+        if name in of_episodes and not any(is_under(n, name) for n in selection.schema.readable):
+            raise NotFoundError(
+                f"no column {name!r} in the steps, but episodes() has one; "
+                f"with_columns({name!r}) gives it to each step"
+            )
 
 
 def _plain(fill: Array) -> Any:
