@@ -15,8 +15,8 @@ import pyarrow as pa
 
 from expstore.dataset.split_keys import keys_of
 from expstore.errors import ArgumentError, NotFoundError
+from expstore.schema.agents import RETURN, STORED_RETURN, stored_returns
 from expstore.schema.arrays import Array
-from expstore.schema.episodes import HIDDEN
 from expstore.schema.ids import is_among
 from expstore.support.arguments import fraction, whole_number
 from expstore.support.notices import did_you_mean
@@ -98,13 +98,15 @@ class ShareByValue(Share):
         if not len(episodes):
             # An empty store has no tags yet, and a learner may start before its actors.
             return keys
-        known = [name for name in episodes.column_names if name not in HIDDEN]
+        known = {name: name for name in episodes.column_names if not name.startswith("_")}
+        for stored in stored_returns(episodes.column_names):
+            known.setdefault(RETURN + stored.removeprefix(STORED_RETURN), stored)
         if self.column not in known:
             raise NotFoundError(
                 f"cannot split by {self.column!r}{did_you_mean(self.column, known)}; "
                 "name a tag, or another column of episodes()"
             )
-        values = episodes[self.column]
+        values = episodes[known[self.column]]
         keys[values.is_valid().to_numpy()] = keys_of(values.drop_null())
         return keys
 

@@ -99,6 +99,14 @@ def test_every_built_in_column_serves_and_a_side_can_be_split_again(store):
     assert min(sides_of(half, by="reset_seed")) < SIDES / 2
 
 
+def test_an_agents_return_goes_by_the_name_that_users_see(store):
+    rewards = np.arange(20) % 5 + 0.5
+    acted = np.ones(20, bool)
+    with store.writer() as writer:
+        writer.write({"reward": {"a": rewards}, "agent_active": {"a": acted}, "terminated": acted})
+    assert sides_of(store, by="return/a") == [published_side(reward, 0) for reward in rewards]
+
+
 def test_live_rings_and_pickles_keep_to_their_sides(store):
     rings = [side.ring() for side in store.split([0.5, 0.5], by="game")]
     for games in (range(10), range(5, 15), ["a", 3, 12]):
