@@ -1,29 +1,20 @@
 """The recorder of a single env."""
 
-from itertools import compress
 from typing import Any, SupportsFloat, SupportsIndex
 
 import gymnasium as gym
-import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from expstore.rollout.recorders.infos import scalars_of
+from expstore.rollout.recorders.notes import Note, Start, apply_notes, end_of
 from expstore.rollout.recorders.packing import Packed
-from expstore.rollout.recorders.recording import Facts, Recording
+from expstore.rollout.recorders.recording import Recording
 from expstore.rollout.recorders.seeds import takes_seeds
-from expstore.rollout.recorders.step_columns import Extras
 from expstore.rollout.recorders.tape import Judgement
 from expstore.schema.block import Block
-from expstore.schema.episodes import END_FACTS, ENDED_AT, START_FACTS, STARTED_AT
 from expstore.schema.streams import NewIds
 from expstore.support.clock import now
 from expstore.support.notices import warn
 from expstore.writer.pipeline.live import LivePipeline
-
-# Only a step that starts or ends an episode, or has extras, has a note on the tape.
-_Start = tuple[int, Facts]  # The time and the facts.
-_End = tuple[int, Facts, bool, bool]  # The time, the facts, terminated and truncated.
-_Note = tuple[_Start | None, _End | None, Extras | None]
 
 
 class Recorder(Recording, gym.Wrapper[Any, Any, Any, Any]):
@@ -41,7 +32,7 @@ class Recorder(Recording, gym.Wrapper[Any, Any, Any, Any]):
         spaces = env.observation_space, env.action_space
         Recording.__init__(self, pipeline, env.spec, spaces, None, infos, new_ids)
         self._obs: Packed = None
-        self._start: _Start | None = None
+        self._start: Start | None = None
         self._is_in_episode = False
         self._was_judged_before_stepping = False
 
@@ -127,10 +118,9 @@ class Recorder(Recording, gym.Wrapper[Any, Any, Any, Any]):
                 "ended; to tag the one that is to come, call set_tags() before reset()"
             )
 
-    def _note(self, terminated: bool, truncated: bool, info: Any) -> _Note:
-        end = extras = None
-        if terminated or truncated:
-            end = now(), scalars_of(info) if info else {}, bool(terminated), bool(truncated)
+    def _note(self, terminated: bool, truncated: bool, info: Any) -> Note:
+        end = end_of(terminated, truncated, info)
+        extras = None
         if self._keeps_infos:
             [extras] = self._columns.pack_infos([info])
         if self._annotations:
@@ -140,19 +130,5 @@ class Recorder(Recording, gym.Wrapper[Any, Any, Any, Any]):
         return start, end, extras
 
     def _apply_notes(self, block: Block, notes: list[Any]) -> tuple[Block, int]:
-        noted = list(compress(enumerate(notes), notes))
-        starts = [(row, *start) for row, (start, _, _) in noted if start]
-        ends = [(row, *end) for row, (_, end, _) in noted if end]
-        flags = np.zeros((2, block.rows), bool)
-        if starts:
-            rows, times, facts = map(list, zip(*starts, strict=True))
-            block.put_at(STARTED_AT, np.array(times), rows)
-            block.put_at(START_FACTS, np.array(facts), rows)
-        if ends:
-            rows, times, facts, *outcomes = map(list, zip(*ends, strict=True))
-            block.put_at(ENDED_AT, np.array(times), rows)
-            block.put_at(END_FACTS, np.array(facts), rows)
-            flags[:, rows] = outcomes
-        block.values["terminated"], block.values["truncated"] = flags
-        self._columns.put_extras(block, ((row, extras) for row, (_, _, extras) in noted if extras))
+        apply_notes(block, notes, self._columns)
         return block, 0
