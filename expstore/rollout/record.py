@@ -11,6 +11,7 @@ from expstore.rollout.recorders.recorder import Recorder
 from expstore.rollout.recorders.vector_recorder import VectorRecorder, autoreset_mode
 from expstore.rollout.simulators.foreign import ForeignRecorder
 from expstore.rollout.simulators.table import GymnasiumEnv, as_gymnasium, simulator_of
+from expstore.rollout.simulators.zoo import Seats
 from expstore.schema.codecs.table import CODERS
 from expstore.schema.columns import Column
 from expstore.schema.declarations import with_codec
@@ -73,7 +74,7 @@ def record(
 
     Args:
         env: A Gymnasium Env or VectorEnv, a VecEnv of Stable-Baselines3, a synchronous pool of
-            EnvPool, or a dm_env.
+            EnvPool, a dm_env, or a parallel or AEC env of PettingZoo.
         store: A writable store, or the location of one, which is created if need be.
         keep_steps: If false, only the episodes table is written.
         infos: Whether to store each step's info, as `info/<key>` columns.
@@ -107,6 +108,8 @@ def check_recordable(env: GymnasiumEnv, options: WriterOptions, keep_steps: bool
         spaces = env.single_observation_space, env.single_action_space
     else:
         spaces = env.observation_space, env.action_space
+    if isinstance(env, Seats):
+        env.check_options(options, keep_steps)
     if not keep_steps:
         return
     reward = Column(("reward",), DTYPES["float64"])

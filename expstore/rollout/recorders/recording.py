@@ -36,11 +36,12 @@ class Recording(ABC):
         lanes: int | None,
         infos: bool,
         new_ids: NewIds | None = None,
+        turns: int = 1,  # Without `lanes`, so many lanes may take turns to give one row each.
     ) -> None:
         self._pipeline = pipeline
         self._background = pipeline.background
         self._columns = StepColumns(pipeline, spec, spaces, lanes)
-        self._lane_count = lanes or 1
+        self._lane_count = lanes or turns
         self._tape = Tape(pipeline, self._columns, self._apply_notes, new_ids, self._lane_count)
         self._keeps_infos = infos and pipeline.keep_steps
         self._annotations: list[Extras] | None = None

@@ -10,6 +10,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from expstore.errors import SchemaError
 from expstore.rollout.recorders.infos import info_leaves
+from expstore.rollout.recorders.joint_rewards import JointReward, JointRewardPacker
 from expstore.rollout.recorders.packing import AnyPacker, Packed, SpacePacker, packer_for
 from expstore.rollout.recorders.parts import splitter
 from expstore.schema.arrays import CELLS, as_cells
@@ -62,7 +63,7 @@ class StepColumns:
         self._codecs = pipeline.options.codecs
         self.obs: SpacePacker | None = None
         self._action: SpacePacker | None = None
-        self._reward: AnyPacker | None = None
+        self._reward: AnyPacker | JointRewardPacker | None = None
         self._extras: dict[str, AnyPacker] = {}
         self._skipped: set[str] = set()
         self._refusal: SchemaError | None = None
@@ -74,7 +75,9 @@ class StepColumns:
         """A block of steps, from their packed obs, actions, rewards and next_obs."""
         obs, actions, rewards, next_obs = packed
         block = Block(len(rewards) * (self._lanes or 1))
-        if self._reward:
+        if isinstance(self._reward, JointRewardPacker):
+            block.values |= self._reward.unpack(rewards)
+        elif self._reward:
             block.put("reward", self._reward.unpack(rewards))
         if self.obs and self._action:
             block.values |= self.obs.unpack(obs, "obs") | self.obs.unpack(next_obs, "final_obs")
@@ -211,18 +214,30 @@ class StepColumns:
         return with_codec(column, self._codecs)
 
     def _pack_first_reward(self, reward: Any) -> Packed:
-        # Envs mix integers and floats of any width, and float64 holds them all.
-        shape = as_value("reward", reward).array.shape[0 if self._lanes is None else 1 :]
-        column = Column(("reward",), DTYPES["float64"], shape)
-        if self._pipeline.keep_steps:
-            [column] = self._define(
-                lambda schema: [
-                    column_for(column.path, column.dtype, shape, schema, self._declared)
-                ]
-            )
-        self._reward = packer_for(column, self._lanes, self._declared)
+        if isinstance(reward, JointReward):
+            marks = reward.mark_columns()
+            by_path = {split_key(name, ("reward",)): own for name, own in reward.items()}
+            packers = self._define_rewards(by_path, marks)
+            self._reward = JointRewardPacker(dict(zip(reward, packers, strict=True)), marks)
+        else:
+            [self._reward] = self._define_rewards({("reward",): reward}, [])
         self.pack_reward = self._reward.pack
         return self.pack_reward(reward)
+
+    def _define_rewards(self, rewards: Mapping[Path, Any], marks: list[Column]) -> list[AnyPacker]:
+        """Define a column for each reward, and the marks too. Returns the rewards' packers."""
+        columns = []
+        for path, reward in rewards.items():
+            shape = as_value(name_of(path), reward).array.shape[0 if self._lanes is None else 1 :]
+            # Envs mix integers and floats of any width, and float64 holds them all.
+            columns.append(Column(path, DTYPES["float64"], shape))
+
+        def needed(schema: Schema) -> list[Column]:
+            declared = self._declared
+            return [column_for(c.path, c.dtype, c.shape, schema, declared) for c in columns] + marks
+
+        stored = self._define(needed)[: len(columns)] if self._pipeline.keep_steps else columns
+        return [packer_for(column, self._lanes, self._declared) for column in stored]
 
     def _column_for(self, path: Path, given: Any, lanes: int | None, schema: Schema) -> Column:
         """The column for a value, or for one of each lane. Raises unless they fit it."""

@@ -48,7 +48,8 @@ class ForeignRecorder(_AnyEnv):  # type: ignore[misc]
 
         Args:
             tags: A string, number or bool for each tag. None removes a tag.
-            lane: Which env is meant, if there are several.
+            lane: Which env is meant, if there are several. For an AEC env it is an agent, and None
+                means all the players of the game in which the last action was taken.
             **more: More tags.
         """
         self._recorder.tag_episode(tags, lane=lane, **more)
@@ -57,7 +58,7 @@ class ForeignRecorder(_AnyEnv):  # type: ignore[misc]
         """Drop the episode that `tag_episode` would tag, with any further steps of it.
 
         Args:
-            lane: Which env is meant, if there are several.
+            lane: As in `tag_episode`.
         """
         self._recorder.discard_episode(lane=lane)
 

@@ -46,6 +46,8 @@ SIMULATORS = (
     Simulator("envpool.python.envpool", "EnvPoolMixin", "pool"),
     Simulator("stable_baselines3.common.vec_env", "VecEnv", "sb3"),
     Simulator("dm_env", "Environment", "dm", can_be_played=True),
+    Simulator("pettingzoo", "ParallelEnv", "zoo_parallel", can_be_played=True),
+    Simulator("pettingzoo", "AECEnv", "zoo_turns"),
 )
 
 
