@@ -15,7 +15,7 @@ from expstore.rollout.engines.processes import run_in_processes
 from expstore.rollout.envs import MakeEnv, env_maker
 from expstore.rollout.jobs.collection import CollectionJob
 from expstore.rollout.jobs.job import SEED_RANGE, Report
-from expstore.rollout.policy import Policy, check_policy
+from expstore.rollout.policy import Policy, check_num_envs, check_policy
 from expstore.rollout.record import check_recordable
 from expstore.rollout.recorders.seeds import takes_seeds, why_unseeded
 from expstore.rollout.resuming import Present, Wanted
@@ -54,12 +54,14 @@ def collect(
     Everything is durable on return. After an error or Ctrl-C, the steps so far are flushed.
 
     Args:
-        env: A Gymnasium id, or a function that makes a Gymnasium Env or a dm_env. A function that
-            needs a `seed` is called anew for each episode, which is how to seed a dm_env.
+        env: A Gymnasium id, or a function that makes a Gymnasium Env, a dm_env or a parallel env
+            of PettingZoo. A function that needs a `seed` is called anew for each episode, which is
+            how to seed a dm_env.
         store: As in `record`.
         policy: Maps an observation to an action or an `Act`. None is random. A policy with state
             may have `reset(mask)`, called when episodes start, and
-            `observe(reward, terminated, truncated)`, called after each step.
+            `observe(reward, terminated, truncated)`, called after each step. For a parallel env,
+            all but the mask are dicts by agent, and there can be no `num_envs`.
         steps: How many steps. The result is the same for the same numbers of workers and envs.
         episodes: Or how many episodes. The result is the same for any number of workers or envs.
         num_envs: If given, each worker runs this many envs, and the policy works on batches.
@@ -108,6 +110,7 @@ def collect(
         nonlocal env_id
         env_id = made.spec.id if made.spec else None
         check_recordable(made, options, keep_steps)
+        check_num_envs(made, num_envs)
         if resume and not takes_seeds(made):
             raise ArgumentError(why_unseeded("resume cannot tell which episodes are present"))
         if seed is not None and not takes_seeds(made):

@@ -14,7 +14,7 @@ from expstore.rollout.engines.engine import Engine, check_engine
 from expstore.rollout.engines.processes import run_in_processes
 from expstore.rollout.envs import MakeEnv, env_maker
 from expstore.rollout.jobs.evaluation import EvaluationJob, ResetOptions
-from expstore.rollout.policy import Policy, check_policy
+from expstore.rollout.policy import Policy, check_num_envs, check_policy
 from expstore.rollout.recorders.seeds import takes_seeds, why_unseeded
 from expstore.schema.episode_rows import Row
 from expstore.storage.folders.locations import Location
@@ -101,6 +101,7 @@ def evaluate(
 
     def note_env(made: Any) -> None:
         settings["env"] = made.spec.id if made.spec else None
+        check_num_envs(made, num_envs)
         if not takes_seeds(made):
             warn(why_unseeded("an index does not decide its episode, which gets no reset_seed"))
 

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from operator import itemgetter
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from gymnasium import Env
+from gymnasium.spaces import Dict, Discrete
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
 from expstore.errors import ArgumentError, SchemaError
+from expstore.rollout.simulators.joint import JointBridge
 from expstore.schema.arrays import Array
 from expstore.schema.nesting import map_leaves
 
 Policy = Callable[[Any], Any]
 Outcome = tuple[Any, bool, bool]  # A step's reward, terminated and truncated.
+
+_MASK = "action_mask"
 
 
 def check_policy(policy: object) -> None:
@@ -87,6 +91,56 @@ class Actor:
             self._observe(*map(np.array, zip(*outcomes, strict=True)))
         elif self._observe:
             self._observe(*outcomes[0])
+
+
+class JointActor(Actor):
+    """The actor for a parallel env, whose policy gets and returns dicts by agent."""
+
+    def __init__(self, policy: Policy | None, env: Env[Any, Any]) -> None:
+        super().__init__(policy, [env], is_batched=False)
+
+    @property
+    def _bridge(self) -> JointBridge:
+        # An env that is made anew for each seed has a new bridge in each episode.
+        return cast(JointBridge, self._envs[0].unwrapped)
+
+    def act(self, observations: Sequence[Any]) -> list[Act]:
+        bridge = self._bridge
+        by_agent = {agent: observations[0][bridge.names[agent]] for agent in bridge.live}
+        if self._policy is None:
+            act = Act({agent: self._random(agent, obs) for agent, obs in by_agent.items()})
+        else:
+            act = _as_act(self._policy(by_agent))
+        return [Act(bridge.joint_action(act.action), **bridge.named(act.columns))]
+
+    def observe(self, outcomes: Sequence[Outcome]) -> None:
+        if self._observe:
+            _, rewards, terminations, truncations, _ = self._bridge.result
+            # A horizon truncates the agents that the env would let go on.
+            cut_short = dict.fromkeys(self._bridge.live if outcomes[0][2] else (), True)
+            self._observe(rewards, terminations, {**truncations, **cut_short})
+
+    def _random(self, agent: Any, obs: Any) -> Any:
+        """One of the actions that the agent's mask allows, in its observation or its info."""
+        space = cast(Dict, self._envs[0].action_space)[self._bridge.names[agent]]
+        for source in (obs, self._bridge.result[-1].get(agent)):
+            if isinstance(space, Discrete) and isinstance(source, Mapping) and _MASK in source:
+                return space.sample(np.asarray(source[_MASK], bool).astype(np.int8))
+        return space.sample()
+
+
+def actor_for(policy: Policy | None, envs: Sequence[Env[Any, Any]], *, is_batched: bool) -> Actor:
+    if isinstance(envs[0].unwrapped, JointBridge):
+        return JointActor(policy, envs[0])
+    return Actor(policy, envs, is_batched=is_batched)
+
+
+def check_num_envs(env: Env[Any, Any], num_envs: int | None) -> None:
+    if num_envs is not None and isinstance(env.unwrapped, JointBridge):
+        raise ArgumentError(
+            "num_envs does not go with a parallel PettingZoo env, since each env would have other "
+            "agents left to act; leave it out, and use workers to run more envs"
+        )
 
 
 def _as_act(result: Any) -> Act:

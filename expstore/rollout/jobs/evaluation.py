@@ -1,5 +1,6 @@
 """One worker's share of an evaluation."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -12,7 +13,9 @@ from expstore.errors import WorkerError
 from expstore.rollout.jobs.job import SEED_RANGE, Job, Player, Report, Runner
 from expstore.rollout.policy import Act, Outcome
 from expstore.rollout.recorders.infos import scalars_of
+from expstore.rollout.recorders.joint_rewards import JointReward
 from expstore.rollout.recorders.seeds import takes_seeds
+from expstore.schema.agents import RETURN
 from expstore.schema.episode_rows import Row
 from expstore.support.clock import now
 
@@ -58,6 +61,7 @@ class _ScoringRunner(Runner):
         self.index = index
         self._length = 0
         self._return = 0.0
+        self._returns_of_agents: dict[str, float] = defaultdict(float)
         self._started_at = now()
         try:
             if self._job.policy is None:
@@ -71,7 +75,7 @@ class _ScoringRunner(Runner):
     def step(self, act: Act) -> Outcome:
         try:
             self.obs, reward, terminated, truncated, info = self.env.step(act.action)
-            self._return += float(np.asarray(reward).item())
+            self._add(reward)
         except Exception as error:
             raise _failure([self.index], error) from error
         self._length += 1
@@ -80,6 +84,16 @@ class _ScoringRunner(Runner):
             self.is_running = False
             self._finished.append(self._row("terminated" if terminated else "truncated", info))
         return reward, terminated, truncated
+
+    def _add(self, reward: Any) -> None:
+        if not isinstance(reward, JointReward):
+            self._return += float(np.asarray(reward).item())
+            return
+        # This is the order in which a recording adds them up, so that both have the same bits.
+        self._return = 0.0
+        for name in sorted(reward):
+            self._returns_of_agents[RETURN + name] += float(np.asarray(reward[name]).item())
+            self._return += self._returns_of_agents[RETURN + name]
 
     def _row(self, outcome: str, info: Any) -> Row:
         return {
@@ -91,6 +105,7 @@ class _ScoringRunner(Runner):
             "reset_seed": self.index if takes_seeds(self.env) else None,
             "started_at": self._started_at,
             "ended_at": now(),
+            **self._returns_of_agents,
             **scalars_of(info),
         }
 

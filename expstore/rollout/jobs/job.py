@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import Env
 
 from expstore.rollout.envs import MakeGymnasiumEnv
-from expstore.rollout.policy import Act, Actor, Outcome, Policy
+from expstore.rollout.policy import Act, Outcome, Policy, actor_for
 
 # A job calls this with the work that it has just done, as a count or a list. False means stop.
 Report = Callable[[Any], bool]
@@ -63,7 +63,7 @@ class Player:
         self._runners = runners
         self._waiting = job.to_play()
         envs = [runner.env for runner in runners]
-        self._actor = Actor(job.policy, envs, is_batched=job.num_envs is not None)
+        self._actor = actor_for(job.policy, envs, is_batched=job.num_envs is not None)
 
     def play_round(self, most_steps: int | None = None) -> list[int]:
         """Returns the positions of the runners that took a step, and so none once all is played."""
