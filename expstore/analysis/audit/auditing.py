@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import polars as pl
 
+from expstore.analysis.audit.absences import without_absent
 from expstore.analysis.audit.dead_cameras import Cameras
 from expstore.analysis.audit.duplicates import Duplicates
 from expstore.analysis.audit.findings import CHECKS, Check, Findings
@@ -18,6 +19,7 @@ from expstore.analysis.sample import is_large, sample_of
 from expstore.dataset.dataset import Dataset, frozen, view_of
 from expstore.dataset.reading.transitions import whole_episodes
 from expstore.errors import ArgumentError, require
+from expstore.schema.agents import ACTIVE
 from expstore.schema.block import Block
 from expstore.schema.columns import HAS_NEXT, Column
 from expstore.storage.folders.locations import Location
@@ -121,16 +123,17 @@ def _run_checks(
             # The reader adds columns of its own, if it needs them to tell `has_next`.
             block = read.select(column.name for column in columns)
             positions = selection.positions(block["episode"])
+            acted = without_absent(block)
             check_finite(block, findings)
             check_flags(block, findings)
             for number, described in enumerate(envs.values()):
-                check_spaces(block.filter(env_numbers[positions] == number), described, findings)
+                check_spaces(acted.filter(env_numbers[positions] == number), described, findings)
             for obs in observed:
                 check_jumps(block, obs, findings)
             for usual in dynamics:
                 usual.check(block, findings)
             constants.add(block)
-            cameras.check(block, findings)
+            cameras.check(acted, findings)
             if duplicates:
                 duplicates.add(block)
             is_truncated[positions[block["truncated"]]] = True
@@ -159,11 +162,12 @@ def _learn_dynamics(dataset: Dataset, observed: list[Column]) -> list[Dynamics]:
     """The dynamics of each part of `obs`. Large parts do not shrink the sample of small ones."""
     schema = dataset.schema
     actions = [c for c in schema.values() if c.path[0] == "action" and not is_large(c)]
+    marks = [c for c in schema.values() if c.path[0] == ACTIVE]
     small = [obs for obs in observed if not is_large(obs)]
     large = [obs for obs in observed if is_large(obs) and not obs.kind.holds_cells]
     learnt = []
     for parts in filter(None, (small, large)):
-        columns = [*parts, *(obs.under("next_obs") for obs in parts), *actions, HAS_NEXT]
+        columns = [*parts, *(obs.under("next_obs") for obs in parts), *actions, *marks, HAS_NEXT]
         sampled = whole_episodes(view_of(sample_of(dataset, columns)).selection, columns)
         sample = Block.concat([Block(0), *sampled])
         learnt += [Dynamics(obs, sample, schema) for obs in parts]

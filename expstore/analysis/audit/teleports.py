@@ -3,6 +3,7 @@
 import numpy as np
 import polars as pl
 
+from expstore.analysis.audit.absences import absent_rows
 from expstore.analysis.audit.findings import Findings
 from expstore.analysis.audit.values import any_in_row
 from expstore.schema.arrays import Array
@@ -123,6 +124,7 @@ class Dynamics:
         ends = np.flatnonzero(block["terminated"])
         if len(ends):
             is_known[ends] = ~same_bits(block[self._obs][ends], block[self._next_obs][ends])
+        is_known[absent_rows(block, self._obs)] = False
         return is_known
 
     def _find_stacking(self, sample: Block) -> None:

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from expstore.analysis.audit.findings import Findings
+from expstore.schema.agents import ACTIVE, AGENT_FLAGS, agents_among
 from expstore.schema.arrays import CELLS, Array, is_numeric, is_same_cell
 from expstore.schema.block import Block
 from expstore.schema.columns import FLAGS
@@ -126,7 +127,15 @@ class Constants:
                 varies |= (values != first).any(axis=0)
 
     def finish(self, steps: int, findings: Findings, *, by_element: bool) -> None:
+        agents = agents_among(self._firsts)
+        # An agent may well act in every step, never be truncated, or leave the scoring to others.
+        usual = {f"{root}/{agent}" for agent in agents for root in (ACTIVE, *AGENT_FLAGS)}
+        rewards = [f"reward/{agent}" for agent in agents]
+        if any(self._varies[name].any() or np.any(self._firsts[name][2]) for name in rewards):
+            usual.update(rewards)
         for name, varies in self._varies.items():
+            if name in usual:
+                continue
             episode, t, first = self._firsts[name]
             # Many a sound env pays the same at each step, or has elements that never change.
             if not varies.any() and not (name == "reward" and np.any(first[0])):
