@@ -87,6 +87,11 @@ def _place_in_infos(column: Column) -> ColumnPath | None:
 
 def _check_names(columns: list[Column]) -> None:
     for column in columns:
+        if column.path[0] == "reward" and len(column.path) > 1:
+            raise SchemaError(
+                f"Minari has one reward a step, and no place for {column.name!r}; "
+                "export to d4rl or Parquet"
+            )
         if "." in column.path:
             raise SchemaError(f"HDF5 cannot name column {column.name!r}; export to Parquet")
     infos = {c.name: name_of(place) for c in columns if (place := _place_in_infos(c))}
