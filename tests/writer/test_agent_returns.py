@@ -86,6 +86,14 @@ def test_a_tag_with_the_name_of_a_return_stays_a_tag(tmp_path):
         assert "return/b" in each.info()["tags"]
 
 
+def test_a_label_hides_a_return_until_it_is_cleared(tmp_path):
+    store = filled(tmp_path)
+    store.tag([1], **{"return/b": 9.0})
+    assert [row[2] == 9 for row in returns_of(store)] == [False, True, False]
+    store.tag([1], **{"return/b": None})
+    assert returns_of(store) == expected_returns()
+
+
 def test_a_copy_sums_the_rewards_that_it_gets(tmp_path):
     relabelled = filled(tmp_path / "store").with_columns(pl.col("reward/b") * 2)
     expstore.export_data(relabelled, tmp_path / "copy", format="expstore")
