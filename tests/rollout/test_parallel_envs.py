@@ -211,6 +211,21 @@ def test_a_policy_with_state_observes_dicts_and_the_horizon(tmp_path):
     assert seen == [(agents, dict.fromkeys(agents, False), dict.fromkeys(agents, True))]
 
 
+def test_the_commands_take_a_function(tmp_path):
+    env = "tests.support.games:Skirmish"
+    run("collect", env, tmp_path / "store", "--episodes", 3)
+    run("eval", env, tmp_path / "store", "--name", "random", "--episodes", 2)
+    assert "reward/guard" in run("info", tmp_path / "store").stdout
+    assert len(expstore.open(tmp_path / "store").evals().collect()["return/scout"]) == 2
+
+
+def test_a_collection_resumes(tmp_path):
+    whole = expstore.collect(Skirmish, tmp_path / "whole", episodes=4, seed=0)
+    expstore.collect(Skirmish, tmp_path / "cut", episodes=2, seed=0)
+    expstore.collect(Skirmish, tmp_path / "cut", episodes=4, seed=0, resume=True)
+    assert expstore.open(tmp_path / "cut").fingerprint() == whole.fingerprint()
+
+
 def test_infos_and_annotations_are_kept_by_agent(tmp_path):
     with expstore.record(Skirmish([7, 8, 9]), tmp_path, infos=True) as env:
         observations, _ = env.reset(seed=0)
