@@ -208,10 +208,13 @@ class Store(Dataset):
 
         Args:
             **values: JSON values, or None to remove a key. Tuples and NumPy arrays become lists.
-                `expstore show` plays at `fps` steps a second.
+                Reports and exports know `description` and `license` (text), `authors` (a list of
+                names), `fps` (steps a second), `names` ({column: its elements' names}) and
+                `reference` ({env id: [the return that counts as 0, the one that counts as 1]}).
 
         Raises:
-            ArgumentError: JSON cannot hold a value, or the card would be larger than 1 MiB.
+            ArgumentError: JSON cannot hold a value, a known key has a value of another form, or
+                the card would be larger than 1 MiB. Nothing is committed.
         """
         cards.update_card(writable_state(self), values)
 

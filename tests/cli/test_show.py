@@ -65,7 +65,7 @@ def test_cameras_play_side_by_side_or_as_chosen(store, output):
 
 @pytest.mark.parametrize(
     ("card", "option", "seconds"),
-    [(None, (), Fraction(3, 2)), (30, (), 1), (30, ("--fps", 7.5), 4), ("?", ("--fps", 0.5), 60)],
+    [(None, (), Fraction(3, 2)), (30, (), 1), (30, ("--fps", 7.5), 4), (1e9, ("--fps", 0.5), 60)],
 )
 def test_the_rate_is_the_option_or_the_cards(store, output, card, option, seconds):
     write(store, np.zeros((30, 8, 8), np.uint8))
@@ -150,7 +150,7 @@ def test_memory_does_not_grow_with_the_episode(store, tmp_path):
         (("--camera", "obs/wirst"), "no camera 'obs/wirst' (did you mean 'obs/wrist'?)"),
         (("--fps", 0), "--fps must be a number from"),
         (("--fps", "nan"), "--fps must be a number from"),
-        ((), "the card's fps must be a number from 0.01 to 10,000, got 'fast'"),
+        ((), "the card's fps must be a number from 0.01 to 10,000, got 20000"),
         (("-o", "a.avi"), "must end in .mp4, .gif, .png or .svg"),
         (("-o", "a.png", "--fps", 3), "are for movies"),
         (("-o", "a.png"), "no numbers to plot; play it"),
@@ -159,7 +159,7 @@ def test_memory_does_not_grow_with_the_episode(store, tmp_path):
 def test_mistakes_are_named_and_write_nothing(store, tmp_path, options, message):
     write(store, {"wrist": filmed(2)})
     if not options:
-        store.describe(fps="fast")
+        store.describe(fps=20_000)
     (folder := tmp_path / "empty").mkdir()
     with contextlib.chdir(folder):
         assert message in " ".join(run("show", store.uri, *options, code=1).stderr.split())

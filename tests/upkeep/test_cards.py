@@ -6,7 +6,7 @@ import pytest
 
 import expstore
 from expstore.errors import AccessDeniedError, ArgumentError, DamageError
-from tests.support.batches import run_python, steps
+from tests.support.batches import run_python, steps, warns_once
 from tests.support.forgery import edit
 
 
@@ -15,8 +15,8 @@ def test_a_card_is_updated_key_by_key_in_one_commit_each(store):
     store.describe(fps=np.int64(30), names={"action": ("x", "y")}, self=np.float32([0.5]))
     first = {"fps": 30, "names": {"action": ["x", "y"]}, "self": [0.5]}
     pinned = store.where(pl.lit(True))
-    store.describe(self=None, never_set=None, names={"obs": [None]}, description="é\n")
-    second = {"fps": 30, "names": {"obs": [None]}, "description": "é\n"}
+    store.describe(self=None, never_set=None, names={"obs": ["z"]}, description="é\n")
+    second = {"fps": 30, "names": {"obs": ["z"]}, "description": "é\n"}
     assert store.log()["operation"].to_list() == ["create", "describe", "describe"]
     assert store.card == expstore.open(store.uri).card == second
     assert pinned.card == pickle.loads(pickle.dumps(pinned)).card == first
@@ -35,7 +35,7 @@ def test_a_store_that_is_behind_keeps_the_keys_of_others(store):
 def test_a_card_is_no_env_and_outlasts_upkeep_and_exports(store, tmp_path):
     expstore.collect("CartPole-v1", store, episodes=2, seed=0)
     fingerprint = store.fingerprint()
-    for number in range(33):
+    for number in range(1, 33):
         store.describe(fps=number)
     store.compact()
     store.vacuum(0)
@@ -68,6 +68,40 @@ def test_what_a_card_cannot_hold_commits_nothing(store, value, message):
     with pytest.raises(ArgumentError, match=message):
         store.describe(fps=30, odd=value)
     assert expstore.open(store.uri).version == 0
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("description", ["two", "lines"]),
+        ("license", 2.0),
+        ("authors", [{"name": "Ada"}]),
+        ("fps", "30"),
+        ("fps", 0),
+        ("fps", True),
+        ("names", ["x", "y"]),
+        ("names", {"action": "xy"}),
+        ("reference", [0, 500]),
+        ("reference", {"CartPole-v1": 500}),
+        ("reference", {"CartPole-v1": [5, 5.0]}),
+        ("reference", {"CartPole-v1": [0, "500"]}),
+        ("reference", {"CartPole-v1": [0, 10**400]}),
+    ],
+)
+def test_a_known_key_of_another_form_commits_nothing(store, key, value):
+    with pytest.raises(ArgumentError, match=f"the card's '{key}' must be .*; got "):
+        store.describe(mine=1, **{key: value})
+    assert expstore.open(store.uri).version == 0
+
+
+def test_names_are_held_against_the_columns(store):
+    expstore.collect("CartPole-v1", store, episodes=1, seed=0)
+    with pytest.raises(ArgumentError, match="has 2 for 'obs', whose rows have 4 elements"):
+        store.describe(names={"obs": ["x", "v"]})
+    assert store.card == {}
+    with warns_once("'actoin', which is no column so far .did you mean 'action'"):
+        store.describe(names={"actoin": ["push"]})
+    assert store.card == {"names": {"actoin": ["push"]}}
 
 
 def test_a_read_only_store_and_a_damaged_card_raise(store, local_place):
