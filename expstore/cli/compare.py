@@ -1,7 +1,7 @@
 """`expstore compare`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -9,6 +9,10 @@ import expstore
 from expstore.cli import arguments
 from expstore.cli.output import complain, print_frame, print_json, say
 from expstore.errors import ArgumentError
+from expstore.support.notices import listed
+
+if TYPE_CHECKING:
+    import polars as pl
 
 
 def compare(
@@ -26,8 +30,12 @@ def compare(
     where: Annotated[str | None, typer.Option(metavar="SQL", help="Only these rows.")] = None,
     reference: Annotated[
         Path | None,
-        typer.Option(metavar="CSV", help="With a header, then task, score for 0, score for 1."),
+        typer.Option(
+            metavar="CSV",
+            help="With a header, then task, score for 0, score for 1. By default the card's.",
+        ),
     ] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Ignore the card's reference.")] = False,
     profile: Annotated[bool, typer.Option("--profile", help="Add performance profiles.")] = False,
     reps: Annotated[int, typer.Option(help="Bootstrap resamplings.")] = 2000,
     seed: Annotated[int, typer.Option(help="The bootstrap's seed.")] = 0,
@@ -38,6 +46,8 @@ def compare(
     """Compare evaluations: mean, median, IQM and optimality gap, with 95% intervals."""
     from expstore.analysis.stats.reference_file import read_reference
 
+    if raw and reference:
+        raise ArgumentError("--raw asks for no reference, so give either it or --reference")
     opened = arguments.existing_store(store, storage_option, version=version)
     rows = opened.sql(f"SELECT * FROM evals WHERE {where}") if where else opened.evals().collect()
     if rows.is_empty():
@@ -56,6 +66,10 @@ def compare(
         # The file's tasks are text, and the column's may be numbers.
         tasks: Any = rows[task].unique() if task and task in rows.columns else []
         ranges = {name: by_text[str(name)] for name in tasks if str(name) in by_text}
+    # The card's scores are returns in envs, and say nothing of another score or task.
+    elif not raw and (score, task) == ("episode_return", "env_id"):
+        ranges = _ranges_in_card(opened.card, rows["env_id"])
+    is_by_card = ranges is not None and not reference
 
     tables = {"aggregate": expstore.aggregate(rows, by=groups, reference=ranges, **common)}
     if len(groups) == 1 and rows[groups[0]].n_unique() > 1:
@@ -65,9 +79,12 @@ def compare(
             rows, by=groups, reference=ranges, **common
         )
     if as_json:
-        print_json(tables)
+        print_json(tables | ({"card_reference": ranges} if is_by_card else {}))
         return
-    scored = f"Normalised {score}" if reference else score
+    if is_by_card:
+        say("Returns are normalised by the card's reference; --raw leaves them as they are.")
+        say()
+    scored = score if ranges is None else f"Normalised {score}"
     titles = {
         "aggregate": f"{scored}, with 95% intervals over {run}",
         "improvement": "Probability of improvement",
@@ -78,3 +95,18 @@ def compare(
             say()
         say(titles[kind], "bold")
         print_frame(table)
+
+
+def _ranges_in_card(values: dict[str, Any], env_ids: "pl.Series") -> dict[Any, Any] | None:
+    """The card's reference for these envs, or None unless it has them all."""
+    from expstore.schema.card import Card
+
+    if "reference" not in values:
+        return None
+    reference = Card.of(values).reference
+    envs = env_ids.drop_nulls().unique().sort()
+    if missing := [env for env in envs if env not in reference]:
+        reason = f"the card's reference has no [low, high] for {listed(missing)}"
+        complain("warning", f"returns are not normalised, since {reason}")
+        return None
+    return {env: reference[env] for env in envs}
