@@ -41,6 +41,9 @@ _TITLE_POINTS = 10
 # The labels of a panel's vertical axis, and the gap to the next panel, take about this much.
 _MARGIN_INCHES = 0.75
 _ROW_LABEL_INCHES = 2.6
+_AXIS_LABEL_INCHES = 0.4
+_LEGEND_ROW_INCHES = 0.2
+_LEGEND_HANDLE_INCHES = 0.25
 _MOST_POINTS = 200
 MOST_LINES = 8  # In one panel.
 # Larger values are not drawn, since the arithmetic of an axis would overflow.
@@ -241,10 +244,14 @@ def curves(metrics: Sequence[pl.DataFrame]) -> Any:
 
 
 @_styled()
-def over_steps(t: Array, columns: Mapping[str, Array]) -> Any:
-    """A panel for each column of an episode, with a line for each of its first elements."""
+def over_steps(t: Array, columns: Mapping[str, Array], names: Mapping[str, list[str]]) -> Any:
+    """A panel for each column of an episode, with a line for each of its first elements.
+
+    A column that has `names` for its elements gets a legend of its own, below its panel.
+    """
     across = min(len(columns), 3)
-    figure, panels = _grid(len(columns), across, 2.3)
+    most_names = max(len(names[name][:MOST_LINES]) for name in columns)
+    figure, panels = _grid(len(columns), across, 2.3 + _LEGEND_ROW_INCHES * most_names)
     stride = len(t) // 1000 + 1
     most_lines: list[Any] = []
     for axes, (name, given) in zip(panels, columns.items(), strict=True):
@@ -253,13 +260,28 @@ def over_steps(t: Array, columns: Mapping[str, Array]) -> Any:
         drawable = np.where(np.abs(values) < _HUGE, values, np.nan)
         marker = "." if len(t) < 3 else None
         lines = axes.plot(t[::stride], drawable, lw=1, drawstyle=style, marker=marker)
-        most_lines = max(most_lines, lines, key=len)
+        if names[name]:
+            _name_lines(axes, lines, names[name], across)
+        else:
+            most_lines = max(most_lines, lines, key=len)
         cut = f" (first {MOST_LINES})" if given[0].size > MOST_LINES else ""
         axes.set(title=_title(name + cut, across), xlabel="t")
         axes.locator_params("x", integer=True, min_n_ticks=1)
         _space_ticks(axes, across)
     # An element has the same colour in every panel, so one legend serves all and hides no line.
     if len(most_lines) > 1:
-        names = [f"element {number}" for number in range(len(most_lines))]
-        figure.legend(most_lines, names, loc="outside upper left", ncols=MOST_LINES, handlelength=1)
+        labels = [f"element {number}" for number in range(len(most_lines))]
+        figure.legend(
+            most_lines, labels, loc="outside upper left", ncols=MOST_LINES, handlelength=1
+        )
     return figure
+
+
+def _name_lines(axes: Any, lines: list[Any], names: list[str], across: int) -> None:
+    """Put a legend below a panel, and below the label of its axis."""
+    room = _WIDTH_INCHES / across - _MARGIN_INCHES - _LEGEND_HANDLE_INCHES
+    labels = [shortened(name, room, _inches) for name in names[: len(lines)]]
+    transforms = require("matplotlib.transforms", extra="report")
+    down = transforms.ScaledTranslation(0, -_AXIS_LABEL_INCHES, axes.figure.dpi_scale_trans)
+    place = {"loc": "upper left", "bbox_to_anchor": (0, 0), "bbox_transform": axes.transAxes + down}
+    axes.legend(lines, labels, handlelength=1, borderaxespad=0, **place)

@@ -14,6 +14,7 @@ from expstore.cli import convert, inspection, upkeep
 from expstore.cli.collect import collect
 from expstore.cli.compare import compare
 from expstore.cli.demo import demo
+from expstore.cli.describe import describe
 from expstore.cli.evaluate import evaluate
 from expstore.cli.info import info
 from expstore.cli.output import complain
@@ -27,6 +28,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 for _command in (demo, collect, info, query, compare, tag, *inspection.COMMANDS, *upkeep.COMMANDS):
     app.command()(_command)
 app.command("eval")(evaluate)
+app.command()(describe)
 app.command("import")(convert.import_)
 app.command("export")(convert.export)
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from expstore.cli import arguments
+from expstore.cli.describe import print_card
 from expstore.cli.output import print_json, print_table, progress_bar, say, size_text
 
 
@@ -57,6 +58,9 @@ def print_info(summary: dict[str, Any]) -> None:
     for label, text in lines.items():
         if text:
             say(f"{label:<10}{text}")
+    if summary["card"]:
+        say()
+        print_card(summary["card"])
     say()
     _print_columns(summary["columns"])
 

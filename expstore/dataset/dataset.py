@@ -86,7 +86,7 @@ class Dataset:
         """Sum up the dataset. On a web server without listings, warn that runs cannot be found.
 
         Returns:
-            Counts, sizes, returns and columns, as `expstore info --json` prints them.
+            Counts, sizes, returns, columns and the card, as `expstore info --json` prints them.
         """
         from expstore.dataset.summary import summary
 

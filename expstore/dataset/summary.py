@@ -1,5 +1,6 @@
 """A summary of a dataset, as data and as a notebook shows it. Importing this loads Polars."""
 
+import copy
 from collections.abc import Iterable, Mapping
 from html import escape
 from typing import Any
@@ -8,6 +9,7 @@ from expstore.dataset.queries.tables import episodes_frame
 from expstore.dataset.view import View
 from expstore.errors import UnsupportedError
 from expstore.schema.arrays import VARIABLE
+from expstore.schema.card import Card
 from expstore.schema.columns import Column
 from expstore.schema.episodes import tags_among
 from expstore.schema.kinds.table import dtype_name
@@ -16,6 +18,7 @@ from expstore.storage.runs.run_log import RunLog
 from expstore.support.notices import warn
 
 _MOST_LISTED = 40
+_MOST_CHARACTERS = 1000
 
 
 def summary(view: View) -> dict[str, Any]:
@@ -36,6 +39,7 @@ def summary(view: View) -> dict[str, Any]:
         "evaluations": {name: e.shown.is_complete for name, e in view.state.evaluations.items()},
         "runs": _run_names(view.state),
         "columns": {name: _described(column) for name, column in view.selection.schema.items()},
+        "card": copy.deepcopy(view.state.card),
     }
 
 
@@ -68,9 +72,10 @@ def as_html(kind: str, info: Mapping[str, Any]) -> str:
         "columns": _listed(columns),
         **{name: _listed(info[name]) for name in ("envs", "tags", "evaluations", "runs")},
     }
+    card = [(label, _cut(text)) for label, text in Card.of(info["card"]).in_words()]
     rows = (
-        f'<tr><th>{name}</th><td style="text-align:left">{escape(text)}</td></tr>'
-        for name, text in facts.items()
+        f'<tr><th>{escape(name)}</th><td style="text-align:left">{escape(text)}</td></tr>'
+        for name, text in (*facts.items(), *card[:_MOST_LISTED])
         if text
     )
     title = f"<b>{kind}</b> <code>{escape(info['store'])}</code> at version {info['version']}"
@@ -82,6 +87,10 @@ def column_text(column: Mapping[str, Any]) -> str:
     shape = str(column["shape"] or "").replace(str(VARIABLE), "*")
     codec = f" as {column['codec']}" if "codec" in column else ""
     return f"{column['dtype']}{shape}{codec}"
+
+
+def _cut(text: str) -> str:
+    return text[:_MOST_CHARACTERS] + ("…" if text[_MOST_CHARACTERS:] else "")
 
 
 def _listed(items: Iterable[str]) -> str:

@@ -13,6 +13,7 @@ from expstore.dataset.dataset import Dataset, view_of
 from expstore.dataset.reading.selection import Selection
 from expstore.schema.arrays import Array, is_numeric
 from expstore.schema.block import Block
+from expstore.schema.card import Card
 from expstore.schema.columns import Column
 from expstore.support.notices import listed
 
@@ -30,13 +31,14 @@ def distributions(
 ) -> Iterator[Exhibit]:
     """Small columns come from the `sample`, called `scope`, and large ones from a few steps."""
     selection = view_of(dataset).selection
+    card = Card.of(dataset.card)
     columns = [c for c in selection.schema.values() if c.path[0] in _ROOTS and is_numeric(c.dtype)]
     small = [column for column in columns if not is_large(column)]
     block = Block.concat([Block(0), *view_of(sample).selection.blocks(small, verify=True)])
     small = [c for c in small if c.name in block.values and charts.has_points(block[c.name])]
     for roots in (("action", "reward"), ("obs",)):
         group = [column for column in small if column.path[0] in roots]
-        if panels := dict(islice(_elements(block, group), _MOST_PANELS)):
+        if panels := dict(islice(_elements(block, group, card), _MOST_PANELS)):
             count = sum(column.size for column in group)
             cut = f" {len(panels)} of {count:,} elements." if count > len(panels) else ""
             yield Exhibit.of_figure(charts.histograms(panels), f"From {scope}.{cut}")
@@ -66,13 +68,15 @@ def distributions(
         )
 
 
-def _elements(block: Block, columns: list[Column]) -> Iterator[tuple[str, Array]]:
+def _elements(block: Block, columns: list[Column], card: Card) -> Iterator[tuple[str, Array]]:
     """The title and values of each element that has any to draw."""
     for column in columns:
         elements = block[column.name].reshape(-1, column.size).T
-        for at, values in zip(np.ndindex(column.shape), elements, strict=True):
+        names = card.element_names(column) or [""] * column.size
+        for at, name, values in zip(np.ndindex(column.shape), names, elements, strict=True):
             if charts.has_points(values):
-                yield f"{column.name}{list(at) or ''}", values
+                place = f"{column.name}{list(at) or ''}"
+                yield f"{place}: {name}" if name else place, values
 
 
 def _pooled(selection: Selection, column: Column, places: Array) -> tuple[Array, Array]:

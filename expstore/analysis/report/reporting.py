@@ -24,6 +24,7 @@ from expstore.dataset.dataset import Dataset, frozen, view_of
 from expstore.dataset.queries import tables
 from expstore.dataset.summary import column_text
 from expstore.errors import ExpstoreWarning, UnsupportedError, require
+from expstore.schema.card import Card
 from expstore.storage.folders.locations import Location
 from expstore.store import as_dataset
 from expstore.support.notices import listed
@@ -77,6 +78,7 @@ def report(dataset: Dataset | Location) -> str:
     template = jinja.Template(text, autoescape=True, undefined=jinja.StrictUndefined)
     page: str = template.render(
         info=info,
+        card=Card.of(info["card"]).in_words(),
         column_text=column_text,
         name=info["store"].rpartition("/")[2],
         sections={title: shown for title, section in sections.items() if (shown := list(section))},

@@ -14,6 +14,7 @@ from expstore.dataset.dataset import Dataset, narrowed, view_of
 from expstore.dataset.filters import IdRange, Keep
 from expstore.errors import NotFoundError
 from expstore.schema.arrays import Array
+from expstore.schema.card import Card
 from expstore.schema.cells.pixels import decoded_slices
 from expstore.schema.columns import Column, T
 from expstore.schema.nesting import is_under, leaves, name_of
@@ -119,7 +120,9 @@ class Episode:
         t = batch.pop("t")
         columns = {name_of(path): values for path, values in leaves(batch)}
         drawn = {name: values for name, values in columns.items() if charts.has_points(values)}
-        figure = charts.over_steps(t, drawn) if drawn else None
+        card = Card.of(self._dataset.card)
+        names = {column.name: card.element_names(column) for column in small}
+        figure = charts.over_steps(t, drawn, names) if drawn else None
         return figure, [column.name for column in wanted if column.name not in drawn]
 
 
