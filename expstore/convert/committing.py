@@ -59,8 +59,10 @@ def commit_import(
                 for message in notes.messages():
                     warn(message)
                 writer_options.warn_of_unknown_columns(transaction.schema)
-                if destination.imports or any(destination.added.values()) or options.replaces:
-                    transaction.commit(destination.imports, partial(_check_is_first, destination))
+                adds_rows = destination.imports or any(destination.added.values())
+                if adds_rows or options.replaces or destination.card_for(state) != state.card:
+                    check = partial(_check_is_first, destination)
+                    transaction.commit(destination.imports, check, destination.card_for)
         except TooNarrow as request:
             widened[request.name] = request.dtype
         except _Overtaken:

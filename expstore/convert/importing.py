@@ -62,7 +62,8 @@ def import_data(
     """Add outside data to a store, in one durable commit. No file's code is ever run.
 
     A line or row that cannot be read is skipped with an `ExpstoreWarning`. After an error,
-    nothing has been imported.
+    nothing has been imported. The store's card gains what it lacks of the card of another store,
+    or of a Minari dataset's metadata. Where they differ it keeps its own, with a note.
 
     Args:
         source: A file, folder, glob or zip at any URI, or a dataset.

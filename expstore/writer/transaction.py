@@ -13,6 +13,7 @@ from expstore.schema.block import Block
 from expstore.schema.columns import Column, Schema
 from expstore.schema.episode_rows import Row
 from expstore.storage.log.state import State
+from expstore.storage.records.documents import Document
 from expstore.storage.records.entry import AttemptRecord, EvaluationRecord, ImportRecord, new_id
 from expstore.storage.tables import episode_files, metric_files
 from expstore.writer.evals.attempts import checked_eval_name, encode_evals
@@ -103,8 +104,9 @@ class Transaction:
         self,
         imports: Mapping[str, ImportRecord] | None = None,
         check: Callable[[State], None] | None = None,
+        card_for: Callable[[State], Document] | None = None,
     ) -> None:
         """Upload what is left, and commit it all. The arguments are as in `CommitAtEnd.commit`."""
         self._pipeline.flush()
-        self._policy.commit(imports, check)
+        self._policy.commit(imports, check, card_for)
         self._pipeline.advice.give()

@@ -13,15 +13,18 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from expstore.convert.ingest.cards import SourceCards
 from expstore.convert.ingest.lineage import Copies
 from expstore.convert.ingest.steps import StepImporter
 from expstore.convert.options import ImportOptions, Notes
 from expstore.convert.sources.files import SourceFile
 from expstore.schema.arrays import DType
 from expstore.schema.episode_rows import Row, tables_of
+from expstore.storage.log.state import State
 from expstore.storage.records.documents import Document
 from expstore.storage.records.entry import ImportRecord
 from expstore.storage.tables.metric_files import METRICS
+from expstore.support.notices import listed
 from expstore.writer.evals.given_rows import checked_cell
 from expstore.writer.transaction import Transaction
 
@@ -44,6 +47,7 @@ class Destination:
         self.options = options
         self.notes = notes
         self.steps = StepImporter(transaction, options, notes, widened)
+        self.cards = SourceCards(notes)
         # Every episode of the file that is being read gets these.
         self.tags: Mapping[str, Any] = options.tags
         self.has_many_sources = False
@@ -144,6 +148,16 @@ class Destination:
         self._store_metrics()
         self.added["steps"] += self.steps.rows
         self.added["episodes"] += self.steps.episodes
+
+    def card_for(self, newest: State) -> Document:
+        """The card that the store has after this import, if that follows on this state."""
+        if self.options.replaces:
+            return self.cards.laid_over(newest.card)
+        card = self.cards.joined_to(newest.card)
+        gained = [key for key in card if key not in newest.card]
+        if gained and len(self.transaction.state.episode_table):
+            self.notes.add(f"the card of the whole store now has the source's {listed(gained)}")
+        return card
 
     def _is_new(self, table: str) -> bool:
         """Count a row, and tell whether it lies beyond those of the earlier import."""

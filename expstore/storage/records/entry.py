@@ -49,6 +49,11 @@ CARD = "card"
 _NO_ENV = {"spec": None, "observation_space": {"type": "None"}, "action_space": {"type": "None"}}
 
 
+def card_as_envs(card: Document) -> dict[str, Document]:
+    """The member of an entry's `envs` that replaces the store's whole card."""
+    return {CARD: _NO_ENV | {CARD: card}}
+
+
 def new_id() -> str:
     """A random id for a commit or an attempt."""
     return uuid.uuid4().hex
@@ -192,7 +197,7 @@ class Entry(Record, frozen=True, kw_only=True):
     @staticmethod
     def describing(card: Document) -> Entry:
         """An entry that replaces the store's whole card."""
-        return Entry(operation="describe", envs={CARD: _NO_ENV | {CARD: card}})
+        return Entry(operation="describe", envs=card_as_envs(card))
 
     def required_keys(self) -> Collection[str]:
         return (*_ALWAYS_REQUIRED, *_REQUIRED_BY_OPERATION.get(self.operation, ()))

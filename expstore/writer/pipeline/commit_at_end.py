@@ -10,7 +10,13 @@ from expstore.schema.columns import Column, Schema
 from expstore.storage.log.commit import Committer
 from expstore.storage.log.state import State
 from expstore.storage.records.documents import Document
-from expstore.storage.records.entry import ColumnRecord, Entry, EvaluationRecord, ImportRecord
+from expstore.storage.records.entry import (
+    ColumnRecord,
+    Entry,
+    EvaluationRecord,
+    ImportRecord,
+    card_as_envs,
+)
 from expstore.storage.records.files import UPLOAD_SECONDS, File, MetricFile, Shard, Upload
 from expstore.storage.tables import episode_files
 from expstore.writer.pipeline.policies import CommitPolicy, Envs, NeededColumns, missing_columns
@@ -103,10 +109,12 @@ class CommitAtEnd(CommitPolicy):
         self,
         imports: Mapping[str, ImportRecord] | None = None,
         check: Callable[[State], None] | None = None,
+        card_for: Callable[[State], Document] | None = None,
     ) -> None:
         """Add one entry that lists all that was uploaded, and these records of imports.
 
-        `check` sees the state just before the commit, and may raise to prevent it.
+        `check` sees the state just before the commit, and may raise to prevent it. `card_for` sees
+        it too, and returns the card that the store is to have.
         """
         checked_until = self.state.version
 
@@ -119,9 +127,11 @@ class CommitAtEnd(CommitPolicy):
             if time.time() - self._started > UPLOAD_SECONDS:
                 self._rename_if_vacuumed(range(checked_until + 1, newest.version + 1))
                 checked_until = newest.version
+            card = card_for(newest) if card_for else newest.card
+            envs = self.uploaded.envs | (card_as_envs(card) if card != newest.card else {})
             # From here on the entry may land, whatever error we hear of.
             self._keeps_uploads = True
-            return self._entry(newest.schema, dict(imports or {}))
+            return self._entry(newest.schema, dict(imports or {}), envs)
 
         Committer(self.state.log).transact(self.state, prepare)
 
@@ -131,14 +141,16 @@ class CommitAtEnd(CommitPolicy):
             if newest.evaluations.get(name) != self.state.evaluations.get(name):
                 raise EvalExistsError(f"another process has just made the evaluation {name!r}")
 
-    def _entry(self, known: Schema, imports: dict[str, ImportRecord]) -> Entry:
+    def _entry(
+        self, known: Schema, imports: dict[str, ImportRecord], envs: dict[str, Document]
+    ) -> Entry:
         uploaded = self.uploaded
         columns = [column for column in uploaded.columns if column.name not in known]
-        is_import = imports or columns or uploaded.envs or uploaded.evaluations or uploaded.metrics
+        is_import = imports or columns or envs or uploaded.evaluations or uploaded.metrics
         return Entry(
             operation="import" if is_import else "append",
             columns=list(map(ColumnRecord.of, columns)),
-            envs=uploaded.envs,
+            envs=envs,
             steps=uploaded.steps,
             episodes=uploaded.episodes,
             evals=uploaded.evals,

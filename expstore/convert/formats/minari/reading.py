@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 
 from expstore.convert.containers import hdf5, text
 from expstore.convert.containers.cells import leaves, shaped
+from expstore.convert.formats.minari.cards import card_from
 from expstore.convert.formats.minari.spaces import from_minari
 from expstore.convert.ingest.destination import Destination
 from expstore.convert.options import Notes
@@ -91,6 +92,7 @@ def _add_episodes(
     size = sum(each.size for each in files_of(file) or [file])
     steps = destination.steps
     notes = destination.notes
+    destination.cards.add(card_from(metadata, env_facts["env_id"], notes))
     count = 0
     for count, (arrays, attributes) in enumerate(episodes, start=1):
         file.reached(size * count // max(count, promised))

@@ -14,6 +14,7 @@ from expstore.convert.containers import hdf5, hdf5_output
 from expstore.convert.containers.hdf5_output import Hdf5Output
 from expstore.convert.export.steps import ExportSteps
 from expstore.convert.formats.minari import ids
+from expstore.convert.formats.minari.cards import metadata_from
 from expstore.convert.formats.minari.reading import MAIN_DATA, METADATA, RESET_INFO
 from expstore.convert.formats.minari.spaces import (
     describes,
@@ -65,7 +66,9 @@ def write(steps: ExportSteps, path: Path) -> None:
             for start, stop in block.runs():
                 episode = decoded(block.slice(start, stop), at_reset)
                 _write_episode(output, int(positions[start]), episode, columns, steps)
-    metadata = _described_env(steps, columns) | {
+    env_ids = steps.episodes["env_id"].unique().to_pylist()
+    metadata = metadata_from(steps.dataset.card, env_ids, steps.notes)
+    metadata |= _described_env(steps, columns) | {
         "dataset_id": dataset_id,
         "minari_version": _version_for(columns, steps.notes),
         "data_format": "hdf5",

@@ -33,7 +33,7 @@ from expstore.support.progress import ReportShare
 def copy_dataset(
     dataset: Dataset, destination: Destination, report: ReportShare | None = None
 ) -> None:
-    """Copy a selection's episodes, or a whole store with its evaluations, metrics and runs."""
+    """Copy a selection's episodes and card, or a whole store with its evaluations, metrics and runs."""
     notes = destination.notes
     state = view_of(dataset).state
     origin = lineage.origin_of(state)
@@ -44,6 +44,7 @@ def copy_dataset(
         )
     if destination.options.dtypes or destination.options.rename:
         notes.add("a store's columns are copied as they are, whatever --dtype and --map say")
+    destination.cards.add(state.card)
     new = _not_yet_copied(dataset, origin, destination)
     if len(view_of(new).episodes):
         # Of two processes that copy from it at once, the second then starts again.

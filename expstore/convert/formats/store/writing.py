@@ -44,6 +44,4 @@ def write(request: ExportRequest) -> tuple[int, list[str]]:
             )
         options = ImportOptions(codecs=request.codecs, replaces=True)
         copied = commit_import(store, [], replace_episodes, options, request.notes)
-        if card := request.dataset.card:
-            store.describe(**card)
     return copied.steps, copied.notes
