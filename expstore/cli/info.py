@@ -1,5 +1,6 @@
 """`expstore info`."""
 
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -7,6 +8,8 @@ import typer
 from expstore.cli import arguments
 from expstore.cli.describe import print_card
 from expstore.cli.output import print_json, print_table, progress_bar, say, size_text
+from expstore.errors import ArgumentError
+from expstore.support.arguments import seconds
 
 
 def info(
@@ -15,11 +18,25 @@ def info(
     fingerprint: Annotated[
         bool, typer.Option("--fingerprint", help="Add a digest of the content, reading all of it.")
     ] = False,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Follow counts, rate and returns until Ctrl-C.")
+    ] = False,
+    interval: Annotated[
+        float, typer.Option(metavar="SECONDS", max=3600, help="How often --watch looks.")
+    ] = 2.0,
     version: arguments.AtVersion = None,
     storage_option: arguments.StorageOptions = None,
     as_json: arguments.AsJson = False,
 ) -> None:
     """Show what a store holds."""
+    if watch:
+        from expstore.cli.watch import follow
+
+        if fingerprint or version is not None:
+            raise ArgumentError("--watch goes with neither --fingerprint nor --version")
+        open_store = partial(arguments.existing_store, store, storage_option)
+        follow(open_store, where, seconds("--interval", interval), as_json)
+        return
     dataset = arguments.existing_dataset(store, storage_option, version, where)
     summary = dataset.info()
     if fingerprint:
