@@ -124,6 +124,9 @@ def export(
     where: Where = None,
     codec: Codecs = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the target.")] = False,
+    readme: Annotated[
+        bool, typer.Option("--readme", help="Give a store a README.md, made from its card.")
+    ] = False,
     version: AtVersion = None,
     storage_option: StorageOptions = None,
     target_option: Annotated[
@@ -146,6 +149,7 @@ def export(
             table=cast(Any, table),
             codecs=codecs_of(codec),
             overwrite=overwrite,
+            readme=readme,
             storage_options=target_options,
             progress=report,
         )

@@ -44,6 +44,7 @@ def export_data(
     table: Table | None = None,
     codecs: Mapping[str, str | Codec] | None = None,
     overwrite: bool = False,
+    readme: bool = False,
     storage_options: Mapping[str, Any] | None = None,
     progress: ShareProgress = None,
 ) -> Exported:
@@ -59,6 +60,8 @@ def export_data(
         codecs: For "expstore", as in `Store.writer`, to make a smaller copy. Pictures that are
             encoded already are copied as they are, unless another codec is named for them.
         overwrite: Replace an earlier export at the target.
+        readme: For "expstore", also write a README.md from the card, for a web server or the
+            Hugging Face Hub. Its fingerprint takes another pass over the steps.
         storage_options: The target's.
         progress: True for a bar, or a function to call with the steps done and all there are.
 
@@ -70,7 +73,8 @@ def export_data(
         SchemaError: The format cannot hold these steps, or a column with a codec has no pictures.
         MissingExtraError: A library that the format or a codec needs is not installed.
         StorageError: The disk is full.
-        ArgumentError: The format is unknown, or cannot hold the table, or takes no `codecs`.
+        ArgumentError: The format is unknown, or cannot hold the table, or takes no `codecs` or
+            `readme`.
     """
     name, exporter = export_format(format or "")
     check_choice(f"for {name}, table", table, exporter.tables)
@@ -78,6 +82,11 @@ def export_data(
     if named_codecs(codecs) and not exporter.takes_codecs:
         raise ArgumentError(
             f"an export to {name} cannot encode pictures; leave out codecs (--codec), "
+            "or export to the format expstore"
+        )
+    if readme and not exporter.writes_readme:
+        raise ArgumentError(
+            f"an export to {name} has no README; leave out readme (--readme), "
             "or export to the format expstore"
         )
     checked_codecs = usable_codecs(codecs)
@@ -88,7 +97,15 @@ def export_data(
         raise ArgumentError(f"{folder.uri} is in the store itself; choose a target outside it")
     with reporting_share(progress, "exporting") as report:
         request = ExportRequest(
-            dataset, folder, target, storage_options, checked_codecs, overwrite, Notes(), report
+            dataset,
+            folder,
+            target,
+            storage_options,
+            checked_codecs,
+            overwrite,
+            readme,
+            Notes(),
+            report,
         )
         if exporter.write_in_place:
             rows, notes = exporter.write_in_place(request)

@@ -25,5 +25,6 @@ class ExportRequest:
     storage_options: Mapping[str, Any] | None
     codecs: Mapping[str, Codec]
     overwrite: bool
+    readme: bool
     notes: Notes
     report: ReportShare

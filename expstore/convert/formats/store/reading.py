@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from expstore.convert.formats.store.copying import copy_dataset
+from expstore.convert.formats.store.readme import README
 from expstore.convert.ingest.destination import Destination
 from expstore.convert.probe import Probe
 from expstore.convert.sources import remote
@@ -29,10 +30,11 @@ def is_first_entry(probe: Probe) -> bool:
 
 
 def files_of(first_entry: SourceFile) -> Iterator[SourceFile]:
-    """The store's files, without any that somebody has put beside them."""
+    """The store's files and README, without any others that somebody has put beside them."""
     root = first_entry.name.removesuffix(_FIRST_ENTRY)
     for name, file in first_entry.others.items():
-        if name.startswith(root) and _STORE_FOLDER.match(name, len(root)):
+        is_in_a_folder = name.startswith(root) and _STORE_FOLDER.match(name, len(root))
+        if is_in_a_folder or name == root + README:
             yield file
 
 
@@ -58,7 +60,7 @@ def remote_store(
         return None
     if folder.lists_everything:
         try:
-            names = [name for name in folder.names() if not name.startswith(".")]
+            names = [name for name in folder.names() if name[:1] != "." and name != README]
         except AccessDeniedError:
             return None  # It may be one file, which can be read without the right to list.
         is_store = LOG in names and all(_STORE_FOLDER.fullmatch(f"{name}/") for name in names)
