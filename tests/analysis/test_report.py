@@ -15,6 +15,8 @@ from PIL import Image
 import expstore
 from expstore.analysis import charts, sample
 from expstore.analysis.report import reporting
+from expstore.storage.log.commit import Committer
+from expstore.storage.records.entry import Entry
 from tests.support.batches import steps, warns_once
 from tests.support.commands import run
 from tests.support.scenes import filmed
@@ -270,3 +272,19 @@ def test_labels_do_not_overlap_or_leave_their_figure(store, figures):
         page = figure.bbox.padded(1)
         assert all(page.contains(*box.min) and page.contains(*box.max) for _, box in boxes)
     assert len(set(titles(figures[-3:-2]))) == 12
+
+
+@pytest.mark.slow
+def test_the_card_is_text_and_its_names_label_the_elements(store):
+    store.describe(names={"reward": ["too", "many"]})
+    expstore.collect("CartPole-v1", store, episodes=2, seed=0)
+    names = store.card["names"] | {"obs": ["x", "_v", "$\\a$ <b>", "x"]}
+    described = {"description": f"{TEXT}\udcff", "authors": [TEXT], TEXT: {"key": 1}}
+    store.describe(**described)
+    # `describe` refuses too many names once the store has their column.
+    Committer(store._state.log).append(Entry.describing(store.card | {"names": names}))
+    page = Page(expstore.report(store).encode().decode())
+    assert "script" not in page.tags
+    assert page.text.count(TEXT) == 3
+    assert {"obs[0]: x", "obs[3]: x", "reward", "_v", "$\\a$ <b>"} <= page.labels()
+    assert not {"too", "element 0"} & page.labels()

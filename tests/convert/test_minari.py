@@ -145,3 +145,31 @@ def test_names_that_hdf5_cannot_hold_are_refused(store, root, columns, message):
         writer.write(steps(1) | columns)
     with pytest.raises(SchemaError, match=message):
         expstore.export_data(store, root / "a-v0", format="minari")
+
+
+def test_minari_knows_an_exports_card_and_normalises_by_it(store, root):
+    expstore.collect("CartPole-v1", store, episodes=2, seed=0)
+    reference = {"Acrobot-v1": [-500, -80], "CartPole-v1": [20, 500]}
+    store.describe(description="Random", authors="Ada", author_email="a@b.c", reference=reference)
+    expstore.export_data(store, root / "mine-v0", format="minari")
+    loaded = minari.load_dataset("mine-v0")
+    assert minari.get_normalized_score(loaded, np.array([20, 260])).tolist() == [0, 0.5]
+    about = loaded.storage.metadata
+    assert (about["description"], about["author"]) == ("Random", {"Ada"})
+    assert about["author_email"] == {"a@b.c"}
+    assert imported(root / "mine-v0")[0].card["reference"] == reference
+
+
+def test_what_minari_says_of_a_dataset_becomes_the_card(root):
+    about = {"description": "Pushing", "algorithm_name": "left"}
+    with warnings.catch_warnings(action="ignore"):
+        collector = minari.DataCollector(gym.make("CartPole-v1"))
+        collector.reset(seed=0)
+        while not collector.step(0)[2]:
+            pass
+        scores = {"ref_min_score": 22.5, "ref_max_score": 500.0}
+        collector.create_dataset("theirs-v0", author="Ada", **scores, **about)
+    collector._tmp_dir.cleanup()
+    card = imported(root)[0].card
+    known = {"authors": ["Ada"], "reference": {"CartPole-v1": [22.5, 500.0]}}
+    assert card == about | known | {"num_episodes_average_score": 100}

@@ -139,3 +139,10 @@ def test_published_scores_aggregate_to_the_published_figures():
     )
     for metric, value in found.select("metric", "value").rows():
         assert value == near(EXPECTED["scores/diamond/DIAMOND.json"]["human_normalized"][metric])
+
+
+def test_a_published_minari_dataset_brings_its_card():
+    card = imported(SAMPLES / "minari/door-human")[0].card
+    assert card["description"].startswith("25 human demonstrations")
+    assert card["authors"] == ["Dataset Author"]
+    assert card["reference"] == {"AdroitHandDoor-v1": near([-45.80706, 2940.57837])}

@@ -11,6 +11,7 @@ from typing import Any
 
 from expstore.convert.options import Notes
 from expstore.schema.card import Card
+from expstore.schema.episodes import as_scalar
 from expstore.storage.records.documents import Document
 from expstore.support.notices import listed
 
@@ -28,9 +29,8 @@ def card_from(metadata: Mapping[str, Any], env_id: str | None, notes: Notes) -> 
     values = {key: value for key, value in metadata.items() if key not in _ABOUT_THE_FILES}
     if "author" in values:
         values["authors"] = values.pop("author")
-    scores = [values.get(key) for key in _SCORES]
     # HDF5's attributes are NumPy's numbers.
-    scores = [score.tolist() if hasattr(score, "tolist") else score for score in scores]
+    scores = [as_scalar(values.get(key)) for key in _SCORES]
     if not Card.of({"reference": {"": scores}}).reference:
         return values
     reference = Card.of(values).reference

@@ -33,7 +33,7 @@ from expstore.support.progress import ReportShare
 def copy_dataset(
     dataset: Dataset, destination: Destination, report: ReportShare | None = None
 ) -> None:
-    """Copy a selection's episodes and card, or a whole store with its evaluations, metrics and runs."""
+    """Copy a dataset's episodes and card, and a whole store's evaluations, metrics and runs."""
     notes = destination.notes
     state = view_of(dataset).state
     origin = lineage.origin_of(state)
