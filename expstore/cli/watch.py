@@ -7,7 +7,6 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
-import polars as pl
 from rich.console import Console
 from rich.live import Live
 from rich.text import Text
@@ -15,7 +14,6 @@ from rich.text import Text
 from expstore.analysis.activity import RATE_WINDOW, Activity
 from expstore.cli.output import complain, counted, printable
 from expstore.dataset.dataset import view_of
-from expstore.dataset.queries.tables import sql_condition
 from expstore.errors import StorageError, StoreNotFoundError
 from expstore.store import Store
 from expstore.support.strict_json import to_json
@@ -29,12 +27,11 @@ def follow(
     open_store: Callable[[], Store], where: str | None, interval: float, as_json: bool
 ) -> None:
     """Show a store until a signal comes: in place on a terminal, or else a line a change."""
-    condition = None if where is None else sql_condition(where)
     console = Console()
     can_redraw = console.is_terminal and not console.is_dumb_terminal
     while True:
         store = _once_it_exists(open_store, interval)
-        summaries = _summaries(store, condition, interval)
+        summaries = _summaries(store, where, interval)
         if can_redraw and not as_json:
             _redraw(summaries, console)
         else:
@@ -65,14 +62,14 @@ def _once_it_exists(open_store: Callable[[], Store], interval: float) -> Store:
         time.sleep(interval)
 
 
-def _summaries(store: Store, condition: pl.Expr | None, interval: float) -> Iterator[Summary]:
+def _summaries(store: Store, where: str | None, interval: float) -> Iterator[Summary]:
     """Yield a summary at each look, until the store is removed or replaced to begin again."""
     activity = Activity()
     log = view_of(store).log
     try:
         while True:
             version = store.version
-            dataset = store if condition is None else store.where(condition)
+            dataset = store if where is None else store.where(where)
             summary = activity.summary(view_of(dataset))
             while store.version == version:
                 yield summary
