@@ -119,6 +119,15 @@ def test_the_first_release_opens_a_published_store(release, source, tmp_path):
     assert expstore.open(tmp_path / "out").card == CARD
 
 
+def test_a_folder_that_was_tagged_afterwards_imports(place):
+    tagged = place.open("a")
+    with tagged.writer() as writer:
+        writer.write_episode(steps(3))
+    tagged.tag("episode_length > 0", success=True)
+    back, result = imported(place.uri, storage_options=place.options)
+    assert (back.fingerprint(), result.notes) == (tagged.fingerprint(), [])
+
+
 def test_a_published_folder_is_a_store_like_any_other(source, place):
     options = {"format": "expstore", "readme": True, "storage_options": place.options}
     expstore.export_data(source, place.uri, **options)

@@ -17,10 +17,10 @@ from expstore.storage.folders.folder import Folder
 from expstore.storage.folders.locations import Location
 from expstore.storage.log.log import Log
 from expstore.storage.log.state import State
-from expstore.storage.paths import LOG, entry_path
+from expstore.storage.paths import CHECKPOINTS, FILE_DIRECTORIES, LOG, entry_path
 from expstore.store import Store, open
 
-_STORE_FOLDER = re.compile(r"(_log|_checkpoints|steps|episodes|evals|metrics|runs)/")
+_STORE_FOLDER = re.compile(f"({'|'.join([LOG, CHECKPOINTS, *FILE_DIRECTORIES, 'runs'])})/")
 _FIRST_ENTRY = entry_path(0)
 
 
