@@ -10,7 +10,7 @@ from expstore.cli.arguments import _json_or_text
 from expstore.cli.output import print_json, printable, say
 from expstore.errors import ArgumentError
 
-_LABEL_WIDTH = 12
+_MOST_LABEL_WIDTH = 30
 
 
 def describe(
@@ -55,8 +55,10 @@ def print_card(values: dict[str, Any]) -> None:
     """Print a card for people to read."""
     from expstore.schema.card import Card
 
-    for label, text in Card.of(values).in_words():
+    rows = [(printable(label), text) for label, text in Card.of(values).in_words()]
+    width = min(max((len(label) for label, _ in rows), default=0), _MOST_LABEL_WIDTH)
+    for label, text in rows:
         first, *others = text.splitlines()
-        say(f"{printable(label):<{_LABEL_WIDTH}} {first}")
+        say(f"{label:<{width}}  {first}")
         for line in others:
-            say(f"{'':<{_LABEL_WIDTH}} {line}".rstrip())
+            say(f"{'':<{width}}  {line}".rstrip())

@@ -107,6 +107,8 @@ def export_data(
             Notes(),
             report,
         )
+        if dataset.card and table == "steps" and not exporter.holds_card:
+            request.notes.add(f"{name} has no place for the card, which was left out")
         if exporter.write_in_place:
             rows, notes = exporter.write_in_place(request)
         else:

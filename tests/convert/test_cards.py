@@ -216,6 +216,10 @@ def test_any_lines_are_one_paragraph_of_the_same_text(lines):
     assert unescape(page) == f"<p>{expected}</p>\n"
 
 
+def test_a_format_with_no_place_for_the_card_says_so(source, tmp_path):
+    assert says(expstore.export_data(source, tmp_path / "out", format="parquet"), "for the card")
+
+
 def through_minari(store, tmp_path):
     """The export's metadata and notes, and the card that importing it gives."""
     result = expstore.export_data(store, tmp_path / "mine-v0", format="minari")
@@ -229,6 +233,7 @@ def test_a_card_comes_back_from_minari(source, tmp_path):
     assert card == CARD
     assert (metadata["ref_max_score"], metadata["total_steps"]) == (500, 7)
     assert says(result, "'total_steps' means something else")
+    assert not says(result, "no place")
 
 
 def test_minari_gets_no_scores_of_another_env(store, tmp_path):

@@ -58,6 +58,8 @@ class Exporter:
     takes_codecs: bool = False
     # If this is false, a request for a `readme` is refused.
     writes_readme: bool = False
+    # If this is false, a note says that the dataset's card was left out.
+    holds_card: bool = False
     # For a format that changes its target atomically by itself, and needs no temporary path.
     # Returns the number of rows, and the notes.
     write_in_place: Callable[[ExportRequest], tuple[int, list[str]]] | None = None

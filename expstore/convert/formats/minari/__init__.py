@@ -10,5 +10,5 @@ MINARI = Format(
         Reader("folder", read, is_metadata, members=files_of),
         Reader("hdf5", read, has_episodes),
     ),
-    exporter=Exporter(write, folder_files=WRITTEN_FILES),
+    exporter=Exporter(write, folder_files=WRITTEN_FILES, holds_card=True),
 )

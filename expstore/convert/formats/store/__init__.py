@@ -7,6 +7,6 @@ from expstore.convert.formats.store.writing import write
 STORE = Format(
     "expstore",
     readers=(Reader("folder", read, is_first_entry, members=files_of),),
-    exporter=Exporter(write_in_place=write, takes_codecs=True, writes_readme=True),
+    exporter=Exporter(write_in_place=write, takes_codecs=True, writes_readme=True, holds_card=True),
     tracks_own_imports=True,
 )
