@@ -1,5 +1,6 @@
 """EnvPool's synchronous pools, with either of their interfaces, which are recorded alike."""
 
+import re
 from typing import Any, NoReturn
 
 import dm_env
@@ -12,7 +13,7 @@ from expstore.rollout.recorders.vector_recorder import VectorRecorder
 from expstore.rollout.simulators.dm import DmSpecs
 from expstore.rollout.simulators.foreign import ForeignRecorder
 from expstore.schema.arrays import Array
-from expstore.schema.nesting import nester
+from expstore.schema.nesting import name_of, nester
 from expstore.support.notices import warn
 from expstore.writer.pipeline.live import LivePipeline
 
@@ -40,10 +41,8 @@ class PoolBridge(VectorEnv[Any, Any, Any]):
         self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
         self.result: Any = None
         # A name in the state is like "obs", "obs:image" or "info:players.env_id".
-        self._names = [
-            name.replace(":", "/").replace(".", "/") for name in pool.spec.state_array_spec
-        ]
-        paths = [tuple(name.split("/")) for name in self._names]
+        paths = [tuple(re.split("[:.]", name)) for name in pool.spec.state_array_spec]
+        self._names = list(map(name_of, paths))
         self._nest = nester(paths)
 
     def reset(
@@ -72,10 +71,9 @@ class PoolBridge(VectorEnv[Any, Any, Any]):
 
     def _obs_in(self, state: dict[str, Any]) -> Any:
         obs = state["obs"]
+        has_one_part = not isinstance(self.single_observation_space, gym.spaces.Dict)
         # The space of an observation with one part is the space of that part.
-        while isinstance(obs, dict) and not isinstance(
-            self.single_observation_space, gym.spaces.Dict
-        ):
+        while has_one_part and isinstance(obs, dict):
             [obs] = obs.values()
         return obs
 
