@@ -57,8 +57,10 @@ class AecRecorder(ZooRecorder, AECEnv):  # type: ignore[misc]
             env.step(action)
             return
         agent = env.agent_selection
-        has_ended = self._has_ended(agent)
-        obs = self._add_outcome(agent)
+        # Each attribute is slow to reach through PettingZoo's wrappers, so none is read twice.
+        _, reward, terminated, truncated, info = env.last(observe=False)
+        has_ended = terminated or truncated
+        obs = self._add_outcome(agent, reward, terminated, truncated, info)
         packed_action = None if has_ended else recorder.pack_action(action)
         env.step(action)
         self._observed = {}
@@ -87,8 +89,8 @@ class AecRecorder(ZooRecorder, AECEnv):  # type: ignore[misc]
     def _has_ended(self, agent: Any) -> bool:
         return bool(self._wrapped.terminations[agent] or self._wrapped.truncations[agent])
 
-    def _add_outcome(self, agent: Any) -> Packed:
-        """Tell the recorder what the agent finds now, and return its packed observation."""
+    def _add_outcome(self, agent: Any, *outcome: Any) -> Packed:
+        """Tell the recorder the reward, flags and info, and return the packed observation."""
         env = self._wrapped
         recorder = self._recorder
         if agent not in self._lanes:
@@ -99,11 +101,6 @@ class AecRecorder(ZooRecorder, AECEnv):  # type: ignore[misc]
             obs = None
         else:
             obs = recorder.pack_obs(seen)
-        if agent == env.agent_selection:
-            _, *outcome = env.last(observe=False)
-        else:
-            by_agent = env._cumulative_rewards, env.terminations, env.truncations, env.infos
-            outcome = [values[agent] for values in by_agent]
         recorder.add_outcome(self._lanes[agent], obs, *outcome)
         return obs
 
@@ -113,7 +110,8 @@ class AecRecorder(ZooRecorder, AECEnv):  # type: ignore[misc]
         for agent in list(env.agents) if self._recorder.is_running else ():
             has_moved = self._lanes.get(agent) in self._recorder.moves
             if has_moved and (agent == env.agent_selection or self._has_ended(agent)):
-                self._add_outcome(agent)
+                by_agent = env._cumulative_rewards, env.terminations, env.truncations, env.infos
+                self._add_outcome(agent, *(values[agent] for values in by_agent))
 
 
 def bridge(env: Any) -> Seats:
