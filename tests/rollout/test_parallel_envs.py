@@ -161,6 +161,7 @@ def test_returns_are_the_same_without_steps_and_in_an_evaluation(tmp_path):
             play(env, seed, first_legal)
     rows = expstore.evaluate(first_legal, Skirmish, tmp_path / "store", name="first", episodes=3)
     assert returns_of(rows) == expected
+    assert expstore.summarize(rows)["return/scout"].item() == rows["return/scout"].mean()
     expstore.export_data(expstore.open(tmp_path / "store"), tmp_path / "copy", format="expstore")
     for store in map(expstore.open, (tmp_path / "store", tmp_path / "copy")):
         assert returns_of(store.episodes()) == returns_of(store.evals()) == returns_of(rows)
