@@ -204,7 +204,7 @@ def test_a_sheet_made_by_a_query_changes_only_what_was_edited(store, sheet):
     # The last rate is an edit, and the other differences come from saving the sheet.
     saved = [("0.333333333", "7"), ("3.33333E-05", "TRUE"), ("1700000005", "")]
     for row, (rate, code) in zip(rows, saved, strict=True):
-        row |= {"Rate": rate, "code": code, "started_at": "1/5/2024 10:00", "good": "TRUE"}
+        row |= {"Rate": rate, "code": code, "started_at": "1/5/2024 10:00", "Good": "TRUE"}
     with sheet.open("w", newline="") as file:
         writer = csv.DictWriter(file, rows[0])
         writer.writeheader()

@@ -97,14 +97,15 @@ def _tags_by_header(
     table: Delimited, id_header: str, known: list[str], notes: Notes
 ) -> dict[str, str]:
     """The tag that each column is for. A sheet made by a query has built-in columns too."""
-    spellings = {names.tidy(tag): tag for tag in known} | {tag: tag for tag in known}
+    spellings = {names.tidy(tag): tag for tag in known}
     tags: dict[str, str] = {}
     built_in = []
     for header in table.header:
-        tag = spellings.get(header) or spellings.get(names.tidy(header)) or table.name_of(header)
         if header == id_header:
             continue
-        if is_reserved(names.tidy(header)) and tag not in known:
+        tidied = names.tidy(header)
+        tag = header if header in known else spellings.get(tidied, tidied)
+        if is_reserved(tag):
             built_in.append(header)
         elif tag in tags.values():
             raise ValueError(f"two of its columns are for the tag {tag!r}")
