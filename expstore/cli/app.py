@@ -19,7 +19,6 @@ from expstore.cli.evaluate import evaluate
 from expstore.cli.info import info
 from expstore.cli.output import complain
 from expstore.cli.query import query
-from expstore.cli.stopping import Stopped, stop_on_signals
 from expstore.cli.tag import tag
 from expstore.errors import ExpstoreError, check_platform
 
@@ -44,13 +43,22 @@ def _root(
         raise typer.Exit
 
 
+class _Stopped(BaseException):
+    """A signal arrived. It is raised as an exception, so that writers flush on the way out."""
+
+
+def _stop(number: int, frame: object) -> NoReturn:
+    raise _Stopped(number)
+
+
 def _show_warning(message: object, *_: Any, **__: Any) -> None:
     complain("warning", message)
 
 
 def main() -> NoReturn:
     """Run the command that `sys.argv` names, and exit."""
-    stop_on_signals()
+    signal.signal(signal.SIGINT, _stop)
+    signal.signal(signal.SIGTERM, _stop)
     warnings.showwarning = _show_warning
     try:
         check_platform()
@@ -67,9 +75,10 @@ def main() -> NoReturn:
         command = getattr(getattr(error, "ctx", None), "command_path", "expstore")
         complain("error", f"{error.format_message().rstrip('.')}; see '{command} --help'")
         code = 2
-    except Stopped as stopped:
-        complain("stopped", stopped)
-        code = 128 + stopped.number
+    except _Stopped as stopped:
+        cause = f"by {signal.Signals(stopped.args[0]).name}"
+        complain("stopped", "; ".join([cause, *getattr(stopped, "__notes__", ())]))
+        code = 128 + stopped.args[0]
     except BrokenPipeError:
         # The reader has seen enough, as `head` does.
         _discard_output()

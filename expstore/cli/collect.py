@@ -1,6 +1,5 @@
 """`expstore collect`."""
 
-import secrets
 import time
 from typing import Annotated, Any
 
@@ -9,7 +8,6 @@ import typer
 import expstore
 from expstore.cli import arguments
 from expstore.cli.output import counted, print_json, progress_bar, say
-from expstore.cli.stopping import advising
 from expstore.cli.users_code import load_attribute, load_env, running_users_code
 from expstore.errors import ArgumentError
 
@@ -49,14 +47,6 @@ def collect(
         raise ArgumentError("give either --steps or --episodes, to say how much to collect")
     if resume and (episodes is None or seed is None):
         raise ArgumentError("--resume needs the --episodes and the --seed of the first run")
-    flags_to_resume = "--resume"
-    if seed is None:
-        # Without a seed that can be named, an interrupted collection could not be finished.
-        seed = secrets.randbits(32)
-        flags_to_resume = f"--seed {seed} --resume"
-    advice = f"to finish, run the same command with {flags_to_resume}"
-    if episodes is None:
-        advice = "only a collection of --episodes can be resumed"
     limits = arguments.given(max_rows=max_rows, max_bytes=max_bytes, max_seconds=max_seconds)
     started = time.monotonic()
     unit = "steps" if episodes is None else "episodes"
@@ -68,7 +58,7 @@ def collect(
         present = done if present is None else present
         advance(done)
 
-    with advising(advice), running_users_code(), progress_bar(unit, steps or episodes) as advance:
+    with running_users_code(), progress_bar(unit, steps or episodes) as advance:
         dataset = expstore.collect(
             load_env(env),
             arguments.store_to_write(store, storage_option),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 from itertools import pairwise
 from typing import Any, SupportsIndex, Unpack
 
@@ -51,7 +52,8 @@ def collect(
 ) -> Dataset:
     """Run a policy, and record exactly so many `steps` or whole `episodes`.
 
-    Everything is durable on return. After an error or Ctrl-C, the steps so far are flushed.
+    Everything is durable on return. After an error or Ctrl-C, the steps so far are flushed, and a
+    note on the exception says how to resume, if that can be done.
 
     Args:
         env: A Gymnasium id, or a function that makes a Gymnasium Env, a dm_env or a parallel env
@@ -91,8 +93,9 @@ def collect(
     total = whole_number("episodes", episodes) if steps is None else whole_number("steps", steps)
     workers = min(whole_number("workers", workers), total)
     num_envs = None if num_envs is None else whole_number("num_envs", num_envs)
-    entropy = np.random.SeedSequence(None if seed is None else whole_number("seed", seed, least=0))
-    first_seed = int(entropy.generate_state(1)[0]) % SEED_RANGE
+    # A seed that is drawn here is short, since it must be typed to resume the job.
+    job_seed = secrets.randbits(32) if seed is None else whole_number("seed", seed, least=0)
+    first_seed = int(np.random.SeedSequence(job_seed).generate_state(1)[0]) % SEED_RANGE
     if truth("resume", resume) and (episodes is None or seed is None):
         raise ArgumentError(
             "resume needs episodes and seed, which together say which episodes the job has; "
@@ -105,13 +108,15 @@ def collect(
         raise ArgumentError(f"one call collects at most {IDS_PER_CLAIM:,} episodes")
     options = WriterOptions.checked(**writer_options)
     env_id = None
+    can_resume = False
 
     def check_env(made: Any) -> None:
-        nonlocal env_id
+        nonlocal env_id, can_resume
         env_id = made.spec.id if made.spec else None
+        can_resume = steps is None and takes_seeds(made)
         check_recordable(made, options, keep_steps)
         check_num_envs(made, num_envs)
-        if resume and not takes_seeds(made):
+        if resume and not can_resume:
             raise ArgumentError(why_unseeded("resume cannot tell which episodes are present"))
         if seed is not None and not takes_seeds(made):
             warn(why_unseeded("`seed` does not decide its episodes, and they get no reset_seed"))
@@ -149,8 +154,15 @@ def collect(
     with reporting(progress, "episodes" if steps is None else "steps", total) as advance:
         if resume:
             advance(len(present.ids))
-        if jobs:
+        try:
             _run(jobs, engine, state, advance, total - len(present.ids))
+        except BaseException as cause:
+            if can_resume:
+                cause.add_note(
+                    f"to finish, run it again with --seed {job_seed} --resume, "
+                    f"or in Python with seed={job_seed}, resume=True"
+                )
+            raise
     store.refresh()
     if keep_steps:
         options.warn_of_unknown_columns(store.schema)
@@ -162,6 +174,9 @@ def collect(
 def _run(
     jobs: list[CollectionJob], engine: Engine, state: State, advance: Advance, unreported: int
 ) -> None:
+    if not jobs:
+        return
+
     def report(done: int) -> bool:
         nonlocal unreported
         # A job that is run again reports its first episodes again.

@@ -83,6 +83,18 @@ def test_with_one_env_even_the_order_is_the_same(store, memory_place):
     assert_same(resumed, expected)
 
 
+def test_a_job_without_a_seed_names_the_one_to_resume_with(store):
+    with pytest.raises(KeyboardInterrupt) as raised:
+        cartpole(store, episodes=6, seed=None, progress=interrupting_after(2))
+    seed = int(re.search(r"seed=(\d+), resume=True", raised.value.__notes__[0])[1])
+    store.refresh()
+    assert episodes_run(cartpole, store, episodes=6, seed=seed) == 4
+
+    with pytest.raises(KeyboardInterrupt) as raised:
+        cartpole(store, steps=6, progress=interrupting_after(2))
+    assert not hasattr(raised.value, "__notes__")
+
+
 def test_a_complete_job_commits_nothing_and_a_smaller_one_is_its_start(store):
     whole = cartpole(store.uri, episodes=5)
     # The `store` has not been refreshed since.
@@ -229,7 +241,7 @@ def test_a_command_that_was_killed_is_finished(store, tmp_path, monkeypatch, num
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
     if not seed:
-        advice = r"stopped: by SIGINT; to finish, run the same command with (--seed \d+) --resume\n"
+        advice = r"stopped: by SIGINT; to finish, run it again with (--seed \d+) --resume, .*\n"
         seed = re.fullmatch(advice, stderr)[1].split()
 
     again = command(store.uri, f"--workers={3 - workers}", "--num-envs=2", *seed)
