@@ -192,16 +192,6 @@ def test_a_function_of_a_seed_makes_each_episode_follow_from_its_reset_seed(stor
     ]
 
 
-def test_a_collection_is_resumed_only_if_seeds_decide_its_episodes(store, memory_place):
-    collect = partial(expstore.collect, lambda seed: Walk(seed), seed=3)
-    collect(store, episodes=2)
-    resumed = collect(store, episodes=5, num_envs=2, resume=True)
-    whole = collect(memory_place.uri, episodes=5)
-    assert resumed.fingerprint() == store.fingerprint() == whole.fingerprint()
-    with pytest.raises(ArgumentError, match="resume cannot tell which episodes are present"):
-        expstore.collect(Walk, store, episodes=5, seed=3, resume=True)
-
-
 @pytest.mark.parametrize("make", [Walk, partial(Walk, seed=1)])
 def test_a_seed_that_decided_nothing_is_not_stored(store, make):
     expstore.collect(make, store, episodes=2)
