@@ -13,13 +13,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from expstore.convert import own_exports
-from expstore.convert.containers import chunks, hdf5, npz, text
+from expstore.convert.containers import chunks, hdf5, npz, text, tfrecord
 from expstore.convert.containers.delimited import Delimited
 from expstore.convert.sources.files import ZIP, SourceFile
 
 # "folder" is a dataset of many files. Its readers see every file first, before any is looked into.
 # "other" is none of the rest, and its readers have only `Probe.file` to go by.
-Container = Literal["folder", "parquet", "hdf5", "npz", "pickle", "json", "delimited", "other"]
+Container = Literal[
+    "folder", "parquet", "hdf5", "npz", "pickle", "tfrecord", "json", "delimited", "other"
+]
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,10 @@ def probe_file(file: SourceFile, rename: Mapping[str, str], *, is_alone: bool) -
     """Tell the container from the file's content. `rename` helps to find a CSV file's header."""
     head = file.head
     unknown = Probe(file, is_alone, "other")
+    # Such a file starts with a length, whose first bytes may look like another container's.
+    if tfrecord.first_message(file):
+        refusal = "it is a TFRecord file, but neither TensorBoard's events nor RLDS's episodes"
+        return Probe(file, is_alone, "tfrecord", refusal=refusal)
     if head.startswith(b"PAR1"):
         names, described = chunks.parquet_columns(file)
         has_own_steps = "episode" in own_exports.parquet_paths(names, described)

@@ -34,7 +34,7 @@ from expstore.support.caching import cached_property
 
 Stream = IO[bytes]
 PIECE_BYTES = 2**20
-ZIP, _GZIP = b"PK\x03\x04", b"\x1f\x8b"
+ZIP, _GZIP = b"PK\x03\x04", b"\x1f\x8b\x08"
 # Real data may shrink this much, so a stream that has shrunk no more may exceed the limit.
 _HIGHEST_RATIO = 500
 _DEEPEST_ARCHIVE = 2
