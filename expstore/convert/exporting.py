@@ -53,8 +53,8 @@ def export_data(
     Args:
         dataset: A store, a selection, or a store's location.
         target: The file or folder to write, at any fsspec URI.
-        format: "minari", "rllib" or "parquet" for a folder, "d4rl" (HDF5), "npz" or "csv" for a
-            file, or "expstore" for another store.
+        format: "minari", "rllib", "parquet" or "tensorboard" (metrics only) for a folder, "d4rl"
+            (HDF5), "npz" or "csv" for a file, or "expstore" for another store.
         table: For Parquet, any table, and "steps" by default. For CSV, any other, and "episodes"
             by default.
         codecs: For "expstore", as in `Store.writer`, to make a smaller copy. Pictures that are
@@ -125,7 +125,7 @@ def _write_staged(exporter: Exporter, table: Table, request: ExportRequest) -> i
             exporter.write_steps(steps, path)
             return steps.rows
         frame = _small_table(request.dataset, table).collect()
-        exporter.write_table(frame, path)
+        exporter.write_table(frame, path, request.notes)
         return len(frame)
 
 

@@ -131,6 +131,7 @@ def import_data(
             parts = find_parts(files, options, notes)
             if wanted:
                 parts = _only_of_format(parts, wanted, notes)
+            parts = _without_repeats(parts, notes)
             formats = _format_names(parts)
             fill = IncrementalRead(parts, report).fill
         if not isinstance(store, Store):
@@ -151,3 +152,20 @@ def _only_of_format(parts: list[Part], wanted: Format, notes: Notes) -> list[Par
         raise SourceError(f"the source's format is {present}, not {wanted.name}")
     notes.add("# file(s) of other formats [was|were] ignored", len(parts) - len(chosen))
     return chosen
+
+
+def _without_repeats(parts: list[Part], notes: Notes) -> list[Part]:
+    """The parts, less those that only repeat another one of their folder."""
+    present = {(part.file.folder, part.file.base) for part in parts}
+    kept = []
+    for part in parts:
+        fuller = [base for base in part.format.yields_beside if (part.file.folder, base) in present]
+        if fuller:
+            name = part.format.name
+            notes.add(
+                f"# file(s) of {name} [was|were] left out, as the {fuller[0]} in the same folder "
+                f"logs the same run; for the opposite, pass --format {name}"
+            )
+        else:
+            kept.append(part)
+    return kept

@@ -11,7 +11,7 @@ import polars as pl
 from expstore.convert.export.request import ExportRequest
 from expstore.convert.export.steps import ExportSteps
 from expstore.convert.ingest.destination import Destination
-from expstore.convert.options import Table
+from expstore.convert.options import Notes, Table
 from expstore.convert.probe import Container, Probe
 from expstore.convert.sources.files import SourceFile
 
@@ -20,7 +20,7 @@ def pass_over(file: SourceFile, destination: Destination) -> None:
     """The `read` of a file that only accompanies another. It is left out without a note."""
 
 
-def _no_writer(rows: object, path: Path) -> None:
+def _no_writer(*arguments: object) -> None:
     raise NotImplementedError("an exporter needs a writer for each of its tables")
 
 
@@ -46,7 +46,7 @@ class Exporter:
 
     write_steps: Callable[[ExportSteps, Path], None] = _no_writer
     # Writes any table other than "steps".
-    write_table: Callable[[pl.DataFrame, Path], None] = _no_writer
+    write_table: Callable[[pl.DataFrame, Path, Notes], None] = _no_writer
     # The tables that it can hold. The first is the default.
     tables: tuple[Table, ...] = ("steps",)
     # If the target is a folder, a pattern for the paths of the files in it. A folder that holds
@@ -81,6 +81,8 @@ class Format:
     counts_as: str | None = None
     # Its files are so plain that, beside those of any other format, they are ignored.
     yields_to_others: bool = False
+    # Its files repeat those of these names, and are left out where one comes from the same folder.
+    yields_beside: tuple[str, ...] = ()
     # Its reader records where each row came from and leaves out what it has copied before, so
     # the import neither tags its episodes with a file's name nor compares its files' digests.
     tracks_own_imports: bool = False

@@ -11,6 +11,7 @@ from expstore.convert.containers import csv_output
 from expstore.convert.export.parquet_parts import PART_NAMES, write_parts
 from expstore.convert.export.steps import ExportSteps
 from expstore.convert.formats.declaration import Exporter, Format
+from expstore.convert.options import Notes
 from expstore.schema.block import Block
 from expstore.schema.columns import Column, has_video, without_codec
 from expstore.storage.shards.arrow import to_arrow
@@ -44,11 +45,11 @@ def _has_files(column: Column) -> bool:
     return column.codec is not None and not has_video(column)
 
 
-def _write_parquet_table(frame: pl.DataFrame, folder: Path) -> None:
+def _write_parquet_table(frame: pl.DataFrame, folder: Path, notes: Notes) -> None:
     write_parts([], frame.to_arrow(), folder)
 
 
-def _write_csv(frame: pl.DataFrame, path: Path) -> None:
+def _write_csv(frame: pl.DataFrame, path: Path, notes: Notes) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
         csv_output.write_csv(frame, file)
 

@@ -23,6 +23,7 @@ _TABLE = (
     "sb3:SB3",
     "rllib:RLLIB",
     "tune:TUNE",
+    "tensorboard:TENSORBOARD",
     "scores:SCORES",
     "softlearning:SOFTLEARNING",
     "minari:MINARI",
@@ -43,12 +44,15 @@ ImportFormat = Literal[
     "gym-monitor",
     "sb3",
     "tune",
+    "tensorboard",
     "scores",
     "table",
     "expstore",
 ]
 OtherImportName = Literal["hdf5", "npz", "csv", "tsv", "json", "jsonl", "parquet"]
-ExportFormat = Literal["minari", "d4rl", "npz", "rllib", "parquet", "csv", "expstore"]
+ExportFormat = Literal[
+    "minari", "d4rl", "npz", "rllib", "parquet", "csv", "tensorboard", "expstore"
+]
 OtherExportName = Literal["hdf5"]
 
 

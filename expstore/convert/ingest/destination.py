@@ -23,7 +23,7 @@ from expstore.schema.episode_rows import Row, tables_of
 from expstore.storage.log.state import State
 from expstore.storage.records.documents import Document
 from expstore.storage.records.entry import ImportRecord
-from expstore.storage.tables.metric_files import METRICS
+from expstore.storage.tables.metric_files import METRICS, MOST_NUMBERS
 from expstore.support.notices import listed
 from expstore.writer.evals.given_rows import checked_cell
 from expstore.writer.transaction import Transaction
@@ -55,6 +55,8 @@ class Destination:
         # read some, and the names of the columns that are tuples.
         self.shapes_by_policy: dict[str, str] = {}
         self.tuples: set[str] = set()
+        # TensorBoard's reader keeps here the highest step so far of each run's tags.
+        self.highest_steps: dict[str, dict[bytes, int]] = defaultdict(dict)
         self.added = {"steps": 0, "episodes": 0, "evals": 0, "metrics": 0}
         # The log has the `earlier` records of imports, and the commit adds `imports`.
         self.earlier = {} if options.again else transaction.state.imports
@@ -67,9 +69,12 @@ class Destination:
         self.afterwards: list[Callable[[], None]] = []
         self._episodes: list[Row] = []
         self._metrics: list[Row] = []
+        self._array_numbers = 0
         state = transaction.state
         runs = (run for file in state.imported_metrics for run in file.runs)
         self._taken_names = set() if options.replaces else {*runs, *state.evaluations}
+        tallies = (record.imported for record in self.earlier.values())
+        self._folders = {key: name for had in tallies for key, name in had.get("names", {}).items()}
         self.begin({})
 
     def begin(self, tally: Document) -> None:
@@ -111,7 +116,8 @@ class Destination:
     def add_metric(self, row: Row) -> None:
         if self._is_new("metrics"):
             self._metrics.append(row)
-            if len(self._metrics) >= _BATCH_ROWS:
+            self._array_numbers += 0 if row.get("values") is None else len(row["values"])
+            if len(self._metrics) >= _BATCH_ROWS or self._array_numbers >= MOST_NUMBERS:
                 self._store_metrics()
 
     def add_evals(self, name: str, rows: Iterable[Row]) -> None:
@@ -128,6 +134,20 @@ class Destination:
         if (given := self.options.name) is not None:
             name = f"{given}/{name}" if self.has_many_sources else given
         return self.free_name(name[-200:] or "imported", key="")
+
+    def folder_name_for(self, file: SourceFile, key: str, *, is_first: bool) -> str:
+        """As `name_for` with `of_folder`, for a tool that adds files to a folder as it goes on.
+
+        A file that is not the first gets the name that went with `key`, here or in an earlier
+        import.
+        """
+        # The slash keeps it apart from the names that `free_name` has for keys.
+        key = f"/{key}"
+        if not is_first and key in self._folders:
+            self._given_names.setdefault("", self._folders[key])
+        name = self.name_for(file, of_folder=True)
+        self._given_names[key] = self._folders[key] = name
+        return name
 
     def free_name(self, wanted: str, key: str | None = None) -> str:
         """A name that no other source's results have. The tally keeps it, under `key`."""
@@ -191,6 +211,7 @@ class Destination:
 
     def _store_metrics(self) -> None:
         rows, self._metrics = self._metrics, []
+        self._array_numbers = 0
         if rows:
             self.transaction.add_metrics(pa.Table.from_pylist(rows, METRICS))
         self.added["metrics"] += len(rows)
