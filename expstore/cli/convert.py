@@ -55,6 +55,21 @@ def import_(
     time_limit: Annotated[
         int | None, typer.Option(metavar="STEPS", help="Episodes of this length are truncated.")
     ] = None,
+    align: Annotated[
+        str | None,
+        typer.Option(
+            metavar="taken|led|final|reward-led",
+            help="Whether a row's action was taken in its observation or led to it; or whether "
+            "last rows are only final observations, maybe with the reward that led there.",
+        ),
+    ] = None,
+    boundaries: Annotated[
+        str | None,
+        typer.Option(
+            metavar="KIND",
+            help="What ends episodes: flags, timeouts, jumps, files, episode-axis or lane-axis.",
+        ),
+    ] = None,
     dtype: Dtypes = None,
     codec: Codecs = None,
     tag: Tags = None,
@@ -87,6 +102,8 @@ def import_(
             policy=policy,
             done_as=cast(Any, done_as),
             time_limit=time_limit,
+            align=cast(Any, align),
+            boundaries=cast(Any, boundaries),
             dtypes=dict(pairs_of("--dtype", dtype)),
             codecs=codecs_of(codec),
             tags=tags_of(tag),
@@ -102,6 +119,8 @@ def import_(
     if as_json:
         print(to_json(summary))
         return
+    for layout in imported.layouts:
+        say(f"layout: {layout}")
     _print_notes(imported.notes)
     added = ", ".join(counted(summary[key], noun) for key, noun in _NOUNS.items() if summary[key])
     skipped = f"; {imported.skipped:,} skipped" if imported.skipped else ""

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
+from expstore.convert.ingest.choosing import Layouts, Lessons, Names, WrongLayout
 from expstore.convert.ingest.destination import Destination
 from expstore.convert.ingest.fitting import TooNarrow
 from expstore.convert.options import ImportOptions, Notes
@@ -32,6 +33,8 @@ class Imported:
     skipped: int
     notes: list[str]
     version: int
+    # For each way in which steps were read, a sentence on where episodes end and how rows align.
+    layouts: list[str] = field(default_factory=list)
 
 
 class _Overtaken(Exception):  # noqa: N818 (it is no error, but a reason to start again)
@@ -47,14 +50,17 @@ def commit_import(
 ) -> Imported:
     """Commit what `fill` puts into a destination. It is called anew for each attempt."""
     widened: dict[str, DType | None] = {}
+    lessons: dict[Names, Lessons] = {}
     writer_options = replace(WriterOptions.checked(), dtypes=options.dtypes, codecs=options.codecs)
     while True:
         state = newest_writable_state(store)
         notes = deepcopy(first_notes)
         try:
             with Transaction(CommitAtEnd(state), writer_options) as transaction:
-                destination = Destination(transaction, options, notes, widened)
+                layouts = Layouts(options, lessons)
+                destination = Destination(transaction, options, notes, widened, layouts)
                 fill(destination)
+                layouts.check_all(notes)
                 destination.finish()
                 for message in notes.messages():
                     warn(message)
@@ -65,7 +71,7 @@ def commit_import(
                     transaction.commit(destination.imports, check, destination.card_for)
         except TooNarrow as request:
             widened[request.name] = request.dtype
-        except _Overtaken:
+        except (WrongLayout, _Overtaken):
             continue
         else:
             for finish in destination.afterwards:
@@ -76,6 +82,7 @@ def commit_import(
                 skipped=notes.skipped,
                 notes=notes.lines(),
                 version=store.version,
+                layouts=list(destination.steps.descriptions),
             )
 
 

@@ -17,6 +17,8 @@ from expstore.convert.formats.store.reading import remote_store
 from expstore.convert.incremental import IncrementalRead
 from expstore.convert.ingest.destination import Destination
 from expstore.convert.options import (
+    Align,
+    Boundaries,
     DecimalMark,
     DoneAs,
     ImportOptions,
@@ -48,6 +50,8 @@ def import_data(
     policy: str | None = None,
     done_as: DoneAs | None = None,
     time_limit: SupportsIndex | None = None,
+    align: Align | None = None,
+    boundaries: Boundaries | None = None,
     dtypes: Mapping[str, Any] | None = None,
     codecs: Mapping[str, str | Codec] | None = None,
     tags: Mapping[str, Any] | None = None,
@@ -75,6 +79,15 @@ def import_data(
         policy: Take only this one of RLlib's policies.
         done_as: How an episode ends if the source says only that it is "done".
         time_limit: Such an episode is truncated if it has this many steps.
+        align: Where a step's action and reward are. With "taken" they are in the row of the
+            observation that the action was taken in, and with "final" too, but each episode's last
+            row is only its final observation. With "led" they are in the row of the observation
+            that they led to, and with "reward-led" only the reward is. The default is what the
+            source shows.
+        boundaries: What ends episodes, where the source does not show it: just its "flags" and ids;
+            only its "timeouts", and no terminal before them; also "jumps" of `next_obs`; or also
+            the ends of "files". Arrays of (episode, step, ...) have an "episode-axis", and those of
+            (step, env, ...) a "lane-axis".
         dtypes: As in `Store.writer`. Columns of bytes, or of lists that vary in length, need it.
         codecs: As in `Store.writer`. PNG and JPEG files, and another store's packets, are kept as
             they are unless another codec is named. They are then encoded again, with a note.
@@ -110,6 +123,8 @@ def import_data(
         policy=policy,
         done_as=done_as,
         time_limit=None if time_limit is None else whole_number("time_limit", time_limit),
+        align=align,
+        boundaries=boundaries,
         decimal=decimal,
         again=again,
     )

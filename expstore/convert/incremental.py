@@ -76,6 +76,7 @@ class IncrementalRead:
         if self._has_many_parts and not part.format.tracks_own_imports:
             destination.tags = {"source_file": file.name, **destination.tags}
         file.reached = partial(self._advance, self._done_bytes)
+        destination.steps.location = file.location
         with reading(file.location):
             part.reader.read(file, destination)
         file.reached(part.size)

@@ -10,6 +10,7 @@ POLICY = "/policy"
 AGENT = "/agent"
 DONE = "/done"
 ENDS = "/ends"
+OVER = "/over"
 
 # Each of our names has its aliases here, with the likeliest first.
 _FOR_STEPS = {
@@ -24,6 +25,8 @@ _FOR_STEPS = {
     "episode": "eps_id episode_id episode_ids episode_index ep ep_id trajectory_id",
     "t": "step timestep time_step episode_step episode_index_forwards",
     "agent": "agent_id agent_index env_index env_idx stream",
+    "not_done": "not_dones notdone",
+    "not_terminated": "not_terminal not_terminals nonterminal nonterminals non_terminal",
     "has_next": "",
     POLICY: "module_id policy_id",
 }
@@ -101,6 +104,22 @@ def canonical(names: Iterable[str], table: str) -> dict[str, str]:
     if len(set(ours.values())) < len(ours):
         raise ValueError(f"two of its columns have the same name: {list(ours)}")
     return ours
+
+
+def with_dotted_observations(ours: Mapping[str, str]) -> dict[str, str]:
+    """If no column is `obs`, those with names like `observation.state` become its parts."""
+    if any(name.partition("/")[0] == "obs" for name in ours.values()):
+        return dict(ours)
+    dotted = {name: re.fullmatch(r"(?:observations?|obs)\.(\D.*)", ours[name]) for name in ours}
+    return {
+        name: f"obs/{match[1].replace('.', '/')}" if match else ours[name]
+        for name, match in dotted.items()
+    }
+
+
+def is_core(name: str) -> bool:
+    """Whether this is our name for an observation, an action or a reward, or a part of one."""
+    return name.partition("/")[0] in ("obs", "action", "reward")
 
 
 def rivals(chosen: Mapping[str, str], table: str) -> Iterator[tuple[str, list[str]]]:

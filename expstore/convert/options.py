@@ -17,6 +17,8 @@ from expstore.writer.evals.attempts import checked_eval_name
 
 Table = Literal["steps", "episodes", "evals", "metrics"]
 DoneAs = Literal["terminated", "truncated"]
+Align = Literal["taken", "led", "final", "reward-led"]
+Boundaries = Literal["flags", "timeouts", "jumps", "files", "episode-axis", "lane-axis"]
 DecimalMark = Literal[".", ","]
 TABLES: tuple[Table, ...] = get_args(Table)
 _MOST_WARNINGS = 100
@@ -35,6 +37,8 @@ class ImportOptions:
     policy: str | None = None
     done_as: DoneAs | None = None
     time_limit: int | None = None
+    align: Align | None = None
+    boundaries: Boundaries | None = None
     decimal: DecimalMark | None = None
     again: bool = False
     # Set when exporting to a store: the copy takes the place of what that store has.
@@ -43,6 +47,8 @@ class ImportOptions:
     def __post_init__(self) -> None:
         check_choice("table", self.table, TABLES)
         check_choice("done_as", self.done_as, get_args(DoneAs))
+        check_choice("align", self.align, get_args(Align))
+        check_choice("boundaries", self.boundaries, get_args(Boundaries))
         check_choice("decimal", self.decimal, get_args(DecimalMark))
         if self.name is not None:
             checked_eval_name(self.name)

@@ -32,7 +32,7 @@ class Probe:
     # Whether it is the only file of the source.
     is_alone: bool
     container: Container
-    # Its columns, its arrays, its top-level groups, or the keys of its first record.
+    # Its columns, its arrays and their groups, or the keys of its first record.
     names: Sequence[str] = ()
     first_record: Mapping[str, Any] = field(default_factory=dict)
     # The first characters of a delimited file.
@@ -62,8 +62,9 @@ def probe_file(file: SourceFile, rename: Mapping[str, str], *, is_alone: bool) -
     is_hdf5 = hdf5.MAGIC in (head[:8], head[512:520])
     if is_hdf5 or head.startswith(ZIP):
         with hdf5.opened(file) if is_hdf5 else npz.opened(file) as arrays:
-            names = list(arrays)
-        is_own = bool(own_exports.d4rl_paths(names))
+            is_own = bool(own_exports.d4rl_paths(list(arrays)))
+            paths = hdf5.names_within(arrays) if is_hdf5 else arrays
+            names = list(dict.fromkeys(name for path in paths for name in path.split("/")))
         return Probe(file, is_alone, "hdf5" if is_hdf5 else "npz", names, is_own_export=is_own)
     if head.startswith(b"\x80") or (file.base.endswith((".pkl", ".pkl.gz")) and head):
         return Probe(file, is_alone, "pickle")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from typing import Any
 
 from expstore.convert.options import Notes
@@ -10,6 +11,7 @@ from expstore.errors import require
 from expstore.schema.limits import MAX_NESTING
 
 MAGIC = b"\x89HDF\r\n\x1a\n"
+_MOST_VISITS = 1000
 
 
 def h5py() -> Any:
@@ -22,6 +24,20 @@ def opened(file: SourceFile) -> Iterator[Any]:
     """The file's root group, for reading."""
     with file.seekable() as stream, h5py().File(stream, "r") as root:
         yield root
+
+
+def names_within(root: Any) -> list[str]:
+    """The names in the root group, and then some of those deeper down, without their paths."""
+    names = dict.fromkeys(root)
+    visits = count()
+
+    def add(path: str) -> bool | None:
+        names.setdefault(path.rpartition("/")[2])
+        # Anything but None ends the walk.
+        return next(visits) > _MOST_VISITS or None
+
+    root.visit(add)
+    return list(names)
 
 
 def member(group: Any, name: str, file: SourceFile, notes: Notes) -> Any:

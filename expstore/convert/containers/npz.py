@@ -25,7 +25,7 @@ def opened(file: SourceFile) -> Iterator[dict[str, StreamedArray]]:
 
 
 class StreamedArray:
-    """An array whose slices must be taken in order. `np.load` would read it all at once."""
+    """An array that is quick to slice in order. `np.load` would read it all at once."""
 
     def __init__(self, name: str, stream: Stream, file: SourceFile) -> None:
         self._name = name
@@ -35,13 +35,32 @@ class StreamedArray:
         is_old = npy.read_magic(stream) == (1, 0)
         read_header = npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0
         self.shape, is_fortran, self.dtype = read_header(stream)
+        self._data_start = stream.tell()
+        self._row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
         # In Fortran order a row is spread over the whole file.
         self._whole = self._read_next(self.shape[::-1]).T if is_fortran else None
+        # The rows just before the stream's position are kept, since going back unpacks it anew.
+        self._held = np.empty((0, *self.shape[1:]), self.dtype)
+        self._next_row = 0
 
-    def __getitem__(self, rows: slice) -> Any:
-        if self._whole is not None:
-            return self._whole[rows]
-        return self._read_next((len(range(self.shape[0])[rows]), *self.shape[1:]))
+    def __getitem__(self, rows: slice | tuple[()]) -> Any:
+        if not isinstance(rows, slice) and self._whole is None:
+            self._whole = self._read_next(self.shape)
+        if self._whole is not None or not isinstance(rows, slice):
+            return self._whole[rows]  # type: ignore[index]
+        wanted = range(self.shape[0])[rows]
+        first_held = self._next_row - len(self._held)
+        if not first_held <= wanted.start <= self._next_row:
+            self._stream.seek(self._data_start + wanted.start * self._row_bytes)
+            self._held = self._held[:0]
+            first_held = self._next_row = wanted.start
+        if wanted.stop > self._next_row:
+            kept = self._held[max(0, wanted.start - 1 - first_held) :]
+            new = self._read_next((wanted.stop - self._next_row, *self.shape[1:]))
+            self._held = np.concatenate([kept, new]) if len(kept) else new
+            self._next_row = wanted.stop
+            first_held = self._next_row - len(self._held)
+        return self._held[wanted.start - first_held : wanted.stop - first_held]
 
     def _read_next(self, shape: tuple[int, ...]) -> Any:
         if self.dtype.hasobject:

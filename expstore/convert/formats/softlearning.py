@@ -35,7 +35,7 @@ def _read(file: SourceFile, destination: Destination) -> None:
             columns["done"] = np.asarray(columns.pop("episode_index_backwards")) == 0
         destination.steps.add(columns, destination.tags)
         if isinstance(pool, list):
-            destination.steps.trajectories.end()
+            destination.steps.end()
 
 
 SOFTLEARNING = Format(

@@ -100,7 +100,7 @@ def _read(source: Iterable[Chunk], file: SourceFile, destination: Destination) -
             raise ValueError(f"it has no obs, action or reward among {list(columns)}")
         steps.add(columns, destination.tags)
         if chunk.is_whole:
-            steps.trajectories.end()
+            steps.end()
 
 
 def _add_row(row: Row, kind: str, where: str, file: SourceFile, destination: Destination) -> None:

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from expstore.convert.ingest.cards import SourceCards
+from expstore.convert.ingest.choosing import Layouts
 from expstore.convert.ingest.lineage import Copies
 from expstore.convert.ingest.steps import StepImporter
 from expstore.convert.options import ImportOptions, Notes
@@ -42,11 +43,12 @@ class Destination:
         options: ImportOptions,
         notes: Notes,
         widened: Mapping[str, DType | None],
+        layouts: Layouts,
     ) -> None:
         self.transaction = transaction
         self.options = options
         self.notes = notes
-        self.steps = StepImporter(transaction, options, notes, widened)
+        self.steps = StepImporter(transaction, options, notes, widened, layouts)
         self.cards = SourceCards(notes)
         # Every episode of the file that is being read gets these.
         self.tags: Mapping[str, Any] = options.tags
@@ -92,7 +94,7 @@ class Destination:
         """End the source, and return its tally."""
         trajectories = self.steps.trajectories
         unfinished = trajectories.open_episodes()[-_MOST_REOPENED:]
-        trajectories.end()
+        self.steps.end()
         for name, rows in self._evals.items():
             self.added["evals"] += len(rows) - self._tally.get("evals", {}).get(name, 0)
             self.transaction.add_evals(name, self._indexed(name, rows))

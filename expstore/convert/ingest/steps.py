@@ -11,34 +11,41 @@ import numpy as np
 
 from expstore.convert import names
 from expstore.convert.containers.cells import Leaf, child_path, leaves
+from expstore.convert.ingest.alignment import Aligner, put_flags
+from expstore.convert.ingest.choosing import Layouts, Names
+from expstore.convert.ingest.evidence import Evidence
 from expstore.convert.ingest.fitting import Fitter, StepTarget, squeezed
+from expstore.convert.ingest.flags import NEGATED, flag_values, settle_flags, source_terminals
+from expstore.convert.ingest.layouts import Layout
 from expstore.convert.ingest.recoding import decoded_pieces
-from expstore.convert.ingest.trajectories import KEY_TAGS, Trajectories
+from expstore.convert.ingest.trajectories import KEY_TAGS, Trajectories, group
 from expstore.convert.ingest.uneven import UnevenColumns
-from expstore.convert.names import AGENT, DONE, ENDS, POLICY
+from expstore.convert.names import AGENT, DONE, ENDS, OVER, POLICY
 from expstore.convert.options import ImportOptions, Notes
 from expstore.convert.own_exports import Paths
 from expstore.schema.arrays import Array, DType
 from expstore.schema.block import Block
-from expstore.schema.columns import FLAGS, Column
+from expstore.schema.columns import FLAGS
 from expstore.schema.kinds.kind import STRING
-from expstore.schema.kinds.table import DTYPES
 from expstore.schema.nesting import Path, name_of, root_of, with_root
 from expstore.schema.successors import has_final, successors, without_implied_finals
 
-_BOOLEANS = (*FLAGS, "done", "has_next", ENDS)
+_BOOLEANS = (*FLAGS, "done", "has_next", ENDS, OVER)
 # In other people's data these say where episodes end and whose they are. A store may have columns
 # of the same names, so they go by other names on their way to `Trajectories`.
 _ROLES = {"done": DONE, "agent": AGENT}
-_TIME_LIMIT = "info/TimeLimit.truncated"
+_TERMINALS = "/terminals"
 _JUMPS = (
     "# step(s) [has|have] a next observation that is not the following step's; that is kept, "
-    "and if episodes end there without a flag, pass --time-limit"
+    "and if episodes end there without a flag, pass --boundaries jumps"
 )
 
 
 class StepImporter:
-    """Takes a source's steps in chunks, and adds them to a target. `widened` is as in `Fitter`."""
+    """Takes a source's steps in chunks, and adds them to a target.
+
+    `widened` is as in `Fitter`. Without `layouts`, all rows are taken to be laid out as a store's.
+    """
 
     def __init__(
         self,
@@ -46,6 +53,7 @@ class StepImporter:
         options: ImportOptions,
         notes: Notes,
         widened: Mapping[str, DType | None] | None,
+        layouts: Layouts | None = None,
     ) -> None:
         self._target = target
         self._options = options
@@ -53,6 +61,16 @@ class StepImporter:
         self._fitter = Fitter(target, options, notes, widened)
         self.uneven = UnevenColumns(lambda: target.schema, options, notes)
         self.trajectories = Trajectories(target.new_ids, options, notes)
+        self._layouts = layouts
+        self._aligner = Aligner(notes)
+        # Messages call the source that is being read by this.
+        self.location = ""
+        # The source's first chunk sets these. A layout that is known needs no evidence.
+        self._layout: Layout | None = None
+        self._evidence: Evidence | None = None
+        self._names: Names = frozenset()
+        # These say in words how each source was read.
+        self.descriptions: dict[str, None] = {}
         self.rows = self.episodes = 0
         # These are the sources' own names for every column so far.
         self.seen: set[str] = set()
@@ -62,7 +80,14 @@ class StepImporter:
     def begin(self, known: int, reopened: Collection[int]) -> None:
         """Start another source. The arguments are as in `Trajectories.begin`."""
         self._t_counts_steps = None
+        self._layout = None
         self.trajectories.begin(known, reopened)
+
+    def end(self) -> None:
+        """Note that no row that follows continues one that came before."""
+        self.trajectories.end()
+        self._pass_on(Block(0))
+        self._aligner.note_left_out()
 
     def has_seen(self, name: str) -> bool:
         """Whether `--map` would find a column by this name in any source so far."""
@@ -83,6 +108,8 @@ class StepImporter:
     def with_our_names(self, columns: Mapping[str, Any], table: str) -> dict[str, Any]:
         """The columns under our names for those of this table."""
         ours = names.canonical(columns, table)
+        if table == "steps":
+            ours = names.with_dotted_observations(ours)
         for name, rivals in names.rivals(ours, table):
             self._notes.add(f"{name!r} was taken as {ours[name]!r}, and not {rivals}; see --map")
         return {ours[name]: cells for name, cells in columns.items()}
@@ -116,6 +143,8 @@ class StepImporter:
         *,
         is_rllib: bool = False,
         exported: Mapping[Path, Any] | None = None,
+        layout: Layout | None = None,
+        sign: str | None = None,
     ) -> None:
         """Add a chunk of rows. Raises `ValueError` if its columns make no sense as steps.
 
@@ -124,7 +153,17 @@ class StepImporter:
             facts: Tags and built-in columns for each episode that starts here.
             is_rllib: RLlib numbers steps from 0, keeps them in order, and may write some twice.
             exported: Exported columns, by path.
+            layout: That of the source, if its format settles it. Otherwise its rows must show it.
+            sign: Words that say what showed the caller where episodes end, for the summary.
+
+        Raises:
+            WrongLayout: The import must start again.
         """
+        is_start = self._layout is None
+        is_plain = is_rllib or exported is not None or self._layouts is None
+        layout = self._layout = self._layout or self._choose(columns, layout, sign, is_plain)
+        if layout.lane in columns:
+            columns = {"agent" if name == layout.lane else name: columns[name] for name in columns}
         flat: list[Leaf] = []
         for path, cells in (exported or {}).items():
             flat += leaves(path, cells, self.uneven.leaf)
@@ -139,8 +178,56 @@ class StepImporter:
         if not flat:
             return
         block = self._block(flat, exported_names, is_rllib)
-        self._settle_flags(block)
-        block = self.trajectories.assign(block, facts, is_rllib=is_rllib)
+        terminals = source_terminals(block)
+        if layout.boundaries == "timeouts":
+            kept = Leaf(("source_terminal",), terminals, np.ones(block.rows, bool))
+            self._fitter.put(block, "source_terminal", kept)
+        settle_flags(block, layout, self._options, self._notes)
+        if self._evidence:
+            self._evidence.look_at_order(block)
+            block.put(_TERMINALS, terminals)
+        grouped = group(block, by_t=not is_rllib)
+        if self._evidence and self._layouts:
+            terminals = grouped.block.values.pop(_TERMINALS)
+            self._evidence.look_at(grouped, self.trajectories.first_rows(grouped), terminals)
+            if is_start:
+                self._layouts.check_start(self._names)
+        self._pass_on(self.trajectories.assign(grouped, facts, is_rllib=is_rllib))
+
+    def _choose(
+        self, columns: Collection[str], known: Layout | None, sign: str | None, is_plain: bool
+    ) -> Layout:
+        """The layout of a source whose first chunk has these columns."""
+        self._names = frozenset(columns)
+        self._evidence = None
+        if known or is_plain or self._layouts is None:
+            layout = (known or Layout()).overruled_by(self._options)
+        else:
+            layout, self._evidence = self._layouts.presumed(self._names, self.location)
+        has_flags = is_plain or not self._names.isdisjoint((*FLAGS, "done", *NEGATED))
+        heeds_first = not is_plain and "is_first" in self._names
+        self.trajectories.use(layout, has_flags=has_flags, heeds_first=heeds_first)
+        signs = {
+            sign: bool(sign),
+            "at their flags": has_flags,
+            "where their ids change": "episode" in self._names,
+            "before 'is_first'": heeds_first,
+            f"after {self._options.time_limit} steps": self._options.time_limit,
+        }
+        self.descriptions[layout.describe([text for text in signs if text and signs[text]])] = None
+        return layout
+
+    def _pass_on(self, block: Block) -> None:
+        """Make steps of rows that have their episodes, and add them to the target."""
+        trajectories = self.trajectories
+        layout = self._layout or Layout()
+        if layout.spare_rows or trajectories.may_close:
+            block = self._aligner.steps_of(
+                block, layout, trajectories.closed, trajectories.unfinished
+            )
+        elif trajectories.closed:
+            put_flags(block, trajectories.closed, layout)
+        trajectories.closed = {}
         if block.rows:
             block = without_implied_finals(block)
             jumps = has_final(block) & (successors(block) >= 0)
@@ -155,6 +242,7 @@ class StepImporter:
     def _block(self, flat: list[Leaf], exported_names: set[str], is_rllib: bool) -> Block:
         block = Block(len(flat[0].present))
         next_obs = []
+        has_flags = any(leaf.path[0] in ("terminated", "done") for leaf in flat)
         for leaf in flat:
             name = name_of(leaf.path)
             role = _ROLES.get(name, name)
@@ -163,7 +251,9 @@ class StepImporter:
             elif leaf.path[0] in _BOOLEANS and name not in _BOOLEANS:
                 raise ValueError(f"column {leaf.path[0]!r} has parts, and is not a flag a step")
             elif name in _BOOLEANS:
-                block.put(role, _flags(name, leaf))
+                block.put(role, flag_values(name, leaf))
+            elif name in NEGATED and name not in exported_names and not has_flags:
+                block.put(NEGATED[name], ~flag_values(name, leaf) & leaf.present)
             elif role in KEY_TAGS:
                 block.put(role, _ids(name, leaf))
             elif leaf.path[0] == "next_obs":
@@ -185,26 +275,6 @@ class StepImporter:
                 self._put_t(block, leaf, is_rllib)
         return block
 
-    def _settle_flags(self, block: Block) -> None:
-        """Give the block both flags and marks. `DONE` stays only where no flag explains it."""
-        terminated, truncated, done, ends = (
-            block.values.get(name, np.zeros(block.rows, bool)) for name in (*FLAGS, DONE, ENDS)
-        )
-        given = block.values.keys() & FLAGS
-        unexplained = done & ~terminated & ~truncated
-        if not given and _TIME_LIMIT in block.values and block[_TIME_LIMIT].dtype == bool:
-            truncated = unexplained & block.filled(Column((_TIME_LIMIT,), DTYPES["bool"]), False)
-        elif given == {"truncated"}:
-            terminated = unexplained
-        elif given == {"terminated"} and self._options.done_as is None:
-            truncated = unexplained
-            self._notes.add(
-                "# episode(s) that [is|are] done but not terminated [was|were] marked truncated",
-                truncated.sum(),
-            )
-        done = unexplained & ~terminated & ~truncated
-        block.values |= {"terminated": terminated, "truncated": truncated, DONE: done, ENDS: ends}
-
     def _put_t(self, block: Block, leaf: Leaf, is_rllib: bool) -> None:
         """Keep `t` if it numbers the steps. A time, or a count in strides, shows false gaps."""
         t = squeezed(leaf.values) if isinstance(leaf.values, np.ndarray) else np.empty(0, STRING)
@@ -219,18 +289,6 @@ class StepImporter:
         else:
             self._notes.add("'t' does not count steps one by one, so it is kept as 'source_t'")
             self._fitter.put(block, "source_t", leaf._replace(path=("source_t",)))
-
-
-def _flags(name: str, leaf: Leaf) -> Array:
-    values = squeezed(np.asarray(leaf.values))
-    if values.ndim > 1:
-        raise ValueError(f"column {name!r} has the shape {values.shape}, and not a flag a step")
-    wrong = values[(values != 0) & (values != 1)] if values.dtype.kind in "biuf" else values
-    if len(wrong):
-        raise ValueError(f"column {name!r} must be true or false, and has {wrong.item(0)!r}")
-    flags = np.zeros(len(leaf.present), bool)
-    flags[leaf.present] = values != 0
-    return flags
 
 
 def _ids(name: str, leaf: Leaf) -> Array:

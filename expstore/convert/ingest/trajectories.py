@@ -4,8 +4,9 @@ A row's *key* is its episode id, agent and policy, each of which is None if the 
 The rows with one key are a *trajectory*. That may hold several episodes one after another, and the
 last is *open* while more rows could continue it. Trajectories may interleave, and span blocks.
 
-Besides `terminated` and `truncated`, two marks end an episode: `DONE`, which does not say how it
-ended, and `ENDS`, which leaves it unfinished.
+Besides `terminated` and `truncated`, three marks end an episode: `DONE`, a flag that does not say
+how it ended; `OVER`, where it is known to stop though it has no flag; and `ENDS`, which leaves it
+unfinished. An episode is *closed* if it proves to be over only after its last row has gone by.
 """
 
 from collections.abc import Collection, Iterator, Mapping
@@ -14,8 +15,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from expstore.convert.ingest.layouts import Layout
 from expstore.convert.ingest.repeats import Repeats, row_hashes
-from expstore.convert.names import AGENT, DONE, ENDS, POLICY
+from expstore.convert.names import AGENT, DONE, ENDS, OVER, POLICY
 from expstore.convert.options import ImportOptions, Notes
 from expstore.schema.arrays import Array
 from expstore.schema.block import Block
@@ -29,7 +31,14 @@ KEY_TAGS = {"episode": "source_episode", AGENT: "agent", POLICY: "policy"}
 Key = tuple[Any, ...]
 
 _LEFT_OUT = -1
-_NO_FLAG = "# episode(s) with no last flag [is|are] unfinished; see --time-limit"
+_NO_FLAG = (
+    "# episode(s) with no last flag [is|are] unfinished; see --time-limit, or --boundaries files "
+    "if each file or list item is a whole episode"
+)
+_NO_FLAGS_AT_ALL = (
+    "# episode(s) [ends|end] with no flag, and [was|were] marked truncated; pass --done-as "
+    "terminated if the task itself ended"
+)
 _REPEATED = "# row(s) that RLlib wrote twice [was|were] dropped"
 _BROKEN_OFF = "# episode(s) [stops|stop] unfinished where steps are missing or restart"
 _ONLY_DONE = (
@@ -47,6 +56,16 @@ class _OpenEpisode:
     last_source_t: int | None = None
     next_obs_hash: int | None = None  # Of its last row.
     is_in_doubt: bool = False  # Rows that could not be read have gone by since its last.
+
+
+class Grouped(NamedTuple):
+    """Rows with each trajectory's together, as `group` makes them."""
+
+    block: Block
+    # This is the number of each row's trajectory.
+    trajectories: Array
+    # These are the positions that each trajectory's rows had before, in increasing order.
+    arrival: Array
 
 
 class _Stretch(NamedTuple):
@@ -73,7 +92,7 @@ class _Assignment:
         self.end_facts: dict[int, Any] = {}
 
     def finish(self) -> Block:
-        used = {*KEY_TAGS, DONE, ENDS}
+        used = {*KEY_TAGS, DONE, ENDS, OVER}
         block = self.block.select(name for name in self.block.values if name not in used)
         block.values |= {"episode": self.episode, "t": self.t}
         for name, facts in ((START_FACTS, self.start_facts), (END_FACTS, self.end_facts)):
@@ -91,7 +110,20 @@ class Trajectories:
         self._notes = notes
         # These episodes will get no more rows. The caller empties the list.
         self.unfinished: list[int] = []
+        # Nor will these, whose last rows still need the flag that is named. It empties this too.
+        self.closed: dict[int, str] = {}
+        self.use(Layout(), has_flags=True)
         self.begin(0, ())
+
+    def use(self, layout: Layout, *, has_flags: bool, heeds_first: bool = False) -> None:
+        """Say how the next rows are laid out. With `heeds_first`, `is_first` is a boundary."""
+        self._layout = layout
+        self._has_flags = has_flags
+        self._heeds_first = heeds_first
+
+    @property
+    def may_close(self) -> bool:
+        return self._heeds_first or self._layout.boundaries in ("jumps", "files")
 
     def begin(self, known: int, reopened: Collection[int]) -> None:
         """Start a source. Of its first `known` episodes, only the `reopened` numbers are kept."""
@@ -107,8 +139,11 @@ class Trajectories:
 
     def end(self) -> None:
         """Note that nothing that follows continues or repeats what came before."""
-        self.unfinished += [episode.id for episode in self._open.values()]
-        self._notes.add(_NO_FLAG, len(self._open))
+        if self._layout.boundaries == "files":
+            self.closed |= {episode.id: self._flag_for_over() for episode in self._open.values()}
+        else:
+            self.unfinished += [episode.id for episode in self._open.values()]
+            self._notes.add(_NO_FLAG, len(self._open))
         self._open = {}
         self._repeats = Repeats()
 
@@ -117,22 +152,44 @@ class Trajectories:
         for episode in self._open.values():
             episode.is_in_doubt = True
 
-    def assign(self, block: Block, facts: Mapping[str, Any], *, is_rllib: bool) -> Block:
+    def first_rows(self, grouped: Grouped) -> Array:
+        """Which rows begin an episode, going by keys, flags and marks."""
+        block = grouped.block
+        is_first = np.append(False, _has_end(block)[:-1])
+        entering = np.flatnonzero(np.diff(grouped.trajectories, prepend=-1))
+        is_first[entering] = [key not in self._open for key in _keys(block, entering)]
+        is_first |= self._marked_first(block)
+        return is_first
+
+    def _marked_first(self, block: Block) -> Array:
+        marks = block.values.get("is_first")
+        if self._heeds_first and marks is not None and marks.size == block.rows:
+            return np.asarray(marks.ravel() == 1)
+        return np.zeros(block.rows, bool)
+
+    def assign(self, grouped: Grouped, facts: Mapping[str, Any], *, is_rllib: bool) -> Block:
         """The rows with their `episode`, `t`, flags and facts, less any that are repeats.
 
-        The block has both flags and both marks, and perhaps columns of the key and its own `t`.
+        The block has both flags and all marks, and perhaps columns of the key and its own `t`.
         """
-        block, trajectories, arrival = _grouped(block, by_t=not is_rllib)
+        block, trajectories, arrival = grouped
         assignment = _Assignment(block, facts, is_rllib)
+        is_marked_first = self._marked_first(block)
+        ends_at_jumps = self._layout.boundaries == "jumps"
         has_t = assignment.source_t is not None
         # Only the RLlib recorder that makes text ids repeats rows without numbering them.
         has_text_ids = "episode" in block.values and block["episode"].dtype.kind == "T"
         may_repeat = is_rllib and (has_t or has_text_ids)
         hashes = _step_hashes(block).tolist() if may_repeat else []
-        stretches = _stretches(block, trajectories, break_at_jumps=may_repeat and not has_t)
+        break_at_jumps = ends_at_jumps or (may_repeat and not has_t)
+        stretches = _stretches(block, trajectories, is_marked_first, break_at_jumps)
         # Episodes get their ids in the source's order.
         for stretch in sorted(stretches, key=lambda stretch: arrival[stretch.start]):
             start = stretch.start
+            if before := self._open.get(stretch.key):
+                is_jump = ends_at_jumps and stretch.obs_hash != before.next_obs_hash
+                if (is_jump or is_marked_first[start]) and not before.is_in_doubt:
+                    self.closed[self._open.pop(stretch.key).id] = self._flag_for_over()
             if may_repeat:
                 continues = self._is_proved_to_continue(stretch, start, assignment)
                 repeated = self._repeats.count(
@@ -205,7 +262,7 @@ class Trajectories:
         """Give the episode as many of the rows as the time limit allows, and return their end."""
         limit = self._options.time_limit
         stop = stretch.stop
-        if limit and (room := limit - episode.missing_steps - episode.length) < stop - start:
+        if limit and (room := limit - self._steps_in(episode)) < stop - start:
             if "episode" in assignment.block.values or room < 1:
                 source_id = stretch.key[0]
                 raise ValueError(f"episode {source_id} is longer than the time limit of {limit}")
@@ -225,7 +282,7 @@ class Trajectories:
         block = assignment.block
         if block["terminated"][row] or block["truncated"][row]:
             return True
-        length = episode.missing_steps + episode.length
+        length = self._steps_in(episode)
         if block[DONE][row] or length == self._options.time_limit:
             outcome = self._options.outcome(length)
             block["truncated" if outcome == "truncated" else "terminated"][row] = True
@@ -235,18 +292,29 @@ class Trajectories:
             else:
                 self._notes.add(f"# episode(s) without such a flag [was|were] marked {outcome}")
             return True
+        if block[OVER][row] or (block[ENDS][row] and self._layout.boundaries == "files"):
+            self.closed[episode.id] = self._flag_for_over()
+            return True
         if block[ENDS][row]:
             self.unfinished.append(episode.id)
             return True
         return False
 
+    def _steps_in(self, episode: _OpenEpisode) -> int:
+        return episode.missing_steps + episode.length - self._layout.spare_rows
 
-def _grouped(block: Block, *, by_t: bool) -> tuple[Block, Array, Array]:
-    """Bring each trajectory's rows together, and with `by_t` into the order of their steps.
+    def _flag_for_over(self) -> str:
+        """Truncation claims only that the episode stopped. A source with flags would say more."""
+        if self._has_flags:
+            self._notes.add("# episode(s) without such a flag [was|were] marked truncated")
+            return "truncated"
+        if self._options.done_as is None and self._layout.align != "led":
+            self._notes.add(_NO_FLAGS_AT_ALL)
+        return self._options.done_as or "truncated"
 
-    Returns the block, the number of each row's trajectory, and the positions that each trajectory's
-    rows had before, in increasing order.
-    """
+
+def group(block: Block, *, by_t: bool) -> Grouped:
+    """Bring each trajectory's rows together, and with `by_t` into the order of their steps."""
     changes = np.zeros(block.rows, bool)
     changes[0] = True
     for name in KEY_TAGS.keys() & block.values.keys():
@@ -261,9 +329,9 @@ def _grouped(block: Block, *, by_t: bool) -> tuple[Block, Array, Array]:
         if (np.diff(groups[by_step]) | np.diff(block["t"][by_step])).all():
             order = by_step
     if (np.diff(order) == 1).all():
-        return block, groups, order
+        return Grouped(block, groups, order)
     groups = groups[order]
-    return block.take(order), groups, np.sort(order + groups * block.rows) % block.rows
+    return Grouped(block.take(order), groups, np.sort(order + groups * block.rows) % block.rows)
 
 
 def _keys(block: Block, rows: Array) -> Iterator[Key]:
@@ -272,25 +340,45 @@ def _keys(block: Block, rows: Array) -> Iterator[Key]:
     return zip(*parts, strict=True)
 
 
-def _stretches(block: Block, trajectories: Array, *, break_at_jumps: bool) -> Iterator[_Stretch]:
-    """Cut a grouped block. A *jump* is a row whose next observation is not the next row's `obs`."""
-    breaks = (block.done | block[DONE] | block[ENDS])[:-1] | (np.diff(trajectories) != 0)
-    finals = [name for name in block.names_under("final_obs") if block.is_full(name)]
-    observed = [with_root(name, "obs") for name in finals]
-    is_comparable = bool(finals) and all(map(block.is_full, observed))
+def _has_end(block: Block) -> Array:
+    has_end: Array = block.done | block[DONE] | block[ENDS] | block[OVER]
+    return has_end
+
+
+def _comparable(block: Block) -> dict[str, str]:
+    """The name of each part of `obs` by that of its final, if every row has all of them."""
+    finals = filter(block.is_full, block.names_under("final_obs"))
+    pairs = {final: with_root(final, "obs") for final in finals}
+    return pairs if all(map(block.is_full, pairs.values())) else {}
+
+
+def jumps_in(block: Block) -> Array | None:
+    """For each row but the last, whether its next observation is not the next row's `obs`."""
+    pairs = _comparable(block)
+    if not pairs or block.rows < 2:
+        return None
+    same = [same_bits(block[final][:-1], block[obs][1:]) for final, obs in pairs.items()]
+    return np.asarray(~np.all(same, axis=0))
+
+
+def _stretches(
+    block: Block, trajectories: Array, is_first: Array, break_at_jumps: bool
+) -> Iterator[_Stretch]:
+    """Cut a grouped block."""
+    breaks = _has_end(block)[:-1] | is_first[1:] | (np.diff(trajectories) != 0)
+    pairs = _comparable(block)
     if "t" in block.values:
         breaks |= np.diff(block["t"]) != 1
-    if break_at_jumps and is_comparable and block.rows > 1:
-        for final, obs in zip(finals, observed, strict=True):
-            breaks |= ~same_bits(block[final][:-1], block[obs][1:])
+    if break_at_jumps and (jumps := jumps_in(block)) is not None:
+        breaks |= jumps
 
     def hashed(names: list[str], rows: Array) -> list[Any]:
         arrays = (block[name][rows] for name in names)
-        return row_hashes(arrays, len(rows)).tolist() if is_comparable else [None] * len(rows)
+        return row_hashes(arrays, len(rows)).tolist() if pairs else [None] * len(rows)
 
     stops = np.append(np.flatnonzero(breaks) + 1, block.rows)
     starts = np.append(0, stops[:-1])
-    hashes = hashed(observed, starts), hashed(finals, stops - 1)
+    hashes = hashed(list(pairs.values()), starts), hashed(list(pairs), stops - 1)
     return map(_Stretch, _keys(block, starts), starts.tolist(), stops.tolist(), *hashes)
 
 

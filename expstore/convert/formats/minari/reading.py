@@ -17,6 +17,7 @@ from expstore.convert.containers.cells import leaves, shaped
 from expstore.convert.formats.minari.cards import card_from
 from expstore.convert.formats.minari.spaces import from_minari
 from expstore.convert.ingest.destination import Destination
+from expstore.convert.ingest.layouts import Layout
 from expstore.convert.options import Notes
 from expstore.convert.probe import Probe
 from expstore.convert.sources.files import SourceFile, natural_order, reading
@@ -101,8 +102,8 @@ def _add_episodes(
             columns = _columns(_decoded(arrays, spaces, file, destination), notes)
             if columns:
                 facts = {**env_facts, **_facts(attributes), **destination.tags}
-                steps.add(steps.as_steps(columns), facts)
-                steps.trajectories.end()
+                steps.add(steps.as_steps(columns), facts, layout=Layout())
+                steps.end()
             else:
                 notes.skip(where, "it has no steps")
     if count < promised:

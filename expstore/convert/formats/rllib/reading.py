@@ -105,7 +105,7 @@ class _Batcher:
     def __init__(self, file: SourceFile, destination: Destination) -> None:
         if _worker_and_number(file)[1] == 0:
             # Another run starts here, and may use the same ids as the one before.
-            destination.steps.trajectories.end()
+            destination.steps.end()
         self._file = file
         self._destination = destination
         self._steps = destination.steps

@@ -1,0 +1,1 @@
+"""Named arrays as steps, whichever container they come from."""

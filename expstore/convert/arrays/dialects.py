@@ -1,0 +1,119 @@
+"""What some writers mean by their arrays, beyond what the names say. Each is known by its names."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from expstore.convert.arrays.parts import ALL_FLAGS, Part, whole
+from expstore.convert.ingest.destination import Destination
+from expstore.convert.ingest.layouts import Layout
+from expstore.convert.names import ENDS, OVER
+from expstore.convert.own_exports import UNFINISHED
+from expstore.schema.nesting import root_of
+
+_OF_DREAMER = ("action", "reward", "discount", "is_first", "logprob", "reset", *ALL_FLAGS)
+
+
+def translate(part: Part, destination: Destination) -> Layout | None:
+    """Change the part's arrays to say the same in our terms. Returns its layout, if known."""
+    layouts = [dialect(part, destination) for dialect in _DIALECTS]
+    return next(filter(None, layouts), None)
+
+
+def _episode_starts(part: Part, destination: Destination) -> None:
+    """Stable-Baselines marks first steps. Its returns tell whether the last episode ended."""
+    arrays = part.arrays
+    if "episode_starts" in arrays and arrays.keys().isdisjoint(ALL_FLAGS):
+        starts = whole(arrays.pop("episode_starts"))
+        returns = part.scalars.get("episode_returns")
+        has_ended = getattr(returns, "shape", None) == (np.count_nonzero(starts),)
+        arrays["done"] = np.append(starts[1:], has_ended)
+
+
+def _d3rlpy(part: Part, destination: Destination) -> None:
+    """In its first format only these end an episode, and `terminals` may be set a row early."""
+    arrays = part.arrays
+    if "episode_terminals" not in arrays:
+        return
+    ends = arrays["done"] = whole(arrays.pop("episode_terminals"))
+    if "terminated" in arrays:
+        given = arrays["source_terminal"] = arrays["terminated"]
+        arrays["terminated"] = whole(given) * ends
+        destination.notes.add(
+            "# terminal flag(s) not at an episode's end went to 'source_terminal'",
+            np.count_nonzero(whole(given)) - np.count_nonzero(arrays["terminated"]),
+        )
+
+
+def _our_d4rl(part: Part, destination: Destination) -> None:
+    """An export of ours that has lost its ids still marks the timeouts that were none."""
+    arrays = part.arrays
+    if UNFINISHED in arrays and "truncated" in arrays:
+        arrays[ENDS] = whole(arrays.pop(UNFINISHED))
+        arrays["truncated"] = np.where(arrays[ENDS], False, whole(arrays["truncated"]))
+
+
+def _ogbench(part: Part, destination: Destination) -> Layout | None:
+    """It has no rewards, and `terminals` marks the last state of trajectories of one length."""
+    arrays = part.arrays
+    extras = arrays.keys() - {"obs", "action", "terminated"}
+    has_its_names = len(arrays) - len(extras) == 3 and extras <= {"qpos", "qvel", "button_states"}
+    if part.mark or not has_its_names or destination.options.align == "taken":
+        return None
+    terminals = whole(arrays["terminated"])
+    lengths = np.diff(np.flatnonzero(terminals) + 1, prepend=0)
+    is_regular = len(lengths) > 1 and (lengths == lengths[0]).all() and lengths[0] > 2
+    if not (len(lengths) and terminals[-1] and (is_regular or extras)):
+        return None
+    arrays["truncated"] = arrays.pop("terminated")
+    destination.notes.add(
+        "as in OGBench, 'terminals' marks each trajectory's last state, which is its final "
+        "observation, and the step before it is truncated; if those rows are terminated steps, "
+        "pass --align taken"
+    )
+    return Layout(align="final")
+
+
+def _crafter(part: Part, destination: Destination) -> Layout | None:
+    """Its recorder saves each step's info beside the image that came with it."""
+    arrays = part.arrays
+    if not {"image", "done", "discount", "semantic"} <= arrays.keys() or "obs" in arrays:
+        return None
+    is_dead = (whole(arrays["discount"]) == 0) & whole(arrays["done"])
+    ours = {name: name if name in _OF_DREAMER else f"info/{name}" for name in arrays}
+    part.arrays = {(ours | {"image": "obs"})[name]: array for name, array in arrays.items()}
+    part.arrays["terminated"] = is_dead
+    return Layout(align="led")
+
+
+def _dreamer(part: Part, destination: Destination) -> None:
+    """It saves each part of an observation under its own name."""
+    arrays = part.arrays
+    has_obs = any(root_of(name) == "obs" for name in arrays)
+    if "image" in arrays and not has_obs and not arrays.keys().isdisjoint(("discount", "is_first")):
+        as_observation(part, [n for n in arrays if n not in _OF_DREAMER and n[:4] != "log_"])
+
+
+def _aloha(part: Part, destination: Destination) -> None:
+    """Each of its files is one whole episode, with no flags."""
+    if {"obs/qpos", "action"} <= part.arrays.keys() and part.arrays.keys().isdisjoint(ALL_FLAGS):
+        part.mark = part.mark or OVER
+
+
+def as_observation(part: Part, names: list[str]) -> None:
+    """Make one array the observation, or several its parts."""
+    for name in names:
+        member = name.removeprefix("obs_").removeprefix("observation_")
+        part.arrays["obs" if len(names) == 1 else f"obs/{member}"] = part.arrays.pop(name)
+
+
+_DIALECTS: tuple[Callable[[Part, Destination], Any], ...] = (
+    _episode_starts,
+    _d3rlpy,
+    _our_d4rl,
+    _ogbench,
+    _crafter,
+    _dreamer,
+    _aloha,
+)

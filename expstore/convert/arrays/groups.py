@@ -1,0 +1,60 @@
+"""Files that keep each episode in a group of its own, such as `data/demo_3/` or a list's item."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from expstore.convert import names
+from expstore.convert.arrays.parts import Arrays
+from expstore.convert.sources.files import natural_order
+
+# d3rlpy 2 numbers each array in place of a group, and each member of a tuple again.
+_NUMBERED = re.compile(r"([a-z_]*[a-z])_([0-9]+)(?:_([0-9]+))?")
+
+
+def grouped(arrays: Arrays, rename: Mapping[str, str]) -> tuple[dict[str, dict[str, Any]], Arrays]:
+    """The groups that hold steps, in natural order, and the arrays that are in none of them.
+
+    Such a group has an observation, an action or a reward directly in it. The whole file is the
+    group "".
+    """
+    if "num_episodes" in arrays:
+        arrays = {_as_in_a_group(path): array for path, array in arrays.items()}
+
+    @cache
+    def is_core(name: str) -> bool:
+        given = names.mapped([name], rename).values()
+        return any(names.is_core(ours) for ours in names.canonical(given, "steps").values())
+
+    holders = set()
+    for path, array in arrays.items():
+        parts = path.split("/")
+        depths = (n for n in range(len(parts)) if is_core(parts[n]) or is_core("/".join(parts[n:])))
+        if array.shape and (depth := next(depths, None)) is not None:
+            holders.add("/".join(parts[:depth]))
+
+    groups: dict[str, dict[str, Any]] = defaultdict(dict)
+    outside = {}
+    for path, array in arrays.items():
+        parts = path.split("/")
+        depths = (n for n in range(len(parts)) if "/".join(parts[:n]) in holders)
+        if (depth := next(depths, None)) is None:
+            outside[path] = array
+        else:
+            groups["/".join(parts[:depth])]["/".join(parts[depth:])] = array
+    return {name: groups[name] for name in sorted(groups, key=natural_order)}, outside
+
+
+def is_named_as_episode(group: str) -> bool:
+    """Whether the name is like `demo_3`. An item of a list has only its number."""
+    return bool(re.search(r"[^0-9/][0-9]+(/|$)", group))
+
+
+def _as_in_a_group(path: str) -> str:
+    match = _NUMBERED.fullmatch(path)
+    if match is None:
+        return path
+    name, episode, member = match.groups()
+    return f"episode_{episode}/{name}" + ("" if member is None else f"/{member}")
