@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from expstore.convert import names
+from expstore.convert import names, unread
 from expstore.convert.formats.declaration import Format, Reader, pass_over
 from expstore.convert.formats.registry import all_formats
 from expstore.convert.options import ImportOptions, Notes
@@ -67,6 +67,9 @@ def find_parts(files: list[SourceFile], options: ImportOptions, notes: Notes) ->
         parts = [part for part in parts if not part.format.yields_to_others]
     listed = ", ".join(ignored[:5]) + (", ..." if ignored[5:] else "")
     if not parts:
+        # The files of a folder or an archive may together be one thing, such as a workbook.
+        if known := unread.recognised(files[0].others[name] for name in ignored):
+            raise SourceError(f"{known[0].location}: {known[1]}")
         reasons = notes.warnings[:3]
         if ignored:
             reasons.append(f"of no known format: {listed}")

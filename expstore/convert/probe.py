@@ -12,7 +12,7 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from expstore.convert import own_exports
+from expstore.convert import own_exports, unread
 from expstore.convert.containers import chunks, hdf5, npz, text, tfrecord
 from expstore.convert.containers.delimited import Delimited
 from expstore.convert.sources.files import ZIP, SourceFile
@@ -66,10 +66,10 @@ def probe_file(file: SourceFile, rename: Mapping[str, str], *, is_alone: bool) -
             paths = hdf5.names_within(arrays) if is_hdf5 else arrays
             names = list(dict.fromkeys(name for path in paths for name in path.split("/")))
         return Probe(file, is_alone, "hdf5" if is_hdf5 else "npz", names, is_own_export=is_own)
+    if known := unread.recognised([file]):
+        return replace(unknown, refusal=known[1])
     if head.startswith(b"\x80") or (file.base.endswith((".pkl", ".pkl.gz")) and head):
         return Probe(file, is_alone, "pickle")
-    if head[257:262] == b"ustar":
-        return replace(unknown, refusal="it is a tar archive; unpack it first, or zip it")
     start = head.decode(text.encoding_of(file), "replace").lstrip()
     if not start:
         return replace(unknown, refusal="it is empty")
