@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import uuid
 from dataclasses import asdict
 from pathlib import PurePosixPath
 from typing import Annotated, Any, cast, get_args
@@ -20,14 +21,15 @@ from expstore.cli.arguments import (
     Where,
     codecs_of,
     existing_dataset,
+    existing_store,
     pairs_of,
     storage_options_of,
     store_to_write,
     tags_of,
 )
-from expstore.cli.output import counted, say, share_bar
+from expstore.cli.output import counted, print_frame, say, share_bar
 from expstore.convert.formats.registry import ExportFormat, all_formats
-from expstore.errors import ArgumentError
+from expstore.errors import ArgumentError, StoreNotFoundError
 from expstore.support.strict_json import to_json
 
 _EXPORT_FORMATS = " or ".join(", ".join(get_args(ExportFormat)).rsplit(", ", 1))
@@ -77,6 +79,9 @@ def import_(
     again: Annotated[
         bool, typer.Option("--again", help="Import even what was imported before.")
     ] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Change nothing, and show the first episode.")
+    ] = False,
     decimal: Annotated[str | None, typer.Option(metavar=".|,", help="The decimal mark.")] = None,
     encoding: Annotated[str | None, typer.Option(help="The encoding of non-Unicode text.")] = None,
     max_unpacked: Annotated[
@@ -94,7 +99,7 @@ def import_(
         # The choices are plain text here, so that `import_data` words the error for a wrong one.
         imported = expstore.import_data(
             source,
-            store_to_write(store, storage_option),
+            (_store_to_look_at if dry_run else store_to_write)(store, storage_option),
             format=cast(Any, format),
             rename=dict(pairs_of("--map", rename)),
             table=cast(Any, table),
@@ -109,22 +114,37 @@ def import_(
             tags=tags_of(tag),
             strict=strict,
             again=again,
+            dry_run=dry_run,
             decimal=cast(Any, decimal),
             encoding=encoding,
             max_unpacked=max_unpacked,
             storage_options=storage_options_of(source_option or storage_option),
             progress=report,
         )
-    summary = asdict(imported)
+    summary = dict(vars(imported))
+    shown = {name: summary.pop(name) for name in ("first_episode", "first_steps")}
+    shown = {name: frame for name, frame in shown.items() if frame is not None}
     if as_json:
-        print(to_json(summary))
+        print(to_json(summary | {name: frame.to_dicts() for name, frame in shown.items()}))
         return
+    for frame in shown.values():
+        print_frame(frame.select(column for column in frame if not column.is_null().all()))
+        say()
     for layout in imported.layouts:
         say(f"layout: {layout}")
     _print_notes(imported.notes)
     added = ", ".join(counted(summary[key], noun) for key, noun in _NOUNS.items() if summary[key])
     skipped = f"; {imported.skipped:,} skipped" if imported.skipped else ""
-    say(f"imported {added or 'nothing'} ({', '.join(imported.formats)}){skipped}")
+    verb = "would import" if dry_run else "imported"
+    say(f"{verb} {added or 'nothing'} ({', '.join(imported.formats)}){skipped}")
+
+
+def _store_to_look_at(uri: str, storage_option: list[str] | None) -> expstore.Store | str:
+    """The store, opened for reading. Any new store would do in place of one that is not there."""
+    try:
+        return existing_store(uri, storage_option)
+    except StoreNotFoundError:
+        return f"memory://{uuid.uuid4().hex}"
 
 
 def export(

@@ -7,6 +7,8 @@ from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+import polars as pl
+
 from expstore.convert.ingest.choosing import Layouts, Lessons, Names, WrongLayout
 from expstore.convert.ingest.destination import Destination
 from expstore.convert.ingest.fitting import TooNarrow
@@ -35,6 +37,9 @@ class Imported:
     version: int
     # For each way in which steps were read, a sentence on where episodes end and how rows align.
     layouts: list[str] = field(default_factory=list)
+    # A dry run gives the first episode's row of `episodes()`, and its first and last five steps.
+    first_episode: pl.DataFrame | None = field(default=None, compare=False, repr=False)
+    first_steps: pl.DataFrame | None = field(default=None, compare=False, repr=False)
 
 
 class _Overtaken(Exception):  # noqa: N818 (it is no error, but a reason to start again)
@@ -47,6 +52,7 @@ def commit_import(
     fill: Callable[[Destination], None],
     options: ImportOptions,
     first_notes: Notes,
+    transaction_type: type[Transaction] = Transaction,
 ) -> Imported:
     """Commit what `fill` puts into a destination. It is called anew for each attempt."""
     widened: dict[str, DType | None] = {}
@@ -56,7 +62,7 @@ def commit_import(
         state = newest_writable_state(store)
         notes = deepcopy(first_notes)
         try:
-            with Transaction(CommitAtEnd(state), writer_options) as transaction:
+            with transaction_type(CommitAtEnd(state), writer_options) as transaction:
                 layouts = Layouts(options, lessons)
                 destination = Destination(transaction, options, notes, widened, layouts)
                 fill(destination)
@@ -76,9 +82,13 @@ def commit_import(
         else:
             for finish in destination.afterwards:
                 finish()
+            added = destination.added
             return Imported(
                 formats,
-                **destination.added,
+                steps=added["steps"],
+                episodes=added["episodes"],
+                evals=added["evals"],
+                metrics=added["metrics"],
                 skipped=notes.skipped,
                 notes=notes.lines(),
                 version=store.version,

@@ -26,6 +26,7 @@ from expstore.convert.options import (
     Table,
     check_encoding,
 )
+from expstore.convert.rehearsal import rehearse_import
 from expstore.convert.sources.files import Limit, list_files
 from expstore.dataset.dataset import Dataset, view_of
 from expstore.errors import SourceError
@@ -57,6 +58,7 @@ def import_data(
     tags: Mapping[str, Any] | None = None,
     strict: bool = False,
     again: bool = False,
+    dry_run: bool = False,
     decimal: DecimalMark | None = None,
     encoding: str | None = None,
     max_unpacked: SupportsIndex = 2**30,
@@ -94,6 +96,8 @@ def import_data(
         tags: As in `Store.writer`.
         strict: Raise `SourceError` where a line or row would be skipped.
         again: Also take files that were imported before, which are otherwise left out.
+        dry_run: Read all of the source, but change nothing, and create no store. The result then
+            has `first_episode` and `first_steps`, as they would be stored.
         decimal: The decimal mark, for text that does not show it.
         encoding: The encoding, for text that does not show it.
         max_unpacked: The most bytes that a file may unpack to at once.
@@ -102,10 +106,12 @@ def import_data(
         progress: True for a bar, or a function to call with the work done and all there is.
 
     Returns:
-        The number of rows added to each table, and notes on what was decided or left out.
+        The number of rows added to each table, the `layouts` that steps were read with, and notes
+        on what was decided or left out.
 
     Raises:
-        SourceError: A file is unreadable or ambiguous, or unpacks to more than `max_unpacked`.
+        SourceError: A file is unreadable, has data of which nothing can be taken, or unpacks to
+            more than `max_unpacked`. Or two layouts fit, and the message names the option.
         SchemaError: The steps do not fit the store, or a column with a codec has no pictures.
         MissingExtraError: A library that the source or a codec needs is not installed.
         ArgumentError: An option has a wrong type or value.
@@ -149,6 +155,8 @@ def import_data(
             parts = _without_repeats(parts, notes)
             formats = _format_names(parts)
             fill = IncrementalRead(parts, report).fill
+        if dry_run:
+            return rehearse_import(store, formats, fill, options, notes)
         if not isinstance(store, Store):
             # Nothing is written to a source, so this one of its options is meant for the store.
             single_writer = (storage_options or {}).get("single_writer", False)

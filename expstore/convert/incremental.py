@@ -43,11 +43,14 @@ class IncrementalRead:
         self._has_many_parts = len(parts) > 1
         self._report = report
         self._done_bytes = 0
+        # These sources have data, of which nothing could be taken.
+        self._barren: list[str] = []
         self._total_bytes = 2 * sum(part.size for part in parts)
 
     def fill(self, destination: Destination) -> None:
         """Put all that is new into the destination, with the import records that say so."""
         self._done_bytes = 0
+        self._barren = []
         records_at = defaultdict[str, dict[str, ImportRecord]](dict)
         for key, record in destination.earlier.items():
             records_at[record.place][key] = record
@@ -57,18 +60,35 @@ class IncrementalRead:
             location = series[0].file.location
             # The same two last names may be the same log, copied from another machine.
             place = checksum("/".join(location.split("/")[-2:]).encode())[:16]
+            records_before = len(destination.imports)
             plan = self._plan(series, place, records_at[place], destination)
+            skipped = destination.notes.skipped
             destination.begin(plan.imported_before)
             for part in plan.parts:
                 self._read(part, destination)
             with reading(location):
                 imported = destination.end()
-            if plan.record_key:
+            if plan.parts and not plan.parts[0].format.tracks_own_imports:
+                has_data = destination.notes.skipped > skipped or "trajectories" in imported
+                if has_data and not destination.has_taken_rows:
+                    self._give_up(location, records_before, destination)
+            if plan.record_key and plan.record_key in destination.imports:
                 record = destination.imports[plan.record_key]
                 destination.imports[plan.record_key] = replace(record, imported=imported)
             self._advance(start, 2 * sum(part.size for part in series))
+        if self._barren and not destination.imports:
+            reasons = destination.notes.warnings[:3] or destination.notes.lines()
+            raise SourceError(f"nothing can be taken from {self._barren[0]} ({'; '.join(reasons)})")
         if destination.imports:
             _check_options_applied(destination)
+
+    def _give_up(self, location: str, records_before: int, destination: Destination) -> None:
+        """Take back the source's import records, so that it does not count as imported."""
+        self._barren.append(location)
+        for key in list(destination.imports)[records_before:]:
+            del destination.imports[key]
+        if len(self._all_series) > 1:
+            destination.notes.skip(location, "nothing can be taken from it")
 
     def _read(self, part: Part, destination: Destination) -> None:
         file = part.file

@@ -5,6 +5,7 @@ import numpy as np
 import polars as pl
 import pytest
 
+import expstore
 from expstore.convert.arrays import reading
 from expstore.convert.containers import chunks
 from expstore.errors import SourceError
@@ -462,3 +463,16 @@ def test_real_files(monkeypatch, source, episodes, finished, steps, reward):
         np.testing.assert_array_equal(batch["obs"], pictures[:-1])
         np.testing.assert_array_equal(batch["next_obs"], pictures[1:])
         np.testing.assert_array_equal(batch["action"], arrays["action"][1:])
+
+
+def test_a_table_that_has_grown_keeps_its_layout_or_is_refused(store, tmp_path):
+    path = tmp_path / "a.csv"
+    columns = joined([rlds(*arrays) for arrays in EPISODES])
+    frame = pl.DataFrame({name: rows.reshape(14, -1)[:, 0] for name, rows in columns.items()})
+    for rows in (7, 14):
+        frame.head(rows).write_csv(path)
+        expstore.import_data(path, store)
+    assert store.read()["reward"].tolist() == flat()["rewards"].tolist()
+    pl.concat([frame, frame]).write_csv(path)
+    with pytest.raises(SourceError, match="has grown, and is now read with another layout"):
+        expstore.import_data(path, store, align="taken")

@@ -35,6 +35,8 @@ class Layouts:
         self._lessons = lessons
         self._evidence: dict[Names, Evidence] = {}
         self._locations: dict[Names, str] = {}
+        # These have grown since an import that read them with another layout.
+        self.changed_sources: list[str] = []
 
     def presumed(self, names: Names, location: str) -> tuple[Layout, Evidence]:
         """The layout to read a source with, and where to count what its rows show."""
@@ -60,6 +62,12 @@ class Layouts:
                 raise SourceError(f"{self._locations[names]}: {reading.doubt}")
             for reason in reading.reasons:
                 notes.add(reason)
+        if self.changed_sources:
+            raise SourceError(
+                f"{self.changed_sources[0]} has grown, and is now read with another layout than "
+                "before; pass the --align, --boundaries and --map that read it as then, or delete "
+                "its episodes and pass --again"
+            )
 
     def _check(self, names: Names) -> Reading:
         lessons = self._lessons[names]

@@ -7,6 +7,7 @@ of what its earlier import had, and as many rows of each table are left out here
 import posixpath
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict
 from itertools import count
 from typing import Any
 
@@ -15,6 +16,7 @@ import pyarrow as pa
 
 from expstore.convert.ingest.cards import SourceCards
 from expstore.convert.ingest.choosing import Layouts
+from expstore.convert.ingest.layouts import Layout
 from expstore.convert.ingest.lineage import Copies
 from expstore.convert.ingest.steps import StepImporter
 from expstore.convert.options import ImportOptions, Notes
@@ -88,7 +90,17 @@ class Destination:
         # An episode that was unfinished may go on now, so it is replaced.
         reopened = dict(tally.get("unfinished", ()))
         self.transaction.delete(np.array(list(reopened.values()), np.int64))
-        self.steps.begin(tally.get("trajectories", 0), reopened.keys())
+        known = tally.get("trajectories", 0)
+        # The episodes that stay are known by their numbers, which another layout would change.
+        earlier = Layout(**tally.get("layout", {})) if known > len(reopened) else None
+        self._steps_before = self.steps.rows
+        self.steps.begin(known, reopened.keys(), earlier)
+
+    @property
+    def has_taken_rows(self) -> bool:
+        """Whether the source has given any row, now or to an earlier import."""
+        has_steps = self.steps.rows > self._steps_before
+        return bool(has_steps or self._tally or self._evals or any(self._rows_read.values()))
 
     def end(self) -> Document:
         """End the source, and return its tally."""
@@ -101,6 +113,7 @@ class Destination:
         tally = self._rows_read | {
             "trajectories": trajectories.episode_count,
             "unfinished": unfinished,
+            "layout": self.steps.layout != Layout() and asdict(self.steps.layout),
             "evals": {name: len(rows) for name, rows in self._evals.items()},
             "names": self._given_names,
         }

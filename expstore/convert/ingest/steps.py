@@ -67,6 +67,7 @@ class StepImporter:
         self.location = ""
         # The source's first chunk sets these. A layout that is known needs no evidence.
         self._layout: Layout | None = None
+        self._earlier_layout: Layout | None = None
         self._evidence: Evidence | None = None
         self._names: Names = frozenset()
         # These say in words how each source was read.
@@ -77,8 +78,17 @@ class StepImporter:
         # A source's first chunk decides whether its `t` numbers the steps.
         self._t_counts_steps: bool | None = None
 
-    def begin(self, known: int, reopened: Collection[int]) -> None:
-        """Start another source. The arguments are as in `Trajectories.begin`."""
+    @property
+    def layout(self) -> Layout:
+        """That of the source that is being read."""
+        return self._layout or Layout()
+
+    def begin(self, known: int, reopened: Collection[int], earlier: Layout | None = None) -> None:
+        """Start another source, which must have the layout of an `earlier` import if one is given.
+
+        The other arguments are as in `Trajectories.begin`.
+        """
+        self._earlier_layout = earlier
         self._t_counts_steps = None
         self._layout = None
         self.trajectories.begin(known, reopened)
@@ -204,6 +214,8 @@ class StepImporter:
             layout = (known or Layout()).overruled_by(self._options)
         else:
             layout, self._evidence = self._layouts.presumed(self._names, self.location)
+        if self._layouts and self._earlier_layout not in (None, layout):
+            self._layouts.changed_sources.append(self.location)
         has_flags = is_plain or not self._names.isdisjoint((*FLAGS, "done", *NEGATED))
         heeds_first = not is_plain and "is_first" in self._names
         self.trajectories.use(layout, has_flags=has_flags, heeds_first=heeds_first)
@@ -220,7 +232,7 @@ class StepImporter:
     def _pass_on(self, block: Block) -> None:
         """Make steps of rows that have their episodes, and add them to the target."""
         trajectories = self.trajectories
-        layout = self._layout or Layout()
+        layout = self.layout
         if layout.spare_rows or trajectories.may_close:
             block = self._aligner.steps_of(
                 block, layout, trajectories.closed, trajectories.unfinished

@@ -31,9 +31,9 @@ KEY_TAGS = {"episode": "source_episode", AGENT: "agent", POLICY: "policy"}
 Key = tuple[Any, ...]
 
 _LEFT_OUT = -1
-_NO_FLAG = (
-    "# episode(s) with no last flag [is|are] unfinished; see --time-limit, or --boundaries files "
-    "if each file or list item is a whole episode"
+_NO_FLAG = "# episode(s) with no last flag [is|are] unfinished"
+_IF_CUT_OFF = (
+    "; see --time-limit, or --boundaries files if each file or list item is a whole episode"
 )
 _NO_FLAGS_AT_ALL = (
     "# episode(s) [ends|end] with no flag, and [was|were] marked truncated; pass --done-as "
@@ -143,7 +143,8 @@ class Trajectories:
             self.closed |= {episode.id: self._flag_for_over() for episode in self._open.values()}
         else:
             self.unfinished += [episode.id for episode in self._open.values()]
-            self._notes.add(_NO_FLAG, len(self._open))
+            advice = _IF_CUT_OFF if self._layout.boundaries == "flags" else ""
+            self._notes.add(_NO_FLAG + advice, len(self._open))
         self._open = {}
         self._repeats = Repeats()
 
