@@ -107,6 +107,12 @@ class SourceFile:
         """The file of that name in the same folder, if there is one."""
         return self.others.get(posixpath.join(self.folder, name)) or self.find_outside(name)
 
+    def siblings(self) -> list[SourceFile]:
+        """The source's files in the same folder, with this one."""
+        prefix = self.name.removesuffix(self.base)
+        inside = (file for name, file in self.others.items() if name.startswith(prefix))
+        return [file for file in inside if "/" not in file.name[len(prefix) :]]
+
     def read(self) -> bytes:
         """The whole content. Raises `ValueError` if it is over the limit."""
         self.limit.check(self.size)

@@ -61,7 +61,8 @@ def is_events(probe: Probe) -> bool:
 def read(file: SourceFile, destination: Destination) -> None:
     """Add the numbers of an event file to the run of its folder."""
     notes = destination.notes
-    first = _first_of_folder(file)
+    # A run is known again by its oldest file. Their names start with the time.
+    first = min(filter(_has_events, file.siblings()), key=lambda log: natural_order(log.base))
     key = checksum(first.base.encode(errors="replace") + first.head[:_OPENING_BYTES])[:16]
     run = destination.folder_name_for(file, key, is_first=first is file)
     # Only the first value of a tag need say which of TensorBoard's plugins it is for.
@@ -94,14 +95,6 @@ def read(file: SourceFile, destination: Destination) -> None:
 
 def _has_events(file: SourceFile) -> bool:
     return tfrecord.first_message(file).startswith(tfrecord.EVENT)
-
-
-def _first_of_folder(file: SourceFile) -> SourceFile:
-    """The oldest event file there, by which the run is known again. Their names have the time."""
-    prefix = file.name.removesuffix(file.base)
-    beside = (other for name, other in file.others.items() if name.startswith(prefix))
-    logs = (other for other in beside if other.folder == file.folder and _has_events(other))
-    return min(logs, key=lambda log: natural_order(log.base))
 
 
 def _time_of(event: Any) -> datetime | None:
