@@ -40,6 +40,11 @@ _KNOWN = (
         "save it with to_parquet, and import that",
         rb"ARROW1|\xff{4}.{4}\x10\0\0\0",
     ),
+    _Known(
+        "an ArrayRecord file",
+        "if it is a shard of RLDS, make TFRecord of it with tfds convert_format",
+        rb"\x83\xafp\xd1\r\x88J\?",
+    ),
     _Known("a ROS bag", _AS_TABLE, rb"#ROSBAG V"),
     _Known("a ROS 2 bag", _AS_TABLE, rb"SQLite format 3\0", r"\.db3"),
     _Known("an MCAP recording", _AS_TABLE, rb"\x89MCAP"),

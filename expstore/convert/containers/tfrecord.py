@@ -4,7 +4,7 @@ A record is its length, a checksum of that, a protobuf message, and a checksum o
 """
 
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from functools import cache
 from typing import Any
 
@@ -40,7 +40,7 @@ def require_libraries() -> None:
     require("google.protobuf", extra="convert")
 
 
-def messages(file: SourceFile, kind: str, skip: Skip) -> Iterator[tuple[int, Any]]:
+def messages(file: SourceFile, kind: str, skip: Skip) -> Generator[tuple[int, Any]]:
     """Each record's number, from 1, and its message of this kind. Bad records go to `skip`."""
     parse = message_class(kind).FromString
     decode_error = require("google.protobuf.message", extra="convert").DecodeError

@@ -50,6 +50,8 @@ class Evidence:
         self._names = names
         self._options = options
         self._counts: Counter[str] = Counter()
+        # A format may promise that blank first rows are steps all the same.
+        self.is_never_led = False
         self._has_flags = not names.isdisjoint((*FLAGS, "done", *NEGATED))
         self._has_marks = not names.isdisjoint((OVER, ENDS))
         self._has_ids = not names.isdisjoint(("episode", "t"))
@@ -161,7 +163,7 @@ class Evidence:
 
     def _align(self, doubts: list[str]) -> tuple[Align, str]:
         counts = self._counts
-        has_spare_firsts = self._has_spare_firsts()
+        has_spare_firsts = not self.is_never_led and self._has_spare_firsts()
         marks_lasts = "is_first" in self._names and counts["lasts"] > 0
         has_spare_lasts = marks_lasts and counts["lasts with no action"] == counts["lasts"]
         if has_spare_firsts is None or (has_spare_firsts and has_spare_lasts):

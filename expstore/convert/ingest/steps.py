@@ -155,6 +155,7 @@ class StepImporter:
         exported: Mapping[Path, Any] | None = None,
         layout: Layout | None = None,
         sign: str | None = None,
+        is_never_led: bool = False,
     ) -> None:
         """Add a chunk of rows. Raises `ValueError` if its columns make no sense as steps.
 
@@ -165,6 +166,7 @@ class StepImporter:
             exported: Exported columns, by path.
             layout: That of the source, if its format settles it. Otherwise its rows must show it.
             sign: Words that say what showed the caller where episodes end, for the summary.
+            is_never_led: The format rules out that an action led to its row's observation.
 
         Raises:
             WrongLayout: The import must start again.
@@ -194,6 +196,7 @@ class StepImporter:
             self._fitter.put(block, "source_terminal", kept)
         settle_flags(block, layout, self._options, self._notes)
         if self._evidence:
+            self._evidence.is_never_led |= is_never_led
             self._evidence.look_at_order(block)
             block.put(_TERMINALS, terminals)
         grouped = group(block, by_t=not is_rllib)

@@ -70,7 +70,7 @@ class UnevenColumns:
         if _members(cells) == _IMAGE_MEMBERS:
             cells = self._embedded_files(name, cells)
         first = _first(cells)
-        codec_name = _codec_of_file(first)
+        codec_name = codec_of_file(first)
         if codec_name is None:
             if isinstance(first, bytes) and name in self._options.codecs:
                 raise SchemaError(f"column {name!r} has bytes that are no PNG or JPEG file")
@@ -102,7 +102,7 @@ def advice_for(leaf: Leaf) -> str:
     """How to declare a leaf that makes no regular array, if there is a way. It ends a message."""
     name = name_of(leaf.path)
     rows = list(leaf.values)
-    if codec_name := _codec_of_file(rows[0]):
+    if codec_name := codec_of_file(rows[0]):
         return f"; to keep its pictures, pass --codec {name.removesuffix('/bytes')}={codec_name}"
     if all(isinstance(row, bytes) for row in rows):
         return f"; to keep it as bytes, pass --dtype {name}=bytes"
@@ -171,7 +171,7 @@ def _as_bytes(cell: Any) -> bytes:
     raise ValueError(f"received {type(cell).__name__}")
 
 
-def _codec_of_file(cell: Any) -> str | None:
+def codec_of_file(cell: Any) -> str | None:
     """The name of the codec, if the cell is a picture file."""
     with suppress(ValueError):
         data = _as_bytes(cell)
