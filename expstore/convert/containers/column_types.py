@@ -1,7 +1,5 @@
 """Deciding what each column of a text table holds, and parsing its cells."""
 
-import json
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import compress, product
 from typing import Any
@@ -11,6 +9,7 @@ import polars as pl
 from expstore.convert.containers.chunks import Chunk, as_list
 from expstore.convert.containers.csv_output import FORMULA_START
 from expstore.convert.containers.delimited import Delimited, Piece
+from expstore.convert.containers.printed import ABRIDGED, parse_vector
 from expstore.convert.options import ImportOptions, Notes
 
 _FLAGS = ("terminated", "truncated", "done", "has_next")
@@ -25,8 +24,6 @@ _GROUPING = "[ \u00a0\u202f']"
 _MINUS = "\u2212"
 # 1,234 may be about a thousand or about one.
 _AMBIGUOUS = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"
-# NumPy prints only the ends of a long array.
-_ABRIDGED = r"(?s)^(array\()?\[.*[\d.\]]\s*,?\s+\.\.\.,?\s+[-\d\[]"
 
 
 def typed_chunks(
@@ -50,7 +47,7 @@ def typed_chunks(
         for cells in frame:
             name = table.name_of(cells.name)
             role = roles.get(cells.name)
-            if role in _VECTORS and (abridged := cells.str.contains(_ABRIDGED)).any():
+            if role in _VECTORS and (abridged := cells.str.contains(ABRIDGED)).any():
                 raise ValueError(
                     f"line {lines[abridged.arg_true()[0]]}: {cells.name!r} was saved with '...' in "
                     "place of some of its values; save the table again with .tolist() on each array"
@@ -111,7 +108,7 @@ class ColumnTypes:
         if "float" in types and "digits" not in types:
             return self.floats(cells).to_arrow()
         if "vector" in types:
-            return [cell and _vector(cell) for cell in cells]
+            return [cell and parse_vector(cell) for cell in cells]
         return as_text(cells).to_arrow()
 
     def plain(self, cells: pl.Series) -> pl.Series:
@@ -192,26 +189,3 @@ def _plain(cells: pl.Series, mark: str) -> pl.Series:
 
 def _floats(plain: pl.Series) -> pl.Series:
     return plain.cast(pl.Float64, strict=False)
-
-
-def _vector(cell: str) -> Any:
-    """Parse JSON, or a list or array as Python and NumPy print it. Anything else stays text."""
-    try:
-        return json.loads(cell)
-    except ValueError:
-        body = re.sub(r"np\.\w+\((.*?)\)", r"\1", re.sub(r"^array\(|, *dtype=\w+\)$", "", cell))
-    if body.startswith("["):
-        body = body.removesuffix(")")
-    if ";" in body:
-        body = body.replace(",", ".")
-    tokens = re.findall(r"[\[\]]|[^\s,;\[\]]+", body.replace("(", "[").replace(")", "]"))
-    try:
-        return json.loads(",".join(map(_as_json, tokens)).replace("[,", "[").replace(",]", "]"))
-    except ValueError:
-        return cell
-
-
-def _as_json(token: str) -> str:
-    if token.lower() in ("[", "]", *_TRUTH):
-        return token.lower()
-    return str(int(token)) if re.fullmatch(r"[-+]?\d+", token) else json.dumps(float(token))
