@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from contextlib import closing
+from itertools import islice
 from typing import Any, NamedTuple
 
 from expstore.convert import names, unread
+from expstore.convert.containers import text
 from expstore.convert.formats.declaration import Format, Reader, pass_over
 from expstore.convert.formats.registry import all_formats
 from expstore.convert.options import ImportOptions, Notes
@@ -13,6 +16,8 @@ from expstore.convert.sources.files import SourceFile, natural_order, reading
 from expstore.errors import SourceError
 
 _Readers = list[tuple[Format, Reader]]
+# Any columns may be metrics, so among other files only these are taken for such a table.
+_TABLES = (".csv", ".tsv", ".jsonl", ".parquet")
 
 
 class Part(NamedTuple):
@@ -96,18 +101,31 @@ def _as_table(probe: Probe, readers: _Readers, options: ImportOptions) -> Part:
     for format, reader in readers:
         if reader.container == probe.container and reader.recognises is None:
             if not probe.is_own_export:
-                _check_is_table([*probe.names, *probe.file.partition], options)
+                _check_is_table(probe, options)
             return Part(format, reader, probe.file, ())
     raise UnknownFormatError(probe.refusal)
 
 
-def _check_is_table(columns: list[str], options: ImportOptions) -> None:
+def _check_is_table(probe: Probe, options: ImportOptions) -> None:
     try:
+        columns = [*probe.names, *probe.file.partition]
         renamed = list(names.mapped(columns, options.rename).values())
-        if not (options.table and names.recognised(renamed)):
-            names.table_for(renamed)
+        if options.table == "metrics" and (probe.is_alone or probe.file.base.endswith(_TABLES)):
+            names.check_is_header(renamed)
+            return
+        is_chosen = options.table and names.recognised(renamed)
+        table = options.table if is_chosen else names.table_for(renamed)
+        if table == "metrics" and names.are_wide(renamed) and _is_one_record(probe):
+            raise ValueError("it has settings or a summary; for metrics, pass --table metrics")
     except ValueError as error:
         raise UnknownFormatError(error) from error
+
+
+def _is_one_record(probe: Probe) -> bool:
+    if probe.container != "json":
+        return False
+    with closing(text.records_or_torn(probe.file)) as records:
+        return len(list(islice(records, 2))) == 1
 
 
 def _reading_order(part: Part) -> tuple[Any, ...]:

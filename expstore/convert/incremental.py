@@ -22,6 +22,7 @@ from expstore.convert.sources.files import PIECE_BYTES, reading
 from expstore.errors import SourceError
 from expstore.storage.records.documents import Document, checksum
 from expstore.storage.records.entry import ImportRecord
+from expstore.support.notices import did_you_mean, listed
 from expstore.support.progress import ReportShare
 
 
@@ -193,4 +194,8 @@ def _check_options_applied(destination: Destination) -> None:
     steps = destination.steps
     for old, new in destination.options.rename.items():
         if steps.seen and not steps.has_seen(old) and not steps.has_seen(new):
-            raise SourceError(f"there is no column {old!r} to map; there are {sorted(steps.seen)}")
+            known = sorted(steps.seen)
+            raise SourceError(
+                f"there is no column {old!r} to map{did_you_mean(old, known)}; "
+                f"there are {listed(known)}"
+            )

@@ -1,9 +1,11 @@
 """What other tools and people call our columns, and which table a set of columns is for."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
-from expstore.convert import own_exports
+from expstore.convert import curve_names, own_exports
+from expstore.support.notices import listed
 
 # Only an import has these columns. They cannot clash, as no stored name starts with a slash.
 POLICY = "/policy"
@@ -38,21 +40,38 @@ _FOR_EPISODES = {
     **dict.fromkeys(("partial_return", "outcome", "reset_seed", "started_at", "ended_at"), ""),
     **dict.fromkeys(("name", "index"), ""),
 }
-_METRICS = frozenset({"run", "group", "name", "step", "time", "value", "values"})
+_FOR_METRICS = {
+    "name": "tag metric key",
+    "time": "wall_time",
+    **dict.fromkeys(("run", "group", "step", "value", "values"), ""),
+}
 
 
 def _inverted(aliases: Mapping[str, str]) -> dict[str, str]:
-    return {alias: name for name, others in aliases.items() for alias in (name, *others.split())}
+    """Our name for each alias, and for the alias as `tidy` leaves it if it was in CamelCase."""
+    ours = {alias: name for name, others in aliases.items() for alias in (name, *others.split())}
+    return ours | {alias.replace("_", ""): name for alias, name in ours.items() if "_" in alias}
 
 
 _ALIASES = {
     "steps": _inverted(_FOR_STEPS),
     "episodes": _inverted(_FOR_EPISODES),
     "evals": _inverted(_FOR_EPISODES),
-    "metrics": {name: name for name in _METRICS},
+    "metrics": _inverted(_FOR_METRICS),
 }
 # This matches an element of a vector, such as `obs_0`, `obs.0`, `obs[0]` or `obs0`.
 _ELEMENT = re.compile(r"(.*?[^\d_.\[])[_.\[]?(\d+)\]?")
+_NUMBER = re.compile(r"(?i)[-+\d., ]*(e[-+]?\d+|nan|inf|true|false)?")
+
+
+def is_word(cell: str) -> bool:
+    """Whether a cell could be a name: it is no number, flag, vector or blank."""
+    return not (cell.startswith(("[", "(")) or _NUMBER.fullmatch(cell))
+
+
+def check_distinct(names: Iterable[str]) -> None:
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise ValueError(f"two of its columns have the same name: {listed(repeated)}")
 
 
 def tidy(header: str) -> str:
@@ -101,8 +120,7 @@ def canonical(names: Iterable[str], table: str) -> dict[str, str]:
         name: aliases[root] + slash + rest if root in winners.values() else name
         for name, (root, slash, rest) in parts.items()
     }
-    if len(set(ours.values())) < len(ours):
-        raise ValueError(f"two of its columns have the same name: {list(ours)}")
+    check_distinct(ours.values())
     return ours
 
 
@@ -124,8 +142,9 @@ def is_core(name: str) -> bool:
 
 def rivals(chosen: Mapping[str, str], table: str) -> Iterator[tuple[str, list[str]]]:
     """Each alias that `canonical` chose over others, and those others."""
+    meanings = {name: ours for name in chosen if (ours := _ALIASES[table].get(tidy(name)))}
     for name, ours in chosen.items():
-        others = [n for n in chosen if n != name and _ALIASES[table].get(tidy(n)) == ours]
+        others = [other for other in meanings if other != name and meanings[other] == ours]
         if others and tidy(name) != ours:
             yield name, others
 
@@ -143,7 +162,9 @@ def vectors(names: Iterable[str]) -> dict[str, list[str]]:
         is_ours = _ALIASES["steps"].get(base) in ("obs", "next_obs", "action")
         is_whole = positions == list(range(positions[0], positions[-1] + 1)) and positions[0] < 2
         if is_ours and not is_whole:
-            raise ValueError(f"the columns of {base!r} are numbered {positions}, with a gap")
+            expected = enumerate(positions, start=min(positions[0], 1))
+            missing = next(number for number, position in expected if position != number)
+            raise ValueError(f"the columns of {base!r} are numbered with a gap, at {missing}")
         if is_whole and base not in names and (is_ours or len(members) > 1):
             elements[base] = [name for _, name in sorted(members)]
     return elements
@@ -164,6 +185,9 @@ def table_for(names: Collection[str]) -> str:
     steps = {_ALIASES["steps"].get(name) for name in (*tidied, *vectors(names))}
     episodes = {_ALIASES["episodes"].get(name) for name in tidied - {"reward"}}
     is_summary = {"episode_return", "episode_length"} <= episodes
+    # A logger's user may call a metric anything, such as "action/mean" or "reward".
+    if curve_names.is_from_a_logger(names):
+        return "metrics"
     if steps & {"obs", "action"}:
         return "steps"
     if "reward" in steps and not is_summary:
@@ -173,16 +197,36 @@ def table_for(names: Collection[str]) -> str:
             return "episodes"
         if "episode_return" not in episodes:
             raise ValueError(
-                "its 'reward' may be a step's or a whole episode's; pass --table steps, or "
-                "--table evals"
+                "its 'reward' may be a step's or a whole episode's; pass --table steps, "
+                "--table evals, or for a learning curve --table metrics"
             )
     if is_summary and "score" not in tidied and not {"name", "index"} <= tidied:
         return "episodes"
     if "episode_return" in episodes:
         return "evals"
-    if {"name", "value"} <= tidied <= _METRICS:
+    metrics = {_ALIASES["metrics"].get(name) for name in tidied}
+    if None not in metrics and "value" in metrics and ("name" in tidied or "step" in metrics):
         return "metrics"
+    if curve_names.suggests_training(names) and not steps & {"terminated", "truncated", "done"}:
+        return "metrics"
+    check_is_header(names)
     raise ValueError(
-        f"its columns {str(list(names))[:300]} are not those of steps (obs, action, reward), "
-        "episodes (episode_return, episode_length) or scores (score); rename with --map THEIRS=OURS"
+        f"its columns {listed(name[:40] for name in names)} are not those of steps (obs, action, "
+        "reward), episodes (episode_return, episode_length) or scores (score); rename with --map "
+        "THEIRS=OURS, or for a learning curve pass --table metrics"
     )
+
+
+def are_wide(names: Iterable[str]) -> bool:
+    """Whether a table of metrics has a column for each, and not a row for each name and value."""
+    ours = {_ALIASES["metrics"].get(tidy(name)) for name in names}
+    return "name" not in ours or ours.isdisjoint(("value", "values"))
+
+
+def check_is_header(names: Collection[str]) -> None:
+    """Raise `ValueError` if what was taken for a header is a row of values."""
+    if names and 2 * sum(map(is_word, names)) <= len(names) and not recognised(names):
+        raise ValueError(
+            f"it has no header, but starts with {listed(name[:40] for name in names)}; add a first "
+            "line that names the columns"
+        )

@@ -73,7 +73,8 @@ def probe_file(file: SourceFile, rename: Mapping[str, str], *, is_alone: bool) -
     start = head.decode(text.encoding_of(file), "replace").lstrip()
     if not start:
         return replace(unknown, refusal="it is empty")
-    if re.search("[\0-\x08]", start) or start.count("\ufffd") > len(start) / 10:
+    # A cell may have any character, but a header has no control codes.
+    if re.match("[^\r\n]*[\0-\x08]", start) or start.count("\ufffd") > len(start) / 10:
         return unknown
     if start.startswith(("{", "[")) or '}\n{"' in start:
         record = _first_record(file)

@@ -236,7 +236,7 @@ def test_hdf5_links_to_other_files_are_not_followed(tmp_path):
         (bytes(range(200)), {}, SourceError, "no format"),
         (b'{"hist_stats": {"episode_reward": [1,', {}, SourceError, "cut short"),
         (b"PAR1 torn", {}, SourceError, "Parquet"),
-        (b"a,b\n1,2\n", {}, SourceError, r"\['a', 'b'\].*--map"),
+        (b"a,b\n1,2\n", {}, SourceError, "'a', 'b' are.*--map"),
         (b"score\n1\n", {"format": "minari"}, SourceError, "is table, not minari"),
         (b"score\n1\n", {"format": "xml"}, ArgumentError, "format must be one of"),
         (b"score\n1\n", {"done_as": "over"}, ArgumentError, "done_as must be one of"),

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from expstore.schema.arrays import Array
+from expstore.schema.arrays import Array, DType
 from expstore.schema.casting import as_value
 from expstore.schema.columns import Column
 from expstore.schema.kinds.kind import STRING
@@ -34,6 +34,8 @@ class Leaf(NamedTuple):
     values: Array | list[Any]
     present: Array
     column: Column | None = None
+    # If `values` are lists of numbers, this is the dtype that the file has for those.
+    entry_dtype: DType | None = None
 
     def as_text(self) -> Array:
         """The values as strings, with JSON for any that is not one."""
@@ -153,9 +155,17 @@ def _of_arrow(path: Path, array: pa.Array, uneven_leaf: UnevenLeaf) -> Iterator[
     elif array.null_count < len(array):
         values = _dense(array.drop_null())
         if values is None:
-            yield from _of_list(path, array.to_pylist(), uneven_leaf)
+            for leaf in _of_list(path, array.to_pylist(), uneven_leaf):
+                yield leaf._replace(entry_dtype=_entry_dtype(array.type))
         elif values.size:
             yield Leaf(path, values, array.is_valid().to_numpy(zero_copy_only=False))
+
+
+def _entry_dtype(kind: pa.DataType) -> DType | None:
+    while hasattr(kind, "value_type"):
+        kind = kind.value_type
+    is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind)
+    return pa.array([], kind).to_numpy().dtype if is_number else None
 
 
 def _dense(array: pa.Array) -> Array | None:

@@ -38,6 +38,8 @@ class Chunk(NamedTuple):
     follows_gap: bool = False
     # This is true if no episode goes on after the chunk.
     is_whole: bool = False
+    # This is true if the file ends inside the last row's last cell, or just after it.
+    is_unended: bool = False
     # Only steps that we exported ourselves have these.
     own_paths: own_exports.Paths | None = None
 

@@ -1,20 +1,17 @@
 """Deciding what each column of a text table holds, and parsing its cells."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import compress, product
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import polars as pl
 
-from expstore.convert.containers.chunks import Chunk, as_list
 from expstore.convert.containers.csv_output import FORMULA_START
-from expstore.convert.containers.delimited import Delimited, Piece
-from expstore.convert.containers.printed import ABRIDGED, parse_vector
-from expstore.convert.options import ImportOptions, Notes
+from expstore.convert.containers.delimited import Piece
+from expstore.convert.containers.printed import parse_vector
+from expstore.schema.arrays import Array
 
-_FLAGS = ("terminated", "truncated", "done", "has_next")
-_VECTORS = ("obs", "next_obs", "action")
-_NUMBERS = (*_VECTORS, "reward", "episode_return", "episode_length", "value")
+_TYPES = ("bool", "int", "digits", "float", "vector")
 _MISSING = ["na", "n/a", "#n/a", "null", "none", "<na>"]
 _TRUTH = {"true": 1, "false": 0}
 # People also write flags like this, and so do German and French spreadsheets.
@@ -26,88 +23,50 @@ _MINUS = "\u2212"
 _AMBIGUOUS = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"
 
 
-def typed_chunks(
-    table: Delimited,
-    roles: Mapping[str, str],
-    options: ImportOptions,
-    notes: Notes,
-    *,
-    is_lenient: bool,
-) -> Iterator[Chunk]:
-    """The table's rows, with each column in its type.
-
-    `roles` has our name for each header, which says whether it must hold numbers or flags. Other
-    text there raises `ValueError`, or if `is_lenient` is taken for a torn row and skipped.
-    """
-    types = ColumnTypes(table.pieces(skip=lambda *_: None), table.delimiter, options.decimal)
-    place = f"{table.file.location}, line"
-    for lines, frame, follows_gap in table.pieces(notes.skip):
-        columns = {}
-        is_sound = [True] * len(frame)
-        for cells in frame:
-            name = table.name_of(cells.name)
-            role = roles.get(cells.name)
-            if role in _VECTORS and (abridged := cells.str.contains(ABRIDGED)).any():
-                raise ValueError(
-                    f"line {lines[abridged.arg_true()[0]]}: {cells.name!r} was saved with '...' in "
-                    "place of some of its values; save the table again with .tolist() on each array"
-                )
-            if role in _FLAGS:
-                values, expected = types.flags(cells), "true or false"
-            elif types.has_stray_text(cells, role):
-                values, expected = types.floats(cells), "a number"
-            else:
-                columns[name] = types.values(cells)
-                continue
-            columns[name] = values.to_arrow()
-            for row in (values.is_null() & ~is_missing(cells)).arg_true():
-                reason = f"{cells.name!r} is {cells[row]!r}, which is not {expected}"
-                is_last_cell = lines[row] == types.last_line and cells.name == table.header[-1]
-                if not (is_lenient or (is_last_cell and table.ends_abruptly())):
-                    raise ValueError(f"line {lines[row]}: {reason}")
-                if is_sound[row]:
-                    notes.skip(f"{place} {lines[row]}", reason)
-                is_sound[row] = False
-        if not all(is_sound):
-            columns = {name: list(compress(as_list(c), is_sound)) for name, c in columns.items()}
-            lines = list(compress(lines, is_sound))
-        yield Chunk(columns, place, lines, follows_gap)
-
-
 class ColumnTypes:
     """The result of a first pass over a table, since any row may decide a type or the mark."""
 
-    def __init__(self, pieces: Iterable[Piece], delimiter: str, decimal: str | None) -> None:
-        # These are the types that each column could have, by its name and the decimal mark.
-        self._types: dict[tuple[str, str], set[str]] = {}
+    def __init__(
+        self, pieces: Iterable[Piece], header: Sequence[str], delimiter: str, decimal: str | None
+    ) -> None:
+        # For each decimal mark and type, this says which of the columns could have that type.
+        fits = {mark: dict.fromkeys(_TYPES, np.ones(len(header), bool)) for mark in decimal or ".,"}
         # These have the first number in which a mark must be the decimal one, and may be.
         proofs: dict[str, str] = {}
         doubts: dict[str, str] = {}
-        self.last_line = 0
-        for lines, frame, _ in pieces:
-            self.last_line = max(lines, default=self.last_line)
-            for cells, mark in product(frame, decimal or ".,"):
+        for lines, cells, _ in pieces:
+            is_ambiguous = cells.str.contains(_AMBIGUOUS)
+            for mark, so_far in fits.items():
                 plain = _plain(cells, mark)
-                types = _possible_types(cells, plain)
-                self._types.setdefault((cells.name, mark), types).intersection_update(types)
+                for name, holds in _possible_types(cells, plain, (len(header), len(lines))).items():
+                    so_far[name] = so_far[name] & holds
                 has_mark = cells.str.contains(mark, literal=True) & _floats(plain).is_not_null()
-                is_ambiguous = cells.str.contains(_AMBIGUOUS)
                 for examples, is_example in ((proofs, ~is_ambiguous), (doubts, is_ambiguous)):
-                    for row in (has_mark & is_example).arg_true().head(1):
-                        examples.setdefault(mark, f"{cells[row]!r} in line {lines[row]}")
+                    for at in (has_mark & is_example).arg_true().head(1):
+                        examples.setdefault(mark, f"{cells[at]!r} in line {lines[at % len(lines)]}")
         self._mark = decimal or _decimal_mark(proofs, doubts, delimiter)
+        self._types = {
+            name: {type for type, holds in fits[self._mark].items() if holds[at]}
+            for at, name in enumerate(header)
+        }
 
-    def values(self, cells: pl.Series) -> Any:
-        """The cells in their column's type: as an Arrow array, or a list if they are vectors."""
-        types = self._types[cells.name, self._mark]
-        if "bool" in types:
-            return self.flags(cells).cast(pl.Boolean).to_arrow()
-        if "int" in types:
-            return self.plain(cells).cast(pl.Int64, strict=False).to_arrow()
+    def type_of(self, header: str) -> str:
+        """The narrowest of "bool", "int", "float", "vector" and "text" that holds the column."""
+        types = self._types[header]
         # Digits that make no integer are a name, such as 007 or a very long id.
-        if "float" in types and "digits" not in types:
+        if "digits" in types:
+            types = types - {"float"}
+        return next((type for type in ("bool", "int", "float", "vector") if type in types), "text")
+
+    def values(self, cells: pl.Series, type: str) -> Any:
+        """The cells in a type from `type_of`: as an Arrow array, or a list if they are vectors."""
+        if type == "bool":
+            return self.flags(cells).cast(pl.Boolean).to_arrow()
+        if type == "int":
+            return self.plain(cells).cast(pl.Int64, strict=False).to_arrow()
+        if type == "float":
             return self.floats(cells).to_arrow()
-        if "vector" in types:
+        if type == "vector":
             return [cell and parse_vector(cell) for cell in cells]
         return as_text(cells).to_arrow()
 
@@ -123,13 +82,6 @@ class ColumnTypes:
         """As `floats`, but the words for true and false are 1 and 0."""
         words = cells.str.to_lowercase().replace_strict(_FLAG_WORDS, default=None)
         return self.floats(cells).fill_null(words.cast(pl.Float64))
-
-    def has_stray_text(self, cells: pl.Series, role: str | None) -> bool:
-        """Whether the column should hold only numbers, and does not."""
-        if role not in _NUMBERS or self._types[cells.name, self._mark] - {"digits"}:
-            return False
-        # An observation or an action may be a word, unless most are numbers.
-        return role not in _VECTORS or 2 * self.floats(cells).count() >= cells.count()
 
 
 def as_text(cells: pl.Series) -> pl.Series:
@@ -159,19 +111,22 @@ def _decimal_mark(proofs: dict[str, str], doubts: dict[str, str], delimiter: str
     return usual
 
 
-def _possible_types(cells: pl.Series, plain: pl.Series) -> set[str]:
-    is_given = ~is_missing(cells)
-    cells, plain = cells.filter(is_given), plain.filter(is_given)
-    are_digits = cells.str.contains(r"^\d+$").all()
-    are_codes = are_digits and cells.str.contains(r"^0\d").any()
-    checks = {
-        "bool": cells.str.to_lowercase().is_in(list(_TRUTH)).all(),
-        "int": not (are_codes or plain.cast(pl.Int64, strict=False).has_nulls()),
+def _possible_types(cells: pl.Series, plain: pl.Series, shape: tuple[int, int]) -> dict[str, Array]:
+    """For each type, which columns could have it. `shape` counts the columns and the rows."""
+    is_blank = is_missing(cells)
+
+    def for_all(holds: pl.Series) -> Array:
+        return np.asarray((holds.fill_null(False) | is_blank).to_numpy().reshape(shape).all(axis=1))
+
+    are_digits = for_all(cells.str.contains(r"^\d+$"))
+    are_codes = are_digits & ~for_all(~cells.str.contains(r"^0\d"))
+    return {
+        "bool": for_all(cells.str.to_lowercase().is_in(list(_TRUTH))),
+        "int": for_all(plain.cast(pl.Int64, strict=False).is_not_null()) & ~are_codes,
         "digits": are_digits,
-        "float": not _floats(plain).has_nulls(),
-        "vector": cells.str.contains(r"(?s)^(array\()?[\[(].*[\])]$").all(),
+        "float": for_all(_floats(plain).is_not_null()),
+        "vector": for_all(cells.str.contains(r"(?s)^(array\()?[\[(].*[\])]$")),
     }
-    return {name for name, holds in checks.items() if holds}
 
 
 def _plain(cells: pl.Series, mark: str) -> pl.Series:

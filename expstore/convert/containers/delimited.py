@@ -2,9 +2,9 @@
 
 import csv
 import re
-from collections import deque
-from collections.abc import Iterator, Mapping
-from itertools import islice
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import chain, islice
 
 import polars as pl
 
@@ -12,12 +12,15 @@ from expstore.convert import names, own_exports
 from expstore.convert.containers import text
 from expstore.convert.containers.chunks import CHUNK_ROWS, groups
 from expstore.convert.containers.csv_output import FORMULA_START
+from expstore.convert.containers.printed import with_whole_arrays
 from expstore.convert.sources.files import SourceFile
 from expstore.support.csv_rows import csv_rows
 
 _MOST_TITLE_LINES = 50
-# The lines and cells of neighbouring rows, and whether a torn one came just before.
-Piece = tuple[list[int], pl.DataFrame, bool]
+_LONGEST_NAME = 1000
+# The lines and cells of neighbouring rows, and whether a torn one came just before. The cells are
+# stacked, one column after another, so that a table of any width takes only a few calls of Polars.
+Piece = tuple[list[int], pl.Series, bool]
 
 
 class Delimited:
@@ -26,9 +29,23 @@ class Delimited:
     def __init__(self, file: SourceFile, rename: Mapping[str, str]) -> None:
         self.file = file
         top = list(islice(text.lines(file), _MOST_TITLE_LINES))
-        self._header_line, self.delimiter, cells = _find_header(top, rename)
+        with _cells_up_to_limit(file):
+            self._header_line, self.delimiter, cells = _find_header(top, rename)
         self.title = "".join(top[: max(0, self._header_line - 1)]).strip()
+        self.use_header(cells)
+        self.is_own_export = own_exports.table_of(self.header) is not None
+        # People spell a header in many ways, but our own exports have each tag's exact name.
+        self.has_exact_names = self.is_own_export
+        # Reading fills in these three. Monitors' files that were joined have a title each, by line.
+        self.has_unnamed_values = False
+        self.later_titles: dict[int, str] = {}
+        # This is the last row's line if nothing ends its last cell, which may thus be cut short.
+        self.unended_line: int | None = None
+
+    def use_header(self, cells: Sequence[str], first_row: Sequence[str] = ()) -> None:
+        """Name the columns. A reader that knows better may find a row in the header's line."""
         self._header_cells = [cell.strip() for cell in cells]
+        self._first_row = list(first_row)
         # An unnamed column is a row number, or one that a spreadsheet has only formatted.
         self._named = {
             at: re.sub(f"^(#+ *|'(?={FORMULA_START}))", "", cell)
@@ -36,39 +53,36 @@ class Delimited:
             if cell not in ("", "Unnamed: 0")
         }
         self.header = list(self._named.values())
-        self.is_own_export = own_exports.table_of(self.header) is not None
-        # Reading fills in these two. Monitors' files that were joined have a title each, by line.
-        self.has_unnamed_values = False
-        self.later_titles: dict[int, str] = {}
 
     def name_of(self, header: str) -> str:
-        """People spell a header in many ways, but our own exports have each tag's exact name."""
-        return header if self.is_own_export else names.tidy(header)
+        return header if self.has_exact_names else names.tidy(header)
 
-    def pieces(self, skip: text.Skip) -> Iterator[Piece]:
-        """As `groups`, with the cells as text. A row with too few or too many of them is torn."""
-        if len(set(map(self.name_of, self.header))) < len(self.header):
-            raise ValueError(f"two of its columns have the same name: {self.header}")
-        for lines, rows, follows_gap in groups(self._records(), self.file, skip, CHUNK_ROWS):
+    def pieces(
+        self, skip: text.Skip, records: Iterable[text.Record] | None = None
+    ) -> Iterator[Piece]:
+        """As `groups`, with the cells as text. The rows are `records`, or else all of them."""
+        names.check_distinct(map(self.name_of, self.header))
+        records = self.records() if records is None else records
+        for lines, rows, follows_gap in groups(records, self.file, skip, CHUNK_ROWS):
             columns = dict(enumerate(zip(*rows, strict=False)))
-            named = [pl.Series(n, columns.pop(at, ()), pl.String) for at, n in self._named.items()]
+            named = chain.from_iterable(columns.pop(at, ()) for at in self._named)
+            cells = pl.Series(list(named), dtype=pl.String)
             self.has_unnamed_values |= any(map(any, columns.values()))
-            frame = pl.DataFrame(named).select(pl.all().str.strip_chars().replace("", None))
-            yield lines, frame, follows_gap
+            yield lines, cells.str.strip_chars().replace("", None), follows_gap
 
-    def ends_abruptly(self) -> bool:
-        """Whether the last line has no line ending, so that its last cell may be cut short."""
-        return not deque(text.lines(self.file), 1)[0].endswith(("\n", "\r"))
+    def records(self) -> Iterator[text.Record]:
+        """Each row that is not empty, a title, or the header again. One of another width is torn.
 
-    def _records(self) -> Iterator[text.Record]:
-        """Each row that is not empty, a title, or the header again."""
+        Once they have all been read, `unended_line` is known.
+        """
         header = self._header_cells
         width = len(header)
         last_named = max(self._named)
-        body = islice(text.lines(self.file), self._header_line, None)
-        usual_limit = csv.field_size_limit(self.file.limit.most)
-        try:
-            for line, cells, is_cut in csv_rows(body, self.delimiter, self._header_line + 1):
+        self._is_at_open_end = False
+        rows = csv_rows(self._body(), self.delimiter, self._header_line + 1)
+        in_header_line = [(self._header_line, self._first_row, False)]
+        with _cells_up_to_limit(self.file):
+            for line, cells, is_cut in chain(in_header_line, rows):
                 first = cells[0].strip() if cells else ""
                 is_header = first == header[0] and [cell.strip() for cell in cells] == header
                 if first.startswith(("#{", "# {")):
@@ -76,13 +90,35 @@ class Delimited:
                 elif not is_header and (first or "".join(cells).strip()):
                     if is_cut:
                         cells.pop()
+                    if len(cells) > width:
+                        cells = with_whole_arrays(cells, self.delimiter, width)
+                    if self._is_at_open_end:
+                        self.unended_line = line
                     if len(cells) > last_named and not any(cells[width:]):
                         yield line, len("".join(cells)), cells
                     else:
                         reason = f"it has {len(cells)} fields, and the header {width}"
                         yield line, 0, text.Torn(reason)
-        finally:
-            csv.field_size_limit(usual_limit)
+
+    def _body(self) -> Iterator[str]:
+        for line in islice(text.lines(self.file), self._header_line, None):
+            self._is_at_open_end = not line.endswith(("\n", "\r", '"'))
+            yield line
+
+
+def unstacked(cells: pl.Series, header: Sequence[str]) -> pl.DataFrame:
+    """The cells of a piece as a table."""
+    rows = len(cells) // len(header)
+    return pl.DataFrame({name: cells.slice(at * rows, rows) for at, name in enumerate(header)})
+
+
+@contextmanager
+def _cells_up_to_limit(file: SourceFile) -> Iterator[None]:
+    usual_limit = csv.field_size_limit(file.limit.most)
+    try:
+        yield
+    finally:
+        csv.field_size_limit(usual_limit)
 
 
 def _find_header(lines: list[str], rename: Mapping[str, str]) -> tuple[int, str, list[str]]:
@@ -91,15 +127,18 @@ def _find_header(lines: list[str], rename: Mapping[str, str]) -> tuple[int, str,
 
     def rank(candidate: tuple[int, str, list[str]]) -> tuple[int, ...]:
         number, _, cells = candidate
-        known = names.recognised(names.mapped(cells, rename).values())
-        known += len(renamed.intersection(map(names.tidy, cells)))
-        return known, len(list(filter(None, cells))), -number
+        words = [cell for cell in cells if len(cell) <= _LONGEST_NAME and names.is_word(cell)]
+        known = names.recognised(names.mapped(words, rename).values())
+        if renamed:
+            known += len(renamed.intersection(map(names.tidy, set(cells))))
+        # A header with no name for its row numbers is as wide as its rows, and comes before them.
+        return known, len(cells) - cells[1:].count(""), -number
 
-    candidates = [
+    candidates = (
         (number, delimiter, next(csv.reader([line], delimiter=delimiter), []))
         for number, line in enumerate(lines, start=1)
         for delimiter in ",;\t|"
         # A monitor's title is a line of JSON, with more commas than its header has.
-        if len(line) <= csv.field_size_limit() and not line.lstrip('"').startswith("#{")
-    ]
+        if not line.lstrip('"').startswith("#{")
+    )
     return max(candidates, key=rank, default=(0, ",", []))

@@ -1,14 +1,15 @@
 """What Stable-Baselines3 and baselines log: a Monitor's episodes, and `evaluations.npz`."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
+from expstore.convert import names
 from expstore.convert.containers import chunks, npz, text
 from expstore.convert.containers.chunks import Chunk, rows_of
-from expstore.convert.containers.column_types import typed_chunks
 from expstore.convert.containers.delimited import Delimited
+from expstore.convert.containers.typed_rows import typed_chunks
 from expstore.convert.formats.declaration import Format, Reader
 from expstore.convert.formats.gym_monitor import episode_times
 from expstore.convert.formats.table import flat_tags
@@ -27,11 +28,32 @@ _EVALUATION_COLUMNS = {
 
 def _is_monitor_csv(probe: Probe) -> bool:
     has_title = probe.start.startswith("#") and "t_start" in probe.start[:200]
-    return has_title or _ROLES.keys() <= {name.lower() for name in probe.names}
+    is_bare = probe.file.base.endswith("monitor.csv") and _is_row(probe.names)
+    return has_title or is_bare or _ROLES.keys() <= {name.lower() for name in probe.names}
+
+
+def _is_row(cells: Sequence[str]) -> bool:
+    return len(cells) == len(_ROLES) and not any(map(names.is_word, cells))
+
+
+def _mend_header(table: Delimited) -> None:
+    """A monitor that appends writes no header, and some logs lack the line ending after it."""
+    header = table.header
+    if _is_row(header):
+        table.use_header(list(_ROLES), header)
+    elif header[:2] == ["r", "l"] and len(header) > 2:
+        width = (len(header) + 1) // 2
+        if glued := re.fullmatch(r"(.*?)(-?\d[\d.]*)", header[width - 1]):
+            row = [glued[2], *header[width:]]
+            if len(row) == width and _is_row(row[:3]):
+                table.use_header([*header[: width - 1], glued[1]], row)
+    else:
+        names.check_is_header(header)
 
 
 def _read_monitor_csv(file: SourceFile, destination: Destination) -> None:
     table = Delimited(file, {})
+    _mend_header(table)
     roles = {name: _ROLES[name.lower()] for name in table.header if name.lower() in _ROLES}
     # A monitor that has only just started has written its title and no header.
     if roles:
@@ -59,6 +81,7 @@ def _read_monitor(
     origin = title.get("t_start")
     previous_t = 0.0
     for chunk in source:
+        destination.last_row.may_be_cut = chunk.is_unended
         for number, row in enumerate(rows_of(chunk.columns)):
             if row.get("t_start") is not None:
                 continue

@@ -2,25 +2,27 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from datetime import UTC, datetime
+from itertools import pairwise
 from typing import Any
 
-import polars as pl
-
-from expstore.convert import names, own_exports
+from expstore.convert import curve_names, names, own_exports
 from expstore.convert.containers import chunks
-from expstore.convert.containers.chunks import Chunk, rows_of
-from expstore.convert.containers.column_types import typed_chunks
+from expstore.convert.containers.chunks import Chunk, as_list, rows_of
 from expstore.convert.containers.delimited import Delimited
+from expstore.convert.containers.summary_rows import SUMS_UP
+from expstore.convert.containers.typed_rows import typed_chunks
+from expstore.convert.formats.curves import Curves
 from expstore.convert.formats.declaration import Format, Reader
 from expstore.convert.ingest.destination import Destination
-from expstore.convert.options import ImportOptions, Notes
+from expstore.convert.ingest.times import as_time
+from expstore.convert.ingest.vectors import with_vectors
+from expstore.convert.options import Notes
 from expstore.convert.sources.files import SourceFile, reading
 from expstore.schema.columns import FLAGS
 from expstore.schema.episode_rows import Row
 from expstore.schema.episodes import EPISODE_SCHEMA, as_scalar
 from expstore.schema.nesting import flat_dict, root_of
-from expstore.storage.tables.metric_files import METRICS
+from expstore.support.notices import listed
 from expstore.support.strict_json import to_json
 
 _SUMMARIES = ("total", "sum", "mean", "median", "average")
@@ -39,19 +41,26 @@ def _read_json(file: SourceFile, destination: Destination) -> None:
 def _read_delimited(file: SourceFile, destination: Destination) -> None:
     notes = destination.notes
     table = Delimited(file, destination.options.rename)
-    roles = _roles(table, destination.options)
+    options = destination.options
+    renamed = names.mapped(table.header, options.rename)
+    kind = options.table or names.table_for(list(renamed.values()))
+    is_curve = kind == "metrics" and names.are_wide(renamed.values())
+    table.has_exact_names |= is_curve
     if table.title:
         notes.add(f"the lines above the header were left out: {table.title[:60]!r}")
-    source = typed_chunks(table, roles, destination.options, notes, is_lenient=False)
-    _read(source, file, destination)
+    roles = dict.fromkeys(renamed, "metric") if is_curve else _roles(table, renamed, kind)
+    # An import can add metrics but never correct one, so a line that may be cut short has to wait.
+    is_live = is_curve and not curve_names.LIVE_STEPS.isdisjoint(table.header)
+    source = typed_chunks(
+        table, roles, options, notes, is_lenient=is_curve, needs_line_ending=is_live
+    )
+    _read(source, file, destination, kind)
     if table.has_unnamed_values:
         notes.add("a column with no name was left out")
 
 
-def _roles(table: Delimited, options: ImportOptions) -> dict[str, str]:
+def _roles(table: Delimited, renamed: Mapping[str, str], kind: str) -> dict[str, str]:
     """Our name for each header. The elements of a vector have the vector's."""
-    renamed = names.mapped(table.header, options.rename)
-    kind = options.table or names.table_for(list(renamed.values()))
     ours = names.canonical(renamed.values(), kind)
     if kind != "steps" and table.is_own_export:
         # All its other columns are tags, whatever their names suggest.
@@ -61,6 +70,9 @@ def _roles(table: Delimited, options: ImportOptions) -> dict[str, str]:
             ours |= dict.fromkeys(members, names.canonical([base], kind)[base])
     if kind != "steps":
         ours = {name: role for name, role in ours.items() if role not in _STEP_FLAGS}
+    if kind in ("episodes", "evals"):
+        built_in = (*EPISODE_SCHEMA.names, *FLAGS, "index")
+        ours |= {name: "tag" for name in renamed.values() if ours.get(name) not in built_in}
     return {header: ours[name] for header, name in renamed.items() if name in ours}
 
 
@@ -74,11 +86,17 @@ def _series_of(file: SourceFile) -> tuple[str, int] | None:
     return (re.sub("(^|/)[^/]*=.*", "", file.folder), 0) if _is_part(file) else None
 
 
-def _read(source: Iterable[Chunk], file: SourceFile, destination: Destination) -> None:
-    """Add the rows to the table that the user chose, or else that the first chunk's names show."""
+def _read(
+    source: Iterable[Chunk], file: SourceFile, destination: Destination, kind: str | None = None
+) -> None:
+    """Add the rows to the table that the user chose, or else that the first chunk shows."""
     steps = destination.steps
-    kind = destination.options.table
+    notes = destination.notes
+    kind = kind or destination.options.table
+    may_be_returns = destination.options.table is None
+    curves = Curves(file, destination)
     for chunk in source:
+        destination.last_row.may_be_cut = chunk.is_unended
         if chunk.follows_gap:
             steps.trajectories.note_missing_rows()
         if not any(map(len, chunk.columns.values())):
@@ -86,31 +104,67 @@ def _read(source: Iterable[Chunk], file: SourceFile, destination: Destination) -
         partition = {name: [value] * len(chunk.numbers) for name, value in file.partition.items()}
         if chunk.own_paths and kind in (None, "steps"):
             exported, others = steps.split_exported(partition | chunk.columns, chunk.own_paths)
-            steps.add_exported(exported, _with_vectors(others), destination.tags)
+            steps.add_exported(exported, with_vectors(others), destination.tags)
             continue
         columns = steps.renamed(partition | chunk.columns)
         kind = kind or names.table_for(list(columns))
-        if kind != "steps":
+        if kind == "steps" and may_be_returns and _are_returns(columns):
+            kind = "evals"
+            notes.add(
+                "no row follows on another in an episode, so each 'reward' was taken for a return; "
+                "see --table"
+            )
+        may_be_returns = False
+        if kind == "metrics":
+            curves.add(columns, list(map(chunk.where, range(len(chunk.numbers)))))
+        elif kind == "steps":
+            _add_steps(columns, destination)
+            if chunk.is_whole:
+                steps.end()
+        else:
             for number, row in enumerate(rows_of(steps.with_our_names(columns, kind))):
                 with reading(chunk.where(number)):
                     _add_row(row, kind, chunk.where(number), file, destination)
-            continue
-        columns = steps.with_our_names(_with_vectors(columns), kind)
-        if not {root_of(name) for name in columns} & {"obs", "action", "reward"}:
-            raise ValueError(f"it has no obs, action or reward among {list(columns)}")
-        steps.add(columns, destination.tags)
-        if chunk.is_whole:
-            steps.end()
+    curves.finish()
+
+
+def _are_returns(columns: Mapping[str, Any]) -> bool:
+    """Whether columns such as `episode,timestep,reward` are a learning curve, and not steps."""
+    ours = {role: name for name, role in names.canonical(columns, "steps").items()}
+    roots = {root_of(role) for role in names.canonical(names.vectors(columns), "steps").values()}
+    of_steps = {"obs", "action", "terminated", "truncated", "done"}
+    if of_steps & (roots | set(map(root_of, ours))) or not {"episode", "t"} <= ours.keys():
+        return False
+    episodes = list(map(str, as_list(columns[ours["episode"]])))
+    times = as_list(columns[ours["t"]])
+    if not all(isinstance(t, int | float) for t in times):
+        return False
+    rows = set(zip(episodes, times, strict=True))
+    if any((episode, t + 1) in rows for episode, t in rows):
+        return False
+    # Episodes of one step have a `t` of 0 or 1, or share a counter. Longer ones may be strided.
+    is_counter = len(times) > 1 and all(b - a == 1 for a, b in pairwise(times))
+    begin_anew = 2 * len({episode for episode, t in rows if t <= 1}) > len(set(episodes))
+    are_strided = 2 * sum(a == b for a, b in pairwise(episodes)) >= len(episodes)
+    return not (is_counter or begin_anew or are_strided)
+
+
+def _add_steps(columns: dict[str, Any], destination: Destination) -> None:
+    columns = destination.steps.with_our_names(with_vectors(columns), "steps")
+    if not {root_of(name) for name in columns} & {"obs", "action", "reward"}:
+        raise ValueError(f"it has no obs, action or reward among {listed(columns)}")
+    rewards = columns.get("reward", [])
+    blanks = rewards.count(None) if isinstance(rewards, list) else getattr(rewards, "null_count", 0)
+    destination.notes.add("# step(s) [has|have] a blank reward, which returns leave out", blanks)
+    destination.steps.add(columns, destination.tags)
 
 
 def _add_row(row: Row, kind: str, where: str, file: SourceFile, destination: Destination) -> None:
     notes = destination.notes
     if any(str(row.get(name)).lower() in _SUMMARIES for name in ("env_id", "episode")):
-        notes.skip(where, "it sums up the other rows")
+        notes.skip(where, SUMS_UP)
     elif kind == "episodes":
         destination.add_episode(where, _episode(row, notes, needed="episode_length"))
-    elif kind == "metrics":
-        destination.add_metric(_metric(row, row.get("run") or destination.name_for(file), notes))
     else:
         if (name := row.pop("name", None)) is None:
             name = destination.name_for(file, of_folder=_is_part(file))
@@ -119,39 +173,10 @@ def _add_row(row: Row, kind: str, where: str, file: SourceFile, destination: Des
         destination.add_evals(name, [_episode(row, notes, needed="episode_return")])
 
 
-def _with_vectors(columns: dict[str, Any]) -> dict[str, Any]:
-    """The columns, with numbers such as `obs_0` and `obs_1` joined into `obs`."""
-    for base, members in names.vectors(columns).items():
-        frame = pl.DataFrame([pl.Series(name, columns[name], strict=False) for name in members])
-        if all(dtype.is_numeric() or dtype in (pl.Boolean, pl.Null) for dtype in frame.dtypes):
-            is_empty = frame.select(pl.all_horizontal(pl.all().is_null())).to_series()
-            frame = _in_one_dtype(frame, has_holes=any(frame.filter(~is_empty).null_count().row(0)))
-            columns = {name: cells for name, cells in columns.items() if name not in members}
-            if not is_empty.all():
-                vector = pl.when(~is_empty).then(pl.concat_arr(pl.all()))
-                columns[base] = frame.select(vector).to_series().to_arrow()
-    return columns
-
-
-def _in_one_dtype(frame: pl.DataFrame, *, has_holes: bool) -> pl.DataFrame:
-    if len(set(frame.dtypes)) == 1 and not has_holes:
-        return frame
-    if not (has_holes or any(dtype.is_float() for dtype in frame.dtypes)):
-        return frame.cast(pl.Int64)
-    for cells in frame:
-        if cells.dtype.is_integer() and (cells.cast(pl.Int128).abs() > 2**53).any():
-            raise ValueError(
-                f"column {cells.name!r} has integers that its vector of floats would round; "
-                "give it another name with --map"
-            )
-    # An empty cell is how spreadsheets and pandas save NaN.
-    return frame.cast(pl.Float64).fill_null(float("nan"))
-
-
 def _episode(row: Row, notes: Notes, needed: str) -> Row:
     if needed not in row:
         raise ValueError(
-            f"it has no {needed} among {list(row)}; name it with --map THEIRS={needed}"
+            f"it has no {needed} among {listed(row)}; name it with --map THEIRS={needed}"
         )
     # In our own export, a column with a flag's name is a tag.
     flags = () if own_exports.table_of(row) else FLAGS
@@ -165,7 +190,7 @@ def _episode(row: Row, notes: Notes, needed: str) -> Row:
         if value and row.get("outcome") is None:
             row["outcome"] = flag
     for name in _TIMES:
-        row[name] = _time(name, row.get(name), notes)
+        row[name] = as_time(name, row.get(name), notes)
     if isinstance(row.get("reset_seed"), str):
         row["reset_seed"] = int(row["reset_seed"])
     if row.get("env_id") is not None:
@@ -180,38 +205,6 @@ def flat_tags(row: Mapping[str, Any]) -> Row:
         if name not in (*_TIMES, "reset_seed") and value is not None and as_scalar(value) is None:
             flat[name] = to_json(value).strip('"')
     return flat
-
-
-def _metric(row: Row, run: str, notes: Notes) -> Row:
-    defaults = {"run": run, "group": "train"}
-    if others := row.keys() - set(METRICS.names):
-        raise ValueError(
-            f"the metrics table has no {min(others)!r}; leave it out with --map {min(others)}="
-        )
-    numbers = [row.get("step"), row.get("value"), *(row.get("values") or ())]
-    if not all(isinstance(n, int | float | None) for n in numbers) or (row.get("step") or 0) % 1:
-        raise ValueError("a metric's step must be a whole number, and its values numbers")
-    cells = defaults | {name: value for name, value in row.items() if value is not None}
-    texts = {name: str(cells[name]) for name in ("run", "group", "name")}
-    return cells | texts | {"time": _time("time", cells.get("time"), notes)}
-
-
-def _time(name: str, value: Any, notes: Notes) -> datetime | None:
-    if value is None:
-        return None
-    try:
-        if isinstance(value, int | float):
-            return datetime.fromtimestamp(value, UTC)
-        time = value if isinstance(value, datetime) else datetime.fromisoformat(str(value))
-    except (ValueError, OverflowError, OSError) as error:
-        raise ValueError(
-            f"column {name!r} has {value!r}, which is neither an ISO 8601 time nor seconds since "
-            f"1970; keep it as it is with --map {name}=source_{name}"
-        ) from error
-    if time.tzinfo is None:
-        notes.add("times with no zone were taken as UTC")
-        return time.replace(tzinfo=UTC)
-    return time
 
 
 TABLE = Format(

@@ -9,8 +9,8 @@ from typing import Any
 from expstore.convert.containers import text
 from expstore.convert.containers.cells import are_numbers
 from expstore.convert.containers.chunks import rows_of
-from expstore.convert.containers.column_types import typed_chunks
 from expstore.convert.containers.delimited import Delimited
+from expstore.convert.containers.typed_rows import typed_chunks
 from expstore.convert.formats.declaration import Format, Reader, pass_over
 from expstore.convert.ingest.destination import Destination
 from expstore.convert.options import Notes
@@ -47,7 +47,9 @@ def _read_json(file: SourceFile, destination: Destination) -> None:
 
 def _read_progress(file: SourceFile, destination: Destination) -> None:
     table = Delimited(file, {})
-    source = typed_chunks(table, {}, destination.options, destination.notes, is_lenient=True)
+    options = destination.options
+    notes = destination.notes
+    source = typed_chunks(table, {}, options, notes, is_lenient=True, needs_line_ending=True)
     rows = (zip(chunk.numbers, rows_of(chunk.columns), strict=True) for chunk in source)
     _read_results(chain.from_iterable(rows), file, destination)
 

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict
 from itertools import count
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ import pyarrow as pa
 
 from expstore.convert.ingest.cards import SourceCards
 from expstore.convert.ingest.choosing import Layouts
+from expstore.convert.ingest.last_row import LastRow
 from expstore.convert.ingest.layouts import Layout
 from expstore.convert.ingest.lineage import Copies
 from expstore.convert.ingest.steps import StepImporter
@@ -84,6 +86,7 @@ class Destination:
     def begin(self, tally: Document) -> None:
         """Start a source. `tally` is that of its earlier import, or empty if there was none."""
         self._tally = tally
+        self.last_row = LastRow(tally.get("last_row", {}))
         self._given_names = dict(tally.get("names", {}))
         self._rows_read = {"episodes": 0, "metrics": 0}
         self._evals: dict[str, list[Row]] = defaultdict(list)
@@ -105,7 +108,10 @@ class Destination:
     def end(self) -> Document:
         """End the source, and return its tally."""
         trajectories = self.steps.trajectories
-        unfinished = trajectories.open_episodes()[-_MOST_REOPENED:]
+        may_be_cut = self.last_row.may_be_cut
+        unfinished = trajectories.open_episodes(with_latest=may_be_cut)[-_MOST_REOPENED:]
+        if may_be_cut:
+            self._store_episodes()
         self.steps.end()
         for name, rows in self._evals.items():
             self.added["evals"] += len(rows) - self._tally.get("evals", {}).get(name, 0)
@@ -116,6 +122,7 @@ class Destination:
             "layout": self.steps.layout != Layout() and asdict(self.steps.layout),
             "evals": {name: len(rows) for name, rows in self._evals.items()},
             "names": self._given_names,
+            "last_row": self.last_row.tally(),
         }
         return {key: value for key, value in tally.items() if value}
 
@@ -123,13 +130,21 @@ class Destination:
         """Add an episode of which the source has no steps. `where` places it in a warning."""
         if not row.get("episode_length"):
             self.notes.skip(where, "the episode has no steps")
-        elif self._is_new("episodes"):
+        elif self._is_new("episodes", row):
             self._episodes.append(self._checked(row))
             if len(self._episodes) >= _BATCH_ROWS:
                 self._store_episodes()
 
     def add_metric(self, row: Row) -> None:
-        if self._is_new("metrics"):
+        """Add a row of the metrics table. Its values become floats, as those of `Run.log` do."""
+        step = row.get("step")
+        if step is not None and not abs(step) < 2**63:
+            raise ValueError(f"the step {step} of {row['name']!r} does not fit 64 bits")
+        if type(row.get("value")) not in (float, NoneType):
+            row = row | {"value": float(row["value"])}
+        if isinstance(row.get("values"), list):
+            row = row | {"values": list(map(float, row["values"]))}
+        if self._is_new("metrics", row):
             self._metrics.append(row)
             self._array_numbers += 0 if row.get("values") is None else len(row["values"])
             if len(self._metrics) >= _BATCH_ROWS or self._array_numbers >= MOST_NUMBERS:
@@ -194,10 +209,22 @@ class Destination:
             self.notes.add(f"the card of the whole store now has the source's {listed(gained)}")
         return card
 
-    def _is_new(self, table: str) -> bool:
-        """Count a row, and tell whether it lies beyond those of the earlier import."""
+    def _is_new(self, table: str, row: Row) -> bool:
+        """Count a row, and tell whether the earlier import lacks it, or has it only cut short."""
         self._rows_read[table] += 1
-        return bool(self._rows_read[table] > self._tally.get(table, 0))
+        beyond = self._rows_read[table] - self._tally.get(table, 0)
+        if beyond == 0 and self.last_row.was_cut(row):
+            if table == "episodes":
+                self.transaction.delete(np.array([self.last_row.earlier_id], np.int64))
+            else:
+                self.notes.add(
+                    f"an earlier import has {row['name']!r} at step {row.get('step')} cut short, "
+                    "and that row stays beside the right one"
+                )
+        elif beyond <= 0:
+            return False
+        self.last_row.row = row
+        return True
 
     def _indexed(self, name: str, rows: list[Row]) -> list[Row]:
         """The rows, numbered afresh unless each has an `index` of its own."""
@@ -220,8 +247,10 @@ class Destination:
 
     def _store_episodes(self) -> None:
         rows, self._episodes = self._episodes, []
-        ids = iter(self.transaction.new_ids(len(rows)).tolist())
-        self.transaction.add_episodes(tables_of(rows, ids))
+        ids = self.transaction.new_ids(len(rows)).tolist()
+        self.transaction.add_episodes(tables_of(rows, iter(ids)))
+        if ids:
+            self.last_row.id = ids[-1]
         self.added["episodes"] += len(rows)
 
     def _store_metrics(self) -> None:

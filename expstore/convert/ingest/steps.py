@@ -4,6 +4,7 @@ An *exported* column is one that expstore wrote into the source. It goes back as
 names of other columns are taken for aliases: `dones` for `done`, and so on.
 """
 
+from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -29,6 +30,7 @@ from expstore.schema.columns import FLAGS
 from expstore.schema.kinds.kind import STRING
 from expstore.schema.nesting import Path, name_of, root_of, with_root
 from expstore.schema.successors import has_final, successors, without_implied_finals
+from expstore.support.notices import listed
 
 _BOOLEANS = (*FLAGS, "done", "has_next", ENDS, OVER)
 # In other people's data these say where episodes end and whose they are. A store may have columns
@@ -107,8 +109,8 @@ class StepImporter:
         """The columns under the names that the user gave them."""
         self.seen.update(columns)
         given = names.mapped(columns, self._options.rename)
-        if len(set(given.values())) < len(given):
-            raise ValueError(f"two columns are mapped to the same name: {given}")
+        if twice := [name for name, count in Counter(given.values()).items() if count > 1]:
+            raise ValueError(f"two columns are mapped to the same name: {listed(twice)}")
         return {name: columns[header] for header, name in given.items()}
 
     def as_steps(self, columns: Mapping[str, Any]) -> dict[str, Any]:

@@ -132,10 +132,12 @@ class Trajectories:
         self._open: dict[Key, _OpenEpisode] = {}
         self._repeats = Repeats()
         self.episode_count = 0
+        self._latest: _OpenEpisode | None = None
 
-    def open_episodes(self) -> list[tuple[int, int]]:
-        """The number and the id of each episode that more rows could continue."""
-        return [(each.number, each.id) for each in self._open.values() if each.id != _LEFT_OUT]
+    def open_episodes(self, *, with_latest: bool = False) -> list[tuple[int, int]]:
+        """The number and id of each episode that may go on, and perhaps of the last row's."""
+        episodes = [*self._open.values(), self._latest if with_latest else None]
+        return list({e.number: e.id for e in episodes if e and e.id != _LEFT_OUT}.items())
 
     def end(self) -> None:
         """Note that nothing that follows continues or repeats what came before."""
@@ -184,6 +186,7 @@ class Trajectories:
         hashes = _step_hashes(block).tolist() if may_repeat else []
         break_at_jumps = ends_at_jumps or (may_repeat and not has_t)
         stretches = _stretches(block, trajectories, is_marked_first, break_at_jumps)
+        last_row = int(np.argmax(arrival)) if block.rows else -1
         # Episodes get their ids in the source's order.
         for stretch in sorted(stretches, key=lambda stretch: arrival[stretch.start]):
             start = stretch.start
@@ -203,6 +206,8 @@ class Trajectories:
                 episode = self._episode_for(stretch, start, assignment)
                 is_new = episode.length == 0
                 stop = self._extend(episode, stretch, start, assignment)
+                if start <= last_row < stop:
+                    self._latest = episode
                 if self._ends_at(episode, stop - 1, assignment):
                     del self._open[stretch.key]
                 if may_repeat:

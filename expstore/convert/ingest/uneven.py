@@ -104,6 +104,8 @@ def advice_for(leaf: Leaf) -> str:
     rows = list(leaf.values)
     if codec_name := codec_of_file(rows[0]):
         return f"; to keep its pictures, pass --codec {name.removesuffix('/bytes')}={codec_name}"
+    if any(type(row) is int and not -(2**63) <= row < 2**64 for row in rows):
+        return ", as an integer in it does not fit 64 bits; save it as a float or as text"
     if all(isinstance(row, bytes) for row in rows):
         return f"; to keep it as bytes, pass --dtype {name}=bytes"
     if not all(isinstance(row, list | np.ndarray) and np.iterable(row) for row in rows):
@@ -114,7 +116,7 @@ def advice_for(leaf: Leaf) -> str:
         return ""  # More than the first axis varies, or the type does.
     if not is_numeric(entries.dtype):
         return ""
-    declaration = Varying(entries.dtype, (VARIABLE, *entries.shape[1:]))
+    declaration = Varying(leaf.entry_dtype or entries.dtype, (VARIABLE, *entries.shape[1:]))
     return f"; if its rows vary in length, pass --dtype '{name}={declaration}'"
 
 

@@ -10,7 +10,7 @@ import polars as pl
 
 from expstore.convert import names
 from expstore.convert.containers.column_types import ColumnTypes, as_text
-from expstore.convert.containers.delimited import Delimited
+from expstore.convert.containers.delimited import Delimited, unstacked
 from expstore.convert.labels.cells import Cells
 from expstore.convert.options import DecimalMark, Notes, check_choice, check_encoding
 from expstore.convert.sources.files import ZIP, Limit, SourceFile, reading
@@ -53,7 +53,8 @@ def read_labels(
         }
         # Text such as "1.10" or "2,3" says nothing about the decimal mark.
         numeric = sheet.drop(literal | {h for h, dtype in dtypes.items() if dtype == pl.String})
-        cells = Cells(ColumnTypes([(lines, numeric, False)], table.delimiter, decimal), lines)
+        piece = (lines, pl.concat(numeric.get_columns()), False)
+        cells = Cells(ColumnTypes([piece], numeric.columns, table.delimiter, decimal), lines)
 
         ids = cells.ids(sheet[id_header]).alias("episode")
         _check_stored(ids, episodes["episode"], lines)
@@ -137,7 +138,7 @@ def _rows(table: Delimited, notes: Notes) -> tuple[list[int], pl.DataFrame]:
     notes.add(f"the lines above the header were left out: {table.title[:60]!r}", bool(table.title))
     notes.add("a column with no name was left out", table.has_unnamed_values)
     lines = [line for piece_lines, _, _ in pieces for line in piece_lines]
-    return lines, pl.concat(frame for _, frame, _ in pieces)
+    return lines, pl.concat(unstacked(cells, table.header) for _, cells, _ in pieces)
 
 
 def _check_stored(ids: pl.Series, stored_ids: pl.Series, lines: list[int]) -> None:
