@@ -13,6 +13,9 @@ from expstore.schema.columns import Column
 from expstore.schema.kinds.table import kind_of
 from expstore.schema.nesting import root_of
 
+# Searching for one row's place costs about as much as counting through this many rows.
+_FEW = 16
+
 
 @dataclass
 class Block:
@@ -50,7 +53,8 @@ class Block:
         """Make a column null in the rows where the mask is true."""
         present = self.mask(name)
         if (rows & present).any():
-            self.put(name, self[name][~rows[present]], present & ~rows)
+            # For rows that are arrays, `compress` is several times as quick as an index.
+            self.put(name, self[name].compress(~rows[present], axis=0), present & ~rows)
 
     def mask(self, name: str) -> Array:
         """True for the rows that have a value."""
@@ -124,7 +128,7 @@ class Block:
                 block.put(name, values.take(positions, axis=0))
             else:
                 kept = mask[positions]
-                block.put(name, values.take(np.cumsum(mask)[positions[kept]] - 1, axis=0), kept)
+                block.put(name, values.take(_ranks(mask, positions[kept]), axis=0), kept)
         return block
 
     def filter(self, keep: Array) -> Block:
@@ -165,6 +169,16 @@ def stable_order(keys: Array) -> Array:
             # NumPy sorts 16-bit keys by radix, which is several times as fast.
             keys = (keys - low).astype(np.uint16)
     return np.argsort(keys, kind="stable")
+
+
+def _ranks(mask: Array, positions: Array) -> Array:
+    """For each of these positions, how many earlier rows the mask has."""
+    ranks: Array
+    if len(positions) * _FEW < len(mask):
+        ranks = np.searchsorted(np.flatnonzero(mask), positions)
+    else:
+        ranks = np.cumsum(mask)[positions] - 1
+    return ranks
 
 
 def _bytes_with_objects(name: str, values: Array) -> int:

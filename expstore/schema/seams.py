@@ -55,9 +55,8 @@ def find_seams(block: Block, parts: list[str]) -> Block:
     leaves = with_final & ~is_followed & ~block.done
 
     marks = np.zeros(block.rows, SEAMS.dtype)
-    marks[with_final] |= WITH_FINAL
-    marks[enters] |= ENTERS
-    marks[leaves] |= LEAVES
+    for rows, mark in ((with_final, WITH_FINAL), (enters, ENTERS), (leaves, LEAVES)):
+        marks |= rows * np.uint8(mark)
     if (with_final & is_followed).any():
         jumps = has_final(without_implied_finals(block)) & is_followed
         marks[following[jumps]] |= AFTER_JUMP

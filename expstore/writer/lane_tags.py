@@ -1,6 +1,6 @@
 """The tags of a rollout, each of which is one value or one for each lane."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from expstore.errors import SchemaError
@@ -14,20 +14,25 @@ def tags_of_lanes(
     """For each lane, the writer's `common` tags and a user's. Raises as `checked_tags` does."""
     names = checked_tags(dict.fromkeys(tags) if isinstance(tags, Mapping) else tags)
     shared = {**common, **names}
-    by_lane = {}
-    for name, given in (tags or {}).items():
-        values = as_value(name, given).array.tolist() if hasattr(given, "ndim") else given
-        if not isinstance(values, list | tuple | range):
-            shared[name] = checked_tag_value(name, values)
-        elif len(values) == lanes:
-            by_lane[name] = [checked_tag_value(name, value) for value in values]
-        else:
-            raise SchemaError(
-                f"tag {name!r}: expected one value, or one for each of {lanes} lanes, "
-                f"received {len(values)}"
-            )
     each = [shared.copy() for _ in range(lanes)]
-    for name, values in by_lane.items():
-        for own, value in zip(each, values, strict=True):
+    for name, given in (tags or {}).items():
+        for own, value in zip(each, _value_of_each_lane(name, given, lanes), strict=True):
             own[name] = value
     return each
+
+
+def _value_of_each_lane(name: str, given: Any, lanes: int) -> Sequence[Scalar | None]:
+    if hasattr(given, "ndim"):
+        array = as_value(name, given).array
+        given = array.tolist()
+        if array.shape == (lanes,) and array.dtype.kind in "bif":
+            # A tag can have any value of these dtypes, so there is nothing to check.
+            return list(given)
+    if not isinstance(given, list | tuple | range):
+        return [checked_tag_value(name, given)] * lanes
+    if len(given) != lanes:
+        raise SchemaError(
+            f"tag {name!r}: expected one value, or one for each of {lanes} lanes, "
+            f"received {len(given)}"
+        )
+    return [checked_tag_value(name, value) for value in given]

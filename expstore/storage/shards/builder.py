@@ -9,6 +9,7 @@ from expstore.schema.arrays import Array
 from expstore.schema.block import Block
 from expstore.schema.cells.clips import check_clips_are_whole
 from expstore.schema.columns import Schema, has_video
+from expstore.schema.ids import distinct
 from expstore.storage.records.files import Shard, Upload, new_upload
 from expstore.storage.shards.formats import ENCODERS
 
@@ -61,7 +62,7 @@ class ShardBuilder:
             self._format,
             rows=self.rows,
             format=self._format,
-            episodes=_ranges(np.unique(np.concatenate(self._episodes))),
+            episodes=_ranges(distinct(np.concatenate(self._episodes))),
             counts=dict(self._counts),
             commit=commit,
             compressed=self._encoder.compressed,
