@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from expstore.schema.block import Block
-from expstore.schema.columns import Column
+from expstore.schema.columns import FLAGS, Column
 from expstore.schema.seams import find_seams
 from expstore.storage.folders.folder import Content
 from expstore.storage.records.documents import checksum
@@ -93,6 +93,8 @@ def _settings(columns: Sequence[Column]) -> dict[str, Any]:
         for leaf, c in leaves.items()
         if c.dtype.kind == "f" and c.dtype.itemsize > 2 and not c.kind.is_packed
     ]
+    # Discrete actions take half the time in this encoding, and as a rule less room.
+    counts = [c.name for c in columns if c.name in ("episode", "t", "action") and _is_integer(c)]
     # A batch counts a list's numbers, so long lists do not make it large.
     has_large_cells = any(
         c.kind.is_packed or not (c.kind.has_fixed_size or c.is_variable) for c in columns
@@ -103,7 +105,9 @@ def _settings(columns: Sequence[Column]) -> dict[str, Any]:
             leaf: cutting.compression_level(c.kind) for leaf, c in leaves.items()
         },
         "column_encoding": dict.fromkeys(floats, "BYTE_STREAM_SPLIT")
-        | dict.fromkeys(("episode", "t"), "DELTA_BINARY_PACKED"),
+        | dict.fromkeys(counts, "DELTA_BINARY_PACKED")
+        # The default is to look for runs first, which zstd finds for less.
+        | dict.fromkeys(FLAGS, "PLAIN"),
         # zstd removes repeats as well, and leaves the footer's sizes true to the decoded ones.
         "use_dictionary": False,
         "write_statistics": ["episode"],
@@ -114,3 +118,7 @@ def _settings(columns: Sequence[Column]) -> dict[str, Any]:
         # Pages end only between batches. Numbers go quicker in large ones, and pixels are large.
         "write_batch_size": 1024 if has_large_cells else 2**16,
     }
+
+
+def _is_integer(column: Column) -> bool:
+    return column.dtype.kind == "i" and not column.shape
