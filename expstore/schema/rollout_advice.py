@@ -3,7 +3,6 @@
 import numpy as np
 
 from expstore.schema.arrays import Array, is_numeric
-from expstore.schema.columns import FLAGS
 from expstore.schema.nesting import root_of, with_root
 from expstore.schema.rollouts import Rollout
 from expstore.schema.successors import same_bits
@@ -55,7 +54,7 @@ class RolloutAdvice:
             return
         # The last step of each lane is left out, since its successor is not in the rollout.
         rows = (rollout.steps - 1) * rollout.lanes
-        done = np.any([_flag(rollout, name, False) for name in FLAGS], axis=0)[:rows]
+        done = (_flag(rollout, "terminated", False) | _flag(rollout, "truncated", False))[:rows]
         has_next = _flag(rollout, "has_next", True)[:rows]
         if not self._swapped.is_settled:
             going_on = _moving(pairs, has_next & ~done)

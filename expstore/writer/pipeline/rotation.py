@@ -1,5 +1,7 @@
 """Cutting a writer's rows into shards."""
 
+from functools import partial
+from operator import call
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +14,7 @@ from expstore.schema.episodes import END_FACTS, START_FACTS
 from expstore.schema.successors import slice_with_finals, whole_successors, without_implied_finals
 from expstore.storage.records.files import Shard, Upload
 from expstore.storage.shards.builder import ShardBuilder
+from expstore.support.cores import map_on_all_cores
 from expstore.writer.options import MAX_BYTES, WriterOptions
 from expstore.writer.pipeline.clip_encoder import ClipEncoder
 from expstore.writer.pipeline.codec_advice import CodecAdvice
@@ -138,13 +141,18 @@ class Rotation:
     def _add_piece(self, piece: Block, schema: Schema) -> None:
         if self._keep_steps:
             self.advice.look_at(piece, schema)
-            self._encode(piece.select(schema.stored), schema)
-        self._ledger.add(piece)
+            steps = piece.select(schema.stored)
+            encode = partial(self._encode, steps, self._shard_for(steps, schema))
+            # Short episodes keep the ledger busy for long, so it runs beside the encoding.
+            map_on_all_cores(call, [encode, partial(self._ledger.add, piece)])
+        else:
+            self._ledger.add(piece)
         self._rows += piece.rows
         if self._is_full():
             self._end_shard()
 
-    def _encode(self, steps: Block, schema: Schema) -> None:
+    def _shard_for(self, steps: Block, schema: Schema) -> ShardBuilder:
+        """The open shard, or a new one if that cannot hold these steps."""
         # Both sets only grow, so a column that comes and goes forces one rotation, not many.
         self._names.update(name for name in steps.values if name in schema)
         self._nullable.update(name for name in self._names if not steps.is_full(name))
@@ -155,6 +163,9 @@ class Rotation:
             self._shard = ShardBuilder(
                 columns, self._nullable, self._options.format, self._options.compress
             )
-        before = self._shard.size
-        self._shard.add(steps)
-        self._encoded_row_bytes = max(self._shard.size - before, 1) / steps.rows
+        return self._shard
+
+    def _encode(self, steps: Block, shard: ShardBuilder) -> None:
+        before = shard.size
+        shard.add(steps)
+        self._encoded_row_bytes = max(shard.size - before, 1) / steps.rows
