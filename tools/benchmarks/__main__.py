@@ -16,6 +16,7 @@ BENCHMARKS = (
     "adding",
     "disk",
     "writing",
+    "lanes",
     "remote",
     "queries",
     "epochs",
