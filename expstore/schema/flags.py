@@ -28,6 +28,8 @@ def ignored_flag(names: Collection[str]) -> str | None:
     """A name that stands in for a flag which is not among these, as `done` for `terminated`."""
     if _TORCHRL_FLAG in names:
         return _TORCHRL_FLAG
+    if "terminated" in names and "truncated" in names:
+        return None
     for name in names:
         if name.startswith(("obs/", "action/")):
             continue
