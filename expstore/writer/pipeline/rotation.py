@@ -24,6 +24,8 @@ from expstore.writer.pipeline.verdicts import Verdicts
 _MAX_LEDGER_BYTES = 32 * 2**20
 # Pictures that wait for the rest of their clips may take this much, before the clips are cut short.
 _MAX_WAITING_BYTES = 2**30
+# From this many rows on, the ledger takes long enough to run beside the encoding.
+_ROWS_WORTH_A_THREAD = 2**15
 # A shard this close to `max_bytes` is full; topping it up would only add tiny row groups.
 _NEARLY_FULL = 0.9
 # Until a block has been measured, its encoding is taken to be this many times its size.
@@ -139,14 +141,16 @@ class Rotation:
         return max(1, rows)
 
     def _add_piece(self, piece: Block, schema: Schema) -> None:
+        tasks = [partial(self._ledger.add, piece)]
         if self._keep_steps:
             self.advice.look_at(piece, schema)
             steps = piece.select(schema.stored)
-            encode = partial(self._encode, steps, self._shard_for(steps, schema))
-            # Short episodes keep the ledger busy for long, so it runs beside the encoding.
-            map_on_all_cores(call, [encode, partial(self._ledger.add, piece)])
+            tasks.append(partial(self._encode, steps, self._shard_for(steps, schema)))
+        if piece.rows >= _ROWS_WORTH_A_THREAD:
+            map_on_all_cores(call, tasks)
         else:
-            self._ledger.add(piece)
+            for task in tasks:
+                task()
         self._rows += piece.rows
         if self._is_full():
             self._end_shard()
