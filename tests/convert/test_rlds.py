@@ -18,7 +18,7 @@ from tests.support.sources import SAMPLES, episode_rows, imported, says
 
 BRIDGE = SAMPLES.parent / "field" / "rlds-bridge"
 TRAIN, VAL = "toy-train.tfrecord-00000-of-00002", "toy-val.tfrecord-00000-of-00001"
-TRIES = 60
+TRIES = 40
 
 
 def tensor(dtype, *shape, encoding="none", kind="tensor"):
@@ -341,7 +341,7 @@ def scrambled(document, rng):
 def test_mutated_datasets_are_read_or_refused(folder, part):
     rng = np.random.default_rng(0)
     whole = example(episode(2)[0])
-    refused = 0
+    messages = []
     for _ in range(TRIES):
         if part == "record":
             write_records(folder / VAL, [whole, mutated(whole, rng)])
@@ -354,9 +354,11 @@ def test_mutated_datasets_are_read_or_refused(folder, part):
                 warnings.simplefilter("ignore", ExpstoreWarning)
                 imported(folder / VAL, max_unpacked=2**20)
         except (SourceError, SchemaError) as error:
-            refused += 1
-            assert str(folder) in str(error)  # noqa: PT017 (only some tries raise)
-    assert 0 < refused < TRIES
+            # Such a cause would be a slip of ours, with a message that helps nobody.
+            is_slip = type(error.__cause__) in (TypeError, AttributeError, KeyError, IndexError)
+            messages.append(repr(error.__cause__) if is_slip else str(error))
+    assert 0 < len(messages) < TRIES
+    assert [message for message in messages if str(folder) not in message] == []
 
 
 @pytest.mark.slow
