@@ -117,6 +117,21 @@ def test_another_folder_of_the_same_name_is_another_run(tmp_path):
     assert rows(store, "run", "step") == [("ppo", 1), ("ppo-2", 2)]
 
 
+def test_the_files_of_one_folder_take_the_name_that_is_given(tmp_path):
+    log(tmp_path / FIRST, 1)
+    log(tmp_path / SECOND, 2)
+    assert rows(imported(tmp_path, name="mine")[0], "run") == [("mine",)] * 2
+
+
+@pytest.mark.parametrize("has_progress", [False, True])
+def test_a_folder_s_curves_and_evaluations_are_one_run(tmp_path, has_progress):
+    log(tmp_path / "ppo" / FIRST, 1)
+    np.savez(tmp_path / "ppo" / "evaluations.npz", timesteps=[1], results=[[2.0]])
+    if has_progress:
+        write_lines(tmp_path / "ppo" / "progress.csv", "time/total_timesteps,train/loss", "1,0.5")
+    assert rows(imported(tmp_path)[0], "run", "group") == [("ppo", "evaluation"), ("ppo", "train")]
+
+
 @pytest.mark.parametrize(
     ("offset", "reason", "steps"), [(20, "its checksum", [1, 3]), (0, "length is damaged", [1])]
 )

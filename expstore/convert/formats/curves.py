@@ -171,7 +171,9 @@ class Curves:
         if named not in self._runs:
             file = self._file
             destination = self._destination
-            if named is None:
+            if named is None and file.base == "progress.csv":
+                run = destination.run_of_folder(file)
+            elif named is None:
                 is_usual = file.base.partition(".")[0] in _USUAL_FILES
                 run = destination.name_for(file, of_folder=is_usual)
             else:

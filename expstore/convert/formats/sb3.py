@@ -120,7 +120,8 @@ def _evaluations(file: SourceFile) -> Iterator[tuple[int, dict[str, list[Any]]]]
 
 
 def _read_evaluations(file: SourceFile, destination: Destination) -> None:
-    run = destination.name_for(file, of_folder=file.base == "evaluations.npz")
+    is_usual = file.base == "evaluations.npz"
+    run = destination.run_of_folder(file) if is_usual else destination.name_for(file)
     for step, columns in _evaluations(file):
         destination.add_evals(run, (row | {"step": step} for row in rows_of(columns)))
         place = {"run": run, "group": "evaluation", "step": step}

@@ -80,7 +80,8 @@ class Destination:
         runs = (run for file in state.imported_metrics for run in file.runs)
         self._taken_names = set() if options.replaces else {*runs, *state.evaluations}
         tallies = (record.imported for record in self.earlier.values())
-        self._folders = {key: name for had in tallies for key, name in had.get("names", {}).items()}
+        self._earlier_names = dict(pair for had in tallies for pair in had.get("names", {}).items())
+        self._names_of_folders: dict[str, str] = {}
         self.begin({})
 
     def begin(self, tally: Document) -> None:
@@ -165,18 +166,21 @@ class Destination:
             name = f"{given}/{name}" if self.has_many_sources else given
         return self.free_name(name[-200:] or "imported", key="")
 
-    def folder_name_for(self, file: SourceFile, key: str, *, is_first: bool) -> str:
-        """As `name_for` with `of_folder`, for a tool that adds files to a folder as it goes on.
+    def run_of_folder(self, file: SourceFile, key: str = "", *, is_first: bool = True) -> str:
+        """As `name_for` with `of_folder`, for files of a folder that together log one run.
 
-        A file that is not the first gets the name that went with `key`, here or in an earlier
-        import.
+        A tool that adds files to a folder as it goes on gives the folder a `key`. Each file after
+        the first then gets the name that an earlier import had for that key.
         """
         # The slash keeps it apart from the names that `free_name` has for keys.
-        key = f"/{key}"
-        if not is_first and key in self._folders:
-            self._given_names.setdefault("", self._folders[key])
-        name = self.name_for(file, of_folder=True)
-        self._given_names[key] = self._folders[key] = name
+        key = key and f"/{key}"
+        shared = None if is_first else self._earlier_names.get(key)
+        if shared := shared or self._names_of_folders.get(file.folder):
+            self._given_names.setdefault("", shared)
+        elif key and self.options.name and len(file.siblings()) >= len(file.others):
+            self.free_name(self.options.name, key="")
+        name = self._given_names[key] = self.name_for(file, of_folder=True)
+        self._names_of_folders[file.folder] = name
         return name
 
     def free_name(self, wanted: str, key: str | None = None) -> str:

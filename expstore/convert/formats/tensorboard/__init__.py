@@ -9,5 +9,5 @@ TENSORBOARD = Format(
     readers=(Reader("tfrecord", read, is_events),),
     exporter=Exporter(write_table=write, tables=("metrics",), folder_files=WRITTEN_FILES),
     # Stable-Baselines3 and Ray Tune log the same values to these, without rounding them.
-    yields_beside=("progress.csv", "result.json"),
+    yields_beside=("progress.csv", "progress.json", "result.json"),
 )

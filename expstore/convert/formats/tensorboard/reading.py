@@ -64,7 +64,7 @@ def read(file: SourceFile, destination: Destination) -> None:
     # A run is known again by its oldest file. Their names start with the time.
     first = min(filter(_has_events, file.siblings()), key=lambda log: natural_order(log.base))
     key = checksum(first.base.encode(errors="replace") + first.head[:_OPENING_BYTES])[:16]
-    run = destination.folder_name_for(file, key, is_first=first is file)
+    run = destination.run_of_folder(file, key, is_first=first is file)
     # Only the first value of a tag need say which of TensorBoard's plugins it is for.
     plugins: dict[bytes, bytes] = {}
     highest = destination.highest_steps[run]
