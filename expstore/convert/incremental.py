@@ -52,6 +52,7 @@ class IncrementalRead:
         """Put all that is new into the destination, with the import records that say so."""
         self._done_bytes = 0
         self._barren = []
+        has_any_rows = False
         records_at = defaultdict[str, dict[str, ImportRecord]](dict)
         for key, record in destination.earlier.items():
             records_at[record.place][key] = record
@@ -69,6 +70,7 @@ class IncrementalRead:
                 self._read(part, destination)
             with reading(location):
                 imported = destination.end()
+            has_any_rows |= destination.has_taken_rows or not plan.parts
             if plan.parts and not plan.parts[0].format.tracks_own_imports:
                 has_data = destination.notes.skipped > skipped or "trajectories" in imported
                 if has_data and not destination.has_taken_rows:
@@ -77,9 +79,10 @@ class IncrementalRead:
                 record = destination.imports[plan.record_key]
                 destination.imports[plan.record_key] = replace(record, imported=imported)
             self._advance(start, 2 * sum(part.size for part in series))
-        if self._barren and not destination.imports:
+        barren = self._barren[0] if self._barren and not destination.imports else None
+        if barren := barren or (None if has_any_rows else destination.passed_over):
             reasons = destination.notes.warnings[:3] or destination.notes.lines()
-            raise SourceError(f"nothing can be taken from {self._barren[0]} ({'; '.join(reasons)})")
+            raise SourceError(f"nothing can be taken from {barren} ({'; '.join(reasons)})")
         if destination.imports:
             _check_options_applied(destination)
 

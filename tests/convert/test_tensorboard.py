@@ -82,6 +82,16 @@ def test_numbers_are_kept_and_the_rest_is_left_out_with_a_note(tmp_path):
     assert says(result, "'large tensors'")
 
 
+def test_events_with_no_numbers_are_an_error_unless_others_have_some(tmp_path):
+    write_records(tmp_path / "a" / FIRST, [opening(), event(1, "old", field(5, b""))])
+    with pytest.raises(SourceError, match=r"nothing can be taken .* 'histograms'"):
+        imported(tmp_path)
+    store, result = imported(log(tmp_path / "b" / FIRST))
+    assert result.metrics == 0
+    log(tmp_path / "b" / FIRST, 1)
+    assert [expstore.import_data(tmp_path, store).metrics for _ in range(2)] == [1, 0]
+
+
 def test_each_folder_is_a_run_and_a_restart_loses_nothing(tmp_path):
     log(tmp_path / "a" / FIRST, 1, 2, 2, 3)
     log(tmp_path / "a" / SECOND, 2, 3, 4, time=START + 900)

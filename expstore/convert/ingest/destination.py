@@ -57,6 +57,8 @@ class Destination:
         # Every episode of the file that is being read gets these.
         self.tags: Mapping[str, Any] = options.tags
         self.has_many_sources = False
+        # A reader names a source here that has sound data of a kind that no table holds.
+        self.passed_over: str | None = None
         # RLlib's reader keeps here the shapes of each policy's columns, which are "" until it has
         # read some, and the names of the columns that are tuples.
         self.shapes_by_policy: dict[str, str] = {}

@@ -84,6 +84,7 @@ def read(file: SourceFile, destination: Destination) -> None:
                 continue
             if isinstance(cells, str):
                 notes.add(f"# value(s) of the kind {cells!r:.40} [was|were] left out of metrics")
+                destination.passed_over = file.location
                 continue
             if tag in highest and step < highest[tag] + (tag not in logged_here):
                 notes.add(_REPEATED)
