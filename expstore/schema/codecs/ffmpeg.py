@@ -4,7 +4,8 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from fractions import Fraction
 from functools import cache
@@ -23,6 +24,7 @@ BT601 = 6
 _FRAME_RATE = 30
 # A decoder counts the padding of its buffers as pixels. It adds less than this to a side.
 _MOST_PADDING = 128
+_NO_PICTURE = "the packet holds no picture, or its video's frames are out of order"
 
 _threads_opening: set[int] = set()
 
@@ -98,36 +100,50 @@ def new_decoder(name: str, layout: Layout, options: dict[str, str]) -> Any:
 
 def decode_all(decoder: Any, packets: Sequence[bytes]) -> list[Any]:
     """The frame of each packet. The decoder is then as good as new, unless this raises."""
-    av = pyav()
+    return list(decode_each(decoder, packets))
+
+
+def decode_each(decoder: Any, packets: Iterable[bytes]) -> Iterator[Any]:
+    """As `decode_all`, but it holds few frames at a time."""
+    owed: deque[int] = deque()
     try:
-        frames = [_decode_one(decoder, packet) for packet in packets]
-        # dav1d keeps whatever follows a packet's first frame, until it is asked for more.
-        if decoder.decode(None):
-            raise BadPacketError("the packet holds several pictures")
-    except av.FFmpegError as error:
+        for number, data in enumerate(packets):
+            owed.append(number)
+            yield from _in_order(decoder.decode(_packet_of(data, number)), owed)
+        # A decoder holds frames back if the headers allow reordering, even where there is none.
+        # dav1d also keeps whatever follows a packet's first frame, until it is asked for more.
+        yield from _in_order(decoder.decode(None), owed)
+    except pyav().FFmpegError as error:
         if isinstance(error, MemoryError):
             raise
         raise BadPacketError(
             f"the packet is damaged, or its picture is too large ({error.strerror})"
         ) from error
+    if owed:
+        raise BadPacketError(_NO_PICTURE)
     decoder.flush_buffers()
-    return frames
 
 
-def _decode_one(decoder: Any, data: bytes) -> Any:
+def _packet_of(data: bytes, number: int) -> Any:
     if not data:
         raise BadPacketError("the packet is empty")
     # Decoders read a little past a packet's end, and only a packet that FFmpeg allocates has room.
     packet = pyav().Packet(len(data))
     packet.update(data)
-    frames = decoder.decode(packet)
-    if not frames:
-        raise BadPacketError("the packet holds no picture, or its video's frames are out of order")
-    if len(frames) > 1:
-        raise BadPacketError("the packet holds several pictures")
-    if frames[0].is_corrupt:
-        raise BadPacketError("the packet is damaged")
-    return frames[0]
+    packet.pts = number
+    return packet
+
+
+def _in_order(frames: list[Any], owed: deque[int]) -> list[Any]:
+    """Check that these are the frames of the next packets in `owed`, and take those off it."""
+    for frame in frames:
+        if not owed or frame.pts is None or frame.pts < owed[0]:
+            raise BadPacketError("the packet holds several pictures")
+        if frame.pts > owed.popleft():
+            raise BadPacketError(_NO_PICTURE)
+        if frame.is_corrupt:
+            raise BadPacketError("the packet is damaged")
+    return frames
 
 
 def pixels_of(plane: Any, dtype: DType, channels: int) -> Array:

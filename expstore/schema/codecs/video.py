@@ -5,7 +5,7 @@ is stored as luma in the full range, so that all 256 levels survive.
 """
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import Any, ClassVar
 
@@ -122,6 +122,12 @@ class VideoCoder(Coder):
         # A decoder that raised is in an unknown state, and is not put back.
         self._idle_decoders.append(decoder)
         return [self._checked(frame) for frame in frames]
+
+    def check(self, packets: Iterable[bytes]) -> None:
+        """Raise `BadPacketError` unless `decode` would take these clips, however long they are."""
+        decoder = ffmpeg.new_decoder(self.decoder_name, self.layout, self.decoder_options)
+        for frame in ffmpeg.decode_each(decoder, packets):
+            self._checked(frame)
 
     def _checked(self, frame: Any) -> Any:
         height, width, _, _ = self.layout
