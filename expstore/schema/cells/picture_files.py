@@ -29,7 +29,9 @@ def as_packets(column: Column, cells: Array, rounding: bool) -> Array:
 
 def _as_cell(column: Column, given: Any, rounding: bool) -> Packet | Array:
     coder = coder_of(column)
-    if isinstance(given, Packet) and not coder.is_video:
+    if isinstance(given, Packet) and coder.is_video:
+        return given
+    if isinstance(given, Packet):
         given = bytes(given)
     if not isinstance(given, bytes | bytearray | memoryview):
         return convert(column, given, rounding=rounding, leading=0).copy()
