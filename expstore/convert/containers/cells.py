@@ -208,6 +208,8 @@ def shaped(array: pa.Array, field: pa.Field, shape: Sequence[int] | None = None)
         return array
     present = array.is_valid().to_numpy(zero_copy_only=False)
     flat = array.flatten()
+    if hasattr(flat.type, "value_type"):
+        return array  # The tensors of Hugging Face's `datasets` are lists of lists already.
     if len(flat) != present.sum() * math.prod(shape):
         raise ValueError(f"column {field.name!r} does not have the shape {list(shape)}")
     for size in reversed(shape):
