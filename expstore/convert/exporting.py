@@ -53,12 +53,12 @@ def export_data(
     Args:
         dataset: A store, a selection, or a store's location.
         target: The file or folder to write, at any fsspec URI.
-        format: "minari", "rllib", "parquet" or "tensorboard" (metrics only) for a folder, "d4rl"
-            (HDF5), "npz" or "csv" for a file, or "expstore" for another store.
+        format: "minari", "lerobot", "rllib", "parquet" or "tensorboard" (metrics only) for a
+            folder, "d4rl" (HDF5), "npz" or "csv" for a file, or "expstore" for another store.
         table: For Parquet, any table, and "steps" by default. For CSV, any other, and "episodes"
             by default.
-        codecs: For "expstore", as in `Store.writer`, to make a smaller copy. Pictures that are
-            encoded already are copied as they are, unless another codec is named for them.
+        codecs: For "expstore" and "lerobot", as in `Store.writer`, to make a smaller copy.
+            Encoded pictures are copied as they are, unless another codec is named for them.
         overwrite: Replace an earlier export at the target.
         readme: For "expstore", also write a README.md from the card, for a web server or the
             Hugging Face Hub. Its fingerprint takes another pass over the steps.
@@ -82,7 +82,7 @@ def export_data(
     if named_codecs(codecs) and not exporter.takes_codecs:
         raise ArgumentError(
             f"an export to {name} cannot encode pictures; leave out codecs (--codec), "
-            "or export to the format expstore"
+            "or export to the format expstore or lerobot"
         )
     if readme and not exporter.writes_readme:
         raise ArgumentError(

@@ -29,6 +29,7 @@ class ExportSteps:
         self.dataset = frozen(request.dataset)
         self.target = request.target
         self.notes = request.notes
+        self.codecs = request.codecs
         self._report = request.report
         view = view_of(self.dataset)
         self.selection = view.selection

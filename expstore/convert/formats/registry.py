@@ -28,6 +28,7 @@ _TABLE = (
     "softlearning:SOFTLEARNING",
     "minari:MINARI",
     "rlds:RLDS",
+    "lerobot:LEROBOT",
     "d4rl:D4RL",
     "d4rl:NPZ",
     "table:TABLE",
@@ -42,6 +43,7 @@ ImportFormat = Literal[
     "softlearning",
     "minari",
     "rlds",
+    "lerobot",
     "d4rl",
     "gym-monitor",
     "sb3",
@@ -53,7 +55,7 @@ ImportFormat = Literal[
 ]
 OtherImportName = Literal["hdf5", "npz", "csv", "tsv", "json", "jsonl", "parquet"]
 ExportFormat = Literal[
-    "minari", "d4rl", "npz", "rllib", "parquet", "csv", "tensorboard", "expstore"
+    "minari", "lerobot", "d4rl", "npz", "rllib", "parquet", "csv", "tensorboard", "expstore"
 ]
 OtherExportName = Literal["hdf5"]
 

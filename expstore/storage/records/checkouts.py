@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from expstore.errors import DamageError
 
-_LFS_POINTER = b"version https://git-lfs"
+LFS_POINTER = b"version https://git-lfs"
 
 
 class CheckoutError(DamageError):
@@ -23,7 +23,7 @@ def check_line_ends(data: bytes, is_original: Callable[[bytes], bool], location:
 
 def check_not_a_pointer(data: bytes, location: str) -> None:
     """Raise `CheckoutError` if these bytes are what Git LFS leaves in place of a file."""
-    if data.startswith(_LFS_POINTER):
+    if data.startswith(LFS_POINTER):
         raise CheckoutError(
             f"{location} is a Git LFS pointer, and not the file itself; "
             "install Git LFS and run 'git lfs pull' in the clone"
