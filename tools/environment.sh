@@ -21,6 +21,26 @@ use_environment() {
     export PATH="$venv/bin:$PATH"
 }
 
+# Installs what LeRobot needs to load a dataset into .venvs/lerobot, where the tests look for it.
+# It pins another PyTorch and PyAV than the tests have, so it cannot be part of their environment.
+use_lerobot() {
+    local packages="lerobot==0.4.4 torchcodec==0.11.1 datasets==4.8.5 huggingface_hub==1.33.0
+        accelerate==1.16.0 dill==0.4.1 httpcore==1.0.9 httpx==0.29.0 multiprocess==0.70.19
+        psutil==7.2.2 xxhash==4.1.0"
+    local folder="$root/.venvs/lerobot"
+    if [[ "$(cat "$folder/installed" 2>/dev/null)" != "$packages" ]]; then
+        echo "Installing LeRobot into .venvs/lerobot ..." >&2
+        rm -rf "$folder"
+        mkdir -p "$folder"
+        if ! python -m pip install --no-deps --target "$folder" $packages \
+            >"$folder/install.log" 2>&1; then
+            tail -n 30 "$folder/install.log" >&2
+            return 1
+        fi
+        echo "$packages" >"$folder/installed"
+    fi
+}
+
 # Puts Azurite, Microsoft's emulator of Azure's storage, on the PATH. It comes only from npm.
 use_azurite() {
     local package=azurite@3.35.0
