@@ -65,7 +65,7 @@ def checked_labels(table: Any) -> pa.Table:
     checked_tags(dict.fromkeys(names))
     frame = frame.with_columns(_ids_in(frame["episode"])).sort("episode")
     columns = {name: _tag_column(frame[name]) for name in names}
-    is_repeat = np.diff(frame["episode"].to_numpy(), prepend=-1) == 0
+    is_repeat = ~frame["episode"].is_first_distinct().to_numpy()
     if is_repeat.any():
         _check_repeats_agree(frame)
     return pa.table({"episode": frame["episode"].to_arrow(), **columns}).filter(~is_repeat)

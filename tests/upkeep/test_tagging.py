@@ -186,6 +186,7 @@ def test_what_would_change_nothing_is_not_committed(four):
     [
         ([0, 4, -1], {"ok": True}, NotFoundError, "no episode -1, 4, so nothing was tagged"),
         ({"episode": [0, 9], "ok": [1, 2]}, {}, NotFoundError, "no episode 9"),
+        ({"episode": [0, -1], "ok": [1, 2]}, {}, NotFoundError, "no episode -1"),
         (0, {"outcome": "done"}, SchemaError, "reserved"),
         (0, {"info/x": 1}, SchemaError, "reserved"),
         (0, {"ok": [1]}, SchemaError, "expected a bool"),
