@@ -48,7 +48,7 @@ def _is_id(value: Any) -> bool:
 def checked_labels(table: Any) -> pa.Table:
     """A user's table as one of labels, sorted by id. Raises `SchemaError` unless it can be one."""
     try:
-        frame = table.collect() if isinstance(table, pl.LazyFrame) else pl.DataFrame(table)
+        frame = _as_frame(table)
     except _POLARS_ERRORS as error:
         raise SchemaError(f"cannot read the table of labels: {error}") from error
     names = [name for name in frame.columns if name != "episode"]
@@ -69,6 +69,15 @@ def checked_labels(table: Any) -> pa.Table:
     if is_repeat.any():
         _check_repeats_agree(frame)
     return pa.table({"episode": frame["episode"].to_arrow(), **columns}).filter(~is_repeat)
+
+
+def _as_frame(table: Any) -> pl.DataFrame:
+    if isinstance(table, pl.LazyFrame):
+        return table.collect()
+    if isinstance(table, Mapping):
+        # Polars takes a list's type from its first value, and so would refuse [1, 2.5].
+        table = {name: pa.array(v) if isinstance(v, list) else v for name, v in table.items()}
+    return pl.DataFrame(table)
 
 
 def _ids_in(column: pl.Series) -> pl.Series:

@@ -126,6 +126,11 @@ def test_a_table_gives_each_episode_its_own_values_and_a_null_clears(four, table
     }
 
 
+def test_a_list_may_have_integers_among_its_floats(four):
+    four.tag({"episode": [0, 1, 2], "score": [1, 2.5, None]})
+    assert column(four, "score") == [1, 2.5, None, None]
+
+
 @pytest.mark.slow
 def test_a_pandas_table_is_taken_with_its_missing_values(four):
     import pandas as pd
