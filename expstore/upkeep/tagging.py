@@ -38,7 +38,10 @@ def tag(state: State, which: Any, given_tags: Mapping[str, Any]) -> int:
     tags = checked_tags(given_tags)
     if is_table(which):
         if tags:
-            raise ArgumentError("a table of labels has a column for each tag; give no others")
+            raise ArgumentError(
+                "a table of labels has a column for each tag; give no others, or choose the "
+                "episodes by their ids, as in tag(table['episode'], success=True)"
+            )
         return _commit(checked_labels(which), state)
     if not tags:
         raise ArgumentError("name the tags to set, as in tag(which, success=True)")

@@ -207,7 +207,7 @@ def test_what_would_change_nothing_is_not_committed(four):
         (None, {"ok": 1}, ArgumentError, "say which episodes"),
         ("polcy = 'a'", {"ok": 1}, QueryError, "polcy"),
         ("episode", {"ok": 1}, QueryError, "must be Boolean"),
-        ({"episode": [0], "ok": [1]}, {"more": 1}, ArgumentError, "give no others"),
+        ({"episode": [0], "ok": [1]}, {"more": 1}, ArgumentError, "no others, or.* their ids"),
         ({"id": [0], "ok": [1]}, {}, SchemaError, "needs the column 'episode'.* has 'id', 'ok'"),
         ({"episode": [0]}, {}, SchemaError, "a column for each tag"),
         ({"episode": [0, None], "ok": [1, 2]}, {}, SchemaError, "integer id in every row"),
