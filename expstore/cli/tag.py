@@ -11,7 +11,7 @@ import typer
 from expstore.cli import arguments
 from expstore.cli.output import complain, counted, print_json, print_table, say
 from expstore.errors import ArgumentError
-from expstore.schema.episodes import checked_tags
+from expstore.schema.episodes import checked_tags, tags_among
 
 if TYPE_CHECKING:
     import polars as pl
@@ -57,6 +57,7 @@ def tag(
     """Set or clear tags of stored episodes, by ids, --where or --csv, in one commit."""
     from expstore.convert.labels.sheet import read_labels
     from expstore.convert.options import Notes
+    from expstore.dataset.dataset import view_of
     from expstore.upkeep.tag_changes import TagChange, tag_changes
 
     if bool(ids) + (where is not None) + (csv is not None) != 1:
@@ -71,8 +72,9 @@ def tag(
     episodes = opened.episodes().collect()
     notes = Notes()
     if csv:
+        stored_tags = tags_among(view_of(opened).episodes.column_names)
         labels = read_labels(
-            csv, episodes, notes, text=text or (), decimal=decimal, encoding=encoding
+            csv, episodes, stored_tags, notes, text=text or (), decimal=decimal, encoding=encoding
         )
     else:
         labels = _labels_for(opened, ids or [], where, tags)

@@ -6,6 +6,7 @@ import json
 import polars as pl
 import pytest
 
+import expstore
 from expstore.schema.episodes import tags_among
 from tests.support.commands import run
 
@@ -215,3 +216,13 @@ def test_a_sheet_made_by_a_query_changes_only_what_was_edited(store, sheet):
     stored["Rate"][2] += 5
     expected = {"Rate": stored["Rate"], "code": stored["code"], "good": [True] * 3}
     assert tags(store) == repr(expected | {"sum": ["=1+1"] * 3})
+
+
+def test_a_sheet_does_not_hide_an_agents_return_by_rounding_it(tmp_path, sheet):
+    store = expstore.open(tmp_path / "games", "a")
+    with store.writer() as writer:
+        writer.write({"reward/a": [1 / 3], "agent_active/a": [True], "terminated": [True]})
+    sheet.write_text("episode,return/a,won\n0,0.33,true\n")
+    assert "left out 'return/a'" in run("tag", store.uri, "--csv", sheet).stderr
+    store.refresh()
+    assert store.episodes().collect().select("return/a", "won").rows() == [(1 / 3, True)]

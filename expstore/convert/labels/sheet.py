@@ -15,7 +15,7 @@ from expstore.convert.labels.cells import Cells
 from expstore.convert.options import DecimalMark, Notes, check_choice, check_encoding
 from expstore.convert.sources.files import ZIP, Limit, SourceFile, reading
 from expstore.errors import SourceError
-from expstore.schema.episodes import is_reserved, tags_among
+from expstore.schema.episodes import is_reserved
 from expstore.support.notices import listed
 
 _ID_NAMES = ("episode", "episode_id")
@@ -26,6 +26,7 @@ _LONGEST_LINE = 2**30
 def read_labels(
     path: Path,
     episodes: pl.DataFrame,
+    stored_tags: list[str],
     notes: Notes,
     *,
     text: Collection[str],
@@ -34,15 +35,16 @@ def read_labels(
 ) -> pl.DataFrame:
     """The table for `Store.tag`, with one row for each episode that the sheet has.
 
-    `episodes` is the store's table, and `text` names the columns to take as they are written.
-    Raises `SourceError` for any row that cannot be used, since its label would be lost.
+    `episodes` is the store's table, of whose columns `stored_tags` are tags. `text` names the
+    columns to take as they are written. Raises `SourceError` for any row that cannot be used, since
+    its label would be lost.
     """
     check_choice("decimal", decimal, get_args(DecimalMark))
     check_encoding(encoding)
     with reading(str(path)):
         table = Delimited(_file_at(path, encoding), {"episode": "episode"})
         id_header = _id_header(table)
-        tags = _tags_by_header(table, id_header, tags_among(episodes.columns), notes)
+        tags = _tags_by_header(table, id_header, episodes.columns, stored_tags, notes)
         lines, sheet = _rows(table, notes)
         literal = _headers_named(text, tags)
         # A tag that has been cleared everywhere may start again with another type.
@@ -95,7 +97,7 @@ def _id_header(table: Delimited) -> str:
 
 
 def _tags_by_header(
-    table: Delimited, id_header: str, known: list[str], notes: Notes
+    table: Delimited, id_header: str, columns: list[str], known: list[str], notes: Notes
 ) -> dict[str, str]:
     """The tag that each column is for. A sheet made by a query has built-in columns too."""
     spellings = {names.tidy(tag): tag for tag in known}
@@ -106,7 +108,8 @@ def _tags_by_header(
             continue
         tidied = names.tidy(header)
         tag = header if header in known else spellings.get(tidied, tidied)
-        if is_reserved(tag):
+        # No name is reserved for an agent's return, but a rounded copy must not hide it.
+        if is_reserved(tag) or (header in columns and header not in known):
             built_in.append(header)
         elif tag in tags.values():
             raise ValueError(f"two of its columns are for the tag {tag!r}")
@@ -118,7 +121,7 @@ def _tags_by_header(
             f"it has only {listed(table.header)}, which the store keeps for itself; add a column "
             "with another name for each tag"
         )
-    notes.add(f"left out {listed(built_in)}, which no tag may be named", len(built_in))
+    notes.add(f"left out {listed(built_in)}, which the store works out itself", len(built_in))
     return tags
 
 
