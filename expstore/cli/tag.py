@@ -77,7 +77,7 @@ def tag(
             csv, episodes, stored_tags, notes, text=text or (), decimal=decimal, encoding=encoding
         )
     else:
-        labels = _labels_for(opened, ids or [], where, tags)
+        labels = _labels_for(opened, ids or [], where, _with_bools(tags, episodes))
 
     changes = tag_changes(labels, episodes)
     changed = [change.tag for change in changes if change.unchanged < len(labels)]
@@ -109,6 +109,17 @@ def _tags_of(given: list[str] | None, cleared: list[str]) -> dict[str, Any]:
     if both := tags.keys() & cleared:
         raise ArgumentError(f"--tag and --clear both name {min(both)!r}; leave one out")
     return checked_tags(tags | dict.fromkeys(cleared))
+
+
+def _with_bools(tags: dict[str, Any], episodes: pl.DataFrame) -> dict[str, Any]:
+    """Take True and FALSE as a sheet does. As text they would turn all of a tag's bools to text."""
+    bools = {
+        name: value.lower() == "true"
+        for name, value in tags.items()
+        if isinstance(value, str) and value.lower() in ("true", "false")
+    }
+    holds_text = {name for name, dtype in episodes.schema.items() if dtype.to_python() is str}
+    return tags | {name: value for name, value in bools.items() if name not in holds_text}
 
 
 def _labels_for(

@@ -89,6 +89,14 @@ def test_tags_are_set_and_cleared_by_ids_or_a_condition(store):
     assert store.log()["operation"].to_list().count("tag") == 2
 
 
+def test_a_bool_may_be_spelt_as_in_python_unless_its_tag_holds_text(store):
+    store.tag([A], good=True, said="maybe")
+    run("tag", store.uri, B, "--tag=good=False", "--tag=new=TRUE", "--tag=said=True")
+    assert tags(store) == repr(
+        {"good": [True, False, None], "new": [None, True, None], "said": ["maybe", "True", None]}
+    )
+
+
 def test_nothing_is_committed_for_a_dry_run_or_no_change(store):
     store.tag([A], grade=1.0)
     before = store.version
