@@ -130,7 +130,10 @@ def collect(
     if engine == "ray":
         check_reachable(state.log.folder, to_write=True)
     wanted = Wanted(env_id, options.tags, first_seed, total, needs_steps=keep_steps)
-    present = wanted.among(state.episodes) if resume else Present()
+    present = Present()
+    if resume:
+        present = wanted.among(state.episodes)
+        wanted.warn_of_relabelled(state, present)
     shares = present.shares_of_rest(total, workers)
     # A job that is complete commits nothing, not even a claim.
     ids = EpisodeIds(state.log).claim() if shares else range(0)

@@ -17,7 +17,10 @@ from expstore.dataset.filters import finished
 from expstore.rollout.jobs.job import SEED_RANGE
 from expstore.schema.arrays import Array
 from expstore.schema.episodes import WIDENING, Scalar
+from expstore.storage.log.state import State
 from expstore.storage.tables.episode_table import WIDENESS
+from expstore.storage.tables.labels import Labels
+from expstore.support.notices import listed, warn
 
 
 @dataclass(frozen=True)
@@ -59,14 +62,21 @@ class Wanted:
     total: int
     needs_steps: bool
 
-    def among(self, episodes: pa.Table) -> Present:
-        """Find the finished ones in an episodes table. Of two alike, the first counts."""
+    def among(self, episodes: pa.Table, ignored: Labels | None = None) -> Present:
+        """Find the finished ones in an episodes table. Of two alike, the first counts.
+
+        A tag that has one of the `ignored` labels matches whatever its value.
+        """
         rows = finished(episodes)
         values = {**self.tags, "env_id": self.env_id}
         if self.needs_steps:
             values["_has_steps"] = True
         for name, value in values.items():
-            rows = rows[_has_value(episodes, name, value)[rows]]
+            matches = _has_value(episodes, name, value)
+            if ignored and name in ignored.by_tag:
+                for is_labelled, _ in ignored.values_of(name, episodes["episode"].to_numpy()):
+                    matches = matches | is_labelled
+            rows = rows[matches[rows]]
 
         # No collection uses a seed outside the range, so such a one stands in for a null.
         seeds = episodes["reset_seed"].fill_null(SEED_RANGE).to_numpy()[rows]
@@ -75,6 +85,16 @@ class Wanted:
         ids = episodes["episode"].to_numpy()[rows[is_ours]]
         distinct, firsts = np.unique(numbers[is_ours], return_index=True)
         return Present(distinct, ids[firsts], repeats=len(ids) - len(distinct))
+
+    def warn_of_relabelled(self, state: State, present: Present) -> None:
+        """A label may judge one of these episodes, or say that it is another job's after all."""
+        labels = state.episode_table.labels
+        names = [name for name in self.tags if name in labels.by_tag]
+        if names and (count := len(self.among(state.episodes, labels).ids) - len(present.ids)):
+            warn(
+                f"resume runs {count:,} of these episodes again, although the store has them under "
+                f"another label for {listed(names)}; if they are this job's, leave that out of tags"
+            )
 
 
 def _has_value(episodes: pa.Table, name: str, value: Scalar | None) -> Array:

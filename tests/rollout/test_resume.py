@@ -21,7 +21,7 @@ import expstore
 from expstore.errors import ArgumentError
 from expstore.rollout.jobs.job import SEED_RANGE
 from expstore.rollout.resuming import Present
-from tests.support.batches import assert_same, eventually
+from tests.support.batches import assert_same, eventually, warns_once
 from tests.support.commands import COMMAND, on_terminal, run
 from tests.support.envs import Scenarios
 from tests.support.places import Place
@@ -130,6 +130,17 @@ def test_a_tag_still_matches_once_it_has_widened(store):
         assert episodes_run(collect, store, tags={"level": level}) == 2
         for earlier in levels[:count]:
             assert episodes_run(collect, store, tags={"level": earlier}) == 0
+
+
+def test_it_warns_before_it_runs_a_relabelled_episode_again(store):
+    collect = partial(cartpole, episodes=4, tags={"policy": "a", "success": False})
+    ids = table(collect(store))["episode"]
+    store.tag({"episode": ids[:3], "success": [True, None, False], "grade": [1, 2, 3]})
+    assert episodes_run(collect, store, tags={"policy": "a"}) == 0
+    with warns_once("runs 2 of these episodes again.* label for 'success'"):
+        assert episodes_run(collect, store) == 2
+    assert episodes_run(collect, store) == 0
+    assert episodes_run(collect, store, tags={"policy": "b", "success": False}) == 4
 
 
 def test_episodes_that_were_deleted_or_have_no_steps_are_run_again(store):
