@@ -21,6 +21,7 @@ from expstore.cli.output import complain
 from expstore.cli.query import query
 from expstore.cli.tag import tag
 from expstore.errors import ExpstoreError, check_platform
+from expstore.support.notices import advice_on
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 # `--help` lists the commands in this order, and shows their docstrings.
@@ -65,7 +66,7 @@ def main() -> NoReturn:
         code = app(prog_name="expstore", standalone_mode=False)
         sys.stdout.flush()
     except ExpstoreError as error:
-        complain("error", error)
+        complain("error", "; ".join([str(error), *advice_on(error)]))
         code = 1
     except MemoryError as error:
         reason = f" ({error})" if str(error) else ""
@@ -77,7 +78,7 @@ def main() -> NoReturn:
         code = 2
     except _Stopped as stopped:
         cause = f"by {signal.Signals(stopped.args[0]).name}"
-        complain("stopped", "; ".join([cause, *getattr(stopped, "__notes__", ())]))
+        complain("stopped", "; ".join([cause, *advice_on(stopped)]))
         code = 128 + stopped.args[0]
     except BrokenPipeError:
         # The reader has seen enough, as `head` does.

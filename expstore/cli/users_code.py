@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from expstore.errors import ArgumentError, ExpstoreError, WorkerError, require
+from expstore.support.notices import advice_on
 
 
 @contextmanager
@@ -20,10 +21,11 @@ def running_users_code() -> Iterator[None]:
         raise
     except Exception as error:
         place = traceback.extract_tb(error.__traceback__)[-1]
-        raise WorkerError(
+        failure = (
             f"the policy or the env failed with {type(error).__name__}: {error} "
             f"(in {place.filename}, line {place.lineno})"
-        ) from error
+        )
+        raise WorkerError("; ".join([failure, *advice_on(error)])) from error
 
 
 def load_attribute(kind: str, name: str | None) -> Any:

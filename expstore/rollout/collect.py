@@ -25,7 +25,7 @@ from expstore.storage.folders.ray_access import check_reachable
 from expstore.storage.log.state import State
 from expstore.store import Store, as_store, newest_writable_state, writable_state
 from expstore.support.arguments import naming_typos, truth, whole_number
-from expstore.support.notices import warn
+from expstore.support.notices import Advice, warn
 from expstore.support.progress import Advance, Progress, check_progress, reporting
 from expstore.writer.options import WRITER_OPTIONS, WriterKeywords, WriterOptions
 from expstore.writer.pipeline.commit_at_end import CommitAtEnd, Uploaded
@@ -161,10 +161,11 @@ def collect(
             _run(jobs, engine, state, advance, total - len(present.ids))
         except BaseException as cause:
             if can_resume:
-                cause.add_note(
+                advice = Advice(
                     f"to finish, run it again with --seed {job_seed} --resume, "
                     f"or in Python with seed={job_seed}, resume=True"
                 )
+                cause.add_note(advice)
             raise
     store.refresh()
     if keep_steps:

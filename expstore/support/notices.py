@@ -38,3 +38,11 @@ def listed(names: Iterable[str | int]) -> str:
     quoted = [repr(name) for name in names]
     more = len(quoted) - _MOST_NAMES
     return ", ".join(quoted[:_MOST_NAMES]) + (f" and {more:,} more" if more > 0 else "")
+
+
+class Advice(str):
+    """A note on an exception that says what to do. Unlike other notes, commands print it too."""
+
+
+def advice_on(error: BaseException) -> list[str]:
+    return [note for note in getattr(error, "__notes__", ()) if isinstance(note, Advice)]

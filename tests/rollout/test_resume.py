@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import subprocess
+import sys
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -204,6 +205,24 @@ def test_the_command_says_what_was_there_and_its_bar_counts_that(store):
     assert said.startswith("5 episodes")
     assert "2 of the episodes were there already" in said
     assert "6/6" in on_terminal(*command, "--episodes=6", stream="stderr")
+
+
+@pytest.mark.parametrize(
+    ("failure", "workers"),
+    [("1 / 0", 1), ("[0, 1]", 1), pytest.param("1 / 0", 2, marks=pytest.mark.slow)],
+)
+def test_a_command_that_fails_says_how_to_resume(store, tmp_path, monkeypatch, failure, workers):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delitem(sys.modules, "tiring", raising=False)
+    (tmp_path / "tiring.py").write_text(
+        f"steps = iter(range(30))\npolicy = lambda obs: 0 if next(steps) < 29 else {failure}\n"
+    )
+    command = ["collect", "CartPole-v1", store.uri, "--episodes=10"]
+    failed = run(*command, "--policy=tiring:policy", f"--workers={workers}", code=1)
+    [line] = failed.stderr.splitlines()
+    assert "Traceback" not in line
+    flags = re.search(r"--seed \d+ --resume", line)[0].split()
+    assert json.loads(run(*command, *flags, "--json").stdout)["present"] > 0
 
 
 @pytest.mark.slow
