@@ -197,3 +197,12 @@ def test_actions_that_a_vec_env_does_not_batch_are_refused(tmp_path):
     with pytest.raises(UnsupportedError, match="each env inside"):
         expstore.record(vec_env.DummyVecEnv([lambda: env]), tmp_path / "store")
     assert not (tmp_path / "store").exists()
+
+
+def test_a_spec_that_cannot_leave_its_process_is_named_as_the_cause(tmp_path):
+    def clipped():
+        return gym.wrappers.TransformReward(gym.make("CartPole-v1"), lambda reward: min(reward, 1))
+
+    with pytest.raises(UnsupportedError, match="in place of a lambda"):
+        expstore.record(vec_env.SubprocVecEnv([clipped]), tmp_path / "store")
+    assert not (tmp_path / "store").exists()

@@ -110,7 +110,14 @@ def _as_gymnasiums(info: dict[str, Any], is_done: bool) -> dict[str, Any]:
 
 def _spec_of(env: Any) -> EnvSpec | None:
     """The spec of the envs inside, which also names each wrapper that may change their steps."""
-    spec = shared_spec(env.get_attr("spec"))
+    try:
+        spec = shared_spec(env.get_attr("spec"))
+    except EOFError as error:
+        raise UnsupportedError(
+            "a process of this SubprocVecEnv ended when it was asked for its env's spec, as it "
+            "does if that cannot be pickled; give gym.register and wrappers like TransformReward a "
+            "function of a module in place of a lambda, or call record() on each env inside"
+        ) from error
     if spec is None:
         return None
     outer: list[WrapperSpec] = []
