@@ -30,6 +30,7 @@ def _space(env: object, of: str) -> Space[Any]:
     if not isinstance(space, Space):
         raise ArgumentError(
             "env must have Gymnasium's spaces as its observation_space and action_space, as one "
-            f"from gym.make(...) does; got {env!r}"
+            f"from gym.make(...) does; got {env!r}. For a dm_env or an env of PettingZoo, use "
+            "expstore.record, or leave env out and name the task in tags"
         )
     return space

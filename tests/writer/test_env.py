@@ -37,7 +37,7 @@ def test_episodes_get_the_env_that_a_recorder_would_give_them(store, tmp_path, i
 @pytest.mark.parametrize("env", ["Pendulum-v1", object()])
 def test_what_has_no_spaces_is_refused(store, env):
     version = store.version
-    with pytest.raises(ArgumentError, match="observation_space and action_space"):
+    with pytest.raises(ArgumentError, match=r"observation_space and action_space.* For a dm_env"):
         store.writer(env=env)
     assert expstore.open(store.uri).version == version
 
