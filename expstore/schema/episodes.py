@@ -97,7 +97,9 @@ def checked_tags(tags: Mapping[str, Any] | None) -> dict[str, Scalar | None]:
 
 def checked_tag_value(name: str, value: Any) -> Scalar | None:
     """What a user gave for the tag of this name, as a plain value."""
-    plain = as_scalar(value)
+    # An env that runs on JAX or PyTorch gives its verdicts as their scalars.
+    is_tensor = hasattr(value, "__dlpack__") and not isinstance(value, np.generic | np.ndarray)
+    plain = as_scalar(value.item() if is_tensor and getattr(value, "ndim", None) == 0 else value)
     if plain is None and value is not None:
         raise SchemaError(
             f"tag {name!r}: expected a bool, an int64, a float or a short string, "

@@ -152,3 +152,15 @@ def add_text_in_a_tensordict():
     ring.add_rollout(torch.stack(steps))
     assert ring.all()["task"].tolist() == ["a", "b", "c", "d"]
     assert_same(ring.all()["t"], np.array([0, 0, 1, 1]))
+
+
+def tag_with_scalars(path):
+    jax.config.update("jax_platforms", "cpu")
+    store = expstore.open(path, "x")
+    with store.writer(tags={"won": torch.tensor(True), "level": jnp.int32(3)}) as writer:
+        writer.write({"terminated": [True]})
+    store.tag(0, score=torch.tensor(0.5, dtype=torch.bfloat16, requires_grad=True))
+    tags = store.episodes().collect().select("won", "level", "score").row(0)
+    assert repr(tags) == "(True, 3, 0.5)"
+    with pytest.raises(SchemaError, match="expected a bool"):
+        store.tag(0, score=torch.ones(2))
