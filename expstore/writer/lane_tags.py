@@ -12,7 +12,10 @@ def tags_of_lanes(
     common: Mapping[str, Scalar | None], tags: Mapping[str, Any] | None, lanes: int
 ) -> list[dict[str, Scalar | None]]:
     """For each lane, the writer's `common` tags and a user's. Raises as `checked_tags` does."""
-    names = checked_tags(dict.fromkeys(tags) if isinstance(tags, Mapping) else tags)
+    if isinstance(tags, Mapping):
+        # A TensorDict is a mapping, but to iterate over it gives its rows.
+        tags = dict(tags.items())
+    names = checked_tags(dict.fromkeys(tags) if isinstance(tags, dict) else tags)
     shared = {**common, **names}
     each = [shared.copy() for _ in range(lanes)]
     for name, given in (tags or {}).items():
@@ -24,6 +27,8 @@ def tags_of_lanes(
 def _value_of_each_lane(name: str, given: Any, lanes: int) -> Sequence[Scalar | None]:
     if hasattr(given, "ndim"):
         array = as_value(name, given).array
+        if array.shape == (lanes, 1):
+            array = array[:, 0]
         given = array.tolist()
         if array.shape == (lanes,) and array.dtype.kind in "bif":
             # A tag can have any value of these dtypes, so there is nothing to check.

@@ -95,6 +95,7 @@ def test_batches_may_be_tensors_with_gradients_in_any_container(check, tmp_path)
     check("with_rollouts:add_tensors_by_the_step")
     check("with_rollouts:add_text_in_a_tensordict")
     check("with_rollouts:tag_with_scalars", tmp_path / "scalars")
+    check("with_rollouts:tag_lanes_with_a_tensordict", tmp_path / "lanes")
 
 
 def test_what_torchrl_collects_is_told_how_to_become_a_rollout(check, tmp_path):

@@ -164,3 +164,11 @@ def tag_with_scalars(path):
     assert repr(tags) == "(True, 3, 0.5)"
     with pytest.raises(SchemaError, match="expected a bool"):
         store.tag(0, score=torch.ones(2))
+
+
+def tag_lanes_with_a_tensordict(path):
+    store = expstore.open(path, "x")
+    tags = TensorDict({"level": torch.arange(3), "mass": torch.tensor([[0.5], [1], [2]])}, [3])
+    with store.writer() as writer:
+        writer.write_rollout({"terminated": torch.ones(1, 3, 1, dtype=torch.bool)}, tags=tags)
+    assert store.episodes().collect().select("level", "mass").rows() == [(0, 0.5), (1, 1), (2, 2)]
