@@ -141,6 +141,7 @@ def test_the_last_info_of_written_steps_reaches_the_episodes_table(store):
         (lambda store: store.where(True), "Polars expression"),
         (lambda store: store.where(pl.col("reward") > 0), "reward"),
         (lambda store: store.where(pl.col("episode_return")), "Boolean"),
+        (lambda store: store.where("1 > (SELECT avg(t) FROM steps)"), "has no subquery"),
         (lambda store: store.sql("SELEC 1"), "SELEC"),
         (
             lambda store: store.sql("SELECT * FROM step"),

@@ -18,6 +18,9 @@ from expstore.storage.runs import metrics as run_metrics
 from expstore.storage.shards.arrow import to_arrow
 from expstore.storage.tables import metric_files
 
+_TABLES = "the tables are steps, episodes, evals and metrics"
+_NO_TABLES = "a condition has no subquery, but may aggregate, as in 'x > avg(x)'"
+
 
 def episodes_frame(episodes: pa.Table) -> pl.LazyFrame:
     """An episodes table without its hidden columns."""
@@ -40,7 +43,7 @@ def metrics_frame(state: State) -> pl.LazyFrame:
 
 def sql_condition(text: str) -> pl.Expr:
     """The expression for the text of a WHERE clause. Raises `QueryError`."""
-    with query_errors():
+    with query_errors(_NO_TABLES):
         return pl.sql_expr(text)
 
 
@@ -52,8 +55,8 @@ def to_frame(block: Block, columns: Sequence[Column]) -> pl.DataFrame:
 
 
 @contextmanager
-def query_errors() -> Iterator[None]:
-    """Raise what Polars raises as a `QueryError`."""
+def query_errors(table_advice: str = _TABLES) -> Iterator[None]:
+    """Raise what Polars raises as a `QueryError`, with the advice if a table was not found."""
     try:
         yield
     except ExpstoreError:
@@ -62,5 +65,5 @@ def query_errors() -> Iterator[None]:
         # Polars follows its message with the whole query plan.
         message = str(error).partition("\n\nResolved plan")[0].strip()
         if message.startswith("relation"):
-            message += "; the tables are steps, episodes, evals and metrics"
+            message += f"; {table_advice}"
         raise QueryError(message) from error
