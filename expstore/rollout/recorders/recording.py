@@ -105,6 +105,7 @@ class Recording(ABC):
             SchemaError: A name is reserved, or a value is not a scalar.
             ArgumentError: There is no such lane, or there are several and none is named.
             UsageError: No episode has begun, or the recorder is closed.
+            StorageError: An earlier commit failed. This call then has no effect, so make it again.
         """
         self._judge(lane, checked_tags(tags) | checked_tags(more))
 
@@ -119,6 +120,7 @@ class Recording(ABC):
         Raises:
             ArgumentError: There is no such lane, or there are several and none is named.
             UsageError: No episode has begun, or the recorder is closed.
+            StorageError: An earlier commit failed. This call then has no effect, so make it again.
         """
         self._judge(lane, None)
 
