@@ -79,8 +79,8 @@ class IncrementalRead:
                 record = destination.imports[plan.record_key]
                 destination.imports[plan.record_key] = replace(record, imported=imported)
             self._advance(start, 2 * sum(part.size for part in series))
-        barren = self._barren[0] if self._barren and not destination.imports else None
-        if barren := barren or (None if has_any_rows else destination.passed_over):
+        barren = self._barren[0] if self._barren else destination.passed_over
+        if barren and not has_any_rows:
             reasons = destination.notes.warnings[:3] or destination.notes.lines()
             raise SourceError(f"nothing can be taken from {barren} ({'; '.join(reasons)})")
         if destination.imports:

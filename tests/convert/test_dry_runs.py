@@ -63,6 +63,7 @@ def test_a_file_of_which_nothing_is_taken_is_an_error_and_is_not_remembered(stor
     (folder / "b.csv").write_text("obs,action,reward\n1,2,3\n")
     with pytest.warns(expstore.ExpstoreWarning, match=r"a\.csv: skipped, as nothing can be taken"):
         assert expstore.import_data(folder, store).steps == 1
+    assert expstore.import_data(folder, store).steps == 0
     with pytest.raises(SourceError, match="nothing can be taken"):
         expstore.import_data(folder / "a.csv", store)
 
