@@ -318,3 +318,18 @@ def test_mistakes_in_codecs_are_named(tmp_path):
         expstore.import_data(source, cameras(tmp_path / "b"), codecs={"obs": "h264"})
     with pytest.warns(expstore.ExpstoreWarning, match="no effect for 'obs/frnt'"):
         imported(source, codecs={"obs/frnt": "h264"})
+
+
+def test_alohas_files_are_whole_episodes_whose_padded_jpegs_are_kept(tmp_path):
+    files = [as_file(np.full((16, 24, 3), 40 * number, np.uint8), "JPEG") for number in range(4)]
+    for number in range(2):
+        own = files[2 * number :][:2]
+        rows = [np.frombuffer(file.ljust(2000 + number, b"\0"), np.uint8) for file in own]
+        with h5py.File(tmp_path / f"episode_{number}.hdf5", "w") as file:
+            file.update({"observations/images/top": rows, "compress_len": [list(map(len, own))]})
+            file.update({"observations/qpos": np.ones((2, 14)), "action": np.ones((2, 14))})
+    store, result = imported(tmp_path)
+    assert store.episodes().collect()["outcome"].to_list() == ["truncated"] * 2
+    assert packets(store, "obs/images/top") == files
+    assert store.read()["obs"]["images"]["top"].shape == (4, 16, 24, 3)
+    assert says(result, "red and blue")

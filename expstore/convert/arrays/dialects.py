@@ -6,10 +6,15 @@ from typing import Any
 import numpy as np
 
 from expstore.convert.arrays.parts import ALL_FLAGS, Part, whole
+from expstore.convert.containers.cells import DescribedCells, child_path
 from expstore.convert.ingest.destination import Destination
 from expstore.convert.ingest.layouts import Layout
+from expstore.convert.ingest.uneven import codec_of_file
 from expstore.convert.names import ENDS, OVER
 from expstore.convert.own_exports import UNFINISHED
+from expstore.schema.cells.picture_files import declared_by
+from expstore.schema.codecs.codec import Codec
+from expstore.schema.columns import Column
 from expstore.schema.nesting import root_of
 
 _OF_DREAMER = ("action", "reward", "discount", "is_first", "logprob", "reset", *ALL_FLAGS)
@@ -96,9 +101,35 @@ def _dreamer(part: Part, destination: Destination) -> None:
 
 
 def _aloha(part: Part, destination: Destination) -> None:
-    """Each of its files is one whole episode, with no flags."""
-    if {"obs/qpos", "action"} <= part.arrays.keys() and part.arrays.keys().isdisjoint(ALL_FLAGS):
-        part.mark = part.mark or OVER
+    """Each of its files is a whole episode with no flags, and may pad JPEG files to one length."""
+    arrays = part.arrays
+    if not ({"obs/qpos", "action"} <= arrays.keys() and arrays.keys().isdisjoint(ALL_FLAGS)):
+        return
+    part.mark = part.mark or OVER
+    for name, array in arrays.items():
+        is_bytes = len(array.shape) == 2 and array.shape[0] and array.dtype == np.uint8
+        if name.startswith("obs/images/") and is_bytes and codec_of_file(array[:1][0]) == "jpeg":
+            arrays[name] = _PaddedJpegs(name, array)
+            part.scalars.pop("compress_len", None)
+            destination.notes.add(
+                "ALOHA's JPEG files are kept as they are; its scripts encode with OpenCV, so red "
+                "and blue may read as swapped"
+            )
+
+
+class _PaddedJpegs:
+    def __init__(self, name: str, array: Any) -> None:
+        self._array = array
+        self.shape = array.shape
+        self.dtype = array.dtype
+        codec = Codec("jpeg").with_defaults()
+        dtype, shape = declared_by(name, codec, array[:1][0].tobytes())
+        self._column = Column(child_path(name), dtype, shape, codec)
+
+    def __getitem__(self, rows: slice) -> DescribedCells:
+        # A JPEG file ends with a marker that is not zero.
+        files = (row.tobytes().rstrip(b"\0") for row in self._array[rows])
+        return DescribedCells(self._column, files)
 
 
 def as_observation(part: Part, names: list[str]) -> None:
