@@ -60,8 +60,9 @@ class IncrementalRead:
         for series in self._all_series:
             start = self._done_bytes
             location = series[0].file.location
-            # The same two last names may be the same log, copied from another machine.
-            place = checksum("/".join(location.split("/")[-2:]).encode())[:16]
+            # The same last names may be the same log, copied from another machine.
+            last_names = location.split("/")[-series[0].format.names_in_place :]
+            place = checksum("/".join(last_names).encode())[:16]
             records_before = len(destination.imports)
             plan = self._plan(series, place, records_at[place], destination)
             skipped = destination.notes.skipped

@@ -159,6 +159,8 @@ def test_a_download_that_has_gone_on_adds_only_its_new_episodes(tmp_path):
     shutil.copytree(whole, source, dirs_exist_ok=True)
     assert expstore.import_data(source, store).steps == 4
     np.testing.assert_array_equal(pictures(store), played(whole))
+    other = expstore.import_data(write_dataset(tmp_path / "other", "v3.0"), store)
+    assert (other.steps, says(other, "had changed")) == (16, False)
 
 
 @pytest.mark.parametrize("format", ["png", "jpeg"])

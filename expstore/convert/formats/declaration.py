@@ -77,6 +77,8 @@ class Format:
     # Gives the same place and number for files whose episodes may go on from one into the next,
     # and None for a file that stands alone.
     series_of: Callable[[SourceFile], tuple[str, int] | None] = lambda file: None
+    # A source may be an earlier one, grown or changed, if so many last names of their paths agree.
+    names_in_place: int = 2
     # The name of a wider format. Asking for that one takes this one's files too.
     counts_as: str | None = None
     # Its files are so plain that, beside those of any other format, they are ignored.

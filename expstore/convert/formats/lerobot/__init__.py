@@ -12,5 +12,7 @@ LEROBOT = Format(
         Reader("folder", pass_over, is_accessory),
     ),
     exporter=Exporter(write, folder_files=WRITTEN_FILES, takes_codecs=True, holds_card=True),
+    # Every dataset is known by a file whose path ends in meta/info.json.
+    names_in_place=3,
     counts_as="table",
 )

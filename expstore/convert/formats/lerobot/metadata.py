@@ -102,7 +102,7 @@ class Metadata:
             # pandas gives the column of texts any of several names, as it is a table's index.
             texts = [value for value in (row.get("task"), *row.values()) if isinstance(value, str)]
             if texts:
-                tasks[row["task_index"]] = texts[0]
+                tasks[int(row["task_index"])] = texts[0]
         return tasks
 
     def own_export(self) -> tuple[dict[str, Column], Document]:
