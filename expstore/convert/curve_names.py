@@ -43,11 +43,12 @@ def time_among(names: Collection[str]) -> str | None:
 
 def is_chart(names: Collection[str]) -> bool:
     """Whether these are the columns of a chart from W&B: its x axis, and those of its runs."""
-    return len(names) > 1 and sum(CHART_SEPARATOR not in name for name in names) == 1
+    of_runs = [name for name in names if CHART_SEPARATOR in name]
+    return len(of_runs) == len(names) - 1 > 0 or any(name.endswith(BOUNDS) for name in of_runs)
 
 
 def is_from_tensorboard(names: Collection[str]) -> bool:
-    return sorted(map(_letters, names)) == ["step", "value", "walltime"]
+    return {"step", "value", "walltime"} <= set(map(_letters, names))
 
 
 def is_from_a_logger(names: Collection[str]) -> bool:
@@ -64,7 +65,7 @@ def suggests_training(names: Collection[str]) -> bool:
     step = step_among(names)
     if step is None or len(names) < 2:
         return False
-    if step == "_step" or any(_letters(name) in _OF_ROUNDS for name in names):
+    if any(_letters(name) in _OF_ROUNDS for name in names):
         return True
     has_metrics = any("/" in name or "loss" in name.lower() for name in names)
     return has_metrics or _letters(step) in _OF_TRAINING

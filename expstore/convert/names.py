@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import lru_cache
 
 from expstore.convert import curve_names, own_exports
 from expstore.support.notices import listed
@@ -59,6 +60,7 @@ _ALIASES = {
     "evals": _inverted(_FOR_EPISODES),
     "metrics": _inverted(_FOR_METRICS),
 }
+_FLAGS = ("terminated", "truncated", "done", "not_done", "not_terminated")
 # This matches an element of a vector, such as `obs_0`, `obs.0`, `obs[0]` or `obs0`.
 _ELEMENT = re.compile(r"(.*?[^\d_.\[])[_.\[]?(\d+)\]?")
 _NUMBER = re.compile(r"(?i)[-+\d., ]*(e[-+]?\d+|nan|inf|true|false)?")
@@ -74,6 +76,7 @@ def check_distinct(names: Iterable[str]) -> None:
         raise ValueError(f"two of its columns have the same name: {listed(repeated)}")
 
 
+@lru_cache(2**15)
 def tidy(header: str) -> str:
     """The one spelling of `Episode Return`, `episode-return` and `EPISODE_RETURN `."""
     root, slash, rest = header.strip().partition("/")
@@ -177,6 +180,12 @@ def recognised(names: Iterable[str]) -> int:
     return sum(any(base in aliases for aliases in _ALIASES.values()) for base in bases)
 
 
+def show_steps(names: Collection[str]) -> bool:
+    """Whether any of these columns is one that only steps have: an observation, action or flag."""
+    roots = {re.split(r"[/.]", tidy(name))[0] for name in (*names, *vectors(names))}
+    return any(_ALIASES["steps"].get(root) in ("obs", "action", *_FLAGS) for root in roots)
+
+
 def table_for(names: Collection[str]) -> str:
     """The table that has such columns. Raises `ValueError` if the names do not tell."""
     if own_table := own_exports.table_of(names):
@@ -185,13 +194,16 @@ def table_for(names: Collection[str]) -> str:
     steps = {_ALIASES["steps"].get(name) for name in (*tidied, *vectors(names))}
     episodes = {_ALIASES["episodes"].get(name) for name in tidied - {"reward"}}
     is_summary = {"episode_return", "episode_length"} <= episodes
-    # A logger's user may call a metric anything, such as "action/mean" or "reward".
-    if curve_names.is_from_a_logger(names):
+    # A logger's user may call a metric anything, but may also map one to a score. No tag may be
+    # named "_step", as W&B names its own.
+    is_history = "_step" in names and not show_steps(names)
+    has_score = "_step" not in names and not {"score", "episode_return"}.isdisjoint(names)
+    if is_history or (curve_names.is_from_a_logger(names) and not has_score):
         return "metrics"
     if steps & {"obs", "action"}:
         return "steps"
     if "reward" in steps and not is_summary:
-        if steps & {"terminated", "truncated", "done"} or {"episode", "t"} <= steps:
+        if steps.intersection(_FLAGS) or {"episode", "t"} <= steps:
             return "steps"
         if "episode_length" in episodes:
             return "episodes"
@@ -207,7 +219,7 @@ def table_for(names: Collection[str]) -> str:
     metrics = {_ALIASES["metrics"].get(name) for name in tidied}
     if None not in metrics and "value" in metrics and ("name" in tidied or "step" in metrics):
         return "metrics"
-    if curve_names.suggests_training(names) and not steps & {"terminated", "truncated", "done"}:
+    if curve_names.suggests_training(names) and not show_steps(names):
         return "metrics"
     check_is_header(names)
     raise ValueError(
@@ -224,7 +236,9 @@ def are_wide(names: Iterable[str]) -> bool:
 
 
 def check_is_header(names: Collection[str]) -> None:
-    """Raise `ValueError` if what was taken for a header is a row of values."""
+    """Raise `ValueError` if what was taken for a header is a row of values, or JSON."""
+    if re.match(r'\[?\{"', next(iter(names), "")):
+        raise ValueError("it is JSON with other text above it; remove that text")
     if names and 2 * sum(map(is_word, names)) <= len(names) and not recognised(names):
         raise ValueError(
             f"it has no header, but starts with {listed(name[:40] for name in names)}; add a first "

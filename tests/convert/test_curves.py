@@ -90,8 +90,9 @@ def metrics(store, *columns):
         (
             "x/seeds.csv",
             ["Run,Epoch,Accuracy", "1,0,0.5", "2,0,0.75"],
-            [("1", "Accuracy", 0, 0.5), ("2", "Accuracy", 0, 0.75)],
+            [("seeds/1", "Accuracy", 0, 0.5), ("seeds/2", "Accuracy", 0, 0.75)],
         ),
+        ("x/keys.csv", [",_step,reward", "0,5,1"], [("keys", "reward", 5, 1)]),
         ("x/long.csv", ["run,tag,step,value", "a,loss,1,2"], [("a", "loss", 1, 2)]),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -165,9 +166,38 @@ def test_a_row_that_is_unsound_is_skipped_by_its_line(tmp_path):
     assert len(caught) == 2
 
 
-@pytest.mark.parametrize("step", ["time/total_timesteps", "training_iteration"])
-def test_a_live_log_waits_for_its_last_line(store, tmp_path, step):
-    whole = f"{step},loss\n1,0.5\n2,1250.5\n3,7\n"
+@pytest.mark.parametrize("step", ["epoch", "Training Iteration"])
+def test_a_stray_cell_costs_no_other_value(tmp_path, monkeypatch, step):
+    monkeypatch.setattr(delimited, "CHUNK_ROWS", 2)
+    lines = (f"{step},loss,fps,trial_id", "1,0.5,9,007", "2,#DIV/0!,8,007", "3,2,7,007")
+    with pytest.warns(expstore.ExpstoreWarning, match="line 3, one cell: skipped, as 'loss'"):
+        store, _ = imported(write_lines(tmp_path / "t.csv", *lines))
+    found = [row for row in metrics(store, "name", "value") if row[0] != "training_iteration"]
+    assert found == [("loss", 0.5), ("fps", 9), ("fps", 8), ("loss", 2), ("fps", 7)]
+
+
+def test_runs_that_follow_one_another_are_told_their_option(tmp_path):
+    path = write_lines(tmp_path / "t.csv", "seed,epoch,loss", "1,0,5", "1,1,4", "2,0,3")
+    assert says(imported(path)[1], "1 time the step goes back")
+    store, result = imported(path, rename={"seed": "run"})
+    assert metrics(store, "run", "step") == [("t/1", 0), ("t/1", 1), ("t/2", 0)]
+    assert not says(result, "goes back")
+
+
+@pytest.mark.parametrize("time", ["1700000000", "1700000000000", "2023-11-14T22:13:20Z"])
+def test_a_download_that_was_edited(tmp_path, time):
+    path = write_lines(tmp_path / "run-a-tag-b.csv", "Wall time,Step,Value,Note", f"{time},1,2,ok")
+    [(name, found)] = metrics(imported(path)[0], "name", "time")
+    assert (name, found.timestamp()) == ("b", 1.7e9)
+
+
+def test_a_log_that_is_mapped_to_scores_gives_scores(tmp_path):
+    path = write_lines(tmp_path / "progress.csv", "time/total_timesteps,eval/mean_reward", "1,2")
+    assert imported(path, rename={"eval/mean_reward": "score"})[1].evals == 1
+
+
+def test_a_live_log_waits_for_its_last_line(store, tmp_path):
+    whole = "time/total_timesteps,loss\n1,0.5\n2,1250.5\n3,7\n"
     path = tmp_path / "progress.csv"
     path.write_text(whole[: whole.index("50.5")])
     with pytest.warns(expstore.ExpstoreWarning, match="line 3.*no line ending"):
@@ -222,6 +252,7 @@ def test_what_stable_baselines3_logs(tmp_path):
         if cell
     }
     assert len(expected) > 50
+    assert imported(tmp_path)[1].metrics == len(expected)
     for file in ("progress.csv", "progress.json"):
         found = metrics(imported(tmp_path / file)[0], "name", "step", "value")
         assert {(name, step): value for name, step, value in found} == pytest.approx(expected)

@@ -222,6 +222,25 @@ def test_a_huge_integer_is_refused_by_name(tmp_path, record, message):
         imported(write_lines(tmp_path / "t.jsonl", record))
 
 
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        (["```json", {"Pong": [1, 2]}, "```"], "JSON with other text above it"),
+        ([{"Pong": ["n/a", 2]}], "expected a number, received 'n/a'"),
+        ([{"t_start": "noon"}, {"r": 1, "l": 2, "t": 3}], "'t_start' is 'noon'"),
+        ([{"t_start": 1.6e12}, {"r": 1, "l": 2, "t": 3}], "no number of seconds since 1970"),
+        ([{"t_start": 1.6e9}, {"r": "1", "l": "2", "t": "3"}], "line 2.*lacks a number"),
+    ],
+)
+def test_json_that_was_edited_names_its_fault(table, lines, message):
+    with pytest.raises(ExpstoreError, match=message):
+        table(*lines, strict=True)
+
+
+def test_a_spreadsheets_number_for_a_date_is_noted(table):
+    assert says(table("score,started_at", "1,45365.4")[1], "'started_at' was taken as seconds")
+
+
 def test_metadata_over_the_limit_is_refused_by_name(tmp_path):
     (tmp_path / "metadata.json").write_text(json.dumps({"total_episodes": 1, "total_steps": 1}))
     with pytest.raises(SourceError, match=r"metadata\.json: it unpacks to more than"):

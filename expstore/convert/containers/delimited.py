@@ -17,6 +17,8 @@ from expstore.convert.sources.files import SourceFile
 from expstore.support.csv_rows import csv_rows
 
 _MOST_TITLE_LINES = 50
+# A line is judged by this many of its cells, which may each be this long.
+_CELLS_TO_JUDGE = 500
 _LONGEST_NAME = 1000
 # The lines and cells of neighbouring rows, and whether a torn one came just before. The cells are
 # stacked, one column after another, so that a table of any width takes only a few calls of Polars.
@@ -127,10 +129,9 @@ def _find_header(lines: list[str], rename: Mapping[str, str]) -> tuple[int, str,
 
     def rank(candidate: tuple[int, str, list[str]]) -> tuple[int, ...]:
         number, _, cells = candidate
-        words = [cell for cell in cells if len(cell) <= _LONGEST_NAME and names.is_word(cell)]
-        known = names.recognised(names.mapped(words, rename).values())
-        if renamed:
-            known += len(renamed.intersection(map(names.tidy, set(cells))))
+        sample = [cell for cell in cells[:_CELLS_TO_JUDGE] if len(cell) <= _LONGEST_NAME]
+        known = names.recognised(names.mapped(filter(names.is_word, sample), rename).values())
+        known += len(renamed.intersection(map(names.tidy, sample))) if renamed else 0
         # A header with no name for its row numbers is as wide as its rows, and comes before them.
         return known, len(cells) - cells[1:].count(""), -number
 

@@ -16,6 +16,8 @@ _WRAPPED = rf"{_CALL}\(\s*({_VALUE})(?:,\s*\w+=(?:[^()]|\([^()]*\))*)?\)"
 
 def unwrapped(cells: pl.Series) -> pl.Series:
     """The cells with `[0.5, 1.0]` in place of `tensor([0.5, 1.0], device='cpu')`, and so on."""
+    if not cells.str.contains(r"[)_]$").any():
+        return cells
     return cells.str.replace(f"^{_WRAPPED}$", "$1").str.replace(r"^np\.(True|False)_$", "$1")
 
 

@@ -17,14 +17,14 @@ from expstore.convert.containers.printed import ABRIDGED, unwrapped
 from expstore.convert.containers.summary_rows import without_summaries
 from expstore.convert.options import ImportOptions, Notes
 
-_FLAGS = ("terminated", "truncated", "done", "has_next")
+_FLAGS = ("terminated", "truncated", "done", "not_done", "not_terminated", "has_next")
 _VECTORS = ("obs", "next_obs", "action")
 # These may be words, unless most of their cells are numbers.
 _USUALLY_NUMBERS = (*_VECTORS, "metric")
 _NUMBERS = ("reward", "episode_return", "episode_length", "value")
 _VERSION = r"^\d{1,3}\.\d{0,2}[1-9]0*$"
 _NAMED_VERSION = re.compile(r"(?i)(^|[^a-z])(ver|release|python)$|version")
-_UNENDED = "it has no line ending, so it may still be being written"
+_UNENDED = "it has no line ending, so it may be cut short; add one if it is whole"
 
 
 def typed_chunks(
@@ -41,7 +41,8 @@ def typed_chunks(
     Args:
         table: It is read twice.
         roles: Our name for each header, or "metric" or "tag". It says whether the column must hold
-            numbers or flags. Other text there raises `ValueError`.
+            numbers or flags. Other text there raises `ValueError`, but among a metric's numbers
+            only that cell is skipped.
         options: They may give the decimal mark.
         notes: They get the rows that are skipped, and what is decided.
         is_lenient: Take a row with such text for a torn one, and skip it.
@@ -73,9 +74,12 @@ def typed_chunks(
             columns[name], reasons = _checked(cells, type, role, types, lines)
             for line, reason in reasons.items():
                 is_cut = line == table.unended_line and header == table.header[-1]
-                if not (is_lenient or is_cut):
+                if role == "metric":
+                    notes.skip(f"{place} {line}, one cell", reason)
+                elif is_lenient or is_cut:
+                    faults.setdefault(line, reason)
+                else:
                     raise ValueError(f"line {line}: {reason}")
-                faults.setdefault(line, reason)
         if faults:
             for line, reason in sorted(faults.items()):
                 notes.skip(f"{place} {line}", reason)
@@ -131,6 +135,9 @@ def _checked(
 
 
 def _needs_numbers(cells: pl.Series, role: str | None, types: ColumnTypes) -> bool:
+    # A column of codes, such as 007, is no metric.
+    if role == "metric" and cells.str.contains(r"^0\d+$").any():
+        return False
     if role in _USUALLY_NUMBERS:
         return 2 * types.floats(cells).count() >= cells.count()
     return role in _NUMBERS

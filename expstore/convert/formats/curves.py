@@ -31,6 +31,7 @@ _USUAL_FILES = ("progress", "metrics", "history", "wandb-history", "log", "logs"
 _DATES = (10**9, 10**10)
 # JSON has no such numbers, so W&B writes them as text.
 _NOT_FINITE = ("NaN", "Infinity", "-Infinity")
+_GOES_BACK = "# time(s) the step goes back; if that starts another run, pass --map THEIRS=run"
 
 
 class Curves:
@@ -45,6 +46,7 @@ class Curves:
         # The first chunk that has a run's step decides which column that is.
         self._step_names: dict[str | None, str] = {}
         self._left_out: dict[str, None] = {}
+        self._last_steps: dict[str, float] = {}
         self._runs: dict[str | None, str] = {}
 
     def add(self, columns: Mapping[str, Any], places: Sequence[str]) -> None:
@@ -61,8 +63,9 @@ class Curves:
         header = dict.fromkeys(name for row in rows for name in row)
         curves = list(self._curves(header))
         for where, row in zip(places, rows, strict=True):
-            for curve in curves:
-                self._add_point(curve, row, where)
+            with reading(where):
+                for curve in curves:
+                    self._add_point(curve, row, where)
             self._rows += 1
 
     def finish(self) -> None:
@@ -100,7 +103,7 @@ class Curves:
         for column in header:
             run, _, name = column.rpartition(curve_names.CHART_SEPARATOR)
             of_runs[run][name] = column
-        axis = of_runs.pop("")
+        axis = of_runs.pop("", {})
         for run, own in of_runs.items():
             yield self._curve(run, own, axis)
 
@@ -141,15 +144,20 @@ class Curves:
             return
         self._notes.add(f"# row(s) [has|have] metrics but no {curve.step!r}", step is None)
         time = self._date(row.get(curve.time))
-        named = row.get(curve.run_column)
-        run = self._run_for(curve.run if named is None else str(named))
+        run = self._run_for(curve.run)
+        if (inner := row.get(curve.run_column)) is not None:
+            run = f"{run}/{inner}"
+        if step is not None:
+            self._notes.add(_GOES_BACK, step < self._last_steps.get(run, step))
+            self._last_steps[run] = step
         group = str(row.get(curve.group_column) or "train")
         point = {"run": run, "group": group, "step": step, "time": time}
         for name, column in curve.metrics.items():
             value = row.get(column)
             if value is None or (time and column == curve.time):
                 continue
-            if column.endswith(curve_names.BOUNDS) and repr(row.get(column[:-5])) == repr(value):
+            is_bound = column.endswith(curve_names.BOUNDS)
+            if is_bound and _are_same(row.get(column.rpartition("__")[0]), value):
                 self._notes.add("# __MIN or __MAX that only repeated the value [was|were] left out")
             elif isinstance(value, int | float) or value in _NOT_FINITE:
                 self._destination.add_metric(point | {"name": name, "value": value})
@@ -160,8 +168,10 @@ class Curves:
 
     def _date(self, value: Any) -> datetime | None:
         """The time, if it is one. Otherwise its column is a metric like any other."""
-        if isinstance(value, int | float) and not _DATES[0] <= value < _DATES[1]:
-            return None
+        if isinstance(value, int | float):
+            # Some loggers count milliseconds.
+            dates = (time for time in (value, value / 1000) if _DATES[0] <= time < _DATES[1])
+            value = next(dates, None)
         with suppress(ValueError):
             return as_time("time", value, self._notes)
         return None
@@ -183,6 +193,11 @@ class Curves:
                 self._notes.add(f"these metrics join the stored run {run!r}; see --name", is_known)
             self._runs[named] = run
         return self._runs[named]
+
+
+def _are_same(one: Any, other: Any) -> bool:
+    # NaN equals nothing, and 1 is not printed as 1.0 is.
+    return bool(one == other or repr(one) == repr(other))
 
 
 class _Curve:

@@ -83,7 +83,10 @@ def episode_times(start: float | None, end: float | None, notes: Notes) -> dict[
         notes.add("the timestamps are not dates, so only each episode's 'seconds' are kept")
         return {"seconds": None if start is None else end - start}
     times = {"started_at": start, "ended_at": end}
-    return {name: datetime.fromtimestamp(time, UTC) for name, time in times.items() if time}
+    try:
+        return {name: datetime.fromtimestamp(time, UTC) for name, time in times.items() if time}
+    except (ValueError, OverflowError, OSError) as error:
+        raise ValueError(f"the time {end!r} is no number of seconds since 1970") from error
 
 
 GYM_MONITOR = Format(

@@ -7,10 +7,11 @@ from typing import Any
 
 from expstore.convert import names
 from expstore.convert.containers import chunks, npz, text
+from expstore.convert.containers.cells import are_numbers
 from expstore.convert.containers.chunks import Chunk, rows_of
 from expstore.convert.containers.delimited import Delimited
 from expstore.convert.containers.typed_rows import typed_chunks
-from expstore.convert.formats.declaration import Format, Reader
+from expstore.convert.formats.declaration import Format, Reader, pass_over
 from expstore.convert.formats.gym_monitor import episode_times
 from expstore.convert.formats.table import flat_tags
 from expstore.convert.ingest.destination import Destination
@@ -70,6 +71,8 @@ def _parsed_title(title: str) -> dict[str, Any]:
 
 def _read_monitor_json(file: SourceFile, destination: Destination) -> None:
     _, _, title = next(text.records(file, destination.notes.skip))
+    if not isinstance(title["t_start"], int | float | None):
+        raise ValueError(f"its 't_start' is {title['t_start']!r}, which is not a number")
     _read_monitor(title, chunks.json_chunks(file, destination.notes.skip), destination, {})
 
 
@@ -91,8 +94,8 @@ def _read_monitor(
                 previous_t = 0.0
             where = chunk.where(number)
             total, length, t = (row.pop(name, None) for name in _ROLES)
-            if total is None or length is None or t is None or length % 1:
-                notes.skip(where, "it lacks one of r, l and t")
+            if not are_numbers([total, length, t]) or length % 1:
+                notes.skip(where, "it lacks a number for one of r, l and t")
                 continue
             if t < previous_t and origin:
                 notes.add("'t' starts again in a file, so times from there on are not known")
@@ -105,6 +108,13 @@ def _read_monitor(
             with reading(where):
                 destination.add_episode(where, episode)
             previous_t = t
+
+
+def _repeats_progress(probe: Probe) -> bool:
+    """Whether this is a `progress.json` beside a `progress.csv`, which has the same."""
+    file = probe.file
+    is_progress = file.base == "progress.json" and "time/total_timesteps" in probe.names
+    return is_progress and file.name.removesuffix("json") + "csv" in file.others
 
 
 def _is_evaluations(probe: Probe) -> bool:
@@ -133,6 +143,7 @@ SB3 = Format(
     "sb3",
     readers=(
         Reader("json", _read_monitor_json, lambda probe: "t_start" in probe.names),
+        Reader("json", pass_over, _repeats_progress),
         Reader("delimited", _read_monitor_csv, _is_monitor_csv),
         Reader("npz", _read_evaluations, _is_evaluations, stable_rows=_evaluations),
     ),

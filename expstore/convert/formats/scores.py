@@ -11,7 +11,12 @@ from expstore.convert.sources.files import SourceFile
 
 def _is_scores(probe: Probe) -> bool:
     has_tasks = bool(probe.names) and not names.recognised(probe.names)
-    return has_tasks and all(map(are_numbers, probe.first_record.values()))
+    return has_tasks and all(map(_has_scores, probe.first_record.values()))
+
+
+def _has_scores(value: object) -> bool:
+    """Whether this is a list with a number in it. A run that failed may have left a null."""
+    return isinstance(value, list) and any(are_numbers([score]) for score in value)
 
 
 def _read(file: SourceFile, destination: Destination) -> None:

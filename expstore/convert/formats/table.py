@@ -26,7 +26,7 @@ from expstore.support.notices import listed
 from expstore.support.strict_json import to_json
 
 _SUMMARIES = ("total", "sum", "mean", "median", "average")
-_STEP_FLAGS = ("done", "has_next")
+_STEP_FLAGS = ("done", "not_done", "not_terminated", "has_next")
 _TIMES = ("started_at", "ended_at")
 
 
@@ -48,12 +48,10 @@ def _read_delimited(file: SourceFile, destination: Destination) -> None:
     table.has_exact_names |= is_curve
     if table.title:
         notes.add(f"the lines above the header were left out: {table.title[:60]!r}")
-    roles = dict.fromkeys(renamed, "metric") if is_curve else _roles(table, renamed, kind)
+    roles = _roles(table, renamed, kind)
     # An import can add metrics but never correct one, so a line that may be cut short has to wait.
     is_live = is_curve and not curve_names.LIVE_STEPS.isdisjoint(table.header)
-    source = typed_chunks(
-        table, roles, options, notes, is_lenient=is_curve, needs_line_ending=is_live
-    )
+    source = typed_chunks(table, roles, options, notes, is_lenient=False, needs_line_ending=is_live)
     _read(source, file, destination, kind)
     if table.has_unnamed_values:
         notes.add("a column with no name was left out")
@@ -61,6 +59,9 @@ def _read_delimited(file: SourceFile, destination: Destination) -> None:
 
 def _roles(table: Delimited, renamed: Mapping[str, str], kind: str) -> dict[str, str]:
     """Our name for each header. The elements of a vector have the vector's."""
+    if kind == "metrics" and names.are_wide(renamed.values()):
+        labels = ("run", "group")
+        return {old: "metric" for old, new in renamed.items() if names.tidy(new) not in labels}
     ours = names.canonical(renamed.values(), kind)
     if kind != "steps" and table.is_own_export:
         # All its other columns are tags, whatever their names suggest.
@@ -130,10 +131,10 @@ def _read(
 
 def _are_returns(columns: Mapping[str, Any]) -> bool:
     """Whether columns such as `episode,timestep,reward` are a learning curve, and not steps."""
+    if names.show_steps(columns):
+        return False
     ours = {role: name for name, role in names.canonical(columns, "steps").items()}
-    roots = {root_of(role) for role in names.canonical(names.vectors(columns), "steps").values()}
-    of_steps = {"obs", "action", "terminated", "truncated", "done"}
-    if of_steps & (roots | set(map(root_of, ours))) or not {"episode", "t"} <= ours.keys():
+    if not {"episode", "t"} <= ours.keys():
         return False
     episodes = list(map(str, as_list(columns[ours["episode"]])))
     times = as_list(columns[ours["t"]])

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime
-from itertools import chain
 from typing import Any
 
+from expstore.convert import names
 from expstore.convert.containers import text
 from expstore.convert.containers.cells import are_numbers
 from expstore.convert.containers.chunks import rows_of
@@ -21,6 +21,7 @@ from expstore.schema.nesting import flat_dict
 
 _STEPS = ("timesteps_total", "num_env_steps_sampled_lifetime", "training_iteration")
 _NOT_METRICS = ("config", "pid", "timestamp")
+_MAY_BE_ANYTHING = ("config", "trial_id", "experiment_", "hostname")
 # Ray has put an iteration's new episodes last in its window since this day, and first before.
 _REORDERED = datetime(2021, 4, 11, tzinfo=UTC).timestamp()
 
@@ -31,7 +32,7 @@ def _is_result(probe: Probe) -> bool:
 
 
 def _is_progress(probe: Probe) -> bool:
-    return "training_iteration" in probe.names
+    return "training_iteration" in map(names.tidy, probe.names)
 
 
 def _repeats_results(probe: Probe) -> bool:
@@ -47,11 +48,15 @@ def _read_json(file: SourceFile, destination: Destination) -> None:
 
 def _read_progress(file: SourceFile, destination: Destination) -> None:
     table = Delimited(file, {})
-    options = destination.options
-    notes = destination.notes
-    source = typed_chunks(table, {}, options, notes, is_lenient=True, needs_line_ending=True)
-    rows = (zip(chunk.numbers, rows_of(chunk.columns), strict=True) for chunk in source)
-    _read_results(chain.from_iterable(rows), file, destination)
+    roles = {name: "metric" for name in table.header if not name.startswith(_MAY_BE_ANYTHING)}
+
+    def results() -> Iterator[tuple[int, Any]]:
+        options = destination.options
+        for chunk in typed_chunks(table, roles, options, destination.notes, is_lenient=True):
+            destination.last_row.may_be_cut = chunk.is_unended
+            yield from zip(chunk.numbers, rows_of(chunk.columns), strict=True)
+
+    _read_results(results(), file, destination)
 
 
 def _read_results(

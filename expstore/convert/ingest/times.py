@@ -12,6 +12,8 @@ def as_time(name: str, value: Any, notes: Notes) -> datetime | None:
         return None
     try:
         if isinstance(value, int | float):
+            # A spreadsheet counts days, and a script may log the seconds since it started.
+            notes.add(f"{name!r} was taken as seconds since 1970, and is before 2001", value < 1e9)
             return datetime.fromtimestamp(value, UTC)
         time = value if isinstance(value, datetime) else datetime.fromisoformat(str(value))
     except (ValueError, OverflowError, OSError) as error:
