@@ -241,6 +241,37 @@ def test_a_spreadsheets_number_for_a_date_is_noted(table):
     assert says(table("score,started_at", "1,45365.4")[1], "'started_at' was taken as seconds")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "sound",
+    [
+        'obs0,obs1,act,reward,done\n1,2,[1, 2],"tensor(0.5)",0\n3,4,[3, 4],1,1\nTotal,6,,1.5,\n',
+        '"Step","a - x","a - x__MIN","b - _step"\n"0","0.5","0.25",""\n"1","","","3"\n',
+        '{"_step": 0, "_timestamp": 1700000000, "a": {"b": [1, 2]}}\n{"_step": 1, "run": 2}\n',
+        '#{"t_start": 1.5}\nr,l,t-21.0,792,63.4\n-20.0,819,96.5\n',
+        "episode,timestep,reward,ver\n12,1600,-2.5,1.10\n25,3200,1,1.1\n",
+    ],
+    ids=["steps", "chart", "history", "monitor", "returns"],
+)
+def test_a_mangled_table_is_imported_or_refused_in_our_words(tmp_path, sound):
+    generator = np.random.default_rng(0)
+    insertions = [*',;"[]()\n -.09e_/', "nan", "inf", "9" * 30, "Total", "null", ""]
+    refusals = []
+    for _ in range(60):
+        text = sound
+        for at in generator.integers(len(sound), size=2):
+            text = text[:at] + generator.choice(insertions) + text[at + generator.integers(3) :]
+        (tmp_path / "t.csv").write_text(text)
+        try:
+            with warnings.catch_warnings(action="ignore", category=expstore.ExpstoreWarning):
+                imported(tmp_path / "t.csv")
+        except ExpstoreError as error:
+            refusals.append(error)
+    assert len(refusals) < 60
+    accidents = (TypeError, KeyError, IndexError, AttributeError)
+    assert not [error for error in refusals if type(error.__cause__) in accidents]
+
+
 def test_metadata_over_the_limit_is_refused_by_name(tmp_path):
     (tmp_path / "metadata.json").write_text(json.dumps({"total_episodes": 1, "total_steps": 1}))
     with pytest.raises(SourceError, match=r"metadata\.json: it unpacks to more than"):
