@@ -131,6 +131,14 @@ def test_downloads_from_tensorboard_are_named_by_their_files(store, tmp_path):
     assert metrics(imported(bare, name="return")[0], "name") == [("return",)]
 
 
+def test_our_own_metrics_are_never_taken_for_a_summary(store, tmp_path):
+    for name in ("ppo", "total"):
+        with store.run(name) as run:
+            run.log({"tensor(1)": 0.5}, step=1)
+    expstore.export_data(store, tmp_path / "m.csv", format="csv", table="metrics")
+    assert metrics(imported(tmp_path / "m.csv")[0]) == metrics(store)
+
+
 def test_any_wide_table_is_taken_on_request(tmp_path):
     path = write_lines(tmp_path / "t.csv", ",Alpha,Games", "0,0.5,10", "1,1.5,20")
     with pytest.raises(SourceError, match="--table metrics"):

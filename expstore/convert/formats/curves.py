@@ -134,11 +134,11 @@ class Curves:
         self._notes.add("the file's name has no tag, so the metric is 'value'; see --name", not tag)
         return None, tag or "value"
 
-    def _add_point(self, curve: "_Curve", row: Row, where: str) -> None:
+    def _add_point(self, curve: "_Curve", row: Mapping[Any, Any], where: str) -> None:
         """Add what one row has for one run."""
         if all(row.get(column) is None for column in curve.own):
             return
-        step = row.get(curve.step) if curve.has_step else self._rows
+        step = row.get(curve.step) if curve.step else self._rows
         if not (step is None or (isinstance(step, int | float) and step % 1 == 0)):
             self._notes.skip(where, f"its step {step!r} is not a whole number; see --map")
             return
@@ -211,8 +211,12 @@ class _Curve:
         self.own = own
         self.metrics = dict(columns)
         by_tidy_name = {names.tidy(name): name for name in columns}
-        self.has_step = step is not None
-        self.step = self.metrics.pop(step or "", step or "")
-        self.run_column = self.metrics.pop(by_tidy_name.get("run", ""), "")
-        self.group_column = self.metrics.pop(by_tidy_name.get("group", ""), "")
-        self.time = columns.get(curve_names.time_among(columns) or "", "")
+        # Each of these is None if the table has no such column.
+        self.step = step and self.metrics.pop(step, step)
+        self.run_column = self._taken(by_tidy_name.get("run"))
+        self.group_column = self._taken(by_tidy_name.get("group"))
+        time = curve_names.time_among(columns)
+        self.time = time and columns[time]
+
+    def _taken(self, name: str | None) -> str | None:
+        return name and self.metrics.pop(name)

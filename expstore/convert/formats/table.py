@@ -22,6 +22,7 @@ from expstore.schema.columns import FLAGS
 from expstore.schema.episode_rows import Row
 from expstore.schema.episodes import EPISODE_SCHEMA, as_scalar
 from expstore.schema.nesting import flat_dict, root_of
+from expstore.storage.tables.metric_files import METRICS
 from expstore.support.notices import listed
 from expstore.support.strict_json import to_json
 
@@ -40,8 +41,9 @@ def _read_json(file: SourceFile, destination: Destination) -> None:
 
 def _read_delimited(file: SourceFile, destination: Destination) -> None:
     notes = destination.notes
-    table = Delimited(file, destination.options.rename)
     options = destination.options
+    table = Delimited(file, options.rename)
+    table.is_own_export |= table.header == METRICS.names
     renamed = names.mapped(table.header, options.rename)
     kind = options.table or names.table_for(list(renamed.values()))
     is_curve = kind == "metrics" and names.are_wide(renamed.values())
@@ -63,7 +65,7 @@ def _roles(table: Delimited, renamed: Mapping[str, str], kind: str) -> dict[str,
         labels = ("run", "group")
         return {old: "metric" for old, new in renamed.items() if names.tidy(new) not in labels}
     ours = names.canonical(renamed.values(), kind)
-    if kind != "steps" and table.is_own_export:
+    if kind in ("episodes", "evals") and table.is_own_export:
         # All its other columns are tags, whatever their names suggest.
         ours = {name: role for name, role in ours.items() if role in EPISODE_SCHEMA.names}
     else:
