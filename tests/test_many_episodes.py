@@ -87,7 +87,7 @@ PASSES = {
 @pytest.mark.parametrize("name", PASSES)
 def test_python_does_no_more_for_ten_times_the_episodes(name, tmp_path, monkeypatch):
     monkeypatch.setattr(confirmation, "PAUSE_SECONDS", 0)
-    # The first pass is there to import modules and fill caches.
-    stores = [short_episodes(tmp_path / str(n), size) for n, size in enumerate([FEW, FEW, MANY])]
+    # The first pass is there to import modules and fill caches, those for larger shards too.
+    stores = [short_episodes(tmp_path / str(n), size) for n, size in enumerate([MANY, FEW, MANY])]
     _, few, many = (lines_and_calls(PASSES[name], store) for store in stores)
     assert many - few < MANY - FEW
