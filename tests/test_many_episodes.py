@@ -91,3 +91,20 @@ def test_python_does_no_more_for_ten_times_the_episodes(name, tmp_path, monkeypa
     stores = [short_episodes(tmp_path / str(n), size) for n, size in enumerate([MANY, FEW, MANY])]
     _, few, many = (lines_and_calls(PASSES[name], store) for store in stores)
     assert many - few < MANY - FEW
+
+
+def test_looking_for_shifts_takes_no_more_for_ten_times_the_episodes(tmp_path):
+    def late_actions(name, episodes):
+        moves = np.random.default_rng(0).normal(size=8 * episodes)
+        ends = np.arange(len(moves)) % 8 == 7
+        store = expstore.open(tmp_path / name, "x")
+        with store.writer() as writer:
+            writer.write({"obs": moves.cumsum(), "action": moves, "truncated": ends})
+        return store
+
+    def audit(store):
+        assert "shift" in expstore.audit(store)["check"]
+
+    stores = [late_actions(str(n), size) for n, size in enumerate([MANY, MANY, 10 * MANY])]
+    _, many, more = (lines_and_calls(audit, store) for store in stores)
+    assert more - many < 9 * MANY

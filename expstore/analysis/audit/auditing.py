@@ -12,6 +12,7 @@ from expstore.analysis.audit.absences import without_absent
 from expstore.analysis.audit.dead_cameras import Cameras
 from expstore.analysis.audit.duplicates import Duplicates
 from expstore.analysis.audit.findings import CHECKS, Check, Findings
+from expstore.analysis.audit.shifts import check_shifts
 from expstore.analysis.audit.teleports import Dynamics, check_jumps
 from expstore.analysis.audit.time_limits import check_time_limits
 from expstore.analysis.audit.values import Constants, check_finite, check_flags, check_spaces
@@ -145,6 +146,8 @@ def _run_checks(
         usual.finish(findings)
     if replayer:
         replayer.close()
+    if "shift" in checks:
+        check_shifts(selection, columns, findings)
     check_time_limits(episodes, is_truncated, envs, findings)
     # Short episodes of a few integers repeat by chance.
     is_rich = any(c.dtype.kind == "f" or c.size > 16 for c in observed)

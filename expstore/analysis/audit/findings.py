@@ -13,6 +13,7 @@ Check = Literal[
     "not_finite",
     "out_of_space",
     "teleport",
+    "shift",
     "time_limit",
     "done",
     "duplicate",
