@@ -33,6 +33,7 @@ BENCHMARKS = (
     "memory",
     "runs",
     "intervals",
+    "shifts",
 )
 PACKAGES = (
     "expstore",
