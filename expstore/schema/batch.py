@@ -38,6 +38,7 @@ class Incoming:
         self._values: dict[str, Value] = {}
         for path, given in leaves(as_dicts(batch)):
             self._add(path, given)
+        self._drop_axis_of_flags()
         if whole_episode:
             self._split_extra_obs()
         self.rows = self._count_rows()
@@ -74,11 +75,19 @@ class Incoming:
             raise SchemaError(
                 f"column {name!r}: expected a leading row axis, received a scalar; {hint}"
             )
-        if name in FLAGS and value.array.shape[1:] == (1,):
-            # TorchRL and others give a flag an axis of its own.
-            value = Value(value.array[:, 0], value.is_python)
         self._paths[name] = path
         self._values[name] = value
+
+    def _drop_axis_of_flags(self) -> None:
+        """TorchRL gives the flags and the reward a last axis of size 1, which a flag cannot keep.
+
+        The reward loses it with them, or a learner's arithmetic on both would broadcast.
+        """
+        values = self._values
+        if any(flag in values and values[flag].array.shape[1:] == (1,) for flag in FLAGS):
+            for name in (*FLAGS, "reward"):
+                if name in values and values[name].array.shape[1:] == (1,):
+                    values[name] = Value(values[name].array[:, 0], values[name].is_python)
 
     @property
     def given(self) -> list[str]:

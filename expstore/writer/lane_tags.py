@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from expstore.errors import SchemaError
 from expstore.schema.casting import as_value
 from expstore.schema.episodes import Scalar, checked_tag_value, checked_tags
@@ -26,11 +28,12 @@ def tags_of_lanes(
 
 def _value_of_each_lane(name: str, given: Any, lanes: int) -> Sequence[Scalar | None]:
     if hasattr(given, "ndim"):
-        array = as_value(name, given).array
+        is_numpy = type(given) is np.ndarray
+        array = given if is_numpy else as_value(name, given).array
         if array.shape == (lanes, 1):
             array = array[:, 0]
         given = array.tolist()
-        if array.shape == (lanes,) and array.dtype.kind in "bif":
+        if array.shape == (lanes,) and array.dtype.kind in "bif" and array.itemsize <= 8:
             # A tag can have any value of these dtypes, so there is nothing to check.
             return list(given)
     if not isinstance(given, list | tuple | range):

@@ -89,11 +89,11 @@ def write_scans(folder):
 
 
 def as_tensors(rollout):
-    """With a gradient, a bfloat16 and flags that have an axis of their own."""
+    """With a gradient, a bfloat16 and flags and a reward that have an axis of their own."""
     tensors = {name: torch.from_numpy(values) for name, values in rollout.items()}
     return tensors | {
         "obs": tensors["obs"] * torch.ones(1, requires_grad=True),
-        "reward": tensors["reward"].bfloat16(),
+        "reward": tensors["reward"].bfloat16()[..., None],
         "terminated": tensors["terminated"][..., None],
         "truncated": tensors["truncated"].long()[..., None],
     }

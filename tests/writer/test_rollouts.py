@@ -142,10 +142,12 @@ def test_flags_may_be_numbers_and_have_an_axis_of_their_own(through, dtype):
     rollouts = simulated(0, [6, 6], 3)
     flags = ("terminated", "truncated")
     given = [r | {flag: r[flag].astype(dtype)[..., None] for flag in flags} for r in rollouts]
+    # The reward loses such an axis along with the flags.
+    given[0]["reward"] = given[0]["reward"][..., None]
     assert_has_episodes(through(given), rollouts)
 
 
-def test_a_reward_keeps_an_axis_of_its_own_and_still_gives_returns(store):
+def test_beside_plain_flags_a_reward_keeps_its_axis(store):
     [rollout] = simulated(0, [9], 3)
     with store.writer() as writer:
         writer.write_rollout(rollout | {"reward": rollout["reward"][..., None]})
@@ -197,7 +199,7 @@ def test_wrong_tags_are_refused_and_nothing_is_written(store, tags, error, messa
     with store.writer() as writer:
         with pytest.raises(error, match=message):
             writer.write_rollout({"x": np.zeros((2, 3))}, tags=tags)
-        right = {"task": ["a", None, "c"], "name": "abc", "level": np.array(["x", "y", "z"])}
+        right = {"task": np.array(["a", None, "c"]), "name": "abc", "level": ["x", "y", "z"]}
         writer.write_rollout({"y": np.zeros((1, 3))}, tags=right)
     assert "x" not in store.schema
     tagged = store.episodes().sort("episode").select("task", "name", "level").collect()
