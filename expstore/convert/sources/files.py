@@ -14,7 +14,7 @@ import struct
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -38,6 +38,9 @@ ZIP, _GZIP = b"PK\x03\x04", b"\x1f\x8b\x08"
 # Real data may shrink this much, so a stream that has shrunk no more may exceed the limit.
 _HIGHEST_RATIO = 500
 _DEEPEST_ARCHIVE = 2
+# One of these describes each group and each array of a zarr folder.
+ZARR_FILES = (".zgroup", ".zarray", "zarr.json")
+_TORCH_MEMBER = re.compile(rb"[^/]+/(data\.pkl|version|data/[0-9]+)")
 _PARSER_ERRORS = (
     *(ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError, OSError),
     *(EOFError, MemoryError, csv.Error, struct.error, zlib.error, lzma.LZMAError),
@@ -171,6 +174,7 @@ def list_files(
     top = folder.root if is_folder else posixpath.commonpath(list(map(posixpath.dirname, sizes)))
     protocol = "" if isinstance(folder, LocalFolder) else folder.uri.partition("://")[0] + "://"
     files: dict[str, SourceFile] = {}
+    is_in_zarr = _zarr_test(sizes)
     for path, size in sizes.items():
         name = path.removeprefix(top).lstrip("/")
         # The paths of a web server are whole addresses already.
@@ -179,7 +183,7 @@ def list_files(
         outer.find_outside = partial(_neighbour, folder, path, outer)
         outer.on_the_web = None if folder.lists_everything else (path, options)
         with reading(location):
-            for file in _unpacked(outer, stack):
+            for file in [outer] if is_in_zarr(path) else _unpacked(outer, stack):
                 file.others = files
                 if files.setdefault(file.name, file) is not file:
                     raise ValueError(f"it holds {file.base!r} twice")
@@ -245,7 +249,25 @@ def _neighbour(folder: Folder, path: str, file: SourceFile, name: str) -> Source
 
 
 def _is_hidden(path: str) -> bool:
-    return bool(re.search(r"(^|/)(\.[^./]|__MACOSX/)", path))
+    shown = posixpath.dirname(path) if posixpath.basename(path) in ZARR_FILES else path
+    return bool(re.search(r"(^|/)(\.[^./]|__MACOSX(/|$))", shown))
+
+
+def _zarr_test(paths: Iterable[str]) -> Callable[[str], bool]:
+    """Tells the files of zarr arrays, whose chunks are left packed for their own codecs."""
+    folders = {posixpath.dirname(path) for path in paths if posixpath.basename(path) in ZARR_FILES}
+
+    def is_in_zarr(path: str) -> bool:
+        ends = (0, *(slash.start() for slash in re.finditer("/", path)))
+        return any(path[:end] in folders for end in ends)
+
+    return is_in_zarr
+
+
+def is_torch_archive(head: bytes) -> bool:
+    """Whether a zip's first member has a name that `torch.save` gives."""
+    length = int.from_bytes(head[26:28], "little")
+    return bool(_TORCH_MEMBER.fullmatch(head[30 : 30 + length]))
 
 
 @contextmanager
@@ -263,7 +285,7 @@ def _open(folder: Folder, path: str) -> Iterator[Stream]:
 
 
 def _unpacked(file: SourceFile, stack: ExitStack, depth: int = 0) -> Iterator[SourceFile]:
-    """The files in a gzip or zip file. Any other file, and an npz, stands for itself."""
+    """The files in a gzip or zip file. Any other file, an npz and one of PyTorch stay whole."""
     if depth > _DEEPEST_ARCHIVE or not file.head.startswith((_GZIP, ZIP)):
         yield file
     elif file.head.startswith(_GZIP):
@@ -273,11 +295,18 @@ def _unpacked(file: SourceFile, stack: ExitStack, depth: int = 0) -> Iterator[So
             archive = opened.enter_context(zipfile.ZipFile(opened.enter_context(file.seekable())))
             members = [m for m in archive.infolist() if not (m.is_dir() or _is_hidden(m.filename))]
             file.limit.check(sum(member.file_size for member in members), file.size)
-            if all(member.filename.endswith(".npy") for member in members):
+            names = [member.filename for member in members]
+            has_version = any(name.endswith("/version") for name in names)
+            is_torch = has_version and is_torch_archive(file.head)
+            if is_torch or all(name.endswith(".npy") for name in names):
                 yield file
                 return
             stack.push(opened.pop_all())
+        is_in_zarr = _zarr_test(names)
         for member in members:
+            # A zip cannot change a file, so zarr adds it again.
+            if is_in_zarr(member.filename) and archive.getinfo(member.filename) is not member:
+                continue
             inner = replace(
                 file,
                 name=f"{file.name}/{member.filename}",
@@ -287,7 +316,9 @@ def _unpacked(file: SourceFile, stack: ExitStack, depth: int = 0) -> Iterator[So
                 is_packed=True,
                 find_outside=lambda name: None,
             )
-            yield from _unpacked(inner, stack, depth + 1)
+            yield from (
+                [inner] if is_in_zarr(member.filename) else _unpacked(inner, stack, depth + 1)
+            )
 
 
 def _gunzipped(file: SourceFile) -> SourceFile:
