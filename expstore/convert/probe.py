@@ -15,6 +15,7 @@ from typing import Any, Literal
 from expstore.convert import own_exports, unread
 from expstore.convert.containers import chunks, hdf5, npz, text, tfrecord
 from expstore.convert.containers.delimited import Delimited
+from expstore.convert.containers.inert import files as pickled
 from expstore.convert.sources.files import ZIP, SourceFile
 
 # "folder" is a dataset of many files. Its readers see every file first, before any is looked into.
@@ -38,6 +39,8 @@ class Probe:
     # The first characters of a delimited file.
     start: str = ""
     is_own_export: bool = False
+    # A pickle's names lie at any depth, so its readers look for them, under the user's names.
+    rename: Mapping[str, str] = field(default_factory=dict)
     # Why it cannot be imported, if its container has no general reader and no format recognises it.
     refusal: str = "it is of no format that can be imported"
 
@@ -60,7 +63,7 @@ def probe_file(file: SourceFile, rename: Mapping[str, str], *, is_alone: bool) -
         is_own = has_own_steps or bool(own_exports.table_of(names))
         return Probe(file, is_alone, "parquet", names, is_own_export=is_own)
     is_hdf5 = hdf5.MAGIC in (head[:8], head[512:520])
-    if is_hdf5 or head.startswith(ZIP):
+    if is_hdf5 or (head.startswith(ZIP) and not pickled.is_pickle(file)):
         with hdf5.opened(file) if is_hdf5 else npz.opened(file) as arrays:
             is_own = bool(own_exports.d4rl_paths(list(arrays)))
             paths = hdf5.names_within(arrays) if is_hdf5 else arrays
@@ -68,8 +71,8 @@ def probe_file(file: SourceFile, rename: Mapping[str, str], *, is_alone: bool) -
         return Probe(file, is_alone, "hdf5" if is_hdf5 else "npz", names, is_own_export=is_own)
     if known := unread.recognised([file]):
         return replace(unknown, refusal=known[1])
-    if head.startswith(b"\x80") or (file.base.endswith((".pkl", ".pkl.gz")) and head):
-        return Probe(file, is_alone, "pickle")
+    if pickled.is_pickle(file):
+        return Probe(file, is_alone, "pickle", rename=rename)
     start = head.decode(text.encoding_of(file), "replace").lstrip()
     if not start:
         return replace(unknown, refusal="it is empty")

@@ -164,8 +164,9 @@ def test_no_files_code_is_run(tmp_path):
     np.savez(tmp_path / "a.npz", **ARRAYS, infos=np.array([bad] * 4))
     item = msgpack.packb({"rewards": {b"nd": True, b"kind": b"O", b"data": pickle.dumps(bad)}})
     pq.write_table(pa.table({"item": [item]}), tmp_path / "a.parquet")
-    refusals = {"pool.pkl": "posix.mkdir", "a.json": "line 1: .*posix.mkdir"}
-    for name, cause in (refusals | {"a.npz": "pickled objects", "a.parquet": "objects"}).items():
+    assert says(imported(tmp_path / "pool.pkl")[1], "left out, as they are not steps: infos")
+    assert imported(tmp_path / "a.npz")[0].read()["info"].tolist() == ["<posix.mkdir>"] * 4
+    for name, cause in {"a.json": "line 1: .*posix.mkdir", "a.parquet": "objects"}.items():
         with pytest.raises(SourceError, match=f"{name}.*{cause}"):
             imported(tmp_path / name)
     assert not (tmp_path / "ran").exists()

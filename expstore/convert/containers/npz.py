@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from expstore.convert.containers.inert.files import object_array
 from expstore.convert.sources.files import SourceFile, Stream
 
 
@@ -38,13 +39,14 @@ class StreamedArray:
         self._data_start = stream.tell()
         self._row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
         # In Fortran order a row is spread over the whole file.
-        self._whole = self._read_next(self.shape[::-1]).T if is_fortran else None
+        is_spread = is_fortran and not self.dtype.hasobject
+        self._whole = self._read_next(self.shape[::-1]).T if is_spread else None
         # The rows just before the stream's position are kept, since going back unpacks it anew.
         self._held = np.empty((0, *self.shape[1:]), self.dtype)
         self._next_row = 0
 
     def __getitem__(self, rows: slice | tuple[()]) -> Any:
-        if not isinstance(rows, slice) and self._whole is None:
+        if self._whole is None and (self.dtype.hasobject or not isinstance(rows, slice)):
             self._whole = self._read_next(self.shape)
         if self._whole is not None or not isinstance(rows, slice):
             return self._whole[rows]  # type: ignore[index]
@@ -64,7 +66,11 @@ class StreamedArray:
 
     def _read_next(self, shape: tuple[int, ...]) -> Any:
         if self.dtype.hasobject:
-            raise ValueError(f"{self._name} holds pickled objects, which are not loaded")
+            # The objects are one pickle. More of it than the limit would not be held anyway.
+            limit = self._file.limit
+            data = self._stream.read(limit.most + 1)
+            limit.check(len(data))
+            return object_array(data, shape, limit)
         size = math.prod(shape) * self.dtype.itemsize
         self._file.limit.check(size)
         data = self._stream.read(size)
