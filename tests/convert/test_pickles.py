@@ -4,14 +4,16 @@ import collections
 import dataclasses
 import gzip
 import pickle
+import random
 import re
+from contextlib import suppress
 
 import numpy as np
 import polars as pl
 import pytest
 
 import expstore
-from expstore.errors import SourceError
+from expstore.errors import ExpstoreError, SourceError
 from tests.support.sources import SAMPLES, episode_rows, imported, says
 
 FIELD = SAMPLES.parent / "field"
@@ -167,13 +169,14 @@ def test_a_folder_has_other_pickles_too(tmp_path):
     for number, episode in enumerate(EPISODES):
         (tmp_path / f"{number}.pkl").write_bytes(pickle.dumps(episode))
     others = {"rewards": {"rewards": [1.0]}, "losses": [(1, 0.5), (2, 0.4)], "args": {"lr": 1}}
+    others["stats"] = {"obs": {"mean": np.ones(9)}, "action": {"mean": np.ones(2)}}
     for name, value in others.items():
         (tmp_path / f"{name}.pkl").write_bytes(pickle.dumps(value))
     (tmp_path / "cut.pkl").write_bytes(pickle.dumps(STEPS)[:-20])
     with pytest.warns(expstore.ExpstoreWarning, match="cut.pkl.*cut short"):
         store, result = imported(tmp_path)
     assert_steps(store)
-    assert says(result, "args.pkl, losses.pkl, rewards.pkl")
+    assert says(result, "args.pkl, losses.pkl, rewards.pkl, stats.pkl")
 
 
 def test_softlearnings_paths_without_a_flag_stay_unfinished(tmp_path):
@@ -232,8 +235,11 @@ def test_imitations_trajectories(tmp_path):
         ({"obs": [len, len], "reward": [1, 2]}, "'obs' is <builtins.len>"),
         (ReplayBuffer(**ring(STEPS, 20)), "no attribute says how many"),
         ({"x": np.ones(3)}, "'x' include no observations"),
+        ([{"reward": 1.0, f"x{n}": 1} for n in range(5000)], "5,001 keys"),
+        ({"x" * 2000: {"reward": [1.0]}}, "more than 1,000 characters"),
+        ([*STEPS[:2], None, *STEPS], "item 2 of its list is unlike"),
     ],
-    ids=range(6),
+    ids=range(9),
 )
 def test_a_pickle_without_steps_says_what_it_is(tmp_path, value, message):
     with pytest.raises(SourceError, match=message):
@@ -304,6 +310,30 @@ def test_large_arrays_stay_in_the_file(tmp_path, suffix):
         dumped(tmp_path, arrays)
     store, _ = imported(path, max_unpacked=2 * 10**7)
     np.testing.assert_array_equal(store.read()["obs"], arrays["obs"])
+
+
+def scrambled(value, rng):
+    """The value with one part of it, at any depth, replaced by something that does not belong."""
+    strays = [None, -1, 10**30, "a", b"\xff", [], {}, (), [[1], [1, 2]], np.ones((0, 2)), len]
+    strays += [np.ones((2, 2, 2)), np.array(1.5), {"reward": [1, 2]}, np.array(["a"]), [None]]
+    if isinstance(value, ReplayBuffer):
+        name = rng.choice(list(vars(value)))
+        return ReplayBuffer(**vars(value) | {name: scrambled(vars(value)[name], rng)})
+    if not (type(value) in (dict, list, tuple) and value) or rng.random() < 0.1:
+        return rng.choice(strays)
+    members = dict(value if type(value) is dict else enumerate(value))
+    key = rng.choice([next(iter(members)), rng.choice(list(members))])
+    members[key] = scrambled(members[key], rng)
+    return members if type(value) is dict else type(value)(members.values())
+
+
+@pytest.mark.slow
+def test_scrambled_steps_are_imported_or_refused(tmp_path):
+    rng = random.Random(0)
+    values = [*SHAPES.values(), ReplayBuffer(**ring(STEPS, 20), ptr=12)]
+    for value in values * 15:
+        with suppress(ExpstoreError):
+            imported(dumped(tmp_path, scrambled(value, rng)))
 
 
 @needs_field

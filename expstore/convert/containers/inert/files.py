@@ -23,6 +23,7 @@ from expstore.convert.containers.inert.values import loaded, value_of
 from expstore.convert.sources.files import ZIP, Limit, SourceFile, Stream, is_torch_archive
 from expstore.schema.arrays import Array
 
+_PROTOCOL = re.compile(rb"\x80[\2-\5]")
 _NPY_OF_OBJECTS = re.compile(rb"\x93NUMPY.{4,6}\{'descr': '\|O'[^\n]*\n", re.DOTALL)
 
 
@@ -32,7 +33,7 @@ def is_pickle(file: SourceFile) -> bool:
         return is_torch_archive(head)
     # Before protocol 2 a pickle has no mark of its own.
     has_suffix = file.base.endswith((".pkl", ".pkl.gz", ".pickle"))
-    return bool(head.startswith(b"\x80") or _NPY_OF_OBJECTS.match(head) or (head and has_suffix))
+    return bool(_PROTOCOL.match(head) or _NPY_OF_OBJECTS.match(head) or (head and has_suffix))
 
 
 @contextmanager

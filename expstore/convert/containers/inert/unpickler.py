@@ -14,6 +14,7 @@ from expstore.convert.sources.files import Limit, Stream
 
 # Bytes of this size or more stay in the file until they are needed.
 LARGE_BYTES = 2**14
+_LONGEST_NAME = 100
 _KEY_TYPES = (str, int, float, bool, bytes, type(None))
 _SIGNS_OF_DAMAGE = (
     *(pickle.UnpicklingError, LookupError, TypeError, AttributeError),
@@ -124,8 +125,13 @@ class _Unpickler(pickle._Unpickler):
             raise UnreadablePickleError(
                 "it is a joblib file; load it with joblib, and save it with pickle.dump"
             )
-        home = module.replace("numpy._core", "numpy.core").replace("__builtin__", "builtins")
-        return Record(f"{home}.{name}")
+        # One long name could otherwise be copied any number of times.
+        home = (
+            module[:_LONGEST_NAME]
+            .replace("numpy._core", "numpy.core")
+            .replace("__builtin__", "builtins")
+        )
+        return Record(f"{home}.{name[:_LONGEST_NAME]}")
 
     def get_extension(self, code: int) -> None:
         raise pickle.UnpicklingError(f"it names a class by the number {code}")

@@ -15,11 +15,16 @@ from expstore.schema.casting import as_value
 from expstore.schema.limits import MAX_NESTING
 
 ARRAYS = (np.ndarray, LazyArray)
+_LONGEST_PATH = 1000
 _NUMBERS = (bool, int, float, np.bool_, np.number)
 
 
 def path_of(parent: str, key: object) -> str:
-    return "/".join(map(str, child_path(key, (parent,) if parent else ())))
+    path = "/".join(map(str, child_path(key, (parent,) if parent else ())))
+    # Every member of a dict repeats the path of that dict.
+    if len(path) > _LONGEST_PATH:
+        raise ValueError(f"its key {path[:50]!r} has more than {_LONGEST_PATH:,} characters")
+    return path
 
 
 def shape_of(cell: Any) -> tuple[int, ...] | None:

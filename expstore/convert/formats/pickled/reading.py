@@ -28,7 +28,8 @@ from expstore.convert.formats.pickled.columns import (
 from expstore.convert.ingest.destination import Destination
 from expstore.convert.options import Notes
 from expstore.convert.sources.files import SourceFile
-from expstore.schema.limits import MAX_NESTING
+from expstore.schema.limits import MAX_COLUMNS, MAX_NESTING
+from expstore.schema.nesting import root_of
 
 Named = Iterator[tuple[str, Any]]
 _CORE = ("obs", "action", "reward")
@@ -40,9 +41,9 @@ def read(file: SourceFile, destination: Destination) -> None:
         search = _Search(rename, destination.notes)
         arrays = dict(search.arrays("", value))
         if not _has_steps(arrays, rename):
-            _explain(value, arrays, search.unknown_order)
-        if search.unknown_order:
-            destination.notes.add("a list of tuples that are no known steps was left out")
+            _explain(value, arrays, search.faults)
+        for fault in search.faults:
+            destination.notes.skip(f"{file.location}, a list in it", fault)
         read_arrays(arrays, file, destination)
     if not isinstance(value, dict):
         destination.steps.end()
@@ -57,22 +58,37 @@ def holds_steps(file: SourceFile, rename: Mapping[str, str]) -> bool:
 
 
 def _has_steps(arrays: Mapping[str, Any], rename: Mapping[str, str]) -> bool:
-    """One name is not enough: a list of rewards may be a curve, and an optimiser has a `state`."""
-    groups, _ = grouped(arrays, rename)
-    return any(len(_roles(group, rename).keys() & set(_CORE)) > 1 for group in groups.values())
+    """Whether two of observations, actions and rewards have lengths that fit each other.
+
+    Names are not enough: rewards alone may be a curve, an optimiser has a `state`, and a model
+    keeps spaces or statistics under `obs` and `action`.
+    """
+    for group in grouped(arrays, rename)[0].values():
+        given = names.mapped((name for name in group if group[name].shape), rename)
+        ours = names.canonical(set(given.values()), "steps")
+        rows = {ours[name]: group[theirs].shape[0] for theirs, name in given.items()}
+        seen, taken, paid = ({rows[n] for n in rows if root_of(n) == root} for root in _CORE)
+        if len(taken | paid) != 1 or len(seen) > 1 or not (seen or (taken and paid)):
+            continue
+        spare_rows = max(seen | taken | paid) - min(seen | taken | paid)
+        if spare_rows <= 1 or "reward" in rows:
+            return True
+    return False
 
 
-def _explain(value: Any, arrays: Mapping[str, Any], unknown_order: ValueError | None) -> None:
+def _explain(value: Any, arrays: Mapping[str, Any], faults: list[str]) -> None:
     """Raise `ValueError` for a pickle with no steps, if more can be said than its arrays' names."""
     class_name = value.class_name if isinstance(value, Attributes) else ""
     if class_name.startswith("pandas."):
         raise ValueError("it is a pickle of pandas; save it with to_parquet, and import that")
     if any(path.endswith((".weight", "/weight", "/kernel")) for path in arrays):
         raise ValueError("it is a model's checkpoint, with weights and no steps")
-    if unknown_order:
-        raise unknown_order
+    if faults:
+        raise ValueError(faults[0])
     if isinstance(value, Unread):
-        raise ValueError(f"its pickle is of {value}, which holds no data that can be read")
+        raise ValueError(
+            f"its pickle is of {value}, which cannot be read; save its arrays in a dict"
+        )
 
 
 def _roles(keys: Iterable[Any], rename: Mapping[str, str]) -> dict[str, Any]:
@@ -90,12 +106,13 @@ class _Search:
         self._rename = rename
         self._notes = notes
         self._has_positions = any(name.isdecimal() for pair in rename.items() for name in pair)
-        self.unknown_order: ValueError | None = None
+        # These say why lists that may be steps could not be read as such.
+        self.faults: list[str] = []
 
     def arrays(self, path: str, value: Any) -> Named:
         if path.count("/") > MAX_NESTING:
-            return
-        if buffers.is_sb3(value):
+            yield path, np.array(None)
+        elif buffers.is_sb3(value):
             yield from _flat(path, buffers.sb3_steps(value, self._notes))
         elif buffers.is_tianshou(value):
             for number, steps in enumerate(buffers.tianshou_steps(value, self._notes)):
@@ -148,9 +165,17 @@ class _Search:
             for number, item in enumerate(items):
                 yield from self.arrays(_item_path(path, number), item)
         elif path or not self._has_positions:
+            self._note_odd_item(items)
             yield path or "value", column_of(items)
         else:
             yield from self._of_dict(path, dict(enumerate(items)))
+
+    def _note_odd_item(self, items: list[Any]) -> None:
+        kinds = [type(item).__name__ for item in items]
+        usual = max(set(kinds), key=kinds.count)
+        if usual in ("dict", "Attributes", "tuple") and len(set(kinds)) > 1:
+            odd = next(number for number, kind in enumerate(kinds) if kind != usual)
+            self.faults.append(f"item {odd:,} of its list is unlike the others: a {kinds[odd]}")
 
     def _named_in_episodes(self, episodes: list[list[Any]]) -> list[Any]:
         """All episodes' tuples have one order, which a short episode alone would not show."""
@@ -171,7 +196,7 @@ class _Search:
                     "position, as in --map 0=obs"
                 )
             except tuples.UnknownOrderError as error:
-                self.unknown_order = self.unknown_order or error
+                self.faults.append(str(error))
                 return [None] * len(steps)
         return [dict(zip(keys, step, strict=True)) for step in steps]
 
@@ -204,6 +229,10 @@ class _Search:
 
     def _of_steps(self, path: str, steps: list[dict[Any, Any]]) -> Named:
         keys = dict.fromkeys(key for step in steps for key in step)
+        if len(keys) > MAX_COLUMNS:
+            raise ValueError(
+                f"its steps have {len(keys):,} keys, and a store {MAX_COLUMNS:,} columns"
+            )
         roles = _roles(keys, self._rename)
         _check_is_data({name: steps[0].get(roles[name]) for name in _CORE if name in roles})
         core = [steps[0].get(roles[name]) for name in _CORE if name in roles]
