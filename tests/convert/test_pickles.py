@@ -238,8 +238,9 @@ def test_imitations_trajectories(tmp_path):
         ([{"reward": 1.0, f"x{n}": 1} for n in range(5000)], "5,001 keys"),
         ({"x" * 2000: {"reward": [1.0]}}, "more than 1,000 characters"),
         ([*STEPS[:2], None, *STEPS], "item 2 of its list is unlike"),
+        ({"reward": [1, 2], "done": [True, [1, 2]]}, "'done' has rows of different shapes"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_pickle_without_steps_says_what_it_is(tmp_path, value, message):
     with pytest.raises(SourceError, match=message):

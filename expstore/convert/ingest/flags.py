@@ -19,6 +19,8 @@ _TIME_LIMIT = "info/TimeLimit.truncated"
 
 def flag_values(name: str, leaf: Leaf) -> Array:
     """A column of flags as bools. Raises `ValueError` if it has anything but 0 and 1."""
+    if isinstance(leaf.values, list) and any(isinstance(v, list | np.ndarray) for v in leaf.values):
+        raise ValueError(f"column {name!r} has rows of different shapes, and not a flag a step")
     values = squeezed(np.asarray(leaf.values))
     if values.ndim > 1:
         raise ValueError(f"column {name!r} has the shape {values.shape}, and not a flag a step")
