@@ -165,6 +165,17 @@ def test_steps_of_a_vector_env_are_lanes(tmp_path):
     ]
 
 
+def test_lanes_show_without_next_obs_or_are_declared(tmp_path):
+    lanes = np.array([0, 100, 200])
+    steps = [
+        {"obs": lanes[:, None] + t, "reward": np.ones(3), "done": lanes == t} for t in range(8)
+    ]
+    assert sorted(episode_rows(imported(dumped(tmp_path, steps))[0]))[0] == (1, "done")
+    assert imported(tmp_path / "a.pkl")[1].episodes == 4
+    assert imported(dumped(tmp_path, steps[1:]))[1].episodes == 7
+    assert imported(tmp_path / "a.pkl", boundaries="lane-axis")[1].episodes == 3
+
+
 def test_a_folder_has_other_pickles_too(tmp_path):
     for number, episode in enumerate(EPISODES):
         (tmp_path / f"{number}.pkl").write_bytes(pickle.dumps(episode))
@@ -329,6 +340,7 @@ def scrambled(value, rng):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::expstore.errors.ExpstoreWarning")
 def test_scrambled_steps_are_imported_or_refused(tmp_path):
     rng = random.Random(0)
     values = [*SHAPES.values(), ReplayBuffer(**ring(STEPS, 20), ptr=12)]

@@ -92,3 +92,20 @@ def are_same(one: Any, other: Any) -> bool:
     if isinstance(one, list | tuple) or isinstance(other, list | tuple):
         return False
     return bool(np.array_equal(loaded(one), loaded(other)))
+
+
+def _first_leaf(value: Any) -> Any:
+    while isinstance(value, dict) and value:
+        value = next(iter(value.values()))
+    return value
+
+
+def rows_in(value: Any) -> int | None:
+    """The length of a list or an array, or of the first in a dict. None for anything else."""
+    value = _first_leaf(value)
+    has_rows = isinstance(value, list | tuple) or (isinstance(value, ARRAYS) and value.shape)
+    return len(value) if has_rows else None
+
+
+def rank_of(value: Any) -> int:
+    return len(shape_of(_first_leaf(value)) or ())
