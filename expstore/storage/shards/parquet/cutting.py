@@ -50,14 +50,9 @@ def row_groups(block: Block, columns: int) -> list[Block]:
         cut = _FOOTER_BYTES_A_COLUMN * columns
         cut += sum(sample.size_of_restart() for sample in samples.values())
         cut += crossed * sum(samples[name].size_of_row() for name in block.names_under("obs"))
-        count = max(count, _rounded(size / max(_GROUP_BYTES, _GROUP_TO_CUT * cut)))
+        count = max(count, round(size / max(_GROUP_BYTES, _GROUP_TO_CUT * cut)))
     edges = _edges(block, count)
     return [slice_with_finals(block, following, start, stop) for start, stop in pairwise(edges)]
-
-
-def _rounded(groups: float) -> int:
-    """One, or an even number, since cores come in pairs and an odd group would leave one idle."""
-    return 1 if groups < 1.5 else 2 * round(groups / 2)
 
 
 class _Sample:
