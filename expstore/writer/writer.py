@@ -210,7 +210,10 @@ class Writer:
         lanes = len(lane_tags)
         try:
             order, episode, t = self._streams.assign_lanes(incoming.done().reshape(-1, lanes))
-            tags = np.array(lane_tags, object)[order[t == 0] % lanes] if lane_tags[0] else None
+            tags = None
+            if any(lane_tags):
+                lane_of_each_start = order[t == 0] % lanes
+                tags = np.fromiter(lane_tags, object, lanes)[lane_of_each_start]
             self._append(incoming, episode, t, tags, order)
         except BaseException:
             # Some rows may be missing, and later ones must not continue across the gap.
