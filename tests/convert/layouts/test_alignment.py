@@ -1,0 +1,108 @@
+"""How rows align: by evidence, by an option, or else a question."""
+
+import numpy as np
+import polars as pl
+import pytest
+
+import expstore
+from expstore.errors import SourceError
+from tests.support.episodes_in_rows import (
+    EPISODES,
+    episode,
+    expected,
+    flat,
+    joined,
+    led,
+    rlds,
+    transitions,
+)
+from tests.support.sources import episode_rows, imported, says
+
+
+def test_files_of_actions_that_led_to_their_observations_are_realigned(save, tmp_path):
+    for number, arrays in enumerate(EPISODES):
+        columns = led(*arrays, physics=arrays[0] * 2)
+        columns["discount"][-1] = number != 1
+        save(columns, f"episode_{number}.npz")
+    for options in ({}, {"time_limit": 5}, {"align": "led"}):
+        store, result = imported(tmp_path, **options)
+        assert transitions(store) == expected()
+        assert episode_rows(store) == [(4, "truncated"), (2, "terminated"), (5, "truncated")]
+        assert (result.steps, result.episodes) == (11, 3)
+        assert "led to its row's observation" in result.layouts[0]
+    batch = store.read()
+    np.testing.assert_array_equal(batch["physics"], batch["obs"] * 2)
+    assert says(result, "also had 'physics'")
+    assert episode_rows(imported(tmp_path, align="taken")[0])[0] == (5, "unfinished")
+
+
+def test_a_blank_first_row_alone_is_a_question(save):
+    columns = led(*EPISODES[0])
+    del columns["discount"]
+    with pytest.raises(SourceError, match=r"a\.npz: .*--align led.*--align taken"):
+        imported(save(columns))
+    assert transitions(imported(save(columns), align="led")[0]) == expected()[:1]
+
+
+def test_a_robot_that_waits_before_it_moves_is_not_realigned(save):
+    columns = led(*EPISODES[2])
+    columns["action"][1] = columns["reward"][1] = 0
+    store, _ = imported(save(columns))
+    np.testing.assert_array_equal(store.read()["action"], columns["action"])
+
+
+@pytest.mark.parametrize("name", ["a.npz", "a.parquet"])
+def test_the_last_row_of_rlds_is_no_step(save, name):
+    columns = joined([rlds(*arrays) for arrays in EPISODES])
+    # The second episode terminates, and says so a row early too.
+    columns["is_terminal"] = np.isin(np.arange(14), [6, 7])
+    store, result = imported(save(columns, name))
+    assert transitions(store) == expected()
+    assert episode_rows(store) == [(4, "truncated"), (2, "terminated"), (5, "truncated")]
+    assert says(result, "last rows only hold final observations")
+
+
+def test_a_reward_in_the_last_row_of_rlds_is_not_lost_however_late_it_shows(save):
+    columns = joined([rlds(*arrays) for arrays in EPISODES])
+    columns["reward"] = np.float64(np.arange(14) == 13)
+    store, result = imported(save(columns))
+    assert episode_rows(store, "episode_return")[2] == (5, "done", 1)
+    assert store.read()["reward"].tolist() == [0] * 10 + [1]
+    assert says(result, "reward was moved")
+
+    columns["reward"][:] = 1
+    store, result = imported(save(columns))
+    assert store.episodes().collect()["episode_return"].to_list() == [5, 3, 6]
+    assert says(result, "3 rewards beside a final observation were added")
+
+    columns["action"][:] = 1
+    store, result = imported(save(columns))
+    assert store.read()["reward"].tolist() == [1] * 14
+    assert says(result, "last rows have actions, so they are steps")
+
+
+def test_rewards_that_follow_their_actions_row_move_back(save):
+    parts = [rlds(*arrays) | {"reward": led(*arrays)["reward"]} for arrays in EPISODES]
+    assert transitions(imported(save(joined(parts)))[0]) == expected()
+
+
+def test_interleaved_envs_are_realigned_each_by_itself(save):
+    lanes = [rlds(*episode(number, 4)) | {"env": np.full(5, number)} for number in range(3)]
+    columns = {
+        name: rows[np.arange(15).reshape(3, 5).T.ravel()] for name, rows in joined(lanes).items()
+    }
+    store, _ = imported(save(columns, "a.parquet"))
+    assert transitions(store) == expected([episode(number, 4) for number in range(3)])
+
+
+def test_a_table_that_has_grown_keeps_its_layout_or_is_refused(store, tmp_path):
+    path = tmp_path / "a.csv"
+    columns = joined([rlds(*arrays) for arrays in EPISODES])
+    frame = pl.DataFrame({name: rows.reshape(14, -1)[:, 0] for name, rows in columns.items()})
+    for rows in (7, 14):
+        frame.head(rows).write_csv(path)
+        expstore.import_data(path, store)
+    assert store.read()["reward"].tolist() == flat()["rewards"].tolist()
+    pl.concat([frame, frame]).write_csv(path)
+    with pytest.raises(SourceError, match="has grown, and is now read with another layout"):
+        expstore.import_data(path, store, align="taken")

@@ -1,0 +1,77 @@
+"""Where episodes end in a source's rows."""
+
+import numpy as np
+import pytest
+
+from tests.support.episodes_in_rows import (
+    EPISODES,
+    LAST_ROWS,
+    LENGTHS,
+    expected,
+    flat,
+    is_last,
+    transitions,
+)
+from tests.support.sources import episode_rows, imported, says
+
+
+def test_terminals_that_stay_set_until_a_timeout_end_no_episode(save):
+    at_goal = np.isin(np.arange(11), [1, 2, 3, 7, 8])
+    path = save(flat(terminals=at_goal, timeouts=LAST_ROWS))
+    store, result = imported(path)
+    assert episode_rows(store) == [(4, "terminated"), (2, "truncated"), (5, "truncated")]
+    np.testing.assert_array_equal(store.read()["source_terminal"], at_goal)
+    assert says(result, "--boundaries flags")
+    assert len(episode_rows(imported(path, boundaries="flags")[0])) == 7
+    # Terminals that come one at a time are ends, as in D4RL's locomotion.
+    store, _ = imported(save(flat(terminals=np.arange(11) == 1, timeouts=LAST_ROWS)))
+    assert [length for length, _ in episode_rows(store)] == [2, 2, 2, 5]
+
+
+def test_resets_that_only_next_obs_shows_end_episodes(save):
+    arrays = flat(next_obs=np.concatenate([obs[1:] for obs, _, _ in EPISODES]))
+    store, result = imported(save(arrays))
+    assert transitions(store) == expected()
+    assert episode_rows(store) == [(4, "truncated"), (2, "truncated"), (5, "unfinished")]
+    assert says(result, "only next_obs shows")
+    assert episode_rows(imported(save(arrays), boundaries="flags")[0]) == [(11, "unfinished")]
+
+    # Beside flags a jump may be the env's own, so it takes an option, which the note names.
+    path = save(arrays | {"terminals": is_last(11)})
+    store, result = imported(path)
+    assert episode_rows(store) == [(11, "terminated")]
+    assert says(result, "--boundaries jumps")
+    for options in ({"boundaries": "jumps"}, {"time_limit": 6}):
+        rows = episode_rows(imported(path, **options)[0])
+        assert rows == [(4, "truncated"), (2, "truncated"), (5, "terminated")]
+
+
+@pytest.mark.parametrize(
+    ("column", "outcomes"),
+    [
+        ({"not_done": 1.0 - LAST_ROWS[:, None]}, ["done"] * 3),
+        ({"nonterminal": ~LAST_ROWS}, ["terminated"] * 3),
+        ({"is_first": np.roll(LAST_ROWS, 1)}, ["truncated", "truncated", "unfinished"]),
+        ({"episode_starts": np.roll(LAST_ROWS, 1)}, ["done", "done", "unfinished"]),
+        ({"episode_starts": np.roll(LAST_ROWS, 1), "episode_returns": [1.0, 2, 3]}, ["done"] * 3),
+    ],
+)
+def test_other_ways_to_mark_an_end(save, column, outcomes):
+    assert episode_rows(imported(save(flat(**column)))[0]) == list(
+        zip(LENGTHS, outcomes, strict=True)
+    )
+
+
+def test_whole_files_are_finished_on_request(save):
+    store, result = imported(save(flat(), "a.parquet"))
+    assert says(result, "--boundaries files")
+    store, _ = imported(save(flat(), "a.parquet"), boundaries="files")
+    assert episode_rows(store) == [(11, "truncated")]
+    assert store.read()["reward"].tolist() == flat()["rewards"].tolist()
+
+
+def test_the_summary_states_even_the_usual_layout(save):
+    _, result = imported(save(flat(terminals=LAST_ROWS)))
+    assert result.layouts == [
+        "episodes end at their flags; each action was taken in its row's observation"
+    ]

@@ -1,0 +1,96 @@
+"""Files as particular libraries write them."""
+
+import numpy as np
+import pytest
+
+from tests.support.episodes_in_rows import (
+    EPISODES,
+    episode,
+    expected,
+    is_last,
+    joined,
+    led,
+    rlds,
+    transitions,
+    without_finals,
+)
+from tests.support.sources import SAMPLES, episode_rows, imported, says
+
+FIELD = SAMPLES.parent / "field"
+needs_field = pytest.mark.skipif(not FIELD.exists(), reason="the real files are not here")
+
+
+def test_dreamers_arrays_are_parts_of_the_observation(save):
+    parts = []
+    for obs, *rest in EPISODES:
+        last = is_last(len(obs))
+        columns = led(
+            obs, *rest, is_first=last[::-1], is_last=last, is_terminal=last & (len(obs) == 3)
+        )
+        del columns["observation"]
+        parts.append(columns | {"image": obs, "height": obs * 2})
+    store, _ = imported(save(joined(parts)))
+    assert transitions(store, "obs/image") == expected()
+    assert episode_rows(store) == [(4, "truncated"), (2, "terminated"), (5, "truncated")]
+    assert list(store.read()["next_obs"]) == ["image", "height"]
+
+
+def test_ogbenchs_terminals_mark_final_observations(save):
+    episodes = [episode(number, 4) for number in range(3)]
+    rows = joined([rlds(*arrays) for arrays in episodes])
+    path = save(
+        {
+            "observations": rows["observation"],
+            "actions": rows["action"] + 7,
+            "terminals": rows["is_last"],
+        }
+    )
+    store, result = imported(path)
+    assert episode_rows(store) == [(4, "truncated")] * 3
+    assert store.read()["next_obs"][:, 0].tolist() == [s[3] for e in expected(episodes) for s in e]
+    assert says(result, "OGBench")
+    assert episode_rows(imported(path, align="taken")[0]) == [(5, "terminated")] * 3
+
+
+def test_d3rlpy_2_numbers_its_arrays(save):
+    arrays = {"num_episodes": 3, "version": "2.1", "columns": ["observations"]}
+    for number, (obs, actions, rewards) in enumerate(EPISODES):
+        members = {"actions": actions, "rewards": rewards[:, None], "terminated": number == 1}
+        arrays |= {f"{name}_{number}": value for name, value in members.items()}
+        arrays |= {f"observations_{number}_{part}": obs[:-1] for part in range(2)}
+    store, _ = imported(save(arrays, "a.h5"))
+    assert without_finals(transitions(store, "obs/1")) == without_finals(expected())
+    assert episode_rows(store) == [(4, "truncated"), (2, "terminated"), (5, "truncated")]
+
+
+@needs_field
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("source", "episodes", "finished", "steps", "reward"),
+    [
+        ("drq", 1, 1, 100, 1801.6228),
+        ("crafter", 1, 1, 60, 1),
+        ("d3rlpy2", 6, 6, 102, 102),
+        ("gail", 100, 100, 20_000, -14_987.28),
+        ("robosuite", 1, 1, 174, None),
+        ("tables/cartpole_data.csv", 100, 99, 2427, 2427),
+    ],
+)
+def test_real_files(monkeypatch, source, episodes, finished, steps, reward):
+    monkeypatch.undo()
+    store, result = imported(FIELD / source)
+    table = store.episodes().collect()
+    assert (result.episodes, (table["outcome"] != "unfinished").sum(), len(store)) == (
+        episodes,
+        finished,
+        steps,
+    )
+    assert reward is None or table["partial_return"].sum() == pytest.approx(reward, abs=0.01)
+    if source in ("drq", "crafter"):
+        [path] = (FIELD / source).iterdir()
+        arrays = np.load(path)
+        pictures = arrays["observation" if source == "drq" else "image"]
+        batch = store.read()
+        np.testing.assert_array_equal(batch["obs"], pictures[:-1])
+        np.testing.assert_array_equal(batch["next_obs"], pictures[1:])
+        np.testing.assert_array_equal(batch["action"], arrays["action"][1:])
