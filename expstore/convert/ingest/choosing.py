@@ -45,6 +45,7 @@ class Layouts:
             self._locations[names] = location
         if names not in self._lessons:
             self._lessons[names] = Lessons(self._evidence[names].reading(None).layout)
+        self._evidence[names].lanes.begin()
         return self._lessons[names].layout, self._evidence[names]
 
     def check_start(self, names: Names) -> None:

@@ -10,26 +10,15 @@ import numpy as np
 
 from expstore.convert.ingest.alignment import blank_rows
 from expstore.convert.ingest.flags import NEGATED
+from expstore.convert.ingest.lanes import LaneEvidence
 from expstore.convert.ingest.layouts import OF_ROWS, Layout
 from expstore.convert.ingest.trajectories import Grouped, jumps_in
-from expstore.convert.names import AGENT, DONE, ENDS, OVER
+from expstore.convert.names import DONE, ENDS, OVER
 from expstore.convert.options import Align, Boundaries, ImportOptions
 from expstore.schema.arrays import Array
 from expstore.schema.block import Block
 from expstore.schema.columns import FLAGS
 
-_LANE_NAMES = (
-    "env",
-    "env_id",
-    "env_num",
-    "env_rank",
-    "lane",
-    "worker",
-    "worker_id",
-    "worker_index",
-)
-# These may as well name the player whose turn it is, or a place in a race.
-_DOUBTFUL_LANE_NAMES = ("actor", "actor_id", "rank")
 _EVERY = 0.9
 # Blank first rows count if chance would give as many less often than this.
 _BY_CHANCE = 0.25
@@ -56,24 +45,7 @@ class Evidence:
         self._has_marks = not names.isdisjoint((OVER, ENDS))
         self._has_ids = not names.isdisjoint(("episode", "t"))
         self._has_next_obs = any(name.startswith("next_obs") for name in names)
-
-    def look_at_order(self, block: Block) -> None:
-        """Count the signs of a lane column in rows that are still in the source's order."""
-        if AGENT in block.values:
-            return
-        goes_on = ~(block.done | block[DONE])[:-1]
-        if "episode" in block.values:
-            goes_on &= block["episode"][1:] == block["episode"][:-1]
-        if "t" in block.values:
-            goes_on &= np.diff(block["t"]) != 1
-        for name in block.values:
-            values = block[name]
-            is_id = values.ndim == 1 and values.dtype.kind in "iuT" and block.is_full(name)
-            if is_id and name.lower() in (*_LANE_NAMES, *_DOUBTFUL_LANE_NAMES):
-                switches = goes_on & (values[1:] != values[:-1])
-                if (jumps := jumps_in(block)) is not None:
-                    switches &= jumps
-                self._count(f"switches of {name}", switches)
+        self.lanes = LaneEvidence(has_next_obs=self._has_next_obs)
 
     def look_at(self, grouped: Grouped, is_first: Array, source_flags: Array) -> None:
         """Count the other signs. `source_flags` are the rows' terminals as the source has them."""
@@ -115,7 +87,7 @@ class Evidence:
     def reading(self, lane: str | None) -> Reading:
         """The layout that the rows so far show. `lane` is one that was found before."""
         doubts: list[str] = []
-        lane = lane or self._lane(doubts)
+        lane = lane or self.lanes.lane(doubts)
         align, why_align = (self._options.align, "") if self._options.align else self._align(doubts)
         boundaries, why_boundaries = self._boundaries(align)
         reasons = [why_align, why_boundaries]
@@ -126,18 +98,6 @@ class Evidence:
             )
         layout = Layout(align, boundaries, lane)
         return Reading(layout, list(filter(None, reasons)), next(iter(doubts), None))
-
-    def _lane(self, doubts: list[str]) -> str | None:
-        for name in sorted(self._names):
-            if not self._counts[f"switches of {name}"]:
-                continue
-            if self._has_next_obs or name.lower() in _LANE_NAMES:
-                return name
-            doubts.append(
-                f"{name!r} changes within episodes: pass --map {name}=agent if it tells envs "
-                f"apart, or --map {name}=source_{name} if its rows are of one env"
-            )
-        return None
 
     def _boundaries(self, align: Align) -> tuple[Boundaries, str]:
         if self._options.boundaries is not None and self._options.boundaries in OF_ROWS:

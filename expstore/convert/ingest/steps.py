@@ -199,7 +199,7 @@ class StepImporter:
         settle_flags(block, layout, self._options, self._notes)
         if self._evidence:
             self._evidence.is_never_led |= is_never_led
-            self._evidence.look_at_order(block)
+            self._evidence.lanes.look_at(block)
             block.put(_TERMINALS, terminals)
         grouped = group(block, by_t=not is_rllib)
         if self._evidence and self._layouts:
