@@ -157,7 +157,7 @@ class StepImporter:
         exported: Mapping[Path, Any] | None = None,
         layout: Layout | None = None,
         sign: str | None = None,
-        is_never_led: bool = False,
+        is_rlds: bool = False,
     ) -> None:
         """Add a chunk of rows. Raises `ValueError` if its columns make no sense as steps.
 
@@ -168,7 +168,7 @@ class StepImporter:
             exported: Exported columns, by path.
             layout: That of the source, if its format settles it. Otherwise its rows must show it.
             sign: Words that say what showed the caller where episodes end, for the summary.
-            is_never_led: The format rules out that an action led to its row's observation.
+            is_rlds: No action led to its row's observation, but last rows may be no steps.
 
         Raises:
             WrongLayout: The import must start again.
@@ -198,7 +198,7 @@ class StepImporter:
             self._fitter.put(block, "source_terminal", kept)
         settle_flags(block, layout, self._options, self._notes)
         if self._evidence:
-            self._evidence.is_never_led |= is_never_led
+            self._evidence.edges.is_rlds |= is_rlds
             self._evidence.lanes.look_at(block)
             block.put(_TERMINALS, terminals)
         grouped = group(block, by_t=not is_rllib)

@@ -8,6 +8,8 @@ import expstore
 from expstore.errors import SourceError
 from tests.support.episodes_in_rows import (
     EPISODES,
+    LAST_ROWS,
+    LENGTHS,
     episode,
     expected,
     flat,
@@ -106,3 +108,43 @@ def test_a_table_that_has_grown_keeps_its_layout_or_is_refused(store, tmp_path):
     pl.concat([frame, frame]).write_csv(path)
     with pytest.raises(SourceError, match="has grown, and is now read with another layout"):
         expstore.import_data(path, store, align="taken")
+
+
+STEP_NUMBERS = np.concatenate([np.arange(length) for length in LENGTHS])
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"actions": STEP_NUMBERS / 10, "rewards": STEP_NUMBERS * 1.0},
+        {"actions": STEP_NUMBERS, "rewards": STEP_NUMBERS * 1.0, "discount": np.ones(11)},
+        {"actions": STEP_NUMBERS**2, "rewards": LAST_ROWS * 1.0, "discount": np.full(11, 0.99)},
+        {"actions": np.zeros(11), "is_first": STEP_NUMBERS == 0},
+        {"actions": [1, 0, 1, 0, 1, 0, 0, 1, 0, 1, 0], "is_first": STEP_NUMBERS == 0},
+        {"rewards": LAST_ROWS - 1.0, "is_first": STEP_NUMBERS == 0},
+    ],
+)
+def test_zeros_that_fit_the_other_rows_are_steps(save, columns):
+    store, _ = imported(save(flat(terminals=LAST_ROWS) | columns))
+    assert episode_rows(store) == [(length, "terminated") for length in LENGTHS]
+
+
+def test_episodes_of_one_row_are_steps(save):
+    marks = dict.fromkeys(("is_first", "is_last", "is_terminal"), np.ones(11, bool))
+    store, _ = imported(save(flat(actions=np.zeros(11), **marks)))
+    assert episode_rows(store) == [(1, "terminated")] * 11
+
+
+def test_first_rows_whose_actions_are_nan_or_null_are_no_steps(save):
+    rows = joined([led(*arrays) for arrays in EPISODES])
+    is_first = rows["reward"] == 0
+    arrays = {
+        "obs": rows["observation"],
+        "action": np.where(is_first[:, None], np.nan, rows["action"]),
+        "reward": np.where(is_first, np.nan, rows["reward"]),
+        "episode": np.cumsum(is_first),
+    }
+    assert transitions(imported(save(arrays))[0]) == expected()
+    nulls = {"obs": [0, 1, 2], "action": [None, 1, 0], "reward": [0.0, 5.0, 6.0]}
+    steps = imported(save(nulls, "a.parquet"))[0].steps().select("obs", "action", "reward")
+    assert steps.collect().rows() == [(0, 1, 5), (1, 0, 6)]

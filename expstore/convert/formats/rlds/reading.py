@@ -62,7 +62,7 @@ def read(file: SourceFile, destination: Destination) -> None:
                     columns[OVER] = np.arange(rows) == rows - 1
                 facts = {**_tags(example, notes), **split, **destination.tags}
                 # A robot's first action is often zero, and is a step all the same.
-                steps.add(columns, facts, sign="with their records", is_never_led=True)
+                steps.add(columns, facts, sign="with their records", is_rlds=True)
                 steps.end()
             else:
                 notes.skip(where, "it has no steps")
