@@ -15,6 +15,10 @@ from expstore.convert.options import Align, Boundaries, ImportOptions
 from expstore.schema.arrays import Array
 from expstore.schema.columns import FLAGS
 
+_SHORTEST_DOUBTFUL_RUN = 3
+# In runs, a terminal is at least so much likelier after a terminal than after another row.
+_LIKELIER = 1.25
+
 
 class Reading(NamedTuple):
     """A layout, why it differs from the usual one, and a question if another fits as well."""
@@ -38,19 +42,26 @@ class Evidence:
         self.edges = EdgeEvidence(names, has_flags=self._has_flags)
         self.lanes = LaneEvidence(has_next_obs=self._has_next_obs)
 
-    def look_at(self, grouped: Grouped, is_first: Array, source_flags: Array) -> None:
-        """Count the other signs. `source_flags` are the rows' terminals as the source has them."""
+    def look_at(
+        self, grouped: Grouped, is_first: Array, is_terminal: Array, has_other_end: Array
+    ) -> None:
+        """Count the signs in some rows. The last two arguments are flags as the source has them."""
         block = grouped.block
         has_successor = np.append(np.diff(grouped.trajectories) == 0, False)
-        is_marked = block["truncated"] | block[OVER] | block[ENDS]
-        is_inner = source_flags & ~is_marked & has_successor
+        goes_on = has_successor & ~has_other_end
+        is_inner = goes_on & is_terminal
+        precedes_terminal = np.roll(is_terminal, -1)
         self._count("rows", block.rows)
-        self._count("flags", source_flags | block.done | block[DONE])
-        self._count("timeouts", is_marked)
+        self._count("flags", is_terminal | block.done | block[DONE])
+        self._count("timeouts", has_other_end)
         self._count("inner terminals", is_inner)
-        self._count("repeated terminals", is_inner & np.roll(source_flags, -1))
+        self._count("repeated terminals", is_inner & precedes_terminal)
+        self._count("plain rows", goes_on & ~is_terminal)
+        self._count("first terminals", goes_on & ~is_terminal & precedes_terminal)
         if (jumps := jumps_in(block)) is not None:
             self._count("jumps", jumps & (has_successor & ~block.done & ~block[DONE])[:-1])
+            self._count("resets", jumps & has_successor[:-1])
+            self._count("resets at terminals", jumps & is_inner[:-1])
         if block.names_under("action") and not self._has_next_obs:
             self.edges.look_at(block, is_first, block.done | block[DONE])
 
@@ -63,7 +74,7 @@ class Evidence:
         lane = lane or self.lanes.lane(doubts)
         given = self._options.align
         align, why_align = (given, "") if given else self.edges.align(doubts)
-        boundaries, why_boundaries = self._boundaries(align)
+        boundaries, why_boundaries = self._boundaries(align, doubts)
         reasons = [why_align, why_boundaries]
         if lane:
             reasons.append(
@@ -73,17 +84,23 @@ class Evidence:
         layout = Layout(align, boundaries, lane)
         return Reading(layout, list(filter(None, reasons)), next(iter(doubts), None))
 
-    def _boundaries(self, align: Align) -> tuple[Boundaries, str]:
+    def _boundaries(self, align: Align, doubts: list[str]) -> tuple[Boundaries, str]:
         if self._options.boundaries is not None and self._options.boundaries in OF_ROWS:
             return self._options.boundaries, ""
         counts = self._counts
-        inner = counts["inner terminals"]
-        has_runs = 2 * counts["repeated terminals"] >= inner
+        has_runs = self._has_runs_of_terminals()
+        has_other_ends = counts["timeouts"] or counts["resets"] or self._options.time_limit
         is_bounded = OVER in self._names or self._names >= RLDS_MARKS
-        if inner and (is_bounded or (counts["timeouts"] and has_runs)):
+        if (is_bounded and counts["inner terminals"]) or (has_runs and has_other_ends):
             return "timeouts", (
                 "terminals are set before their episodes end, so those end no episode and are kept "
                 "in 'source_terminal'; if they do end one, pass --boundaries flags"
+            )
+        if has_runs and counts["repeated terminals"] >= _SHORTEST_DOUBTFUL_RUN:
+            doubts.append(
+                "its terminals stay set for several rows, and there are no timeouts: pass "
+                "--boundaries flags if each ends an episode, or else --time-limit STEPS, or "
+                "--boundaries timeouts if only ids and the file's end do"
             )
         if self._has_marks or self._has_ids:
             return "flags", ""
@@ -94,3 +111,14 @@ class Evidence:
                 "those as jumps within an episode, pass --boundaries flags"
             )
         return ("files" if align == "led" and not self._has_flags else "flags"), ""
+
+    def _has_runs_of_terminals(self) -> bool:
+        """Whether terminals stay set, and do not just end episodes that are short."""
+        counts = self._counts
+        inner = counts["inner terminals"]
+        if 2 * counts["repeated terminals"] <= inner or 2 * counts["resets at terminals"] > inner:
+            return False
+        after_others = (
+            counts["first terminals"] / counts["plain rows"] if counts["plain rows"] else 1
+        )
+        return counts["repeated terminals"] / inner > _LIKELIER * after_others

@@ -14,6 +14,7 @@ from expstore.schema.kinds.table import DTYPES
 
 # These columns are true until the flag that they stand for is.
 NEGATED = {"not_done": DONE, "not_terminated": "terminated"}
+_FLAGS_AND_MARKS = (*FLAGS, DONE, ENDS, OVER)
 _TIME_LIMIT = "info/TimeLimit.truncated"
 
 
@@ -37,6 +38,15 @@ def source_terminals(block: Block) -> Array:
     return block.values.get(_terminal_name(block), np.zeros(block.rows, bool))
 
 
+def other_ends(block: Block) -> Array:
+    """The rows that have any other flag or mark, in a block whose flags are not yet settled."""
+    others = (block.values.keys() & _FLAGS_AND_MARKS) - {_terminal_name(block)}
+    has_end = np.zeros(block.rows, bool)
+    for name in others:
+        has_end |= block[name]
+    return has_end
+
+
 def _terminal_name(block: Block) -> str:
     return "terminated" if "terminated" in block.values else DONE
 
@@ -44,14 +54,9 @@ def _terminal_name(block: Block) -> str:
 def settle_flags(block: Block, layout: Layout, options: ImportOptions, notes: Notes) -> None:
     """Give the block both flags and all marks. `DONE` stays only where no flag explains it."""
     given = block.values.keys() & FLAGS
-    terminal_name = _terminal_name(block)
-    flags = {
-        name: block.values.get(name, np.zeros(block.rows, bool))
-        for name in (*FLAGS, DONE, ENDS, OVER)
-    }
+    flags = {name: block.values.get(name, np.zeros(block.rows, bool)) for name in _FLAGS_AND_MARKS}
     if layout.boundaries == "timeouts":
-        is_end = np.any([flags[name] for name in flags if name != terminal_name], axis=0)
-        flags[terminal_name] = flags[terminal_name] & is_end
+        flags[_terminal_name(block)] = source_terminals(block) & other_ends(block)
     terminated, truncated = flags["terminated"], flags["truncated"]
     unexplained = flags[DONE] & ~terminated & ~truncated
     if not given and _TIME_LIMIT in block.values and block[_TIME_LIMIT].dtype == bool:

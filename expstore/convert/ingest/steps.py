@@ -16,10 +16,16 @@ from expstore.convert.ingest.alignment import Aligner, put_flags
 from expstore.convert.ingest.choosing import Layouts, Names
 from expstore.convert.ingest.evidence import Evidence
 from expstore.convert.ingest.fitting import Fitter, StepTarget, squeezed
-from expstore.convert.ingest.flags import NEGATED, flag_values, settle_flags, source_terminals
+from expstore.convert.ingest.flags import (
+    NEGATED,
+    flag_values,
+    other_ends,
+    settle_flags,
+    source_terminals,
+)
 from expstore.convert.ingest.layouts import Layout
 from expstore.convert.ingest.recoding import decoded_pieces
-from expstore.convert.ingest.trajectories import KEY_TAGS, Trajectories, group
+from expstore.convert.ingest.trajectories import KEY_TAGS, Signs, Trajectories, group
 from expstore.convert.ingest.uneven import UnevenColumns
 from expstore.convert.names import AGENT, DONE, ENDS, OVER, POLICY
 from expstore.convert.options import ImportOptions, Notes
@@ -33,10 +39,13 @@ from expstore.schema.successors import has_final, successors, without_implied_fi
 from expstore.support.notices import listed
 
 _BOOLEANS = (*FLAGS, "done", "has_next", ENDS, OVER)
+_OF_ENDS = (*FLAGS, "done", *NEGATED, "is_first", "episode", ENDS, OVER)
 # In other people's data these say where episodes end and whose they are. A store may have columns
 # of the same names, so they go by other names on their way to `Trajectories`.
 _ROLES = {"done": DONE, "agent": AGENT}
+# These go along with the rows as they are grouped, for the evidence.
 _TERMINALS = "/terminals"
+_OTHER_ENDS = "/other_ends"
 _JUMPS = (
     "# step(s) [has|have] a next observation that is not the following step's; that is kept, "
     "and if episodes end there without a flag, pass --boundaries jumps"
@@ -193,6 +202,7 @@ class StepImporter:
             return
         block = self._block(flat, exported_names, is_rllib)
         terminals = source_terminals(block)
+        as_given = {_TERMINALS: terminals, _OTHER_ENDS: other_ends(block)}
         if layout.boundaries == "timeouts":
             kept = Leaf(("source_terminal",), terminals, np.ones(block.rows, bool))
             self._fitter.put(block, "source_terminal", kept)
@@ -200,11 +210,11 @@ class StepImporter:
         if self._evidence:
             self._evidence.edges.is_rlds |= is_rlds
             self._evidence.lanes.look_at(block)
-            block.put(_TERMINALS, terminals)
+            block.values |= as_given
         grouped = group(block, by_t=not is_rllib)
         if self._evidence and self._layouts:
-            terminals = grouped.block.values.pop(_TERMINALS)
-            self._evidence.look_at(grouped, self.trajectories.first_rows(grouped), terminals)
+            flags = [grouped.block.values.pop(name) for name in as_given]
+            self._evidence.look_at(grouped, self.trajectories.first_rows(grouped), *flags)
             if is_start:
                 self._layouts.check_start(self._names)
         self._pass_on(self.trajectories.assign(grouped, facts, is_rllib=is_rllib))
@@ -223,7 +233,8 @@ class StepImporter:
             self._layouts.changed_sources.append(self.location)
         has_flags = is_plain or not self._names.isdisjoint((*FLAGS, "done", *NEGATED))
         heeds_first = not is_plain and "is_first" in self._names
-        self.trajectories.use(layout, has_flags=has_flags, heeds_first=heeds_first)
+        has_timeouts = is_plain or len(self._names.intersection(_OF_ENDS)) > 1
+        self.trajectories.use(layout, Signs(has_flags, has_timeouts, heeds_first))
         signs = {
             sign: bool(sign),
             "at their flags": has_flags,

@@ -58,6 +58,16 @@ class _OpenEpisode:
     is_in_doubt: bool = False  # Rows that could not be read have gone by since its last.
 
 
+class Signs(NamedTuple):
+    """Which columns a source has that end episodes."""
+
+    has_flags: bool = True
+    # It has a flag, a mark or ids beside its terminals.
+    has_timeouts: bool = True
+    # It has `is_first`, and that is a boundary.
+    has_firsts: bool = False
+
+
 class Grouped(NamedTuple):
     """Rows with each trajectory's together, as `group` makes them."""
 
@@ -112,18 +122,22 @@ class Trajectories:
         self.unfinished: list[int] = []
         # Nor will these, whose last rows still need the flag that is named. It empties this too.
         self.closed: dict[int, str] = {}
-        self.use(Layout(), has_flags=True)
+        self.use(Layout(), Signs())
         self.begin(0, ())
 
-    def use(self, layout: Layout, *, has_flags: bool, heeds_first: bool = False) -> None:
-        """Say how the next rows are laid out. With `heeds_first`, `is_first` is a boundary."""
+    def use(self, layout: Layout, signs: Signs) -> None:
+        """Say how the next rows are laid out, and what they have that ends episodes."""
         self._layout = layout
-        self._has_flags = has_flags
-        self._heeds_first = heeds_first
+        self._signs = signs
 
     @property
     def may_close(self) -> bool:
-        return self._heeds_first or self._layout.boundaries in ("jumps", "files")
+        return self._signs.has_firsts or self._ends_at_jumps or self._layout.boundaries == "files"
+
+    @property
+    def _ends_at_jumps(self) -> bool:
+        boundaries = self._layout.boundaries
+        return boundaries == "jumps" or (boundaries == "timeouts" and not self._signs.has_timeouts)
 
     def begin(self, known: int, reopened: Collection[int]) -> None:
         """Start a source. Of its first `known` episodes, only the `reopened` numbers are kept."""
@@ -166,7 +180,7 @@ class Trajectories:
 
     def _marked_first(self, block: Block) -> Array:
         marks = block.values.get("is_first")
-        if self._heeds_first and marks is not None and marks.size == block.rows:
+        if self._signs.has_firsts and marks is not None and marks.size == block.rows:
             return np.asarray(marks.ravel() == 1)
         return np.zeros(block.rows, bool)
 
@@ -178,7 +192,7 @@ class Trajectories:
         block, trajectories, arrival = grouped
         assignment = _Assignment(block, facts, is_rllib)
         is_marked_first = self._marked_first(block)
-        ends_at_jumps = self._layout.boundaries == "jumps"
+        ends_at_jumps = self._ends_at_jumps
         has_t = assignment.source_t is not None
         # Only the RLlib recorder that makes text ids repeats rows without numbering them.
         has_text_ids = "episode" in block.values and block["episode"].dtype.kind == "T"
@@ -311,7 +325,7 @@ class Trajectories:
 
     def _flag_for_over(self) -> str:
         """Truncation claims only that the episode stopped. A source with flags would say more."""
-        if self._has_flags:
+        if self._signs.has_flags:
             self._notes.add("# episode(s) without such a flag [was|were] marked truncated")
             return "truncated"
         if self._options.done_as is None and self._layout.align != "led":

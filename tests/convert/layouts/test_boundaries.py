@@ -3,13 +3,16 @@
 import numpy as np
 import pytest
 
+from expstore.errors import SourceError
 from tests.support.episodes_in_rows import (
     EPISODES,
     LAST_ROWS,
     LENGTHS,
+    episode,
     expected,
     flat,
     is_last,
+    joined,
     transitions,
 )
 from tests.support.sources import episode_rows, imported, says
@@ -75,3 +78,33 @@ def test_the_summary_states_even_the_usual_layout(save):
     assert result.layouts == [
         "episodes end at their flags; each action was taken in its row's observation"
     ]
+
+
+def test_terminals_that_stay_set_need_something_else_to_end_episodes(save):
+    episodes = [episode(number, 8) for number in range(3)]
+    parts = [
+        {"obs": obs[:-1], "next_obs": obs[1:], "actions": actions, "rewards": rewards}
+        for obs, actions, rewards in episodes
+    ]
+    arrays = joined(parts) | {"terminals": np.tile([0, 0, 0, 1, 1, 1, 1, 0], 3)}
+    assert transitions(imported(save(arrays))[0]) == expected(episodes)
+    del arrays["next_obs"]
+    with pytest.raises(SourceError, match=r"--boundaries flags.*--time-limit"):
+        imported(save(arrays))
+    assert episode_rows(imported(save(arrays), time_limit=8)[0]) == [(8, "truncated")] * 3
+
+
+@pytest.mark.parametrize(
+    ("terminals", "lengths"),
+    [([0, 1, 2, 3, 4, 6, 7, 8, 9], [1] * 5 + [2] + [1] * 4), ([2, 3], [3, 1, 7])],
+)
+def test_short_episodes_are_no_runs_of_terminals(save, terminals, lengths):
+    path = save(flat(terminals=np.isin(np.arange(11), terminals), timeouts=is_last(11)))
+    assert [length for length, _ in episode_rows(imported(path)[0])] == lengths
+
+
+def test_terminals_in_last_rows_are_not_early(save):
+    path = save(flat(is_first=np.roll(LAST_ROWS, 1), is_last=LAST_ROWS, is_terminal=LAST_ROWS))
+    store, result = imported(path)
+    assert "source_terminal" not in store.read()
+    assert not says(result, "terminals are set before")
