@@ -9,7 +9,7 @@ from expstore.convert.ingest.edges import RLDS_MARKS, EdgeEvidence
 from expstore.convert.ingest.flags import NEGATED
 from expstore.convert.ingest.lanes import LaneEvidence
 from expstore.convert.ingest.layouts import OF_ROWS, Layout
-from expstore.convert.ingest.trajectories import Grouped, jumps_in
+from expstore.convert.ingest.trajectories import Grouped, jumps_in, marked_first
 from expstore.convert.names import DONE, ENDS, OVER
 from expstore.convert.options import Align, Boundaries, ImportOptions
 from expstore.schema.arrays import Array
@@ -58,6 +58,14 @@ class Evidence:
         self._count("repeated terminals", is_inner & precedes_terminal)
         self._count("plain rows", goes_on & ~is_terminal)
         self._count("first terminals", goes_on & ~is_terminal & precedes_terminal)
+        if "is_first" in self._names and self._has_flags and not self._names >= RLDS_MARKS:
+            is_marked = marked_first(block)
+            precedes_mark = np.roll(is_marked, -1)
+            # A first row must follow a flag, and an episode of one row must have one.
+            is_odd = np.where(
+                is_terminal | has_other_end, ~precedes_mark, is_marked & precedes_mark
+            )
+            self._count("odd firsts", is_odd & has_successor)
         if (jumps := jumps_in(block)) is not None:
             self._count("jumps", jumps & (has_successor & ~block.done & ~block[DONE])[:-1])
             self._count("resets", jumps & has_successor[:-1])
@@ -81,7 +89,10 @@ class Evidence:
                 f"{lane!r} changes within episodes, so it tells envs apart and is the tag 'agent'; "
                 f"if it does not, pass --map {lane}=source_{lane}"
             )
-        layout = Layout(align, boundaries, lane)
+        heeds_first = boundaries == "timeouts" or not self._counts["odd firsts"]
+        if not heeds_first:
+            reasons.append("'is_first' disagrees with the flags, so it begins no episode")
+        layout = Layout(align, boundaries, lane, heeds_first)
         return Reading(layout, list(filter(None, reasons)), next(iter(doubts), None))
 
     def _boundaries(self, align: Align, doubts: list[str]) -> tuple[Boundaries, str]:
@@ -89,7 +100,12 @@ class Evidence:
             return self._options.boundaries, ""
         counts = self._counts
         has_runs = self._has_runs_of_terminals()
-        has_other_ends = counts["timeouts"] or counts["resets"] or self._options.time_limit
+        has_other_ends = (
+            counts["timeouts"]
+            or counts["resets"]
+            or self._options.time_limit
+            or "is_first" in self._names
+        )
         is_bounded = OVER in self._names or self._names >= RLDS_MARKS
         if (is_bounded and counts["inner terminals"]) or (has_runs and has_other_ends):
             return "timeouts", (

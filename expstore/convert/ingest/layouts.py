@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from expstore.convert.options import Align, Boundaries, ImportOptions
 
@@ -32,11 +32,13 @@ class Layout:
         align: Which row has a step's action and reward. `import_data` describes the values.
         boundaries: What ends an episode, besides or in place of its flags.
         lane: The column that tells interleaved envs apart, if its name does not say so.
+        heeds_first: Whether a column `is_first` begins episodes.
     """
 
     align: Align = "taken"
     boundaries: Boundaries = "flags"
     lane: str | None = None
+    heeds_first: bool = True
 
     @property
     def spare_rows(self) -> int:
@@ -47,7 +49,7 @@ class Layout:
         """This layout, but for what the user has said."""
         given = options.boundaries
         boundaries = given if given and given in OF_ROWS else self.boundaries
-        return Layout(options.align or self.align, boundaries, self.lane)
+        return replace(self, align=options.align or self.align, boundaries=boundaries)
 
     def describe(self, signs: list[str]) -> str:
         """A sentence for the summary. `signs` say what in the source shows the ends of episodes."""

@@ -232,7 +232,7 @@ class StepImporter:
         if self._layouts and self._earlier_layout not in (None, layout):
             self._layouts.changed_sources.append(self.location)
         has_flags = is_plain or not self._names.isdisjoint((*FLAGS, "done", *NEGATED))
-        heeds_first = not is_plain and "is_first" in self._names
+        heeds_first = not is_plain and layout.heeds_first and "is_first" in self._names
         has_timeouts = is_plain or len(self._names.intersection(_OF_ENDS)) > 1
         self.trajectories.use(layout, Signs(has_flags, has_timeouts, heeds_first))
         signs = {

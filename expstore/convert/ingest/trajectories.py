@@ -179,10 +179,7 @@ class Trajectories:
         return is_first
 
     def _marked_first(self, block: Block) -> Array:
-        marks = block.values.get("is_first")
-        if self._signs.has_firsts and marks is not None and marks.size == block.rows:
-            return np.asarray(marks.ravel() == 1)
-        return np.zeros(block.rows, bool)
+        return marked_first(block) if self._signs.has_firsts else np.zeros(block.rows, bool)
 
     def assign(self, grouped: Grouped, facts: Mapping[str, Any], *, is_rllib: bool) -> Block:
         """The rows with their `episode`, `t`, flags and facts, less any that are repeats.
@@ -358,6 +355,14 @@ def _keys(block: Block, rows: Array) -> Iterator[Key]:
     absent = [None] * len(rows)
     parts = (block[name][rows].tolist() if name in block.values else absent for name in KEY_TAGS)
     return zip(*parts, strict=True)
+
+
+def marked_first(block: Block) -> Array:
+    """The rows in which `is_first` is true."""
+    marks = block.values.get("is_first")
+    if marks is None or marks.size != block.rows:
+        return np.zeros(block.rows, bool)
+    return np.asarray(marks.ravel() == 1)
 
 
 def _has_end(block: Block) -> Array:

@@ -108,3 +108,12 @@ def test_terminals_in_last_rows_are_not_early(save):
     store, result = imported(path)
     assert "source_terminal" not in store.read()
     assert not says(result, "terminals are set before")
+
+
+@pytest.mark.parametrize("is_first", [np.arange(11) % 3 == 1, np.ones(11, bool)])
+def test_is_first_that_disagrees_with_the_flags_is_a_column_like_any_other(save, is_first):
+    store, result = imported(
+        save(flat(terminals=np.isin(np.arange(11), [4, 10]), is_first=is_first))
+    )
+    assert episode_rows(store) == [(5, "terminated"), (6, "terminated")]
+    assert says(result, "'is_first' disagrees")
