@@ -19,6 +19,8 @@ from expstore.schema.nesting import root_of
 from expstore.schema.successors import filter_with_finals, successors
 from expstore.support.notices import listed
 
+# In place of a flag's name, this leaves it to the row: a discount of zero is a termination.
+BY_DISCOUNT = "/by_discount"
 _OF_THE_OUTCOME = ("reward", "discount", "info")
 # In each alignment, a step has these columns of the row after its observation's.
 _FROM_NEXT_ROW = {
@@ -54,7 +56,7 @@ class Aligner:
         block = block.in_runs()
         following = successors(block)
         is_last = following < 0
-        put_flags(block, closed, layout)
+        put_flags(block, closed)
         is_open = is_last & ~block.done & ~np.isin(block["episode"], list(unfinished))
         # The step before a spare row gets that row's flag, and so waits with it.
         waits = is_open | (~is_last & is_open[following]) if layout.spare_rows else is_open
@@ -105,16 +107,17 @@ class Aligner:
                 self._left_out.add(name)
 
 
-def put_flags(block: Block, closed: Mapping[int, str], layout: Layout) -> None:
+def put_flags(block: Block, closed: Mapping[int, str]) -> None:
     """Set the named flag in the last row of each of the `closed` episodes."""
     if not (block.rows and closed):
         return
     lasts = np.flatnonzero(successors(block) < 0)
-    discounts = block["discount"] if layout.align == "led" and block.is_full("discount") else None
     for row in lasts[np.isin(block["episode"][lasts], list(closed))].tolist():
-        # In the files of dm_env's users, a discount of zero is all that tells of a termination.
-        is_terminal = discounts is not None and blank_rows(discounts[[row]])[0]
-        block["terminated" if is_terminal else closed[int(block["episode"][row])]][row] = True
+        flag = closed[int(block["episode"][row])]
+        if flag == BY_DISCOUNT:
+            is_terminal = block.is_full("discount") and blank_rows(block["discount"][[row]])[0]
+            flag = "terminated" if is_terminal else "truncated"
+        block[flag][row] = True
 
 
 def blank_rows(values: Array) -> Array:

@@ -55,6 +55,13 @@ class EdgeEvidence:
         }
         self._counts.update({sign: int(np.count_nonzero(rows)) for sign, rows in signs.items()})
 
+    @property
+    def has_blanks_inside(self) -> bool:
+        """Whether rows look like first ones, though nothing says that an episode begins there."""
+        counts = self._counts
+        has_blanks = counts["absent others"] or (counts["fractions"] and counts["blank others"])
+        return bool(has_blanks) and "is_first" not in self._names
+
     def align(self, doubts: list[str]) -> tuple[Align, str]:
         """The alignment, and why if it is not plain. A question goes into `doubts`."""
         counts = self._counts

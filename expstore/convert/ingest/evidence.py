@@ -126,7 +126,19 @@ class Evidence:
                 "only next_obs shows where the env was reset, so episodes end there; to keep "
                 "those as jumps within an episode, pass --boundaries flags"
             )
-        return ("files" if align == "led" and not self._has_flags else "flags"), ""
+        # Dreamer's files may have terminals, and nothing for an episode that ran out of time.
+        lacks_flags = not self._has_flags or (
+            "is_first" in self._names and self._names.isdisjoint(("done", "truncated"))
+        )
+        if align != "led" or not lacks_flags:
+            return "flags", ""
+        if self.edges.has_blanks_inside and not self._options.time_limit:
+            doubts.append(
+                "some later rows have no action or reward either, as if episodes began there: pass "
+                "--time-limit STEPS if they have one length, or --boundaries files if each file is "
+                "one episode"
+            )
+        return "files", ""
 
     def _has_runs_of_terminals(self) -> bool:
         """Whether terminals stay set, and do not just end episodes that are short."""

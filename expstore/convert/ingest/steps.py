@@ -254,7 +254,7 @@ class StepImporter:
                 block, layout, trajectories.closed, trajectories.unfinished
             )
         elif trajectories.closed:
-            put_flags(block, trajectories.closed, layout)
+            put_flags(block, trajectories.closed)
         trajectories.closed = {}
         if block.rows:
             block = without_implied_finals(block)

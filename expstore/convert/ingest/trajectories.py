@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from expstore.convert.ingest.alignment import BY_DISCOUNT
 from expstore.convert.ingest.layouts import Layout
 from expstore.convert.ingest.repeats import Repeats, row_hashes
 from expstore.convert.names import AGENT, DONE, ENDS, OVER, POLICY
@@ -325,9 +326,12 @@ class Trajectories:
         if self._signs.has_flags:
             self._notes.add("# episode(s) without such a flag [was|were] marked truncated")
             return "truncated"
-        if self._options.done_as is None and self._layout.align != "led":
-            self._notes.add(_NO_FLAGS_AT_ALL)
-        return self._options.done_as or "truncated"
+        if self._options.done_as:
+            return self._options.done_as
+        if self._layout.align == "led":
+            return BY_DISCOUNT
+        self._notes.add(_NO_FLAGS_AT_ALL)
+        return "truncated"
 
 
 def group(block: Block, *, by_t: bool) -> Grouped:

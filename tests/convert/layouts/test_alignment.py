@@ -148,3 +148,11 @@ def test_first_rows_whose_actions_are_nan_or_null_are_no_steps(save):
     nulls = {"obs": [0, 1, 2], "action": [None, 1, 0], "reward": [0.0, 5.0, 6.0]}
     steps = imported(save(nulls, "a.parquet"))[0].steps().select("obs", "action", "reward")
     assert steps.collect().rows() == [(0, 1, 5), (1, 0, 6)]
+
+
+def test_episodes_that_were_joined_with_no_flags_are_a_question(save):
+    episodes = [episode(number, 4) for number in range(3)]
+    path = save(joined([led(*arrays) for arrays in episodes]))
+    with pytest.raises(SourceError, match=r"later rows have no action.*--time-limit"):
+        imported(path)
+    assert transitions(imported(path, time_limit=4)[0]) == expected(episodes)

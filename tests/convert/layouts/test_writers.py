@@ -94,3 +94,13 @@ def test_real_files(monkeypatch, source, episodes, finished, steps, reward):
         np.testing.assert_array_equal(batch["obs"], pictures[:-1])
         np.testing.assert_array_equal(batch["next_obs"], pictures[1:])
         np.testing.assert_array_equal(batch["action"], arrays["action"][1:])
+
+
+def test_dreamer_in_pytorch_has_no_flag_for_a_timeout(save, tmp_path):
+    for number, arrays in enumerate(EPISODES):
+        last = is_last(len(arrays[0]))
+        marks = {"is_first": last[::-1], "is_terminal": last & (number == 1)}
+        save(led(*arrays, discount=1.0 - last, **marks), f"{number}.npz")
+    store, _ = imported(tmp_path)
+    assert transitions(store) == expected()
+    assert episode_rows(store) == [(4, "truncated"), (2, "terminated"), (5, "truncated")]
