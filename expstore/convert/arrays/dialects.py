@@ -1,5 +1,6 @@
 """What some writers mean by their arrays, beyond what the names say. Each is known by its names."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from expstore.convert.arrays.parts import ALL_FLAGS, Part, whole
 from expstore.convert.containers.cells import DescribedCells, child_path
+from expstore.convert.ingest.alignment import blank_rows
 from expstore.convert.ingest.destination import Destination
 from expstore.convert.ingest.layouts import Layout
 from expstore.convert.ingest.uneven import codec_of_file
@@ -16,8 +18,13 @@ from expstore.schema.cells.picture_files import declared_by
 from expstore.schema.codecs.codec import Codec
 from expstore.schema.columns import Column
 from expstore.schema.nesting import root_of
+from expstore.support.notices import listed
 
 _OF_DREAMER = ("action", "reward", "discount", "is_first", "logprob", "reset", *ALL_FLAGS)
+_NOT_OBSERVED = re.compile(
+    rf"({'|'.join(_OF_DREAMER)}|episode|t|agent|info|id|stepid|consec|deter|stoch|enc|dyn|dec)(/|$)"
+    "|log[_/]"
+)
 
 
 def translate(part: Part, destination: Destination) -> Layout | None:
@@ -92,12 +99,20 @@ def _crafter(part: Part, destination: Destination) -> Layout | None:
     return Layout(align="led")
 
 
-def _dreamer(part: Part, destination: Destination) -> None:
-    """It saves each part of an observation under its own name."""
+def _dreamer(part: Part, destination: Destination) -> Layout | None:
+    """It saves each part of an observation under its own name. Its replay numbers its rows."""
     arrays = part.arrays
-    has_obs = any(root_of(name) == "obs" for name in arrays)
-    if "image" in arrays and not has_obs and not arrays.keys().isdisjoint(("discount", "is_first")):
-        as_observation(part, [n for n in arrays if n not in _OF_DREAMER and n[:4] != "log_"])
+    has_marks = {"is_first", "terminated"} <= arrays.keys()
+    is_replay = has_marks and ("stepid" in arrays or {"id", "reset"} <= arrays.keys())
+    # Its first version has no marks, so only its blank first action tells.
+    has_first_names = {"image", "action", "discount"} <= arrays.keys()
+    if not any(root_of(name) == "obs" for name in arrays) and (
+        has_marks or (has_first_names and blank_rows(np.asarray(arrays["action"][:1])).any())
+    ):
+        as_observation(
+            part, [name for name in arrays if not _NOT_OBSERVED.match(name)], destination
+        )
+    return Layout(align="reward-led") if is_replay else None
 
 
 def _aloha(part: Part, destination: Destination) -> None:
@@ -132,8 +147,11 @@ class _PaddedJpegs:
         return DescribedCells(self._column, files)
 
 
-def as_observation(part: Part, names: list[str]) -> None:
+def as_observation(part: Part, names: list[str], destination: Destination) -> None:
     """Make one array the observation, or several its parts."""
+    destination.notes.add(
+        f"no array is named as the observation, so {listed(names)} became obs", len(names)
+    )
     for name in names:
         member = name.removeprefix("obs_").removeprefix("observation_")
         part.arrays["obs" if len(names) == 1 else f"obs/{member}"] = part.arrays.pop(name)

@@ -119,8 +119,7 @@ def _sort_by_length(part: Part, rows: int, destination: Destination) -> list[str
     """Move arrays that are not of steps to `scalars`. Returns those with a final observation."""
     longer = [name for name, array in part.arrays.items() if rows and array.shape[0] == rows + 1]
     if longer and not any(root_of(name) == "obs" for name in part.arrays):
-        dialects.as_observation(part, longer)
-        destination.notes.add(f"{listed(longer)} had one more row than the steps, and became obs")
+        dialects.as_observation(part, longer, destination)
     shapes = {name: array.shape for name, array in part.arrays.items()}
     with_finals = [
         name for name in shapes if root_of(name) == "obs" and shapes[name][0] == rows + 1

@@ -3,10 +3,14 @@
 import numpy as np
 import pytest
 
+import expstore
 from tests.support.episodes_in_rows import (
     EPISODES,
+    LAST_ROWS,
+    LENGTHS,
     episode,
     expected,
+    flat,
     is_last,
     joined,
     led,
@@ -104,3 +108,32 @@ def test_dreamer_in_pytorch_has_no_flag_for_a_timeout(save, tmp_path):
     store, _ = imported(tmp_path)
     assert transitions(store) == expected()
     assert episode_rows(store) == [(4, "truncated"), (2, "terminated"), (5, "truncated")]
+
+
+def test_dreamers_replay_goes_on_from_file_to_file_as_it_grows(save, store, tmp_path):
+    parts = []
+    for obs, *rest in EPISODES:
+        columns = rlds(obs, *rest) | {"reward": led(obs, *rest)["reward"]}
+        del columns["observation"]
+        latents = {"stepid": np.zeros((len(obs), 20), np.uint8), "dyn/deter": obs}
+        parts.append(columns | latents | {"vector": obs, "is_terminal": np.zeros(len(obs), bool)})
+    rows = joined(parts)
+
+    def save_chunk(number, id, next_id, length):
+        chunk = {name: rows[name][6 * number :][:length] for name in rows}
+        save(chunk, f"20240101T00000{number}F000000-{id * 22}-{next_id * 22}-{length}.npz")
+
+    save_chunk(0, "c", "a", 6)
+    save_chunk(1, "a", "0", 2)
+    save_chunk(1, "a", "b", 6)
+    assert says(expstore.import_data(tmp_path / "*.npz", store), "1 file that Dreamer saved again")
+    save_chunk(2, "b", "0", 2)
+    expstore.import_data(tmp_path / "*.npz", store)
+    assert transitions(store) == expected()
+    assert episode_rows(store) == [(length, "truncated") for length in LENGTHS]
+
+
+def test_an_image_beside_a_discount_is_not_dreamers(save):
+    arrays = flat(discount=np.ones(11), terminals=LAST_ROWS)
+    arrays["image"] = arrays.pop("obs")
+    assert "image" in imported(save(arrays))[0].read()

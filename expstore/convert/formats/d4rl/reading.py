@@ -8,6 +8,7 @@ from expstore.convert.arrays.parts import ALL_FLAGS, Arrays
 from expstore.convert.arrays.reading import note_left_out, pieces, read_arrays
 from expstore.convert.containers import hdf5, npz
 from expstore.convert.containers.hdf5_uneven import as_written
+from expstore.convert.formats.d4rl.chains import is_outgrown
 from expstore.convert.ingest.destination import Destination
 from expstore.convert.names import ENDS
 from expstore.convert.own_exports import UNFINISHED, Paths, d4rl_paths
@@ -22,6 +23,11 @@ def read_hdf5(file: SourceFile, destination: Destination) -> None:
 
 
 def read_npz(file: SourceFile, destination: Destination) -> None:
+    if is_outgrown(file):
+        destination.notes.add(
+            "# file(s) that Dreamer saved again with more rows [was|were] left out"
+        )
+        return
     with npz.opened(file) as arrays:
         _read(arrays, file, destination)
 
