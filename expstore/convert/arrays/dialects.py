@@ -14,6 +14,7 @@ from expstore.convert.ingest.layouts import Layout
 from expstore.convert.ingest.uneven import codec_of_file
 from expstore.convert.names import ENDS, OVER
 from expstore.convert.own_exports import UNFINISHED
+from expstore.schema.arrays import is_numeric
 from expstore.schema.cells.picture_files import declared_by
 from expstore.schema.codecs.codec import Codec
 from expstore.schema.columns import Column
@@ -41,6 +42,30 @@ def _episode_starts(part: Part, destination: Destination) -> None:
         returns = part.scalars.get("episode_returns")
         has_ended = getattr(returns, "shape", None) == (np.count_nonzero(starts),)
         arrays["done"] = np.append(starts[1:], has_ended)
+
+
+def _step_types(part: Part, destination: Destination) -> None:
+    """In V-D4RL, as in dm_env, 0 is the type of an episode's first row and 2 that of its last."""
+    arrays = part.arrays
+    if not ({"step_type", "discount"} <= arrays.keys() and arrays.keys().isdisjoint(ALL_FLAGS)):
+        return
+    types = whole(arrays["step_type"])
+    if types.ndim == 1 and is_numeric(types.dtype) and np.isin(types, (0, 1, 2)).all():
+        del arrays["step_type"]
+        arrays.setdefault("is_first", types == 0)
+        arrays[OVER] = types == 2
+        part.sign = "where 'step_type' says"
+
+
+def _td_mpc(part: Part, destination: Destination) -> None:
+    """It fills all but the observation of a first row with NaN, and so its flag too."""
+    arrays = part.arrays
+    if {"terminated", "reward"} <= arrays.keys() and arrays["terminated"].dtype.kind == "f":
+        flags = whole(arrays["terminated"])
+        if np.isnan(flags[:1]).any() and np.array_equal(
+            np.isnan(flags), np.isnan(whole(arrays["reward"]))
+        ):
+            arrays["terminated"] = np.nan_to_num(flags)
 
 
 def _d3rlpy(part: Part, destination: Destination) -> None:
@@ -120,7 +145,9 @@ def _aloha(part: Part, destination: Destination) -> None:
     arrays = part.arrays
     if not ({"obs/qpos", "action"} <= arrays.keys() and arrays.keys().isdisjoint(ALL_FLAGS)):
         return
-    part.mark = part.mark or OVER
+    if part.mark is None and "episode" not in arrays:
+        part.mark = OVER
+        part.sign = "with each file"
     for name, array in arrays.items():
         is_bytes = len(array.shape) == 2 and array.shape[0] and array.dtype == np.uint8
         if name.startswith("obs/images/") and is_bytes and codec_of_file(array[:1][0]) == "jpeg":
@@ -159,6 +186,8 @@ def as_observation(part: Part, names: list[str], destination: Destination) -> No
 
 _DIALECTS: tuple[Callable[[Part, Destination], Any], ...] = (
     _episode_starts,
+    _step_types,
+    _td_mpc,
     _d3rlpy,
     _our_d4rl,
     _ogbench,

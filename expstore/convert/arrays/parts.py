@@ -25,11 +25,13 @@ class Part:
         arrays: Those of observations may have one row more than the others.
         mark: The mark for its last row, if it has one.
         scalars: Values of the part as a whole, which become its flags or its tags.
+        sign: Words for the summary that say what showed where its episodes end.
     """
 
     arrays: dict[str, Any]
     mark: str | None = None
     scalars: dict[str, Any] = field(default_factory=dict)
+    sign: str | None = None
 
 
 class Structure(NamedTuple):
@@ -92,5 +94,5 @@ def flags_in(arrays: Arrays, rows: int) -> Array:
     has_flag = np.zeros(rows, bool)
     for name in arrays.keys() & ALL_FLAGS:
         if arrays[name].shape in ((rows,), (rows, 1)):
-            has_flag |= whole(arrays[name]) != 0
+            has_flag |= whole(arrays[name]) == 1
     return has_flag

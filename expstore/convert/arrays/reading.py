@@ -40,15 +40,15 @@ def read_arrays(arrays: Arrays, file: SourceFile, destination: Destination) -> N
         whole = _as_part(members, destination)
         structure = _structure(whole, destination, may_be_cut=not is_named_as_episode(group))
         for position, part in enumerate(structure.parts):
-            sign = structure.sign
+            part.sign = structure.sign
             if not is_one and part.mark is None:
                 part.mark = OVER if is_named_as_episode(group) else ENDS
-                sign = "with each group of arrays"
+                part.sign = "with each group of arrays"
             if is_named_as_episode(group):
                 part.scalars["source_group"] = group
             done = (number + position / structure.total) / len(groups)
             share = 1 / structure.total / len(groups)
-            for fraction in _add(part, sign, left_out, file, destination):
+            for fraction in _add(part, left_out, file, destination):
                 file.reached(int(file.size * (done + fraction * share)))
         if not is_one:
             destination.steps.end()
@@ -87,7 +87,7 @@ def _structure(whole_part: Part, destination: Destination, *, may_be_cut: bool) 
 
 
 def _add(
-    part: Part, sign: str | None, left_out: set[str], file: SourceFile, destination: Destination
+    part: Part, left_out: set[str], file: SourceFile, destination: Destination
 ) -> Iterator[float]:
     """Add the part's steps. Yields the share of them that is done."""
     rows = step_count(part.arrays)
@@ -97,7 +97,13 @@ def _add(
     last_row = {name: _read(part.scalars[name]) for name in ALL_FLAGS if name in part.scalars}
     if part.mark:
         last_row[part.mark] = True
-    has_limits = last_row or part.arrays.keys() & {"truncated", "done", "discount", "next_obs"}
+    has_limits = last_row or part.arrays.keys() & {
+        "truncated",
+        "done",
+        "discount",
+        "next_obs",
+        "is_first",
+    }
     if rows and not (has_limits or destination.options.time_limit):
         advice = "there are no timeouts: if the env has a step limit, pass --time-limit"
         destination.notes.add(advice)
@@ -111,7 +117,7 @@ def _add(
         for name, value in last_row.items():
             columns[name] = np.zeros(piece.stop - piece.start, np.asarray(value).dtype)
             columns[name][-1] = value if piece.stop == rows else 0
-        destination.steps.add(columns, tags, layout=layout, sign=sign)
+        destination.steps.add(columns, tags, layout=layout, sign=part.sign)
         yield piece.stop / rows
 
 

@@ -137,3 +137,30 @@ def test_an_image_beside_a_discount_is_not_dreamers(save):
     arrays = flat(discount=np.ones(11), terminals=LAST_ROWS)
     arrays["image"] = arrays.pop("obs")
     assert "image" in imported(save(arrays))[0].read()
+
+
+def test_v_d4rl_has_a_type_for_each_row(save):
+    parts = [led(*arrays, step_type=[0, *[1] * (len(arrays[1]) - 1), 2]) for arrays in EPISODES]
+    parts[1]["discount"][-1] = 0
+    store, _ = imported(save(joined(parts), "a.hdf5"))
+    assert transitions(store) == expected()
+    assert episode_rows(store) == [(4, "truncated"), (2, "terminated"), (5, "truncated")]
+
+
+def test_td_mpc_fills_the_first_row_of_each_episode_with_nan(save):
+    episodes = [episode(number, 4) for number in range(3)]
+    obs, actions, rewards = map(np.stack, zip(*episodes, strict=True))
+    arrays = {"action": actions, "reward": rewards, "terminated": np.zeros((3, 4))}
+    arrays = {name: np.insert(rows, 0, np.nan, axis=1) for name, rows in arrays.items()}
+    store, _ = imported(save(arrays | {"obs": obs}))
+    assert transitions(store) == expected(episodes)
+    assert episode_rows(store) == [(4, "truncated")] * 3
+
+
+def test_a_file_of_aloha_is_an_episode_unless_it_has_ids(save):
+    arrays = {"observations/qpos": flat()["obs"], "action": flat()["actions"]}
+    store, result = imported(save(arrays, "a.hdf5"))
+    assert episode_rows(store) == [(11, "truncated")]
+    assert result.layouts[0].startswith("episodes end with each file")
+    store, _ = imported(save(arrays | {"episode": np.repeat([0, 1, 2], LENGTHS)}, "a.hdf5"))
+    assert episode_rows(store) == [(length, "unfinished") for length in LENGTHS]
