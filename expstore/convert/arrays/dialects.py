@@ -22,6 +22,7 @@ from expstore.schema.nesting import root_of
 from expstore.support.notices import listed
 
 _OF_DREAMER = ("action", "reward", "discount", "is_first", "logprob", "reset", *ALL_FLAGS)
+_ROUND = 50
 _NOT_OBSERVED = re.compile(
     rf"({'|'.join(_OF_DREAMER)}|episode|t|agent|info|id|stepid|consec|deter|stoch|enc|dyn|dec)(/|$)"
     "|log[_/]"
@@ -100,8 +101,18 @@ def _ogbench(part: Part, destination: Destination) -> Layout | None:
         return None
     terminals = whole(arrays["terminated"])
     lengths = np.diff(np.flatnonzero(terminals) + 1, prepend=0)
+    if not (len(lengths) and terminals[-1]):
+        return None
     is_regular = len(lengths) > 1 and (lengths == lengths[0]).all() and lengths[0] > 2
-    if not (len(lengths) and terminals[-1] and (is_regular or extras)):
+    # Its trajectories have a round number of steps, and so one row more.
+    spare_rows = lengths[0] % _ROUND if is_regular and lengths[0] >= _ROUND else None
+    if not (destination.options.align == "final" or {"qpos", "qvel"} <= extras or spare_rows == 1):
+        if is_regular and spare_rows != 0 and destination.options.align is None:
+            raise ValueError(
+                "it has no rewards, and 'terminals' at even distances: pass --align final if those "
+                "rows are only final observations, as in OGBench, or --align taken if they are "
+                "steps"
+            )
         return None
     arrays["truncated"] = arrays.pop("terminated")
     destination.notes.add(

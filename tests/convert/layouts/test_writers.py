@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import expstore
+from expstore.errors import SourceError
 from tests.support.episodes_in_rows import (
     EPISODES,
     LAST_ROWS,
@@ -39,21 +40,34 @@ def test_dreamers_arrays_are_parts_of_the_observation(save):
     assert list(store.read()["next_obs"]) == ["image", "height"]
 
 
-def test_ogbenchs_terminals_mark_final_observations(save):
-    episodes = [episode(number, 4) for number in range(3)]
+def as_ogbench(episodes):
     rows = joined([rlds(*arrays) for arrays in episodes])
-    path = save(
-        {
-            "observations": rows["observation"],
-            "actions": rows["action"] + 7,
-            "terminals": rows["is_last"],
-        }
-    )
+    return {
+        "observations": rows["observation"],
+        "actions": rows["action"] + 7,
+        "terminals": rows["is_last"],
+    }
+
+
+@pytest.mark.parametrize(("length", "states"), [(50, ()), (4, ("qpos", "qvel"))])
+def test_ogbenchs_terminals_mark_final_observations(save, length, states):
+    episodes = [episode(number, length) for number in range(2)]
+    arrays = as_ogbench(episodes)
+    path = save(arrays | dict.fromkeys(states, arrays["observations"]))
     store, result = imported(path)
-    assert episode_rows(store) == [(4, "truncated")] * 3
+    assert episode_rows(store) == [(length, "truncated")] * 2
     assert store.read()["next_obs"][:, 0].tolist() == [s[3] for e in expected(episodes) for s in e]
     assert says(result, "OGBench")
-    assert episode_rows(imported(path, align="taken")[0]) == [(5, "terminated")] * 3
+    assert episode_rows(imported(path, align="taken")[0]) == [(length + 1, "terminated")] * 2
+
+
+def test_other_demonstrations_of_one_length_are_steps_or_a_question(save):
+    path = save(as_ogbench([episode(number, 49) for number in range(2)]))
+    assert episode_rows(imported(path)[0]) == [(50, "terminated")] * 2
+    path = save(as_ogbench([episode(number, 4) for number in range(2)]))
+    with pytest.raises(SourceError, match=r"--align final.*--align taken"):
+        imported(path)
+    assert episode_rows(imported(path, align="final")[0]) == [(4, "truncated")] * 2
 
 
 def test_d3rlpy_2_numbers_its_arrays(save):
