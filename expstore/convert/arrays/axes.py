@@ -5,10 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from expstore.convert.arrays.parts import ALL_FLAGS, Arrays, Merged, Part, Rows, Structure, flags_in
+from expstore.convert.arrays.parts import (
+    ALL_FLAGS,
+    Arrays,
+    Merged,
+    Part,
+    Rows,
+    Structure,
+    flags_in,
+    mark_for,
+)
 from expstore.convert.containers.chunks import CHUNK_BYTES
 from expstore.convert.ingest.alignment import blank_rows
-from expstore.convert.names import ENDS, OVER
 from expstore.convert.options import Boundaries
 from expstore.schema.arrays import Array, is_numeric
 from expstore.schema.nesting import root_of
@@ -119,13 +127,8 @@ def _episodes(arrays: Arrays, shape: tuple[int, int]) -> Iterator[Part]:
         length = _length(part, most_steps)
         for name, array in part.arrays.items():
             part.arrays[name] = array[: length + len(array) - most_steps]
-        # A row in which episodes end and others go on is a stretch of one env's steps.
-        part.mark = ENDS if _has_restart(flags_in(part.arrays, length)) else OVER
+        part.mark = mark_for(part.arrays, length)
         yield part
-
-
-def _has_restart(flags: Array) -> bool:
-    return bool((flags[:-1] & ~flags[1:]).any())
 
 
 def _length(part: Part, most_steps: int) -> int:

@@ -69,6 +69,20 @@ def _td_mpc(part: Part, destination: Destination) -> None:
             arrays["terminated"] = np.nan_to_num(flags)
 
 
+def _maniskill(part: Part, destination: Destination) -> None:
+    """A demonstration may go on past the env's time limit, and is `truncated` from there on."""
+    arrays = part.arrays
+    if part.mark != OVER or "truncated" not in arrays or destination.options.boundaries == "flags":
+        return
+    flags = whole(arrays["truncated"])
+    if flags.ndim == 1 and flags[-2:].tolist() == [1, 1]:
+        arrays["truncated"] = np.arange(len(flags)) == len(flags) - 1
+        destination.notes.add(
+            "# episode(s) went on after 'truncated' was set, which only the last step keeps; if "
+            "each such flag ends an episode, pass --boundaries flags"
+        )
+
+
 def _d3rlpy(part: Part, destination: Destination) -> None:
     """In its first format only these end an episode, and `terminals` may be set a row early."""
     arrays = part.arrays
@@ -199,6 +213,7 @@ _DIALECTS: tuple[Callable[[Part, Destination], Any], ...] = (
     _episode_starts,
     _step_types,
     _td_mpc,
+    _maniskill,
     _d3rlpy,
     _our_d4rl,
     _ogbench,

@@ -47,9 +47,16 @@ def grouped(arrays: Arrays, rename: Mapping[str, str]) -> tuple[dict[str, dict[s
     return {name: groups[name] for name in sorted(groups, key=natural_order)}, outside
 
 
-def is_named_as_episode(group: str) -> bool:
-    """Whether the name is like `demo_3`. An item of a list has only its number."""
+def is_numbered(group: str) -> bool:
+    """Whether the name is like `demo_3` or `task_3`. An item of a list has only its number."""
     return bool(re.search(r"[^0-9/][0-9]+(/|$)", group))
+
+
+def is_named_as_episode(group: str) -> bool:
+    """Whether the name rules out that the group holds several episodes."""
+    return bool(
+        re.search(r"(?i)(?<![a-z])(demo|traj|trajectory|episode|ep)[ _-]?[0-9]+(/|$)", group)
+    )
 
 
 def _as_in_a_group(path: str) -> str:

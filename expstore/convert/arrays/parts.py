@@ -8,6 +8,7 @@ import numpy as np
 
 from expstore.convert.containers.chunks import CHUNK_BYTES
 from expstore.convert.ingest.fitting import squeezed
+from expstore.convert.names import ENDS, OVER
 from expstore.schema.arrays import Array
 from expstore.schema.columns import FLAGS
 from expstore.schema.nesting import root_of
@@ -96,3 +97,9 @@ def flags_in(arrays: Arrays, rows: int) -> Array:
         if arrays[name].shape in ((rows,), (rows, 1)):
             has_flag |= whole(arrays[name]) == 1
     return has_flag
+
+
+def mark_for(arrays: Arrays, rows: int) -> str:
+    """`OVER` for one episode, or `ENDS` for a stretch in which some end and others go on."""
+    flags = flags_in(arrays, rows)
+    return ENDS if (flags[:-1] & ~flags[1:]).any() else OVER

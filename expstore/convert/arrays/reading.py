@@ -9,9 +9,9 @@ import numpy as np
 from expstore.convert import names
 from expstore.convert.arrays import dialects
 from expstore.convert.arrays.axes import by_axes
-from expstore.convert.arrays.groups import grouped, is_named_as_episode
+from expstore.convert.arrays.groups import grouped, is_named_as_episode, is_numbered
 from expstore.convert.arrays.offsets import by_offsets
-from expstore.convert.arrays.parts import ALL_FLAGS, Arrays, Part, Structure, step_count
+from expstore.convert.arrays.parts import ALL_FLAGS, Arrays, Part, Structure, mark_for, step_count
 from expstore.convert.containers.chunks import CHUNK_BYTES, CHUNK_ROWS
 from expstore.convert.ingest.destination import Destination
 from expstore.convert.names import ENDS, OVER
@@ -32,7 +32,7 @@ def read_arrays(arrays: Arrays, file: SourceFile, destination: Destination) -> N
             "name them with --map THEIRS=OURS"
         )
     left_out: set[str] = set()
-    is_one = len(groups) == 1 and not is_named_as_episode(next(iter(groups)))
+    is_one = len(groups) == 1 and not is_numbered(next(iter(groups)))
     for number, (group, members) in enumerate(groups.items()):
         if is_one:
             # A folder such as `meta` may stand beside that of the steps, and say where they end.
@@ -42,9 +42,9 @@ def read_arrays(arrays: Arrays, file: SourceFile, destination: Destination) -> N
         for position, part in enumerate(structure.parts):
             part.sign = structure.sign
             if not is_one and part.mark is None:
-                part.mark = OVER if is_named_as_episode(group) else ENDS
+                part.mark = _mark_of_group(group, part)
                 part.sign = "with each group of arrays"
-            if is_named_as_episode(group):
+            if is_numbered(group):
                 part.scalars["source_group"] = group
             done = (number + position / structure.total) / len(groups)
             share = 1 / structure.total / len(groups)
@@ -55,6 +55,12 @@ def read_arrays(arrays: Arrays, file: SourceFile, destination: Destination) -> N
     note_left_out(
         [*left_out, *(n for n in outside if not (is_one and outside[n].shape))], destination
     )
+
+
+def _mark_of_group(group: str, part: Part) -> str:
+    if is_named_as_episode(group):
+        return OVER
+    return mark_for(part.arrays, step_count(part.arrays)) if is_numbered(group) else ENDS
 
 
 def _as_part(members: Arrays, destination: Destination) -> Part:

@@ -139,3 +139,11 @@ def test_two_axes_that_nothing_tells_apart_are_a_question(save):
     for boundaries, lengths in (("episode-axis", [7] * 3), ("lane-axis", [3] * 7), ("flags", [3])):
         store, _ = imported(path, boundaries=boundaries)
         assert [length for length, _ in episode_rows(store)] == lengths
+
+
+@pytest.mark.parametrize("groups", [["task_1", "task_2"], ["Hopper-v2"]])
+def test_a_group_with_another_number_may_hold_several_episodes(save, groups):
+    arrays = flat(terminals=LAST_ROWS)
+    path = save({f"{group}/{name}": arrays[name] for group in groups for name in arrays}, "a.h5")
+    rows = episode_rows(imported(path)[0], "source_group")
+    assert rows == [(length, "terminated", group) for group in groups for length in LENGTHS]

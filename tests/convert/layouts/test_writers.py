@@ -178,3 +178,16 @@ def test_a_file_of_aloha_is_an_episode_unless_it_has_ids(save):
     assert result.layouts[0].startswith("episodes end with each file")
     store, _ = imported(save(arrays | {"episode": np.repeat([0, 1, 2], LENGTHS)}, "a.hdf5"))
     assert episode_rows(store) == [(length, "unfinished") for length in LENGTHS]
+
+
+def test_maniskills_demonstrations_go_on_past_the_time_limit(save):
+    arrays = {}
+    for number, (obs, actions, rewards) in enumerate(EPISODES):
+        t = np.arange(len(actions))
+        members = {"obs": obs, "actions": actions, "rewards": rewards}
+        members |= {"truncated": t >= 1, "terminated": t >= 3}
+        arrays |= {f"traj_{number}/{name}": rows for name, rows in members.items()}
+    store, result = imported(save(arrays, "a.h5"))
+    assert transitions(store) == expected()
+    assert episode_rows(store) == [(4, "terminated"), (2, "truncated"), (5, "terminated")]
+    assert says(result, "2 episodes went on after 'truncated'")
