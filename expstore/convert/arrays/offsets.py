@@ -11,18 +11,23 @@ from expstore.convert.names import ENDS, OVER
 from expstore.schema.arrays import Array
 from expstore.schema.nesting import root_of
 
-_BOUNDARY_NAME = re.compile(r"end|start|begin|len|ind|idx|bound|offset|split", re.IGNORECASE)
+_BOUNDARY_NAME = re.compile(
+    r"(meta/)?((episode|ep|traj|trajectory|path|seq|sequence|demo|rollout)s?_?)?"
+    r"((end|start|begin|length|len|offset|split)s?|boundaries|bounds)?"
+    r"(_?(index|indexes|indices|ind|inds|idx|idxs|idxes|ids|rows))?",
+    re.IGNORECASE,
+)
 _SURE_NAME = re.compile(r"(episode|ep|traj|trajectory)_(ends|starts|lengths)$", re.IGNORECASE)
 
 
 def by_offsets(arrays: Arrays, rows: int) -> Structure | None:
     """The episodes, unless flags alone give them and every array has a row for each step."""
-    given = _given_edges(arrays, rows)
+    flagged = np.flatnonzero(flags_in(arrays, rows)) + 1
+    given = _given_edges(arrays, rows, flagged)
     obs_rows = {array.shape[0] for name, array in arrays.items() if root_of(name) == "obs"}
     longest = max(obs_rows or (array.shape[0] for array in arrays.values()))
     if not rows or not (given or longest > rows):
         return None
-    flagged = np.flatnonzero(flags_in(arrays, rows)) + 1
     if given:
         name, edges = next(iter(given.items()))
         if longest == rows and len(flagged) and np.isin(edges[1:-1], flagged).all():
@@ -36,18 +41,20 @@ def by_offsets(arrays: Arrays, rows: int) -> Structure | None:
     return Structure(_cut(steps, edges, ENDS), len(edges) - 1)
 
 
-def _given_edges(arrays: Arrays, rows: int) -> dict[str, Array]:
+def _given_edges(arrays: Arrays, rows: int, flagged: Array) -> dict[str, Array]:
     """For each array of boundaries, the first row of each episode and then the number of rows."""
     given = {}
     for name, array in arrays.items():
         is_short = len(array.shape) == 1 and array.shape[0] < rows
         is_whole = array.dtype.kind in "iu" or array.shape == (0,)
-        if not (is_short and is_whole and _BOUNDARY_NAME.search(name)):
+        if not (is_short and is_whole and _BOUNDARY_NAME.fullmatch(name)):
             continue
         edges = _edges_of(name.lower(), whole(array).astype(np.int64), rows)
-        if edges is not None:
+        is_sure = _SURE_NAME.search(name)
+        # Another name may mean anything, so it cannot overrule the flags.
+        if edges is not None and (is_sure or np.isin(flagged, edges).all()):
             given[name] = edges
-        elif _SURE_NAME.search(name) and not flags_in(arrays, rows).any():
+        elif is_sure and not len(flagged):
             raise ValueError(
                 f"{name!r} does not divide its {rows:,} steps into episodes; if it is not meant "
                 f"to, leave it out with --map {name}="
@@ -61,6 +68,7 @@ def _given_edges(arrays: Arrays, rows: int) -> dict[str, Array]:
 
 
 def _edges_of(name: str, numbers: Array, rows: int) -> Array | None:
+    name = name.removeprefix("meta/")
     if "len" in name:
         edges = np.append(0, np.cumsum(numbers))
     elif "end" in name:
@@ -69,6 +77,9 @@ def _edges_of(name: str, numbers: Array, rows: int) -> Array | None:
     elif "start" in name or "begin" in name:
         edges = np.append(numbers, rows)
     elif name in ("indices", "offsets", "boundaries", "splits") or name.startswith(("ep", "traj")):
+        if len(numbers) > 1 and (np.diff(numbers) == 1).all():
+            # These number the episodes.
+            return None
         edges = np.concatenate([[0], numbers[(numbers != 0) & (numbers != rows)], [rows]])
     else:
         return None

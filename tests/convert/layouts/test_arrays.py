@@ -147,3 +147,18 @@ def test_a_group_with_another_number_may_hold_several_episodes(save, groups):
     path = save({f"{group}/{name}": arrays[name] for group in groups for name in arrays}, "a.h5")
     rows = episode_rows(imported(path)[0], "source_group")
     assert rows == [(length, "terminated", group) for group in groups for length in LENGTHS]
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"start_state": [0, 3]},
+        {"link_lengths": [5, 6]},
+        {"episode_idx": [0, 1, 2]},
+        {"indices": [2, 7], "terminals": LAST_ROWS},
+    ],
+)
+def test_other_short_arrays_are_no_row_numbers(save, other):
+    store, result = imported(save(flat(**other)))
+    assert len(episode_rows(store)) == (3 if "terminals" in other else 1)
+    assert says(result, f"not steps: {next(iter(other))}")
