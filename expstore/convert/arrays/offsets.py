@@ -96,12 +96,13 @@ def _cut(arrays: Arrays, edges: Array, mark: str) -> Iterator[Part]:
         for name, array in arrays.items()
         if array.shape[0] == count != rows and root_of(name) != "obs"
     }
+    obs_rows = {array.shape[0] for name, array in arrays.items() if root_of(name) == "obs"}
     for number, (start, stop) in enumerate(pairwise(edges.tolist())):
         part = Part({}, mark, {name: values[number] for name, values in of_episodes.items()})
         for name, array in arrays.items():
             if array.shape[0] == rows + count:
                 part.arrays[name] = Rows(array, start + number, stop + number + 1)
-            elif array.shape[0] in (rows, rows + 1):
+            elif array.shape[0] in {rows} | (obs_rows & {rows + 1}):
                 part.arrays[name] = Rows(array, start, stop if stop < rows else array.shape[0])
             elif root_of(name) in ("obs", "next_obs"):
                 raise ValueError(

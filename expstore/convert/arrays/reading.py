@@ -79,7 +79,9 @@ def _structure(whole_part: Part, destination: Destination, *, may_be_cut: bool) 
     scalars = whole_part.scalars | {n: a for n, a in whole_part.arrays.items() if n not in arrays}
     found = by_axes(arrays, destination.options.boundaries)
     if found is None and may_be_cut:
-        found = by_offsets(arrays, step_count(arrays))
+        rows = step_count(arrays)
+        _find_observation(Part(arrays), rows, destination)
+        found = by_offsets(arrays, rows)
     if found is None:
         return Structure([Part(arrays, scalars=scalars)])
 
@@ -127,11 +129,22 @@ def _add(
         yield piece.stop / rows
 
 
+def _find_observation(part: Part, rows: int, destination: Destination) -> None:
+    """If no array is named as the observation, take those with one row more than the steps."""
+    arrays = part.arrays
+    if not rows or any(root_of(name) == "obs" for name in arrays):
+        return
+    longer = [name for name, array in arrays.items() if array.shape[0] == rows + 1]
+    # One number a row is as likely a value or a time, or has that length by chance.
+    observed = [name for name in longer if len(arrays[name].shape) > 1 or name.startswith("obs")]
+    dialects.as_observation(part, observed, destination)
+    if longer and not observed:
+        destination.notes.add(f"if {longer[0]!r} is the observation, pass --map {longer[0]}=obs")
+
+
 def _sort_by_length(part: Part, rows: int, destination: Destination) -> list[str]:
     """Move arrays that are not of steps to `scalars`. Returns those with a final observation."""
-    longer = [name for name, array in part.arrays.items() if rows and array.shape[0] == rows + 1]
-    if longer and not any(root_of(name) == "obs" for name in part.arrays):
-        dialects.as_observation(part, longer, destination)
+    _find_observation(part, rows, destination)
     shapes = {name: array.shape for name, array in part.arrays.items()}
     with_finals = [
         name for name in shapes if root_of(name) == "obs" and shapes[name][0] == rows + 1

@@ -162,3 +162,14 @@ def test_other_short_arrays_are_no_row_numbers(save, other):
     store, result = imported(save(flat(**other)))
     assert len(episode_rows(store)) == (3 if "terminals" in other else 1)
     assert says(result, f"not steps: {next(iter(other))}")
+
+
+def test_an_array_with_one_more_row_is_treated_alike_in_all_episodes(save):
+    arrays = flat(terminals=LAST_ROWS, values=np.ones(12))
+    arrays["positions"] = np.vstack([arrays.pop("obs"), [[7, 7]]])
+    store, result = imported(save(arrays))
+    np.testing.assert_array_equal(store.read()["obs"], arrays["positions"][:-1])
+    del arrays["positions"]
+    store, result = imported(save(arrays))
+    assert not {"obs", "values"} & store.read().keys()
+    assert says(result, "--map values=obs")
