@@ -14,6 +14,7 @@ from expstore.convert.arrays.parts import (
     Structure,
     flags_in,
     mark_for,
+    whole,
 )
 from expstore.convert.containers.chunks import CHUNK_BYTES
 from expstore.convert.ingest.alignment import blank_rows
@@ -22,10 +23,14 @@ from expstore.schema.arrays import Array, is_numeric
 from expstore.schema.nesting import root_of
 
 _LENGTHS = ("length", "lengths", "lens", "episode_lengths", "traj_lengths", "seq_len", "seq_lens")
+_STARTS_AND_FLAGS = ("episode_starts", *ALL_FLAGS)
+_OF_EPISODES = "with each row of the first axis, less any padding"
 _MASKS = ("mask", "masks", "valid", "valids", "filled")
 # Observations change at most this much along the steps, against their change along the other axis.
 _SMOOTHER = 0.5
 _CORNER = 16
+# A second axis of up to this size may well count agents, or the parts of a reward.
+_FEW = 16
 
 
 def by_axes(arrays: Arrays, boundaries: Boundaries | None) -> Structure | None:
@@ -40,7 +45,7 @@ def by_axes(arrays: Arrays, boundaries: Boundaries | None) -> Structure | None:
     if chosen == "lane-axis":
         return Structure([_lanes(arrays, shape)], sign="within each lane of the second axis")
     if chosen == "episode-axis":
-        return Structure(_episodes(arrays, shape), shape[0], "with each row of the first axis")
+        return Structure(_episodes(arrays, shape), shape[0], _OF_EPISODES)
     raise ValueError(
         f"its arrays start with the axes {shape}: pass --boundaries episode-axis if those are "
         "(episode, step), --boundaries lane-axis if they are (step, env), or --boundaries flags "
@@ -62,9 +67,22 @@ def _two_axes(arrays: Arrays, is_given: bool) -> tuple[int, int] | None:
         shape[:2] in ((first, second), (first + 1, second), (first, second + 1))
         for shape in observations
     )
-    # Actions and observations of one size are common, and show nothing by themselves.
-    is_striking = second > 1 and (scalars or min(map(len, actions)) > 2)
-    return (first, second) if fits and first and (is_given or is_striking) else None
+    if not (fits and first) or is_given:
+        return (first, second) if fits and first else None
+    has_flags = not shapes.keys().isdisjoint(_STARTS_AND_FLAGS)
+    has_more_axes = any(len(shape) > 2 for shape in stepwise + observations)
+    if "reward" in shapes or has_flags:
+        is_striking = has_flags or has_more_axes or second > _FEW
+    else:
+        # Actions and observations of one size are common, and show nothing by themselves.
+        is_striking = min(map(len, actions)) > 2
+    return (first, second) if second > 1 and is_striking and not _has_ids_of_steps(arrays) else None
+
+
+def _has_ids_of_steps(arrays: Arrays) -> bool:
+    """Whether an episode's id spans several rows of the first axis."""
+    ids = whole(arrays["episode"]) if "episode" in arrays else np.empty(0)
+    return ids.ndim == 1 and bool((ids[1:] == ids[:-1]).any())
 
 
 def _axis_shown(arrays: Arrays, shape: tuple[int, int]) -> Boundaries | None:
@@ -91,9 +109,12 @@ def _axis_shown(arrays: Arrays, shape: tuple[int, int]) -> Boundaries | None:
     along_lanes = np.abs(after[:-1] - obs[1:]).mean()
     along_episodes = np.abs(after[:, :-1] - obs[:, 1:]).mean()
     if along_episodes < _SMOOTHER * along_lanes:
-        return "episode-axis"
+        # The agents of one env may see much the same, and there are few of them.
+        may_be_agents = after is obs and shape[1] <= min(shape[0], _FEW)
+        return None if may_be_agents else "episode-axis"
     # Without flags for each, the second axis may as well count the agents of one env.
-    return "lane-axis" if flag_names and along_lanes < _SMOOTHER * along_episodes else None
+    has_flags = not arrays.keys().isdisjoint(_STARTS_AND_FLAGS)
+    return "lane-axis" if has_flags and along_lanes < _SMOOTHER * along_episodes else None
 
 
 def _corner(array: Any) -> Array:
@@ -154,4 +175,16 @@ def _length(part: Part, most_steps: int) -> int:
     flagged = np.flatnonzero(flags_in(part.arrays, most_steps))
     if len(flagged) and not filled[flagged[0] + 1 :].any():
         return int(flagged[0]) + 1
-    return most_steps
+    return most_steps if len(flagged) else _length_before_zeros(part, filled)
+
+
+def _length_before_zeros(part: Part, filled: Array) -> int:
+    """Where nothing else tells, padding begins when even the observations are all zeros."""
+    observed = [array for name, array in part.arrays.items() if root_of(name) == "obs"]
+    if filled[-1:].all() or not observed or not all(is_numeric(a.dtype) for a in observed):
+        return len(filled)
+    is_seen = ~np.all([blank_rows(array[: len(filled)]) for array in observed], axis=0)
+    # Without a row for a final observation, each that is there is a step's.
+    has_finals = len(observed[0]) > len(filled)
+    length = int(np.flatnonzero(filled if has_finals else filled | is_seen).max(initial=-1)) + 1
+    return length if length and is_seen[length - 1] else len(filled)

@@ -39,6 +39,10 @@ def _episode_starts(part: Part, destination: Destination) -> None:
     """Stable-Baselines marks first steps. Its returns tell whether the last episode ended."""
     arrays = part.arrays
     if "episode_starts" in arrays and arrays.keys().isdisjoint(ALL_FLAGS):
+        if "agent" in arrays:
+            # The row before a start is another env's.
+            arrays["is_first"] = arrays.pop("episode_starts")
+            return
         starts = whole(arrays.pop("episode_starts"))
         returns = part.scalars.get("episode_returns")
         has_ended = getattr(returns, "shape", None) == (np.count_nonzero(starts),)

@@ -101,6 +101,7 @@ def padded(rows, length):
 @pytest.mark.parametrize(
     "ends",
     [
+        {},
         {"lengths": LENGTHS},
         {"mask": [np.arange(5) < length for length in LENGTHS]},
         {"dones": [np.arange(5) == length - 1 for length in LENGTHS]},
@@ -173,3 +174,28 @@ def test_an_array_with_one_more_row_is_treated_alike_in_all_episodes(save):
     store, result = imported(save(arrays))
     assert not {"obs", "values"} & store.read().keys()
     assert says(result, "--map values=obs")
+
+
+def test_a_second_axis_may_count_agents_or_the_parts_of_a_reward(save):
+    pairs = np.arange(24.0).reshape(12, 2)
+    arrays = {"obs": pairs, "actions": pairs + 0.5, "rewards": pairs}
+    assert episode_rows(imported(save(arrays))[0]) == [(12, "unfinished")]
+    arrays["obs"] = np.arange(72.0).reshape(12, 2, 3) // 6
+    with pytest.raises(SourceError, match="--boundaries flags"):
+        imported(save(arrays))
+    store, _ = imported(save(arrays | {"episode": np.arange(12) // 6}))
+    assert episode_rows(store) == [(6, "unfinished")] * 2
+
+
+def test_each_lane_has_its_own_episode_starts(save):
+    episodes = [episode(number, 4) for number in range(2)]
+    obs, actions, rewards = (np.stack(rows, 1) for rows in zip(*episodes, strict=True))
+    starts = np.array([[1, 1], [0, 0], [0, 1], [1, 0]], bool)
+    path = save({"obs": obs[:-1], "actions": actions, "rewards": rewards, "episode_starts": starts})
+    rows = episode_rows(imported(path)[0], "agent")
+    assert rows == [
+        (3, "truncated", 0),
+        (2, "truncated", 1),
+        (2, "unfinished", 1),
+        (1, "unfinished", 0),
+    ]
