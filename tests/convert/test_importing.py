@@ -17,6 +17,7 @@ import pytest
 
 import expstore
 from expstore.convert.containers import pickles
+from expstore.convert.sources.files import Limit
 from expstore.errors import ArgumentError, SourceError, SourceNotFoundError, StaleUploadError
 from expstore.storage.log import checkpoints
 from expstore.upkeep import vacuuming
@@ -177,7 +178,7 @@ def test_the_unpickler_gives_what_pickle_gives(protocol):
     cube = np.arange(24).reshape(2, 3, 4)
     arrays = [cube, cube.T, cube[:, ::2], cube.transpose(1, 0, 2), cube.astype(">f4"), cube[:0]]
     value = {"arrays": arrays, "objects": np.array([{"a": np.float32(1.5)}, None]), "set": {b"x"}}
-    loaded = pickles.load(pickle.dumps(value, protocol))
+    loaded = pickles.load(pickle.dumps(value, protocol), Limit(2**20))
     for ours, theirs in zip(loaded["arrays"], arrays, strict=True):
         np.testing.assert_array_equal(ours, theirs)
     assert (loaded["objects"].tolist(), loaded["set"]) == ([{"a": 1.5}, None], {b"x"})
@@ -195,7 +196,12 @@ def test_the_unpickler_refuses_what_would_crash_numpy_or_exhaust_memory():
 
     for data in (pickle.dumps(Short()), pickle.dumps(Pointers()), b"\x80\x02Nr\xff\xff\xff\x7f."):
         with pytest.raises((ValueError, TypeError)):
-            pickles.load(data)
+            pickles.load(data, Limit(2**20))
+    doubled = [1.0]
+    for _ in range(40):
+        doubled = [doubled, doubled]
+    with pytest.raises(ValueError, match="unpacks to more"):
+        pickles.load(pickle.dumps(doubled), Limit(2**30))
 
 
 @pytest.mark.slow

@@ -1,4 +1,7 @@
-"""Reading pickles of NumPy arrays and plain containers, without running anything that they name.
+"""Reading the pickles in RLlib's cells, without running anything that they name.
+
+They hold NumPy arrays in plain containers, and there may be one for each step. So this uses
+Python's quick unpickler and refuses all else, whereas `inert` reads any pickle.
 
 NumPy's own constructors are not handed out either: a crafted dtype or state can make them read
 raw bytes as pointers.
@@ -14,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from expstore.convert.sources.files import Limit
 from expstore.schema.arrays import Array, DType
 
 _PLAIN_DTYPE = re.compile(r"[<>|=]?([biuf][1248]|[SU][0-9]+|O[48]?)")
@@ -136,10 +140,27 @@ def _check_memo(data: bytes) -> None:
     raise ValueError("its pickle is damaged")
 
 
-def load(data: bytes) -> Any:
-    """Unpickle the data. Raises `ValueError` if it is damaged, or needs anything not admitted."""
+def _unshared_size(value: Any, known: dict[int, int]) -> int:
+    """About how many bytes the value takes once each of its references is a copy."""
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return 8 + value.nbytes
+    if isinstance(value, str | bytes):
+        return 8 + len(value)
+    if not isinstance(value, dict | list | tuple | set | frozenset | np.ndarray):
+        return 8
+    if id(value) not in known:
+        members = value.flat if isinstance(value, np.ndarray) else value
+        members = [*value, *value.values()] if isinstance(value, dict) else members
+        known[id(value)] = 8 + sum(_unshared_size(member, known) for member in members)
+    return known[id(value)]
+
+
+def load(data: bytes, limit: Limit) -> Any:
+    """Unpickle the data. Raises `ValueError` if it is damaged, too large, or not admitted."""
     _check_memo(data)
     try:
-        return _Unpickler(io.BytesIO(data), encoding="latin1").load()
+        value = _Unpickler(io.BytesIO(data), encoding="latin1").load()
     except pickle.UnpicklingError as error:
         raise ValueError(f"its pickle is damaged: {error}") from error
+    limit.check(_unshared_size(value, {}))
+    return value

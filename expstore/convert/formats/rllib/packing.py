@@ -26,7 +26,7 @@ def is_packed(value: object) -> bool:
 def unpack(text: str, limit: Limit) -> Any:
     """The array or the nested arrays in a packed cell. No code in it is run."""
     data = _decompress(binascii.a2b_base64(text), limit)
-    return pickles.load(data) if data.startswith(b"\x80") else _old_tensor(data)
+    return pickles.load(data, limit) if data.startswith(b"\x80") else _old_tensor(data)
 
 
 def _decompress(frame: bytes, limit: Limit) -> bytes:
