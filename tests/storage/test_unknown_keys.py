@@ -37,7 +37,8 @@ DOCUMENTS = {
     | {"id": "a", "time": "2026-01-01T00:00:00+00:00", "operation": "novel", "steps": [SHARD]}
     | {"episodes": [file("episodes/a")], "evals": [file("evals/a")], "manifest": file("steps/b")}
     | FOLDED
-    | {"min_reader": 2, "min_writer": 2, "columns": [CAMERA]},
+    | {"min_reader": 2, "min_writer": 2, "columns": [CAMERA]}
+    | {"labels": [file("labels/a", tags=["success"])]},
     Manifest: {"changes": [{"version": 1, "steps": [SHARD], "removed": [], **NOVEL}]},
     RunState: VERSIONS
     | {"counters": {"n": 2**70}, "best_score": "-Infinity", "signals": [], "logged": 1}
