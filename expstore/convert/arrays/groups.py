@@ -10,8 +10,11 @@ from expstore.convert import names
 from expstore.convert.arrays.parts import Arrays
 from expstore.convert.sources.files import natural_order
 
+_EPISODE = r"(?i:demo|traj|trajectory|episode|ep)[ _-]?[0-9]+"
 # d3rlpy 2 numbers each array in place of a group, and each member of a tuple again.
 _NUMBERED = re.compile(r"([a-z_]*[a-z])_([0-9]+)(?:_([0-9]+))?")
+# Some files have a group for each kind of array, and an array for each episode in it.
+_EPISODE_INSIDE = re.compile(rf"(.+)/({_EPISODE})")
 
 
 def grouped(arrays: Arrays, rename: Mapping[str, str]) -> tuple[dict[str, dict[str, Any]], Arrays]:
@@ -22,6 +25,9 @@ def grouped(arrays: Arrays, rename: Mapping[str, str]) -> tuple[dict[str, dict[s
     """
     if "num_episodes" in arrays:
         arrays = {_as_in_a_group(path): array for path, array in arrays.items()}
+    arrays = {
+        _with_episode_first(path) if array.shape else path: array for path, array in arrays.items()
+    }
 
     @cache
     def is_core(name: str) -> bool:
@@ -54,9 +60,7 @@ def is_numbered(group: str) -> bool:
 
 def is_named_as_episode(group: str) -> bool:
     """Whether the name rules out that the group holds several episodes."""
-    return bool(
-        re.search(r"(?i)(?<![a-z])(demo|traj|trajectory|episode|ep)[ _-]?[0-9]+(/|$)", group)
-    )
+    return bool(re.search(rf"(?<![A-Za-z]){_EPISODE}(/|$)", group))
 
 
 def _as_in_a_group(path: str) -> str:
@@ -65,3 +69,8 @@ def _as_in_a_group(path: str) -> str:
         return path
     name, episode, member = match.groups()
     return f"episode_{episode}/{name}" + ("" if member is None else f"/{member}")
+
+
+def _with_episode_first(path: str) -> str:
+    match = _EPISODE_INSIDE.fullmatch(path)
+    return f"{match[2]}/{match[1]}" if match else path

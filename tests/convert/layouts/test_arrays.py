@@ -199,3 +199,13 @@ def test_each_lane_has_its_own_episode_starts(save):
         (2, "unfinished", 1),
         (1, "unfinished", 0),
     ]
+
+
+@pytest.mark.parametrize("path", ["data/episode_{0}/{1}", "episode_{0}/{1}", "{1}/episode_{0}"])
+def test_groups_that_are_named_like_minaris_are_not_taken_for_them(save, path):
+    arrays = {
+        path.format(number, name): rows
+        for number, members in enumerate(EPISODES)
+        for name, rows in zip(("obs", "actions", "rewards"), members, strict=True)
+    }
+    assert transitions(imported(save(arrays, "a.h5"))[0]) == expected()

@@ -34,6 +34,7 @@ MAIN_DATA = "main_data.hdf5"
 # The column for the infos that came with an episode's first observation.
 RESET_INFO = "reset_info"
 _EPISODE_NAME = re.compile("episode_[0-9]+")
+_ARRAY_NAMES = {"observations", "actions", "rewards"}
 # The attributes of an episode that do not become tags.
 _NOT_TAGS = re.compile(r"id|seed|total_steps|rewards_(sum|mean|std|max|min)")
 _JPEG = b"\xff\xd8\xff"
@@ -56,8 +57,17 @@ def is_metadata(probe: Probe) -> bool:
 
 
 def has_episodes(probe: Probe) -> bool:
-    """Whether an HDF5 file has a group for each episode."""
-    return any(map(_EPISODE_NAME.fullmatch, probe.names))
+    """Whether an HDF5 file has a group for each episode at its root, under Minari's names."""
+    if not any(map(_EPISODE_NAME.fullmatch, probe.names)):
+        return False
+    with hdf5.opened(probe.file) as root:
+        names = filter(_EPISODE_NAME.fullmatch, root)
+        groups = (hdf5.member(root, name, probe.file, Notes()) for name in names)
+        is_named_so = probe.file.base == MAIN_DATA
+        return any(
+            is_named_so or (isinstance(group, Mapping) and group.keys() >= _ARRAY_NAMES)
+            for group in groups
+        )
 
 
 def files_of(metadata: SourceFile) -> list[SourceFile]:
