@@ -69,7 +69,7 @@ def _two_axes(arrays: Arrays, is_given: bool) -> tuple[int, int] | None:
     )
     if not (fits and first) or is_given:
         return (first, second) if fits and first else None
-    has_flags = not shapes.keys().isdisjoint(_STARTS_AND_FLAGS)
+    has_flags = any(shapes.get(name, ())[:2] == (first, second) for name in _STARTS_AND_FLAGS)
     has_more_axes = any(len(shape) > 2 for shape in stepwise + observations)
     if "reward" in shapes or has_flags:
         is_striking = has_flags or has_more_axes or second > _FEW

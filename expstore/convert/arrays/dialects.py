@@ -49,6 +49,15 @@ def _episode_starts(part: Part, destination: Destination) -> None:
         arrays["done"] = np.append(starts[1:], has_ended)
 
 
+def _other_dones(part: Part, destination: Destination) -> None:
+    """JAXRL and others have a flag for each step under a name that may also mean something else."""
+    arrays = part.arrays
+    for name in ("dones_float", "episode_ends", "episode_end"):
+        is_there = name in arrays and arrays.keys().isdisjoint(ALL_FLAGS)
+        if is_there and np.isin(whole(arrays[name]), (0, 1)).all():
+            arrays["done"] = arrays.pop(name)
+
+
 def _step_types(part: Part, destination: Destination) -> None:
     """In V-D4RL, as in dm_env, 0 is the type of an episode's first row and 2 that of its last."""
     arrays = part.arrays
@@ -215,6 +224,7 @@ def as_observation(part: Part, names: list[str], destination: Destination) -> No
 
 _DIALECTS: tuple[Callable[[Part, Destination], Any], ...] = (
     _episode_starts,
+    _other_dones,
     _step_types,
     _td_mpc,
     _maniskill,

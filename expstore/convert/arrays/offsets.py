@@ -13,7 +13,7 @@ from expstore.schema.nesting import root_of
 
 _BOUNDARY_NAME = re.compile(
     r"(meta/)?((episode|ep|traj|trajectory|path|seq|sequence|demo|rollout)s?_?)?"
-    r"((end|start|begin|length|len|offset|split)s?|boundaries|bounds)?"
+    r"((end|done|start|begin|length|len|offset|split)s?|boundaries|bounds)?"
     r"(_?(index|indexes|indices|ind|inds|idx|idxs|idxes|ids|rows))?",
     re.IGNORECASE,
 )
@@ -45,11 +45,12 @@ def _given_edges(arrays: Arrays, rows: int, flagged: Array) -> dict[str, Array]:
     """For each array of boundaries, the first row of each episode and then the number of rows."""
     given = {}
     for name, array in arrays.items():
-        is_short = len(array.shape) == 1 and array.shape[0] < rows
-        is_whole = array.dtype.kind in "iu" or array.shape == (0,)
-        if not (is_short and is_whole and _BOUNDARY_NAME.fullmatch(name)):
+        is_short = array.shape[1:] in ((), (1,)) and array.shape[0] < rows
+        if not (is_short and array.dtype.kind in "iuf" and _BOUNDARY_NAME.fullmatch(name)):
             continue
-        edges = _edges_of(name.lower(), whole(array).astype(np.int64), rows)
+        numbers = whole(array)
+        is_whole = (np.abs(numbers) <= rows).all() and (np.floor(numbers) == numbers).all()
+        edges = _edges_of(name.lower(), numbers.astype(np.int64), rows) if is_whole else None
         is_sure = _SURE_NAME.search(name)
         # Another name may mean anything, so it cannot overrule the flags.
         if edges is not None and (is_sure or np.isin(flagged, edges).all()):
@@ -71,7 +72,7 @@ def _edges_of(name: str, numbers: Array, rows: int) -> Array | None:
     name = name.removeprefix("meta/")
     if "len" in name:
         edges = np.append(0, np.cumsum(numbers))
-    elif "end" in name:
+    elif "end" in name or "done" in name:
         # An end is the row after an episode's last or, if they all fall one short, that last row.
         edges = np.append(0, numbers + (numbers[-1:] == rows - 1).sum())
     elif "start" in name or "begin" in name:

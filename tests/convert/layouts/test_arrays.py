@@ -25,6 +25,8 @@ from tests.support.sources import episode_rows, imported, says
         {"episode_starts": [0, 4, 6], "episode_lengths": [4, 2, 5]},
         {"traj_lens": np.uint8([4, 2, 5])},
         {"indices": [4, 6]},
+        {"episode_ends": [[4.0], [6.0], [11.0]]},
+        {"done_idxs": [4, 6, 11]},
     ],
 )
 def test_row_numbers_give_the_episodes(save, boundaries):
@@ -209,3 +211,9 @@ def test_groups_that_are_named_like_minaris_are_not_taken_for_them(save, path):
         for name, rows in zip(("obs", "actions", "rewards"), members, strict=True)
     }
     assert transitions(imported(save(arrays, "a.h5"))[0]) == expected()
+
+
+def test_a_flag_for_each_row_shows_no_second_axis(save):
+    pairs = np.arange(22.0).reshape(11, 2)
+    path = save({"obs": pairs, "actions": pairs, "episode_starts": np.roll(LAST_ROWS, 1)})
+    assert [length for length, _ in episode_rows(imported(path)[0])] == list(LENGTHS)

@@ -53,6 +53,8 @@ def test_resets_that_only_next_obs_shows_end_episodes(save):
     ("column", "outcomes"),
     [
         ({"not_done": 1.0 - LAST_ROWS[:, None]}, ["done"] * 3),
+        ({"episode_ends": LAST_ROWS}, ["done"] * 3),
+        ({"dones_float": LAST_ROWS * 1.0}, ["done"] * 3),
         ({"nonterminal": ~LAST_ROWS}, ["terminated"] * 3),
         ({"is_first": np.roll(LAST_ROWS, 1)}, ["truncated", "truncated", "unfinished"]),
         ({"episode_starts": np.roll(LAST_ROWS, 1)}, ["done", "done", "unfinished"]),
