@@ -9,7 +9,7 @@ from expstore.convert.ingest.edges import RLDS_MARKS, EdgeEvidence
 from expstore.convert.ingest.flags import NEGATED
 from expstore.convert.ingest.lanes import LaneEvidence
 from expstore.convert.ingest.layouts import OF_ROWS, Layout
-from expstore.convert.ingest.trajectories import Grouped, jumps_in, marked_first
+from expstore.convert.ingest.trajectories import Grouped, Trajectories, jumps_in, marked_first
 from expstore.convert.names import DONE, ENDS, OVER
 from expstore.convert.options import Align, Boundaries, ImportOptions
 from expstore.schema.arrays import Array
@@ -43,9 +43,12 @@ class Evidence:
         self.lanes = LaneEvidence(has_next_obs=self._has_next_obs)
 
     def look_at(
-        self, grouped: Grouped, is_first: Array, is_terminal: Array, has_other_end: Array
+        self, grouped: Grouped, trajectories: Trajectories, is_terminal: Array, has_other_end: Array
     ) -> None:
-        """Count the signs in some rows. The last two arguments are flags as the source has them."""
+        """Count the signs in rows that are yet to go to `trajectories`.
+
+        The last two arguments are flags as the source has them.
+        """
         block = grouped.block
         has_successor = np.append(np.diff(grouped.trajectories) == 0, False)
         goes_on = has_successor & ~has_other_end
@@ -66,12 +69,14 @@ class Evidence:
                 is_terminal | has_other_end, ~precedes_mark, is_marked & precedes_mark
             )
             self._count("odd firsts", is_odd & has_successor)
+        jumps_into = trajectories.count_jumps_into(grouped)
+        self._counts.update({"jumps": jumps_into, "resets": jumps_into})
         if (jumps := jumps_in(block)) is not None:
             self._count("jumps", jumps & (has_successor & ~block.done & ~block[DONE])[:-1])
             self._count("resets", jumps & has_successor[:-1])
             self._count("resets at terminals", jumps & is_inner[:-1])
         if block.names_under("action") and not self._has_next_obs:
-            self.edges.look_at(block, is_first, block.done | block[DONE])
+            self.edges.look_at(block, trajectories.first_rows(grouped), block.done | block[DONE])
 
     def _count(self, sign: str, found: Array | int) -> None:
         self._counts[sign] += found if isinstance(found, int) else int(np.count_nonzero(found))

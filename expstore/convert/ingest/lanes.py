@@ -28,8 +28,9 @@ class LaneEvidence:
         self._going_on = 0
         self._switches: Counter[str] = Counter()
         self._values: dict[str, set[Any]] = defaultdict(set)
-        self._flags_inside_ids = 0
-        self._flags_between_ids = 0
+        # These count where a flag and a new id come apart, and where they come together.
+        self._disagreements = 0
+        self._agreements = 0
         self._last_row = Block(0)
 
     def begin(self) -> None:
@@ -57,8 +58,8 @@ class LaneEvidence:
         if "episode" in block.values:
             is_same_id = block["episode"][1:] == block["episode"][:-1]
             goes_on &= is_same_id
-            self._flags_inside_ids += int(np.count_nonzero(has_flag & is_same_id))
-            self._flags_between_ids += int(np.count_nonzero(has_flag & ~is_same_id))
+            self._disagreements += int(np.count_nonzero(has_flag == is_same_id))
+            self._agreements += int(np.count_nonzero(has_flag & ~is_same_id))
         if "t" in block.values:
             goes_on &= np.diff(block["t"]) != 1
         if (jumps := jumps_in(block)) is not None:
@@ -70,7 +71,7 @@ class LaneEvidence:
 
     def lane(self, doubts: list[str]) -> str | None:
         """The column, if the rows show one. A question about one goes into `doubts`."""
-        if self._flags_between_ids and not self._flags_inside_ids:
+        if self._agreements and not self._disagreements:
             # Ids and flags agree on the episodes, which they would not if envs shared the ids.
             return None
         for name, switches in sorted(self._switches.items()):

@@ -214,8 +214,9 @@ class StepImporter:
         grouped = group(block, by_t=not is_rllib)
         if self._evidence and self._layouts:
             flags = [grouped.block.values.pop(name) for name in as_given]
-            self._evidence.look_at(grouped, self.trajectories.first_rows(grouped), *flags)
-            if is_start:
+            self._evidence.look_at(grouped, self.trajectories, *flags)
+            # A lane is never taken back, and without it a time limit may seem to be exceeded.
+            if is_start or self._evidence.lanes.lane([]):
                 self._layouts.check_start(self._names)
         self._pass_on(self.trajectories.assign(grouped, facts, is_rllib=is_rllib))
 

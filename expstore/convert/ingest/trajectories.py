@@ -179,6 +179,17 @@ class Trajectories:
         is_first |= self._marked_first(block)
         return is_first
 
+    def count_jumps_into(self, grouped: Grouped) -> int:
+        """How many open episodes go on in these rows with another `obs` than their `next_obs`."""
+        block = grouped.block
+        entering = np.flatnonzero(np.diff(grouped.trajectories, prepend=-1))
+        observed = [block[name][entering] for name in _comparable(block).values()]
+        if not observed:
+            return 0
+        episodes = map(self._open.get, _keys(block, entering))
+        pairs = zip(episodes, row_hashes(observed, len(entering)).tolist(), strict=True)
+        return sum(1 for before, obs in pairs if before and before.next_obs_hash not in (None, obs))
+
     def _marked_first(self, block: Block) -> Array:
         return marked_first(block) if self._signs.has_firsts else np.zeros(block.rows, bool)
 

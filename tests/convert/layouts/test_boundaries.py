@@ -119,3 +119,12 @@ def test_is_first_that_disagrees_with_the_flags_is_a_column_like_any_other(save,
     )
     assert episode_rows(store) == [(5, "terminated"), (6, "terminated")]
     assert says(result, "'is_first' disagrees")
+
+
+def test_resets_count_even_if_all_fall_between_chunks(save):
+    episodes = [episode(number, 3) for number in range(3)]
+    parts = [
+        {"obs": obs[:-1], "next_obs": obs[1:], "actions": actions, "rewards": rewards}
+        for obs, actions, rewards in episodes
+    ]
+    assert transitions(imported(save(joined(parts)))[0]) == expected(episodes)

@@ -61,3 +61,9 @@ def test_a_column_that_only_has_such_a_name_stays_a_column(save, column):
 def test_envs_that_share_their_numbers_of_episodes_are_told_apart(save):
     store, _ = imported(save(lanes("env") | {"episode": [0, 0, 0, 0, 1, 0]}, "a.parquet"))
     assert episode_rows(store, "agent") == [(2, "done", 0), (3, "done", 1), (1, "done", 0)]
+
+
+def test_envs_that_are_out_of_step_are_told_apart(save):
+    columns = {"env": [0, 1, 0, 0, 1, 1], "episode": [0, 0, 0, 1, 0, 1], "done": [0, 0, 1, 0, 1, 0]}
+    store, _ = imported(save(columns | {"reward": np.ones(6)}, "a.parquet"))
+    assert episode_rows(store, "agent")[:2] == [(2, "done", 0), (2, "done", 1)]
