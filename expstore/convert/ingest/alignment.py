@@ -92,19 +92,33 @@ class Aligner:
 
     def _keep_last_rewards(self, steps: Block, block: Block, following: Array) -> None:
         """A reward beside a final observation goes to the last step, so that no return changes."""
-        if steps.rows and block.is_full("reward") and is_numeric(block["reward"].dtype):
-            ends = np.flatnonzero(successors(block)[following] < 0)
-            rewards = np.nan_to_num(block["reward"][following[ends]], posinf=np.inf, neginf=-np.inf)
-            steps["reward"][ends] += rewards
-            self._notes.add(
-                "# reward(s) beside a final observation [was|were] added to the last step's",
-                np.count_nonzero(rewards),
-            )
+        if not (steps.rows and "reward" in block.values and is_numeric(block["reward"].dtype)):
+            return
+        spare = np.nan_to_num(
+            _rewards(block, block["reward"])[following], posinf=np.inf, neginf=-np.inf
+        )
+        is_paid = (successors(block)[following] < 0) & ~blank_rows(spare)
+        rewards = _rewards(steps, block["reward"])
+        rewards[is_paid] += spare[is_paid]
+        has_reward = steps.mask("reward") | is_paid
+        steps.put("reward", rewards[has_reward], has_reward)
+        self._notes.add(
+            "# reward(s) beside a final observation [was|were] added to the last step's",
+            np.count_nonzero(is_paid),
+        )
 
     def _look_at_spare(self, rows: Block) -> None:
         for name, values in rows.values.items():
             if root_of(name) not in _IMPLIED and not blank_rows(values).all():
                 self._left_out.add(name)
+
+
+def _rewards(block: Block, like: Array) -> Array:
+    """A reward for every row, with zeros for nulls."""
+    rewards = np.zeros((block.rows, *like.shape[1:]), like.dtype)
+    if "reward" in block.values:
+        rewards[block.mask("reward")] = block["reward"]
+    return rewards
 
 
 def put_flags(block: Block, closed: Mapping[int, str]) -> None:

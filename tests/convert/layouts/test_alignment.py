@@ -13,6 +13,7 @@ from tests.support.episodes_in_rows import (
     episode,
     expected,
     flat,
+    is_last,
     joined,
     led,
     rlds,
@@ -156,3 +157,9 @@ def test_episodes_that_were_joined_with_no_flags_are_a_question(save):
     with pytest.raises(SourceError, match=r"later rows have no action.*--time-limit"):
         imported(path)
     assert transitions(imported(path, time_limit=4)[0]) == expected(episodes)
+
+
+def test_a_last_reward_is_kept_beside_blank_ones(save):
+    columns = {"obs": np.arange(4), "reward": [1.0, None, None, 5.0], "done": is_last(4)}
+    store, _ = imported(save(columns, "a.parquet"), align="final")
+    assert store.steps().collect()["reward"].to_list() == [1, None, 5]
