@@ -230,12 +230,15 @@ class StepImporter:
             layout = (known or Layout()).overruled_by(self._options)
         else:
             layout, self._evidence = self._layouts.presumed(self._names, self.location)
+        has_next_obs = any(root_of(name) == "next_obs" for name in columns)
+        if layout.boundaries == "jumps" and not (has_next_obs or is_plain):
+            raise ValueError("it has no next_obs, so --boundaries jumps would end no episode")
         if self._layouts and self._earlier_layout not in (None, layout):
             self._layouts.changed_sources.append(self.location)
         has_flags = is_plain or not self._names.isdisjoint((*FLAGS, "done", *NEGATED))
         heeds_first = not is_plain and layout.heeds_first and "is_first" in self._names
         has_timeouts = is_plain or len(self._names.intersection(_OF_ENDS)) > 1
-        self.trajectories.use(layout, Signs(has_flags, has_timeouts, heeds_first))
+        self.trajectories.use(layout, Signs(has_flags, has_timeouts, heeds_first, not is_plain))
         signs = {
             sign: bool(sign),
             "at their flags": has_flags,

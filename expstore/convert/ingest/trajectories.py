@@ -67,6 +67,8 @@ class Signs(NamedTuple):
     has_timeouts: bool = True
     # It has `is_first`, and that is a boundary.
     has_firsts: bool = False
+    # An episode that it leaves unfinished may be whole all the same, which no export of ours is.
+    may_lack_flags: bool = False
 
 
 class Grouped(NamedTuple):
@@ -325,6 +327,7 @@ class Trajectories:
             self.closed[episode.id] = self._flag_for_over()
             return True
         if block[ENDS][row]:
+            self._notes.add(_NO_FLAG + _IF_CUT_OFF, self._signs.may_lack_flags)
             self.unfinished.append(episode.id)
             return True
         return False

@@ -128,3 +128,14 @@ def test_resets_count_even_if_all_fall_between_chunks(save):
         for obs, actions, rewards in episodes
     ]
     assert transitions(imported(save(joined(parts)))[0]) == expected(episodes)
+
+
+def test_items_of_a_list_with_no_flag_get_advice_that_finishes_them(save):
+    path = save({f"{n}/{name}": rows for n in range(2) for name, rows in flat().items()}, "a.h5")
+    assert says(imported(path)[1], "2 episodes with no last flag are unfinished")
+    assert episode_rows(imported(path, boundaries="files")[0]) == [(11, "truncated")] * 2
+
+
+def test_jumps_need_a_next_obs(save):
+    with pytest.raises(SourceError, match="no next_obs"):
+        imported(save(flat()), boundaries="jumps")
