@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 from expstore.convert import names
 from expstore.convert.arrays.parts import Arrays
 from expstore.convert.sources.files import natural_order
@@ -51,6 +53,22 @@ def grouped(arrays: Arrays, rename: Mapping[str, str]) -> tuple[dict[str, dict[s
         else:
             groups["/".join(parts[:depth])]["/".join(parts[depth:])] = array
     return {name: groups[name] for name in sorted(groups, key=natural_order)}, outside
+
+
+def with_episodes_apart(arrays: Arrays, rename: Mapping[str, str]) -> Arrays:
+    """Make a group of each row if the arrays hold objects, with a list of rewards in each."""
+    given = names.mapped(arrays, rename)
+    ours = names.canonical(set(given.values()), "steps")
+    rewards = next((arrays[path] for path in given if ours[given[path]] == "reward"), None)
+    if rewards is None or not rewards.dtype.hasobject or len(rewards.shape) != 1:
+        return arrays
+    if not all(isinstance(cell, list | np.ndarray) for cell in rewards[:]):
+        return arrays
+    apart = {path: array for path, array in arrays.items() if array.shape[:1] != rewards.shape}
+    for path in arrays.keys() - apart.keys():
+        for number, cell in enumerate(arrays[path][:]):
+            apart[f"episode_{number}/{path}"] = np.asarray(cell)
+    return dict(sorted(apart.items()))
 
 
 def is_numbered(group: str) -> bool:

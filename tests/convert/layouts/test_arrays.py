@@ -217,3 +217,11 @@ def test_a_flag_for_each_row_shows_no_second_axis(save):
     pairs = np.arange(22.0).reshape(11, 2)
     path = save({"obs": pairs, "actions": pairs, "episode_starts": np.roll(LAST_ROWS, 1)})
     assert [length for length, _ in episode_rows(imported(path)[0])] == list(LENGTHS)
+
+
+def test_arrays_of_objects_may_have_an_episode_in_each(save):
+    columns = zip(("obs", "acts", "rews"), zip(*EPISODES, strict=True), strict=True)
+    arrays = {name: np.fromiter(cells, object) for name, cells in columns}
+    store, _ = imported(save(arrays | {"score": [7, 8, 9]}))
+    assert transitions(store) == expected()
+    assert episode_rows(store, "score")[1] == (2, "truncated", 8)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from expstore.convert.arrays.groups import with_episodes_apart
 from expstore.convert.arrays.parts import ALL_FLAGS, Arrays
 from expstore.convert.arrays.reading import note_left_out, pieces, read_arrays
 from expstore.convert.containers import hdf5, npz
@@ -29,7 +30,7 @@ def read_npz(file: SourceFile, destination: Destination) -> None:
         )
         return
     with npz.opened(file) as arrays:
-        _read(arrays, file, destination)
+        _read(with_episodes_apart(arrays, destination.options.rename), file, destination)
 
 
 def _read(arrays: Arrays, file: SourceFile, destination: Destination) -> None:
