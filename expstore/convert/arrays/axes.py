@@ -67,8 +67,10 @@ def _two_axes(arrays: Arrays, is_given: bool) -> tuple[int, int] | None:
         shape[:2] in ((first, second), (first + 1, second), (first, second + 1))
         for shape in observations
     )
-    if not (fits and first) or is_given:
-        return (first, second) if fits and first else None
+    if not (fits and first):
+        return None
+    if is_given:
+        return first, second
     has_flags = any(shapes.get(name, ())[:2] == (first, second) for name in _STARTS_AND_FLAGS)
     has_more_axes = any(len(shape) > 2 for shape in stepwise + observations)
     if "reward" in shapes or has_flags:

@@ -1,12 +1,11 @@
 """What some writers mean by their arrays, beyond what the names say. Each is known by its names."""
 
-import re
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from expstore.convert.arrays.parts import ALL_FLAGS, Part, whole
+from expstore.convert.arrays.parts import ALL_FLAGS, Arrays, Part, whole
 from expstore.convert.containers.cells import DescribedCells, child_path
 from expstore.convert.ingest.alignment import blank_rows
 from expstore.convert.ingest.destination import Destination
@@ -22,11 +21,10 @@ from expstore.schema.nesting import root_of
 from expstore.support.notices import listed
 
 _OF_DREAMER = ("action", "reward", "discount", "is_first", "logprob", "reset", *ALL_FLAGS)
+_OF_ITS_REPLAY = ("id", "stepid", "consec", "deter", "stoch", "enc", "dyn", "dec", "log")
+_NOT_OBSERVED = (*_OF_DREAMER, *_OF_ITS_REPLAY, "episode", "t", "agent", "info")
+# Time limits are multiples of this.
 _ROUND = 50
-_NOT_OBSERVED = re.compile(
-    rf"({'|'.join(_OF_DREAMER)}|episode|t|agent|info|id|stepid|consec|deter|stoch|enc|dyn|dec)(/|$)"
-    "|log[_/]"
-)
 
 
 def translate(part: Part, destination: Destination) -> Layout | None:
@@ -76,9 +74,8 @@ def _td_mpc(part: Part, destination: Destination) -> None:
     arrays = part.arrays
     if {"terminated", "reward"} <= arrays.keys() and arrays["terminated"].dtype.kind == "f":
         flags = whole(arrays["terminated"])
-        if np.isnan(flags[:1]).any() and np.array_equal(
-            np.isnan(flags), np.isnan(whole(arrays["reward"]))
-        ):
+        is_filler = np.isnan(flags)
+        if is_filler[:1].any() and np.array_equal(is_filler, np.isnan(whole(arrays["reward"]))):
             arrays["terminated"] = np.nan_to_num(flags)
 
 
@@ -131,15 +128,16 @@ def _ogbench(part: Part, destination: Destination) -> Layout | None:
     if not (len(lengths) and terminals[-1]):
         return None
     is_regular = len(lengths) > 1 and (lengths == lengths[0]).all() and lengths[0] > 2
+    align = destination.options.align
     # Its trajectories have a round number of steps, and so one row more.
     spare_rows = lengths[0] % _ROUND if is_regular and lengths[0] >= _ROUND else None
-    if not (destination.options.align == "final" or {"qpos", "qvel"} <= extras or spare_rows == 1):
-        if is_regular and spare_rows != 0 and destination.options.align is None:
-            raise ValueError(
-                "it has no rewards, and 'terminals' at even distances: pass --align final if those "
-                "rows are only final observations, as in OGBench, or --align taken if they are "
-                "steps"
-            )
+    is_shown = {"qpos", "qvel"} <= extras or spare_rows == 1
+    if is_regular and not (is_shown or align or spare_rows == 0):
+        raise ValueError(
+            "it has no rewards, and 'terminals' at even distances: pass --align final if those "
+            "rows are only final observations, as in OGBench, or --align taken if they are steps"
+        )
+    if not (is_shown or (is_regular and align == "final")):
         return None
     arrays["truncated"] = arrays.pop("terminated")
     destination.notes.add(
@@ -167,15 +165,16 @@ def _dreamer(part: Part, destination: Destination) -> Layout | None:
     arrays = part.arrays
     has_marks = {"is_first", "terminated"} <= arrays.keys()
     is_replay = has_marks and ("stepid" in arrays or {"id", "reset"} <= arrays.keys())
-    # Its first version has no marks, so only its blank first action tells.
-    has_first_names = {"image", "action", "discount"} <= arrays.keys()
-    if not any(root_of(name) == "obs" for name in arrays) and (
-        has_marks or (has_first_names and blank_rows(np.asarray(arrays["action"][:1])).any())
-    ):
-        as_observation(
-            part, [name for name in arrays if not _NOT_OBSERVED.match(name)], destination
-        )
+    if not any(root_of(name) == "obs" for name in arrays) and (has_marks or _is_dreamer_1(arrays)):
+        others = (name for name in arrays if root_of(name) not in _NOT_OBSERVED)
+        as_observation(part, [name for name in others if not name.startswith("log_")], destination)
     return Layout(align="reward-led") if is_replay else None
+
+
+def _is_dreamer_1(arrays: Arrays) -> bool:
+    """It has no `is_first`, so only its blank first action tells it from others."""
+    has_its_names = {"image", "action", "discount"} <= arrays.keys()
+    return has_its_names and bool(blank_rows(np.asarray(arrays["action"][:1])).any())
 
 
 def _aloha(part: Part, destination: Destination) -> None:

@@ -27,15 +27,14 @@ def grouped(arrays: Arrays, rename: Mapping[str, str]) -> tuple[dict[str, dict[s
     """
     if "num_episodes" in arrays:
         arrays = {_as_in_a_group(path): array for path, array in arrays.items()}
-    arrays = {
-        _with_episode_first(path) if array.shape else path: array for path, array in arrays.items()
-    }
 
     @cache
     def is_core(name: str) -> bool:
         given = names.mapped([name], rename).values()
         return any(names.is_core(ours) for ours in names.canonical(given, "steps").values())
 
+    if any(match and is_core(match[1]) for match in map(_EPISODE_INSIDE.fullmatch, arrays)):
+        arrays = {_with_episode_first(path): array for path, array in arrays.items()}
     holders = set()
     for path, array in arrays.items():
         parts = path.split("/")
