@@ -77,7 +77,7 @@ def _two_axes(arrays: Arrays, is_given: bool) -> tuple[int, int] | None:
         is_striking = has_flags or has_more_axes or second > _FEW
     else:
         # Actions and observations of one size are common, and show nothing by themselves.
-        is_striking = min(map(len, actions)) > 2
+        is_striking = min(map(len, actions)) > 2 or (has_more_axes and second > _FEW)
     return (first, second) if second > 1 and is_striking and not _has_ids_of_steps(arrays) else None
 
 

@@ -56,17 +56,26 @@ def _other_dones(part: Part, destination: Destination) -> None:
             arrays["done"] = arrays.pop(name)
 
 
-def _step_types(part: Part, destination: Destination) -> None:
+def _step_types(part: Part, destination: Destination) -> Layout | None:
     """In V-D4RL, as in dm_env, 0 is the type of an episode's first row and 2 that of its last."""
     arrays = part.arrays
     if not ({"step_type", "discount"} <= arrays.keys() and arrays.keys().isdisjoint(ALL_FLAGS)):
-        return
+        return None
     types = whole(arrays["step_type"])
-    if types.ndim == 1 and is_numeric(types.dtype) and np.isin(types, (0, 1, 2)).all():
-        del arrays["step_type"]
-        arrays.setdefault("is_first", types == 0)
-        arrays[OVER] = types == 2
-        part.sign = "where 'step_type' says"
+    if not (types.ndim == 1 and is_numeric(types.dtype) and np.isin(types, (0, 1, 2)).all()):
+        return None
+    del arrays["step_type"]
+    arrays.setdefault("is_first", types == 0)
+    arrays[OVER] = types == 2
+    part.sign = "where 'step_type' says"
+    if "next_step_type" not in arrays:
+        return None
+    # TF-Agents has this too. Its last row only leads to the reset, and the step before has the end.
+    is_last_step = whole(arrays.pop("next_step_type")) == 2
+    is_terminal = is_last_step & (whole(arrays["discount"]) == 0)
+    lanes = len(np.unique(whole(arrays["agent"]))) if "agent" in arrays else 1
+    arrays["terminated"] = np.roll(is_terminal, lanes) & arrays[OVER]
+    return Layout(align="final")
 
 
 def _td_mpc(part: Part, destination: Destination) -> None:

@@ -21,6 +21,7 @@ from expstore.schema.nesting import root_of, with_root
 from expstore.support.notices import listed
 
 _LONGEST_TAG = 1000
+_SHOWING_LIMITS = ("truncated", "done", "discount", "next_obs", "is_first")
 
 
 def read_arrays(arrays: Arrays, file: SourceFile, destination: Destination) -> None:
@@ -101,17 +102,12 @@ def _add(
     rows = step_count(part.arrays)
     with_finals = _sort_by_length(part, rows, destination)
     layout = dialects.translate(part, destination)
+    _check_is_not_one_step(part)
     tags = _tags_of(part, left_out) | dict(destination.tags)
     last_row = {name: _read(part.scalars[name]) for name in ALL_FLAGS if name in part.scalars}
     if part.mark:
         last_row[part.mark] = True
-    has_limits = last_row or part.arrays.keys() & {
-        "truncated",
-        "done",
-        "discount",
-        "next_obs",
-        "is_first",
-    }
+    has_limits = last_row or not part.arrays.keys().isdisjoint(_SHOWING_LIMITS)
     if rows and not (has_limits or destination.options.time_limit):
         advice = "there are no timeouts: if the env has a step limit, pass --time-limit"
         destination.notes.add(advice)
@@ -164,6 +160,21 @@ def _sort_by_length(part: Part, rows: int, destination: Destination) -> list[str
         else:
             part.scalars[name] = part.arrays.pop(name)
     return [name for name in with_finals if with_root(name, "next_obs") not in shapes]
+
+
+def _check_is_not_one_step(part: Part) -> None:
+    """Refuse a file of one step, in which the numbers of the action would pass for steps."""
+    action = part.arrays.get("action")
+    has_more = any(root_of(name) in ("obs", "reward") for name in part.arrays)
+    if action is None or len(action.shape) > 1 or has_more:
+        return
+    shapes = {name: getattr(value, "shape", ()) for name, value in part.scalars.items()}
+    if larger := [name for name, shape in shapes.items() if math.prod(shape) > action.shape[0]]:
+        raise ValueError(
+            f"only its action has {action.shape[0]:,} rows, and {listed(larger)} would be left "
+            "out; if it holds one step, as CALVIN's files do, stack the steps of each episode into "
+            f"one file, or else pass --map {larger[0]}= and so on"
+        )
 
 
 def _tags_of(part: Part, left_out: set[str]) -> dict[str, Any]:

@@ -191,3 +191,32 @@ def test_maniskills_demonstrations_go_on_past_the_time_limit(save):
     assert transitions(store) == expected()
     assert episode_rows(store) == [(4, "terminated"), (2, "truncated"), (5, "terminated")]
     assert says(result, "2 episodes went on after 'truncated'")
+
+
+def test_tf_agents_has_a_row_that_only_leads_to_the_reset(save):
+    parts = []
+    for number, (obs, actions, rewards) in enumerate(EPISODES):
+        types = np.array([0, *[1] * (len(actions) - 1), 2])
+        discount = np.where((np.roll(types, -1) == 2) & (number == 1), 0.0, 1.0)
+        steps = {"observation": obs, "action": np.vstack([actions, [[9]]]), "discount": discount}
+        steps |= {"reward": np.append(rewards, 0), "step_type": types}
+        parts.append(steps | {"next_step_type": np.roll(types, -1)})
+    store, _ = imported(save(joined(parts)))
+    assert transitions(store) == expected()
+    assert episode_rows(store) == [(4, "truncated"), (2, "terminated"), (5, "truncated")]
+
+
+def test_a_file_of_calvin_is_one_step_and_not_seven(save):
+    arrays = {"actions": np.ones(7), "rel_actions": np.ones(7), "robot_obs": np.ones(15)}
+    path = save(arrays | {"rgb_static": np.ones((20, 20, 3), np.uint8)})
+    with pytest.raises(
+        SourceError, match=r"'robot_obs', 'rgb_static' would be left out.* one step"
+    ):
+        imported(path)
+    assert len(imported(path, rename={"robot_obs": "", "rgb_static": ""})[0]) == 7
+
+
+def test_demonstrations_with_only_discrete_actions_have_an_axis_of_episodes(save):
+    obs = np.stack([episode(number, 20)[0][:-1] for number in range(3)])
+    store, _ = imported(save({"obs": obs, "actions": np.ones((3, 20), int)}))
+    assert episode_rows(store) == [(20, "truncated")] * 3
