@@ -11,38 +11,33 @@ from typing import Any
 import numpy as np
 
 from expstore.convert import names
-from expstore.convert.containers.cells import Leaf, child_path, leaves
+from expstore.convert.containers.cells import Leaf
 from expstore.convert.ingest.alignment import Aligner, put_flags
+from expstore.convert.ingest.blocks import BlockMaker
 from expstore.convert.ingest.choosing import Layouts, Names
 from expstore.convert.ingest.evidence import Evidence
-from expstore.convert.ingest.fitting import Fitter, StepTarget, squeezed
+from expstore.convert.ingest.fitting import Fitter, StepTarget
 from expstore.convert.ingest.flags import (
     NEGATED,
-    flag_values,
     other_ends,
     settle_flags,
     source_terminals,
 )
 from expstore.convert.ingest.layouts import Layout
 from expstore.convert.ingest.recoding import decoded_pieces
-from expstore.convert.ingest.trajectories import KEY_TAGS, Signs, Trajectories, group
+from expstore.convert.ingest.trajectories import Signs, Trajectories, group
 from expstore.convert.ingest.uneven import UnevenColumns
-from expstore.convert.names import AGENT, DONE, ENDS, OVER, POLICY
+from expstore.convert.names import ENDS, OVER
 from expstore.convert.options import ImportOptions, Notes
 from expstore.convert.own_exports import Paths
-from expstore.schema.arrays import Array, DType
+from expstore.schema.arrays import DType
 from expstore.schema.block import Block
 from expstore.schema.columns import FLAGS
-from expstore.schema.kinds.kind import STRING
-from expstore.schema.nesting import Path, name_of, root_of, with_root
+from expstore.schema.nesting import Path, name_of, root_of
 from expstore.schema.successors import has_final, successors, without_implied_finals
 from expstore.support.notices import listed
 
-_BOOLEANS = (*FLAGS, "done", "has_next", ENDS, OVER)
 _OF_ENDS = (*FLAGS, "done", *NEGATED, "is_first", "episode", ENDS, OVER)
-# In other people's data these say where episodes end and whose they are. A store may have columns
-# of the same names, so they go by other names on their way to `Trajectories`.
-_ROLES = {"done": DONE, "agent": AGENT}
 # These go along with the rows as they are grouped, for the evidence.
 _TERMINALS = "/terminals"
 _OTHER_ENDS = "/other_ends"
@@ -71,6 +66,7 @@ class StepImporter:
         self._notes = notes
         self._fitter = Fitter(target, options, notes, widened)
         self.uneven = UnevenColumns(lambda: target.schema, options, notes)
+        self._blocks = BlockMaker(target, self._fitter, self.uneven, notes)
         self.trajectories = Trajectories(target.new_ids, options, notes)
         self._layouts = layouts
         self._aligner = Aligner(notes)
@@ -86,8 +82,6 @@ class StepImporter:
         self.rows = self.episodes = 0
         # These are the sources' own names for every column so far.
         self.seen: set[str] = set()
-        # A source's first chunk decides whether its `t` numbers the steps.
-        self._t_counts_steps: bool | None = None
 
     @property
     def layout(self) -> Layout:
@@ -100,7 +94,7 @@ class StepImporter:
         The other arguments are as in `Trajectories.begin`.
         """
         self._earlier_layout = earlier
-        self._t_counts_steps = None
+        self._blocks.begin()
         self._layout = None
         self.trajectories.begin(known, reopened)
 
@@ -187,20 +181,9 @@ class StepImporter:
         layout = self._layout = self._layout or self._choose(columns, layout, sign, is_plain)
         if layout.lane in columns:
             columns = {"agent" if name == layout.lane else name: columns[name] for name in columns}
-        flat: list[Leaf] = []
-        for path, cells in (exported or {}).items():
-            flat += leaves(path, cells, self.uneven.leaf)
-        exported_names = {name_of(leaf.path) for leaf in flat}
-        for name, cells in columns.items():
-            # A name with a leading slash, such as `POLICY`, is no path.
-            path = (name,) if name.startswith("/") else child_path(name)
-            flat += leaves(path, cells, self.uneven.leaf)
-        lengths = {name_of(leaf.path): len(leaf.present) for leaf in flat}
-        if len(set(lengths.values())) > 1:
-            raise ValueError(f"its columns differ in length: {lengths}")
-        if not flat:
+        block = self._blocks.block_of(columns, exported or {}, is_rllib)
+        if block is None:
             return
-        block = self._block(flat, exported_names, is_rllib)
         terminals = source_terminals(block)
         as_given = {_TERMINALS: terminals, _OTHER_ENDS: other_ends(block)}
         if layout.boundaries == "timeouts":
@@ -270,69 +253,3 @@ class StepImporter:
             self._target.add(piece)
         self._target.add(Block(0), self.trajectories.unfinished)
         self.trajectories.unfinished = []
-
-    def _block(self, flat: list[Leaf], exported_names: set[str], is_rllib: bool) -> Block:
-        block = Block(len(flat[0].present))
-        next_obs = []
-        has_flags = any(leaf.path[0] in ("terminated", "done") for leaf in flat)
-        for leaf in flat:
-            name = name_of(leaf.path)
-            role = _ROLES.get(name, name)
-            if leaf.path[0] in _ROLES and name in exported_names:
-                self._fitter.put(block, name, leaf)
-            elif leaf.path[0] in _BOOLEANS and name not in _BOOLEANS:
-                raise ValueError(f"column {leaf.path[0]!r} has parts, and is not a flag a step")
-            elif name in _BOOLEANS:
-                block.put(role, flag_values(name, leaf))
-            elif name in NEGATED and name not in exported_names and not has_flags:
-                block.put(NEGATED[name], ~flag_values(name, leaf) & leaf.present)
-            elif role in KEY_TAGS:
-                block.put(role, _ids(name, leaf))
-            elif leaf.path[0] == "next_obs":
-                next_obs.append(leaf)
-            elif name != "t":
-                self._fitter.put(block, name, leaf, is_exported=name in exported_names)
-        # `next_obs` is stored as `final_obs`, in the dtype of `obs`, which is defined by now.
-        for leaf in next_obs:
-            name = with_root(name_of(leaf.path), "obs")
-            if name not in self._target.schema:
-                raise ValueError(f"it has {name_of(leaf.path)!r}, but no {name!r}")
-            as_obs = leaf._replace(path=("obs", *leaf.path[1:]))
-            self._fitter.put(block, with_root(name, "final_obs"), as_obs)
-        if (has_next := block.values.pop("has_next", None)) is not None:
-            for name in block.names_under("final_obs"):
-                block.nullify(name, ~has_next)
-        for leaf in flat:
-            if leaf.path == ("t",):
-                self._put_t(block, leaf, is_rllib)
-        return block
-
-    def _put_t(self, block: Block, leaf: Leaf, is_rllib: bool) -> None:
-        """Keep `t` if it numbers the steps. A time, or a count in strides, shows false gaps."""
-        t = squeezed(leaf.values) if isinstance(leaf.values, np.ndarray) else np.empty(0, STRING)
-        is_whole = t.ndim == 1 and t.dtype.kind in "iuf" and bool(leaf.present.all())
-        is_whole = is_whole and bool(np.isfinite(t).all() and (t % 1 == 0).all())
-        if self._t_counts_steps is None:
-            strides = np.diff(np.unique(t)) if is_whole else t[:0]
-            is_mostly_by_one = 2 * int((strides == 1).sum()) >= len(strides)
-            self._t_counts_steps = is_whole and (is_rllib or is_mostly_by_one)
-        if self._t_counts_steps and is_whole:
-            block.put("t", t.astype(np.int64))
-        else:
-            self._notes.add("'t' does not count steps one by one, so it is kept as 'source_t'")
-            self._fitter.put(block, "source_t", leaf._replace(path=("source_t",)))
-
-
-def _ids(name: str, leaf: Leaf) -> Array:
-    values = leaf.as_text() if isinstance(leaf.values, list) else squeezed(leaf.values)
-    if values.ndim > 1 or not leaf.present.all():
-        shown = KEY_TAGS[name] if name == POLICY else name
-        raise ValueError(f"column {shown!r} needs one id a row")
-    if values.dtype.kind == "f":
-        if not ((np.abs(values) < 2**53) & (np.floor(values) == values)).all():
-            raise ValueError(
-                f"column {name!r} has ids that are not whole, or were rounded to floats; "
-                "save them as integers or text"
-            )
-        return values.astype(np.int64)
-    return values
