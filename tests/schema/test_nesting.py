@@ -39,5 +39,6 @@ def collected(values, store):
 def test_a_dict_that_holds_itself_is_refused(store, call):
     loop = {}
     loop.update(a=loop, b=loop, c=loop)
-    with pytest.raises(expstore.ExpstoreError, match="nested deeper than 16 levels"):
+    cause = "a dict that holds itself" if call is imported else "nested deeper than 16 levels"
+    with pytest.raises(expstore.ExpstoreError, match=cause):
         call({"obs": loop}, store)

@@ -28,6 +28,12 @@ def read_arrays(arrays: Arrays, file: SourceFile, destination: Destination) -> N
     """Find the episodes in a file's arrays, which are named by their paths, and add their steps."""
     groups, outside = grouped(arrays, destination.options.rename)
     if not groups:
+        ours = names.canonical(arrays, "steps")
+        if rowless := [name for name in arrays if names.is_core(ours[name])]:
+            raise ValueError(
+                f"it has no rows of {listed(rowless)}, but a single value or an object that is no "
+                "data, such as a dict that holds itself; save an array or a list of steps"
+            )
         raise ValueError(
             f"its arrays {listed(arrays) or '(none)'} include no observations, actions or rewards; "
             "name them with --map THEIRS=OURS"
