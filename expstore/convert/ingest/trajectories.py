@@ -149,6 +149,7 @@ class Trajectories:
         self._open: dict[Key, _OpenEpisode] = {}
         self._repeats = Repeats()
         self.episode_count = 0
+        self._count_at_last_end = 0
         self._latest: _OpenEpisode | None = None
 
     def open_episodes(self, *, with_latest: bool = False) -> list[tuple[int, int]]:
@@ -162,10 +163,13 @@ class Trajectories:
             self.closed |= {episode.id: self._flag_for_over() for episode in self._open.values()}
         else:
             self.unfinished += [episode.id for episode in self._open.values()]
-            advice = _IF_CUT_OFF if self._layout.boundaries == "flags" else ""
+            # Where other episodes did end, these were simply under way when the source was saved.
+            has_none_ended = self.episode_count - self._count_at_last_end == len(self._open)
+            advice = _IF_CUT_OFF if self._layout.boundaries == "flags" and has_none_ended else ""
             self._notes.add(_NO_FLAG + advice, len(self._open))
         self._open = {}
         self._repeats = Repeats()
+        self._count_at_last_end = self.episode_count
 
     def note_missing_rows(self) -> None:
         """Note that rows are missing, so an episode goes on only if its next row proves it."""

@@ -139,3 +139,8 @@ def test_items_of_a_list_with_no_flag_get_advice_that_finishes_them(save):
 def test_jumps_need_a_next_obs(save):
     with pytest.raises(SourceError, match="no next_obs"):
         imported(save(flat()), boundaries="jumps")
+
+
+def test_an_episode_that_was_under_way_gets_no_advice_that_would_finish_it(save):
+    _, result = imported(save(flat(dones=np.arange(11) == 3)))
+    assert "1 episode with no last flag is unfinished" in result.notes
