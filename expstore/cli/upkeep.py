@@ -20,6 +20,7 @@ from expstore.cli.output import (
     size_text,
 )
 from expstore.errors import ArgumentError, UsageError
+from expstore.support.notices import first_few
 
 if TYPE_CHECKING:
     from expstore.upkeep.repairing import Repair
@@ -212,7 +213,7 @@ def _print_plan(plan: Repair, *, stderr: bool) -> None:
 
 
 def _episodes_text(ids: list[int]) -> str:
-    listed = ", ".join(map(str, ids[:_LISTED_IDS])) + (", ..." if len(ids) > _LISTED_IDS else "")
+    listed = first_few(ids, _LISTED_IDS)
     return f"{counted(len(ids), 'episode')} ({listed})"
 
 

@@ -14,6 +14,7 @@ from expstore.convert.options import ImportOptions, Notes
 from expstore.convert.probe import Probe, UnknownFormatError, probe_file
 from expstore.convert.sources.files import SourceFile, natural_order, reading
 from expstore.errors import SourceError
+from expstore.support.notices import first_few
 
 _Readers = list[tuple[Format, Reader]]
 # Any columns may be metrics, so among other files only these are taken for such a table.
@@ -70,7 +71,7 @@ def find_parts(files: list[SourceFile], options: ImportOptions, notes: Notes) ->
     if not all(part.format.yields_to_others for part in parts):
         ignored += [part.file.name for part in parts if part.format.yields_to_others]
         parts = [part for part in parts if not part.format.yields_to_others]
-    listed = ", ".join(ignored[:5]) + (", ..." if ignored[5:] else "")
+    listed = first_few(ignored, 5)
     if not parts:
         # The files of a folder or an archive may together be one thing, such as a workbook.
         if known := unread.recognised(files[0].others[name] for name in ignored):

@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from types import FrameType
 
@@ -46,3 +46,8 @@ class Advice(str):
 
 def advice_on(error: BaseException) -> list[str]:
     return [note for note in getattr(error, "__notes__", ()) if isinstance(note, Advice)]
+
+
+def first_few(items: Sequence[object], most: int) -> str:
+    """The first items, without quotes and between commas. Dots stand for any others."""
+    return ", ".join(map(str, items[:most])) + (", ..." if len(items) > most else "")

@@ -18,7 +18,7 @@ from expstore.convert.names import ENDS, OVER
 from expstore.convert.sources.files import SourceFile
 from expstore.schema.episodes import as_scalar, is_reserved
 from expstore.schema.nesting import root_of, with_root
-from expstore.support.notices import listed
+from expstore.support.notices import first_few, listed
 
 _LONGEST_TAG = 1000
 _SHOWING_LIMITS = ("truncated", "done", "discount", "next_obs", "is_first")
@@ -206,7 +206,7 @@ def _read(scalar: Any) -> Any:
 
 def note_left_out(paths: Iterable[str], destination: Destination) -> None:
     if roots := sorted(set(map(root_of, paths))):
-        shown = ", ".join(roots[:20]) + (", ..." if roots[20:] else "")
+        shown = first_few(roots, 20)
         destination.notes.add(f"these arrays were left out, as they are not steps: {shown}")
 
 
