@@ -44,14 +44,13 @@ class IncrementalRead:
         self._has_many_parts = len(parts) > 1
         self._report = report
         self._done_bytes = 0
-        # These sources have data, of which nothing could be taken.
-        self._barren: list[str] = []
         self._total_bytes = 2 * sum(part.size for part in parts)
 
     def fill(self, destination: Destination) -> None:
         """Put all that is new into the destination, with the import records that say so."""
         self._done_bytes = 0
-        self._barren = []
+        # These sources have data, of which nothing could be taken.
+        fruitless: list[str] = []
         has_any_rows = False
         records_at = defaultdict[str, dict[str, ImportRecord]](dict)
         for key, record in destination.earlier.items():
@@ -75,21 +74,21 @@ class IncrementalRead:
             if plan.parts and not plan.parts[0].format.tracks_own_imports:
                 has_data = destination.notes.skipped > skipped or "trajectories" in imported
                 if has_data and not destination.has_taken_rows:
+                    fruitless.append(location)
                     self._give_up(location, records_before, destination)
             if plan.record_key and plan.record_key in destination.imports:
                 record = destination.imports[plan.record_key]
                 destination.imports[plan.record_key] = replace(record, imported=imported)
             self._advance(start, 2 * sum(part.size for part in series))
-        barren = self._barren[0] if self._barren else destination.passed_over
-        if barren and not has_any_rows:
+        source = fruitless[0] if fruitless else destination.passed_over
+        if source and not has_any_rows:
             reasons = destination.notes.warnings[:3] or destination.notes.lines()
-            raise SourceError(f"nothing can be taken from {barren} ({'; '.join(reasons)})")
+            raise SourceError(f"nothing can be taken from {source} ({'; '.join(reasons)})")
         if destination.imports:
             _check_options_applied(destination)
 
     def _give_up(self, location: str, records_before: int, destination: Destination) -> None:
         """Take back the source's import records, so that it does not count as imported."""
-        self._barren.append(location)
         for key in list(destination.imports)[records_before:]:
             del destination.imports[key]
         if len(self._all_series) > 1:
