@@ -1,7 +1,9 @@
 """Making steps of an episode's rows, where that takes a look at the row that follows.
 
 The newest row of each open episode is held back, as it may turn out to be only a final observation,
-or to need a flag because the next row begins another episode.
+or to need a flag because the next row begins another episode. A *spare* row is one that gives no
+step of its own: an episode's last, if it holds only the final observation, or the values in its
+first that only fill the row.
 """
 
 import math
@@ -29,7 +31,7 @@ _FROM_NEXT_ROW = {
     "final": (),
 }
 _ENDINGS = (*FLAGS, END_FACTS)
-# A spare row loses nothing with these.
+# Nothing is lost if a spare row has these. The empty name is the root of the marks and the facts.
 _IMPLIED = ("obs", "final_obs", "episode", "t", "is_first", "discount", "source_terminal", "")
 
 
@@ -72,7 +74,7 @@ class Aligner:
             steps.put(name, later.values.get(name, np.empty(0)), later.present.get(name))
         is_final = is_last & ~is_open
         if layout.align == "final":
-            self._keep_last_rewards(steps, block, following[is_step])
+            self._keep_last_rewards(steps, block, following[is_step], is_last)
         self._look_at_spare(block.select(moved).filter(block["t"] == 0))
         kept = {*moved, *_ENDINGS, "reward"}
         self._look_at_spare(block.select(block.values.keys() - kept).filter(is_final))
@@ -90,14 +92,16 @@ class Aligner:
             )
             self._left_out = set()
 
-    def _keep_last_rewards(self, steps: Block, block: Block, following: Array) -> None:
+    def _keep_last_rewards(
+        self, steps: Block, block: Block, following: Array, is_last: Array
+    ) -> None:
         """A reward beside a final observation goes to the last step, so that no return changes."""
         if not (steps.rows and "reward" in block.values and is_numeric(block["reward"].dtype)):
             return
         spare = np.nan_to_num(
             _rewards(block, block["reward"])[following], posinf=np.inf, neginf=-np.inf
         )
-        is_paid = (successors(block)[following] < 0) & ~blank_rows(spare)
+        is_paid = is_last[following] & ~blank_rows(spare)
         rewards = _rewards(steps, block["reward"])
         rewards[is_paid] += spare[is_paid]
         has_reward = steps.mask("reward") | is_paid
