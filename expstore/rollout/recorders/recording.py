@@ -154,7 +154,7 @@ class Recording(ABC):
         lane = 0 if given_lane is None else whole_number("lane", given_lane, least=0)
         if lane >= lanes:
             raise ArgumentError(f"there is no lane {lane}; the last is {lanes - 1}")
-        if not (self._tape.has_stepped(lane) or self._is_running):
+        if not (self._is_running or self._tape.has_stepped(lane)):
             raise UsageError("no episode has begun; set_tags() tags the episodes that are to come")
         self._tape.judge(lane, judgement)
 
