@@ -25,11 +25,9 @@ from tests.support.lerobot import (
     write_video,
 )
 from tests.support.scenes import filmed
-from tests.support.sources import SAMPLES, episode_rows, imported, says
+from tests.support.sources import FIELD, episode_rows, imported, needs_field, says
 
 TOP = "obs/images/top"
-FIELD = SAMPLES.parent / "field"
-needs_field = pytest.mark.skipif(not FIELD.exists(), reason="the real datasets are not here")
 
 
 def pictures(dataset):

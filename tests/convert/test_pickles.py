@@ -14,10 +14,8 @@ import pytest
 
 import expstore
 from expstore.errors import ExpstoreError, SourceError
-from tests.support.sources import SAMPLES, episode_rows, imported, says
+from tests.support.sources import FIELD, episode_rows, imported, needs_field, says
 
-FIELD = SAMPLES.parent / "field"
-needs_field = pytest.mark.skipif(not FIELD.exists(), reason="the real files are not here")
 Transition = collections.namedtuple("Transition", "state action next_state reward done")
 LENGTHS = (3, 5, 4)
 

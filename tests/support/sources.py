@@ -14,6 +14,8 @@ from tests.support.batches import ROOT
 
 SAMPLES = ROOT.parent / "shared" / "samples"
 needs_samples = pytest.mark.skipif(not SAMPLES.exists(), reason="the real samples are not here")
+FIELD = SAMPLES.parent / "field"
+needs_field = pytest.mark.skipif(not FIELD.exists(), reason="the real files are not here")
 SPACE = gym.spaces.Dict(
     pixels=gym.spaces.Box(0, 255, (32, 32, 3), np.uint8),
     pair=gym.spaces.Tuple([gym.spaces.Discrete(3, start=1), gym.spaces.Box(-np.inf, 1, (2, 2))]),

@@ -19,10 +19,7 @@ from tests.support.episodes_in_rows import (
     transitions,
     without_finals,
 )
-from tests.support.sources import SAMPLES, episode_rows, imported, says
-
-FIELD = SAMPLES.parent / "field"
-needs_field = pytest.mark.skipif(not FIELD.exists(), reason="the real files are not here")
+from tests.support.sources import FIELD, episode_rows, imported, needs_field, says
 
 
 def test_dreamers_arrays_are_parts_of_the_observation(save):
