@@ -118,6 +118,6 @@ def _write_text(frame: pl.DataFrame, format: str, file: TextIO) -> None:
         file.write("\n]\n")
         return
 
-    from expstore.convert.containers.csv_output import write_csv
+    from expstore.convert.containers.text_tables.csv_output import write_csv
 
     write_csv(frame, file, printable if file.isatty() else str)

@@ -9,9 +9,9 @@ from functools import partial
 
 import polars as pl
 
-from expstore.convert.ingest.choosing import Layouts, Lessons, Names, WrongLayout
 from expstore.convert.ingest.destination import Destination
 from expstore.convert.ingest.fitting import TooNarrow
+from expstore.convert.ingest.layouts.choosing import Layouts, Lessons, Names, WrongLayout
 from expstore.convert.options import ImportOptions, Notes
 from expstore.schema.arrays import DType
 from expstore.storage.log.state import State

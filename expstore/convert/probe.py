@@ -14,8 +14,8 @@ from typing import Any, Literal
 
 from expstore.convert import own_exports, unread
 from expstore.convert.containers import chunks, hdf5, npz, text, tfrecord
-from expstore.convert.containers.delimited import Delimited
 from expstore.convert.containers.inert import files as pickled
+from expstore.convert.containers.text_tables.delimited import Delimited
 from expstore.convert.sources.files import ZIP, SourceFile
 
 # "folder" is a dataset of many files. Its readers see every file first, before any is looked into.

@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 
 import expstore
-from expstore.convert.containers import delimited
+from expstore.convert.containers.text_tables import delimited
 from expstore.errors import SourceError
 from tests.support.sources import SAMPLES, imported, says, write_lines
 

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import expstore
-from expstore.convert.containers import pickles
+from expstore.convert.formats.rllib import pickles
 from expstore.convert.sources.files import Limit
 from expstore.errors import ArgumentError, SourceError, SourceNotFoundError, StaleUploadError
 from expstore.storage.log import checkpoints

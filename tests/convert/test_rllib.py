@@ -10,7 +10,7 @@ import pytest
 
 import expstore
 from expstore.convert.formats.rllib import reading as rllib
-from expstore.convert.ingest.repeats import row_hashes
+from expstore.convert.ingest.layouts.repeats import row_hashes
 from expstore.errors import SchemaError, SourceError
 from tests.support.sources import episode_rows, imported, pack, rllib_batch, says, write_lines
 

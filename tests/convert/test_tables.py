@@ -10,7 +10,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import expstore
-from expstore.convert.containers import delimited
+from expstore.convert.containers.text_tables import delimited
 from expstore.errors import SourceError
 from tests.support.sources import episode_rows, imported, says, write_lines
 

@@ -17,7 +17,7 @@ from expstore.convert.arrays.parts import (
     whole,
 )
 from expstore.convert.containers.chunks import CHUNK_BYTES
-from expstore.convert.ingest.alignment import blank_rows
+from expstore.convert.ingest.layouts.alignment import blank_rows
 from expstore.convert.options import Boundaries
 from expstore.schema.arrays import Array, is_numeric
 from expstore.schema.nesting import root_of

@@ -7,9 +7,9 @@ import numpy as np
 
 from expstore.convert.arrays.parts import ALL_FLAGS, Arrays, Part, whole
 from expstore.convert.containers.cells import DescribedCells, child_path
-from expstore.convert.ingest.alignment import blank_rows
 from expstore.convert.ingest.destination import Destination
-from expstore.convert.ingest.layouts import Layout
+from expstore.convert.ingest.layouts.alignment import blank_rows
+from expstore.convert.ingest.layouts.layout import Layout
 from expstore.convert.ingest.uneven import codec_of_file
 from expstore.convert.names import ENDS, OVER
 from expstore.convert.own_exports import UNFINISHED

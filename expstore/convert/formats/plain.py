@@ -7,7 +7,7 @@ from pathlib import Path
 import polars as pl
 import pyarrow as pa
 
-from expstore.convert.containers import csv_output
+from expstore.convert.containers.text_tables import csv_output
 from expstore.convert.export.parquet_parts import PART_NAMES, write_parts
 from expstore.convert.export.steps import ExportSteps
 from expstore.convert.formats.declaration import Exporter, Format

@@ -9,8 +9,8 @@ from expstore.convert import names
 from expstore.convert.containers import chunks, npz, text
 from expstore.convert.containers.cells import are_numbers
 from expstore.convert.containers.chunks import Chunk, rows_of
-from expstore.convert.containers.delimited import Delimited
-from expstore.convert.containers.typed_rows import typed_chunks
+from expstore.convert.containers.text_tables.delimited import Delimited
+from expstore.convert.containers.text_tables.typed_rows import typed_chunks
 from expstore.convert.formats.declaration import Format, Reader, pass_over
 from expstore.convert.formats.gym_monitor import episode_times
 from expstore.convert.formats.table import flat_tags

@@ -8,9 +8,9 @@ from typing import Any
 from expstore.convert import curve_names, names, own_exports
 from expstore.convert.containers import chunks
 from expstore.convert.containers.chunks import Chunk, as_list, rows_of
-from expstore.convert.containers.delimited import Delimited
-from expstore.convert.containers.summary_rows import SUMS_UP
-from expstore.convert.containers.typed_rows import typed_chunks
+from expstore.convert.containers.text_tables.delimited import Delimited
+from expstore.convert.containers.text_tables.summary_rows import SUMS_UP
+from expstore.convert.containers.text_tables.typed_rows import typed_chunks
 from expstore.convert.formats.curves import Curves
 from expstore.convert.formats.declaration import Format, Reader
 from expstore.convert.ingest.destination import Destination

@@ -7,11 +7,8 @@ import numpy as np
 
 from expstore.convert.containers.cells import Leaf, child_path, leaves
 from expstore.convert.ingest.fitting import Fitter, StepTarget, squeezed
-from expstore.convert.ingest.flags import (
-    NEGATED,
-    flag_values,
-)
-from expstore.convert.ingest.trajectories import KEY_TAGS
+from expstore.convert.ingest.layouts.flags import NEGATED, flag_values
+from expstore.convert.ingest.layouts.trajectories import KEY_TAGS
 from expstore.convert.ingest.uneven import UnevenColumns
 from expstore.convert.names import AGENT, DONE, ENDS, OVER, POLICY
 from expstore.convert.options import Notes

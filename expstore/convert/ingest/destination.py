@@ -16,9 +16,9 @@ import numpy as np
 import pyarrow as pa
 
 from expstore.convert.ingest.cards import SourceCards
-from expstore.convert.ingest.choosing import Layouts
 from expstore.convert.ingest.last_row import LastRow
-from expstore.convert.ingest.layouts import Layout
+from expstore.convert.ingest.layouts.choosing import Layouts
+from expstore.convert.ingest.layouts.layout import Layout
 from expstore.convert.ingest.lineage import Copies
 from expstore.convert.ingest.steps import StepImporter
 from expstore.convert.options import ImportOptions, Notes

@@ -12,20 +12,20 @@ import numpy as np
 
 from expstore.convert import names
 from expstore.convert.containers.cells import Leaf
-from expstore.convert.ingest.alignment import Aligner, put_flags
 from expstore.convert.ingest.blocks import BlockMaker
-from expstore.convert.ingest.choosing import Layouts, Names
-from expstore.convert.ingest.evidence import Evidence
 from expstore.convert.ingest.fitting import Fitter, StepTarget
-from expstore.convert.ingest.flags import (
+from expstore.convert.ingest.layouts.alignment import Aligner, put_flags
+from expstore.convert.ingest.layouts.choosing import Layouts, Names
+from expstore.convert.ingest.layouts.evidence import Evidence
+from expstore.convert.ingest.layouts.flags import (
     NEGATED,
     other_ends,
     settle_flags,
     source_terminals,
 )
-from expstore.convert.ingest.layouts import Layout
+from expstore.convert.ingest.layouts.layout import Layout
+from expstore.convert.ingest.layouts.trajectories import Signs, Trajectories, group
 from expstore.convert.ingest.recoding import decoded_pieces
-from expstore.convert.ingest.trajectories import Signs, Trajectories, group
 from expstore.convert.ingest.uneven import UnevenColumns
 from expstore.convert.names import ENDS, OVER
 from expstore.convert.options import ImportOptions, Notes

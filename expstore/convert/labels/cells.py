@@ -8,7 +8,7 @@ from decimal import Decimal
 
 import polars as pl
 
-from expstore.convert.containers.column_types import ColumnTypes, as_text, is_missing
+from expstore.convert.containers.text_tables.column_types import ColumnTypes, as_text, is_missing
 
 # Spreadsheets in English, German and French save a bool as one of these.
 _TRUTHS = {"true": True, "false": False, "wahr": True, "falsch": False, "vrai": True, "faux": False}

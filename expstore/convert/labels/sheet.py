@@ -9,8 +9,8 @@ from typing import NoReturn, get_args
 import polars as pl
 
 from expstore.convert import names
-from expstore.convert.containers.column_types import ColumnTypes, as_text
-from expstore.convert.containers.delimited import Delimited, unstacked
+from expstore.convert.containers.text_tables.column_types import ColumnTypes, as_text
+from expstore.convert.containers.text_tables.delimited import Delimited, unstacked
 from expstore.convert.labels.cells import Cells
 from expstore.convert.options import DecimalMark, Notes, check_choice, check_encoding
 from expstore.convert.sources.files import ZIP, Limit, SourceFile, reading

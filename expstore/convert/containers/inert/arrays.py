@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -15,6 +16,7 @@ from expstore.schema.arrays import Array, DType
 
 # NumPy has no bfloat16. Its bits are the upper half of a float32's, so widening it is exact.
 BFLOAT16 = np.dtype([("bits", "<u2")])
+_PLAIN_DTYPE = re.compile(r"[<>|=]?([biuf][1248]|[SU][0-9]+|O[48]?)")
 _TORCH_DTYPES: dict[tuple[str, ...], DType] = {
     ("DoubleStorage", "float64"): np.dtype("<f8"),
     ("FloatStorage", "float32"): np.dtype("<f4"),
@@ -30,6 +32,14 @@ _TORCH_DTYPES: dict[tuple[str, ...], DType] = {
     ("uint32",): np.dtype("<u4"),
     ("uint64",): np.dtype("<u8"),
 }
+
+
+def plain_dtype(code: str | bytes) -> DType:
+    """The dtype for a code such as "<f4". Raises `ValueError` unless it is a simple one."""
+    text = code.decode() if isinstance(code, bytes) else code
+    if not _PLAIN_DTYPE.fullmatch(text):
+        raise ValueError(f"it holds an array of type {text!r}, which is not numbers or text")
+    return np.dtype(text)
 
 
 def torch_dtype(name: str) -> DType:

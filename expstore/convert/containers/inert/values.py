@@ -22,7 +22,6 @@ import numpy as np
 from expstore.convert.containers.inert import arrays, storages
 from expstore.convert.containers.inert.unpickler import Allowance, Extent, Record, reporting_damage
 from expstore.convert.containers.lazy import LazyArray
-from expstore.convert.containers.pickles import plain_dtype
 from expstore.schema.arrays import DType
 
 _DEEPEST = 64
@@ -182,7 +181,7 @@ class _Conversion:
         code = _text(record.arguments[0])
         if record.name != "numpy.dtype" or code.startswith(("V", "M", "m", "c", "f16")):
             return None
-        return plain_dtype(code).newbyteorder(record.state[1] if record.state else "=")
+        return arrays.plain_dtype(code).newbyteorder(record.state[1] if record.state else "=")
 
     def _array(self, record: Record, *_: Any) -> Any:
         return self._of_state(record, *record.state[-4:])

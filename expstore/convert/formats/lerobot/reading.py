@@ -22,7 +22,7 @@ from expstore.convert.formats.lerobot.cameras import Camera, Shot
 from expstore.convert.formats.lerobot.features import COUNTERS, DONE, TASK, TIMESTAMP
 from expstore.convert.formats.lerobot.metadata import EpisodeRecord, Metadata
 from expstore.convert.ingest.destination import Destination
-from expstore.convert.ingest.layouts import Layout
+from expstore.convert.ingest.layouts.layout import Layout
 from expstore.convert.sources.files import SourceFile, reading
 from expstore.schema.arrays import Array
 from expstore.schema.card import Card

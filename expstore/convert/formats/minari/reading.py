@@ -17,7 +17,7 @@ from expstore.convert.containers.cells import leaves, shaped
 from expstore.convert.formats.minari.cards import card_from
 from expstore.convert.formats.minari.spaces import from_minari
 from expstore.convert.ingest.destination import Destination
-from expstore.convert.ingest.layouts import Layout
+from expstore.convert.ingest.layouts.layout import Layout
 from expstore.convert.options import Notes
 from expstore.convert.probe import Probe
 from expstore.convert.sources.files import SourceFile, natural_order, reading

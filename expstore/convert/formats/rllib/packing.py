@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from expstore.convert.containers import pickles
+from expstore.convert.containers.inert.arrays import plain_dtype
+from expstore.convert.formats.rllib import pickles
 from expstore.convert.sources.files import PIECE_BYTES, Limit
 from expstore.errors import require
 
@@ -75,5 +76,5 @@ def _as_array(value: dict[Any, Any]) -> Any:
         return value
     if value.get(b"kind") in (b"O", b"V"):
         raise ValueError("an episode holds an array of objects or records, which is not loaded")
-    array = np.frombuffer(value[b"data"], pickles.plain_dtype(value[b"type"]))
+    array = np.frombuffer(value[b"data"], plain_dtype(value[b"type"]))
     return array.reshape(value[b"shape"]) if value[b"nd"] else array[0]

@@ -11,10 +11,10 @@ import polars as pl
 
 from expstore.convert.containers import text
 from expstore.convert.containers.chunks import Chunk, as_list
-from expstore.convert.containers.column_types import ColumnTypes, is_missing
-from expstore.convert.containers.delimited import Delimited, Piece
-from expstore.convert.containers.printed import ABRIDGED, unwrapped
-from expstore.convert.containers.summary_rows import without_summaries
+from expstore.convert.containers.text_tables.column_types import ColumnTypes, is_missing
+from expstore.convert.containers.text_tables.delimited import Delimited, Piece
+from expstore.convert.containers.text_tables.printed import ABRIDGED, unwrapped
+from expstore.convert.containers.text_tables.summary_rows import without_summaries
 from expstore.convert.options import ImportOptions, Notes
 
 _FLAGS = ("terminated", "truncated", "done", "not_done", "not_terminated", "has_next")

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from expstore.convert.ingest.evidence import Evidence, Reading
-from expstore.convert.ingest.layouts import Layout
+from expstore.convert.ingest.layouts.evidence import Evidence, Reading
+from expstore.convert.ingest.layouts.layout import Layout
 from expstore.convert.options import ImportOptions, Notes
 from expstore.errors import SourceError
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from expstore.convert.containers.csv_output import FORMULA_START
-from expstore.convert.containers.delimited import Piece
-from expstore.convert.containers.printed import parse_vector
+from expstore.convert.containers.text_tables.csv_output import FORMULA_START
+from expstore.convert.containers.text_tables.delimited import Piece
+from expstore.convert.containers.text_tables.printed import parse_vector
 from expstore.schema.arrays import Array
 
 _TYPES = ("bool", "int", "digits", "float", "vector")

@@ -4,7 +4,7 @@ import numpy as np
 
 from expstore.convert.containers.cells import Leaf
 from expstore.convert.ingest.fitting import squeezed
-from expstore.convert.ingest.layouts import Layout
+from expstore.convert.ingest.layouts.layout import Layout
 from expstore.convert.names import DONE, ENDS, OVER
 from expstore.convert.options import ImportOptions, Notes
 from expstore.schema.arrays import Array

@@ -5,11 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from expstore.convert.ingest.edges import RLDS_MARKS, EdgeEvidence
-from expstore.convert.ingest.flags import NEGATED
-from expstore.convert.ingest.lanes import LaneEvidence
-from expstore.convert.ingest.layouts import OF_ROWS, Layout
-from expstore.convert.ingest.trajectories import Grouped, Trajectories, jumps_in, marked_first
+from expstore.convert.ingest.layouts.edges import RLDS_MARKS, EdgeEvidence
+from expstore.convert.ingest.layouts.flags import NEGATED
+from expstore.convert.ingest.layouts.lanes import LaneEvidence
+from expstore.convert.ingest.layouts.layout import OF_ROWS, Layout
+from expstore.convert.ingest.layouts.trajectories import (
+    Grouped,
+    Trajectories,
+    jumps_in,
+    marked_first,
+)
 from expstore.convert.names import DONE, ENDS, OVER
 from expstore.convert.options import Align, Boundaries, ImportOptions
 from expstore.schema.arrays import Array

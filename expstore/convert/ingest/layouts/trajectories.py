@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from expstore.convert.ingest.alignment import BY_DISCOUNT
-from expstore.convert.ingest.layouts import Layout
-from expstore.convert.ingest.repeats import Repeats, row_hashes
+from expstore.convert.ingest.layouts.alignment import BY_DISCOUNT
+from expstore.convert.ingest.layouts.layout import Layout
+from expstore.convert.ingest.layouts.repeats import Repeats, row_hashes
 from expstore.convert.names import AGENT, DONE, ENDS, OVER, POLICY
 from expstore.convert.options import ImportOptions, Notes
 from expstore.schema.arrays import Array

@@ -11,8 +11,8 @@ import polars as pl
 from expstore.convert import names, own_exports
 from expstore.convert.containers import text
 from expstore.convert.containers.chunks import CHUNK_ROWS, groups
-from expstore.convert.containers.csv_output import FORMULA_START
-from expstore.convert.containers.printed import with_whole_arrays
+from expstore.convert.containers.text_tables.csv_output import FORMULA_START
+from expstore.convert.containers.text_tables.printed import with_whole_arrays
 from expstore.convert.sources.files import SourceFile
 from expstore.support.csv_rows import csv_rows
 

@@ -8,7 +8,7 @@ from collections import Counter
 
 import numpy as np
 
-from expstore.convert.ingest.alignment import blank_rows
+from expstore.convert.ingest.layouts.alignment import blank_rows
 from expstore.convert.options import Align
 from expstore.schema.arrays import Array, is_numeric
 from expstore.schema.block import Block

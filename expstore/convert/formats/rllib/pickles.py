@@ -1,7 +1,8 @@
 """Reading the pickles in RLlib's cells, without running anything that they name.
 
 They hold NumPy arrays in plain containers, and there may be one for each step. So this uses
-Python's quick unpickler and refuses all else, whereas `inert` reads any pickle.
+Python's unpickler in C and refuses all else. `containers.inert` reads any pickle, but takes several
+times as long.
 
 NumPy's own constructors are not handed out either: a crafted dtype or state can make them read
 raw bytes as pointers.
@@ -11,16 +12,15 @@ import io
 import math
 import pickle
 import pickletools
-import re
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from expstore.convert.containers.inert.arrays import plain_dtype
 from expstore.convert.sources.files import Limit
 from expstore.schema.arrays import Array, DType
 
-_PLAIN_DTYPE = re.compile(r"[<>|=]?([biuf][1248]|[SU][0-9]+|O[48]?)")
 # The size of an opcode's argument is a negative code if it varies.
 _SIZES = {ord(opcode.code): opcode.arg.n if opcode.arg else 0 for opcode in pickletools.opcodes}
 _LENGTH_BYTES = {
@@ -30,14 +30,6 @@ _LENGTH_BYTES = {
     pickletools.TAKEN_FROM_ARGUMENT8U: 8,
 }
 _STOP, _PUT, _LONG_BINPUT = pickle.STOP + pickle.PUT + pickle.LONG_BINPUT
-
-
-def plain_dtype(code: str | bytes) -> DType:
-    """The dtype for a code such as "<f4". Raises `ValueError` unless it is a simple one."""
-    text = code.decode() if isinstance(code, bytes) else code
-    if not _PLAIN_DTYPE.fullmatch(text):
-        raise ValueError(f"it holds an array of type {text!r}, which is not numbers or text")
-    return np.dtype(text)
 
 
 class _DType:

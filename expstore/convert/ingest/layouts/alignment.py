@@ -11,7 +11,7 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from expstore.convert.ingest.layouts import Layout
+from expstore.convert.ingest.layouts.layout import Layout
 from expstore.convert.options import Notes
 from expstore.schema.arrays import Array, is_numeric
 from expstore.schema.block import Block

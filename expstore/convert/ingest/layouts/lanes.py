@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from expstore.convert.ingest.trajectories import jumps_in
+from expstore.convert.ingest.layouts.trajectories import jumps_in
 from expstore.convert.names import AGENT, DONE
 from expstore.schema.block import Block
 
