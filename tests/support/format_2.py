@@ -1,4 +1,4 @@
-"""Steps with every kind of cell. `tests/frozen/format-2` holds some, so they must never change."""
+"""The steps and the batches that `tests/frozen/format-2*` were made of. They must never change."""
 
 import hashlib
 
@@ -73,3 +73,36 @@ def packet_digests(dataset):
     """For each column of pictures, a digest of all its packets in the order of the rewards."""
     table = dataset.steps(next_obs=True).sort("reward").collect()
     return {name: hashlib.sha256(b"".join(table[name])).hexdigest() for name in TOLERANCES}
+
+
+def numbered_steps(numbers):
+    """Steps whose reward is their number. Every tenth ends its episode."""
+    return {
+        "obs": numbers.astype(np.float32),
+        "next_obs": numbers.astype(np.float32) + 1,
+        "reward": numbers.astype(float),
+        "terminated": numbers % 10 == 9,
+    }
+
+
+def _batches(store, **options):
+    return store.batches(8, capacity=24, epochs=2, seed=1, **options)
+
+
+def _mixed(store):
+    parts = [(store.where("episode < 3"), 2), (store.where("episode >= 3"), 1)]
+    return expstore.MixedBatches([(_batches(part), weight) for part, weight in parts])
+
+
+# These make the batches whose states are frozen.
+BATCHES = {
+    "steps": _batches,
+    "n-step returns": lambda store: _batches(store, n_step=2, gamma=0.0),
+    "windows": lambda store: _batches(store, offsets={"obs": [-1, 0, 2]}, rank=1, world_size=2),
+    "goals": lambda store: _batches(store, goals={"goal": expstore.Goal(final=1)}),
+    "mixed": _mixed,
+}
+
+
+def rewards_by_batch(batches):
+    return [" ".join(f"{reward:.0f}" for reward in batch["reward"]) for batch in batches]

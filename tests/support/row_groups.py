@@ -31,6 +31,10 @@ def pictures(count, moving):
 
 @pytest.fixture
 def tiny_row_groups(monkeypatch):
+    use_tiny_row_groups(monkeypatch)
+
+
+def use_tiny_row_groups(monkeypatch):
     """Every Parquet shard gets an index and seams, and is read in row groups of a few steps."""
     monkeypatch.setattr(cutting, "_GROUP_BYTES", 60)
     monkeypatch.setattr(cutting, "_GROUP_TO_CUT", 0)
