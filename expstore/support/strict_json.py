@@ -32,6 +32,8 @@ def _plain(value: Any) -> Any:
         return list(map(_plain, value))
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
+    if isinstance(value, type):
+        return str(value)  # A class such as `np.float32` has the methods below, but no value.
     if getattr(getattr(value, "dtype", None), "kind", "") == "M":
         return _plain(value.astype(str).tolist())  # `tolist` would give nanoseconds as integers.
     for method in ("collect", "to_dicts", "to_list", "tolist"):
