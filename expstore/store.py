@@ -230,7 +230,7 @@ class Store(Dataset):
         import polars as pl
 
         limit = None if limit is None else whole_number("limit", limit)
-        return pl.DataFrame(list(history.describe(self._state, limit)))
+        return pl.DataFrame(list(history.log_rows(self._state, limit)))
 
     def snapshots(self) -> dict[str, int]:
         """List the snapshots.

@@ -1,7 +1,8 @@
-"""What the keys of a store's card mean.
+"""What a store's card may hold, and what its keys mean.
 
-A card may hold any JSON. `check_forms` keeps a known key from being set to a value of another form.
-A stranger's store may have such a value all the same, and `Card` then takes it for any other key's.
+A card may hold any JSON, but the keys that expstore knows each take values of one form, which
+`check_forms` enforces. A store that another program wrote may have a wrong value all the same.
+`Card` then treats its key as an unknown one.
 """
 
 import json
@@ -84,6 +85,7 @@ class Card:
 
     @staticmethod
     def of(values: Mapping[str, Any]) -> "Card":
+        """The card with these values. It never raises, whatever a store holds."""
         known = {key: v for key, v in values.items() if key in _FORMS and _FORMS[key].fits(v)}
         others = {key: value for key, value in values.items() if key not in known}
         if _is_text(known.get("authors")):
@@ -118,7 +120,7 @@ def _encodable(text: str) -> str:
 
 
 def check_forms(values: Mapping[str, Any]) -> None:
-    """Raise `ArgumentError` if a known key has a value of another form. None is of any form."""
+    """Raise `ArgumentError` if a known key has a value of another form than its own or None."""
     for key, value in values.items():
         if key in _FORMS and value is not None and not _FORMS[key].fits(value):
             raise ArgumentError(

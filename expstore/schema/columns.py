@@ -196,11 +196,8 @@ class Schema(Mapping[str, Column]):
         merged = dict(self._columns)
         for column in columns:
             known = merged.setdefault(column.name, column)
-            if (known.dtype, known.shape, known.codec) != (
-                column.dtype,
-                column.shape,
-                column.codec,
-            ):
+            is_alike = known.dtype == column.dtype and known.shape == column.shape
+            if not (is_alike and known.codec == column.codec):
                 raise SchemaError(f"column {column.name!r}: expected {known}, received {column}")
             if known is column and column.path[0] in DERIVED:
                 raise SchemaError(f"{column.name!r} is reserved; give the column another name")

@@ -1,1 +1,1 @@
-"""Looking after a store. All of it is safe beside live writers and readers."""
+"""Changing and looking after what is stored. All of it is safe beside live writers and readers."""

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from expstore.errors import ArgumentError
 from expstore.schema.card import Card, as_json, check_forms, check_size
-from expstore.schema.columns import Schema
+from expstore.schema.columns import BUILT_IN_COLUMNS, Schema
 from expstore.storage.log.commit import Committer
 from expstore.storage.log.state import State
 from expstore.storage.records.entry import Entry
@@ -26,11 +26,15 @@ def update_card(state: State, values: Mapping[str, object]) -> None:
 
 
 def _check_names(card: Card, schema: Schema) -> None:
-    """Hold the names of elements against the columns. Those that the store lacks may yet come."""
+    """Raise `ArgumentError` unless each column in the card's `names` has a name for each element.
+
+    A column that the store lacks may yet be written, so that only gets a warning.
+    """
+    has_been_written_to = len(schema) > len(BUILT_IN_COLUMNS)
     for name, elements in card.names.items():
         column = schema.readable.get(name)
         if column is None:
-            if len(schema) > len(Schema()):
+            if has_been_written_to:
                 hint = did_you_mean(name, schema)
                 warn(f"the card names the elements of {name!r}, which is no column so far{hint}")
         elif not card.element_names(column):

@@ -99,11 +99,10 @@ def verify(state: State, progress: Progress) -> None:
     """Raise `DamageError` for whatever is wrong with this version or with a snapshot."""
     examination = examine(state, progress, "verifying")
     problems = [str(damage) for damage in examination.files.damage.values()]
-    ids = sorted([*examination.broken[:_MOST_NAMED].tolist(), *examination.undercounted])[
-        :_MOST_NAMED
-    ]
+    ids = sorted([*examination.broken[:_MOST_NAMED].tolist(), *examination.undercounted])
     if ids and not problems:
-        problems = [f"the shards and the episodes table disagree about episodes {ids}"]
+        named = ids[:_MOST_NAMED]
+        problems = [f"the shards and the episodes table disagree about episodes {named}"]
     if len(problems) > _MOST_NAMED:
         problems[_MOST_NAMED:] = [f"and {len(problems) - _MOST_NAMED:,} more"]
     if problems:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from expstore.dataset.filters import Filter
 from expstore.errors import ArgumentError
 from expstore.schema.arrays import Array
@@ -13,8 +15,10 @@ from expstore.storage.records.entry import Entry
 from expstore.storage.tables import episode_files
 from expstore.upkeep.matching import commit_for_matching
 
+_TOMBSTONES_AT_ONCE = 2**20
 
-def describe(state: State, limit: int | None) -> Iterator[dict[str, Any]]:
+
+def log_rows(state: State, limit: int | None) -> Iterator[dict[str, Any]]:
     """The rows of `Store.log`."""
     versions = range(state.version + 1)[-limit if limit else 0 :]
     for version, entry in zip(versions, state.log.entries(versions), strict=True):
@@ -76,8 +80,9 @@ def delete(state: State, matching: Filter) -> int:
     """Commit tombstones for the matching episodes, and return how many there were."""
 
     def stage(_: State, ids: Array) -> Staged:
-        parts = (episode_files.tombstones(ids[at : at + 2**20]) for at in range(0, len(ids), 2**20))
-        return Staged(Entry(operation="delete"), episodes=episode_files.encode(parts))
+        parts = np.split(ids, range(_TOMBSTONES_AT_ONCE, len(ids), _TOMBSTONES_AT_ONCE))
+        tables = map(episode_files.tombstones, parts)
+        return Staged(Entry(operation="delete"), episodes=episode_files.encode(tables))
 
     _, ids = commit_for_matching(state, matching, stage)
     return len(ids)

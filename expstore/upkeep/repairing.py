@@ -134,7 +134,6 @@ def _rebuilt_rows(examination: Examination) -> list[pa.Table]:
 
     # What an earlier row knew of an episode's start still holds.
     episodes = examination.episodes
-    earlier = episodes.drop_columns(from_steps(episodes)).append_column(
-        "episode", episodes["episode"]
-    )
+    facts = episodes.drop_columns(from_steps(episodes))
+    earlier = facts.append_column("episode", episodes["episode"])
     return [table.select(from_steps(table)).join(earlier, "episode") for table in ledger.take()]

@@ -1,1 +1,1 @@
-"""The Parquet files of the small tables: episodes, evals and metrics."""
+"""The Parquet files of the small tables: episodes, labels, evals and metrics."""

@@ -113,7 +113,8 @@ class Attempt:
         return Entry(operation="evaluate", evaluations={self._name: record})
 
     def _resume(self, earlier: AttemptRecord) -> None:
-        before, now = earlier.settings, self._record.settings
+        before = earlier.settings
+        now = self._record.settings
         for key in {*before, *now}:
             if before.get(key) != now.get(key):
                 raise ArgumentError(

@@ -82,7 +82,7 @@ def check_decoded_size(size: int) -> None:
 
 
 def encode_table(table: pa.Table) -> bytes:
-    """The bytes of a file of episodes, evals or metrics."""
+    """The bytes of a file of episodes, labels, evals or metrics."""
     sink = pa.BufferOutputStream()
     # With no dictionary, the sizes in the footer say how much memory the file takes.
     settings = {"write_statistics": False, "store_schema": False, "use_dictionary": False}
