@@ -36,9 +36,12 @@ if TYPE_CHECKING:
 
 
 class Store(Dataset):
-    """The `Dataset` of all of a store's episodes. Made by `expstore.open`.
+    """The `Dataset` of all of a store's episodes, with methods to write and to look after them.
 
-    It shows one version: its own writers' commits appear at once, and others' after `refresh()`.
+    `expstore.open` makes one. Each commit makes a new *version* of the store, and this object
+    shows one version at a time. What it or its own writers commit appears at once. What other
+    processes commit appears after `refresh()`.
+
     A method that changes the store raises `AccessDeniedError` if it was opened read-only.
     """
 
@@ -52,7 +55,7 @@ class Store(Dataset):
         return self._head.current().state
 
     def refresh(self) -> None:
-        """Move on to the newest version. Datasets made before stay where they are."""
+        """Move on to the newest version. Datasets that were made from this store keep theirs."""
         self._head.refresh()
 
     @naming_typos()
@@ -72,16 +75,18 @@ class Store(Dataset):
         """Make a writer. Any number of them, in any process, may write to a store at once.
 
         Args:
-            format: Whether shards are Parquet or JSONL files.
+            format: Whether the *shards*, the files that hold steps, are "parquet" or "jsonl".
             max_rows: A shard is committed once it has this many steps.
             max_bytes: A shard is committed at about this much encoded data.
             max_seconds: Steps are committed at least this often, even when the writer is idle.
             compress: The columns that JSONL compresses besides images. Parquet compresses all.
-            dtypes: For a column's name, its dtype. Declaring one permits rounding to it.
-                "int32[*]" or "float32[*,6]" declares rows of any length, and "bytes" bytes.
-            codecs: For the name of a new column of pictures, "png", "jpeg", "h264", "av1" or a
-                `Codec`. All but "png" lose detail, once. The name of a dict stands for the
-                pictures in it. A column keeps its codec, so later writers need not name it.
+            dtypes: A dict from a column's name to its dtype. Values of a wider dtype are then
+                rounded to it, where they would otherwise be refused. `"int32[*]"` or
+                `"float32[*,6]"` declares arrays of any length, and `"bytes"` a column of bytes.
+            codecs: A dict from the name of a new column of pictures to "png", "jpeg", "h264", "av1"
+                or a `Codec`. All but "png" lose some detail as the pictures are written. The name
+                of a nested dict, such as "obs", stands for all the pictures in it. A column keeps
+                its codec, so later writers need not name it.
             tags: Values that become columns of each episode's row.
             env: The env that the steps are from: Gymnasium's, or any with Gymnasium's spaces. Its
                 spec and spaces are kept as `record` keeps them. Steps need not fit the spaces.
@@ -132,7 +137,8 @@ class Store(Dataset):
         """Query all that runs have published so far, whatever version this store shows.
 
         Returns:
-            The columns `run`, `group`, `name`, `step`, `time`, and `value` or else `values`.
+            A row for each logged value, with the columns `run`, `group`, `name`, `step` and `time`.
+            A scalar is in the column `value`, and an array in `values`.
         """
         from expstore.dataset.queries import tables
 
@@ -160,8 +166,9 @@ class Store(Dataset):
         """Add results that were computed elsewhere, durably and all at once.
 
         Args:
-            rows: A DataFrame, a list of dicts or a dict of columns. Built-in columns that it lacks
-                are null, `index` counts the rows, and other columns are tags.
+            rows: A row for each evaluated episode, as a DataFrame, a list of dicts or a dict of
+                columns. It may have columns of `evals()`, such as `episode_return`, and any other
+                column becomes a tag. Without `index` or `episode`, the rows are numbered from 0.
             name: The evaluation's name.
             tags: Values to add to every row.
             overwrite: Whether to replace an evaluation of this name.
@@ -177,15 +184,18 @@ class Store(Dataset):
     def tag(self, which: Any, /, **tags: Any) -> int:
         """Set tags of episodes that are already stored, in one durable commit.
 
-        No shard is rewritten. The values take the place of those that the episodes' writers gave or
-        still give, and earlier versions keep theirs. The first call raises the store to format 2.
-        It warns if a tag ends up with values of several types, which all read as the widest.
+        No steps are rewritten. A new value replaces any that the episode's writer gave the tag, or
+        gives it later. Earlier versions of the store keep their values. If a tag ends up with
+        values of several types, they all read as the widest type, and there is a warning.
+
+        The first call raises the store to format 2, which the first release cannot read.
 
         Args:
-            which: A condition as in `where`, judged at the newest version; or one episode id, or
-                many. Or else, with no `tags`, a table that has the column `episode` and a column
-                for each tag: a Polars, pandas or Arrow table, or a dict of columns.
-            **tags: A string, number or bool for each tag. None clears it, as a table's null does.
+            which: The episodes to tag. It is a condition as in `where`, which is judged at the
+                newest version, or an episode's id, or a list of ids. To give each episode its own
+                values, pass a table and no `tags`. The table has the column `episode` and a column
+                for each tag, and is one of Polars, pandas or Arrow, or a dict of columns.
+            **tags: A string, number or bool for each tag. None, or a null in a table, clears it.
 
         Returns:
             How many episodes matched.
@@ -204,13 +214,19 @@ class Store(Dataset):
     def describe(self, /, **values: Any) -> None:
         """Update the store's `card` key by key, in one durable commit.
 
-        Other keys keep their newest values, and earlier versions keep their own card.
+        The *card* holds JSON values that say what the dataset is. Keys that are not given keep
+        their values, and earlier versions keep their own card. Any key may be used, and reports
+        and exports know these:
+
+        - `description` and `license` are text.
+        - `authors` is a name, or a list of names.
+        - `fps` is the number of steps a second.
+        - `names` gives a column a name for each element, as in `{"action": ["x", "y"]}`.
+        - `reference` gives an env id the returns that count as 0 and as 1, as in
+          `{"CartPole-v1": [20, 500]}`.
 
         Args:
             **values: JSON values, or None to remove a key. Tuples and NumPy arrays become lists.
-                Reports and exports know `description` and `license` (text), `authors` (a list of
-                names), `fps` (steps a second), `names` ({column: its elements' names}) and
-                `reference` ({env id: [the return that counts as 0, the one that counts as 1]}).
 
         Raises:
             ArgumentError: JSON cannot hold a value, a known key has a value of another form, or
@@ -225,7 +241,9 @@ class Store(Dataset):
             limit: How many of the last commits to list. The default is all.
 
         Returns:
-            A row for each commit, oldest first.
+            A row for each commit, oldest first. It has the commit's `version`, `time` and
+            `operation`, and a short `detail`. The columns `steps`, `episodes`, `shards_added` and
+            `shards_removed` count what the commit wrote or replaced.
         """
         import polars as pl
 
@@ -295,10 +313,12 @@ class Store(Dataset):
         max_bytes: SupportsIndex = MAX_BYTES,
         progress: Progress = None,
     ) -> Compacted:
-        """Merge small shards into Parquet ones, index those that lack it, and drop deleted steps.
+        """Merge small shards into large Parquet ones, and drop the steps of deleted episodes.
 
-        No answer and no seeded batch changes. Each merge is its own commit, so an interrupted
-        compaction keeps what it has done.
+        It also rewrites JSONL shards as Parquet, and gives an index to large shards that lack one.
+        Queries and seeded batches give the same results afterwards. Each merge is its own commit,
+        so an interrupted compaction keeps what it has done. The replaced shards stay on disk until
+        `vacuum` removes them.
 
         Args:
             max_rows: The most steps that the shards of one merge may have together.
@@ -326,8 +346,8 @@ class Store(Dataset):
         never touched.
 
         Args:
-            older_than: How long ago that is, as a timedelta or in seconds.
-            dry_run: Remove nothing. This works on a read-only store.
+            older_than: How long ago a shard must have been replaced, as a timedelta or in seconds.
+            dry_run: Only say what would be removed. This works on a read-only store.
 
         Returns:
             The files that were removed, or would be, and their size.
@@ -369,13 +389,16 @@ class Store(Dataset):
         Only a file that is proved damaged twice is dropped. Any other error changes nothing.
 
         Args:
-            dry_run: Change nothing. This works on a read-only store.
-            confirm: It is shown what would go, and nothing changes if it returns false.
+            dry_run: Only say what would be dropped. This works on a read-only store.
+            confirm: A function that is first called with what would be dropped. If it returns
+                false, nothing changes.
             progress: As in `verify`.
-            accept_missing: Your word that the files which the store lacks are gone for good.
+            accept_missing: Go ahead even if so much is missing that the store looks partly copied.
+                Pass it only if you know that those files are gone for good.
 
         Returns:
-            What goes, or would go. It is false if the store is sound.
+            What was dropped, or would be: the `damaged` files, the ids of the deleted `episodes`,
+            and the number of `steps`. The object counts as false if the store is sound.
 
         Raises:
             DamageError: A log entry is damaged, or the store looks partly copied and

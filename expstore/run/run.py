@@ -89,10 +89,13 @@ class Run:
         self._add(Changes.log, rows)
 
     def drain(self) -> dict[str, dict[str, float | Array]]:
-        """Flush, and sum up what anyone has logged since this object's last drain, or else ever.
+        """Flush, and sum up what all processes have logged since this object's last `drain`.
+
+        The first call covers all that was ever logged to the run.
 
         Returns:
-            By group and then by name, the mean of the scalars, or the arrays pooled into one.
+            A dict by group, and then by name. A name that has only scalars gives their mean. One
+            that has arrays gives all its numbers in one array.
         """
         self.flush()
         with self._publisher.publishing:
@@ -163,7 +166,7 @@ class Run:
             return highest([state.best_score, *(changes.best_score for changes in unpublished)])
 
     def signal(self, name: str) -> None:
-        """Set a signal for good, and flush.
+        """Set a signal, and flush. A signal that is set stays so.
 
         Args:
             name: The name that other processes `wait` for.
@@ -191,7 +194,9 @@ class Run:
         return True
 
     def put_weights(self, slot: str, arrays: Mapping[str, Any]) -> None:
-        """Replace a slot's weights as a whole, and flush. They are stored as safetensors.
+        """Store weights under a name, their *slot*, in place of those that it had, and flush.
+
+        They are stored as one safetensors file, so a reader never gets a mixture of old and new.
 
         Args:
             slot: The name to keep them under, such as "latest" or "best".
@@ -229,7 +234,7 @@ class Run:
         return decode_weights(data, framework, self._log.folder.locate(path))
 
     def flush(self) -> None:
-        """Publish every change so far, durably, and poll.
+        """Publish every change so far, durably, and fetch those of other processes.
 
         Raises:
             StorageError: Publishing failed. The changes are kept for the next try.
@@ -238,7 +243,7 @@ class Run:
         self._publisher.sync()
 
     def close(self) -> None:
-        """Flush, and stop polling. If the flush fails the run stays open."""
+        """Flush, and stop the background thread. If the flush fails the run stays open."""
         self._publisher.close()
 
     def __enter__(self) -> Self:

@@ -33,7 +33,14 @@ _SHARDS_PER_COMMIT = 10_000
 
 @dataclass(frozen=True)
 class Compacted:
-    """The shards that `compact` replaced, which stay on disk until `vacuum`, and the new ones."""
+    """What `Store.compact` did.
+
+    Attributes:
+        shards_removed: How many shards it replaced. They stay on disk until `vacuum`.
+        shards_added: How many shards took their place.
+        bytes_removed: The size of the replaced shards.
+        bytes_added: The size of the new shards.
+    """
 
     shards_removed: int
     shards_added: int

@@ -35,7 +35,12 @@ _ROOM_FOR_AN_ENTRY = "1 MiB"
 
 @dataclass(frozen=True)
 class Vacuumed:
-    """The files that `vacuum` removed, or in a dry run would remove, and their size."""
+    """What `Store.vacuum` removed, or in a dry run would remove.
+
+    Attributes:
+        files: The location of each file.
+        bytes: Their total size.
+    """
 
     files: list[str]
     bytes: int

@@ -47,15 +47,16 @@ class Writer:
     def write(self, batch: BatchLike, *, stream: ArrayLike = 0) -> None:
         """Append a copy of some steps. This blocks while the background is behind.
 
-        A row continues its stream's episode, which lasts until a row is terminated or truncated.
+        A *stream* is one source of consecutive steps, such as one env. A row continues its
+        stream's episode, which lasts until a row has `terminated` or `truncated` set.
         A column such as `done` ends no episode, and the writer warns once if a batch has that in
         place of a flag.
 
         Args:
             batch: Arrays of NumPy, JAX or PyTorch, each of shape `[rows, ...]`, in a dict that may
                 be nested. A NamedTuple, a dataclass or a TensorDict can stand for the dict.
-            stream: What tells interleaved episodes apart, such as an env's number: an integer or a
-                string, or one for each row. If the batch has an `episode` column, that is it.
+            stream: The stream of the rows, such as an env's number. It is an integer or a string,
+                or one for each row. If the batch has an `episode` column, that is the stream.
 
         Raises:
             SchemaError: A column is ragged or does not fit the store's. Nothing is written, and
@@ -112,8 +113,9 @@ class Writer:
         is from after a reset.
 
         Args:
-            batch: As in `write`, but each array has the shape `[T, N, ...]`. Lane n is stream n, so
-                its episode goes on from one rollout to the next until a flag ends it.
+            batch: As in `write`, but each array has the shape `[T, N, ...]`. Each of the N envs is
+                a *lane*. Lane n is stream n, so its episode goes on from one rollout to the next
+                until a row is terminated or truncated.
             tags: Tags for the episodes that start in this rollout, which add to the writer's. Each
                 is one value, or a list or an array with a value for each lane.
 
@@ -133,7 +135,7 @@ class Writer:
         """Leave a stream's open episode unfinished, so that its next row starts a new one.
 
         Args:
-            stream: One stream, or a list of them. No flag of their rows is changed.
+            stream: One stream, or a list of them. Their last rows are not marked as truncated.
         """
         keys = checked_streams(stream)
         with self._pipeline.lock:
