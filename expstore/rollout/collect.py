@@ -101,6 +101,7 @@ def collect(
             "resume needs episodes and seed, which together say which episodes the job has; "
             "give those of the first run"
         )
+    keep_steps = truth("keep_steps", keep_steps)
     check_engine(engine)
     check_policy(policy)
     check_progress(progress)

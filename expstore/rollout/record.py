@@ -18,7 +18,7 @@ from expstore.schema.declarations import with_codec
 from expstore.schema.kinds.table import DTYPES
 from expstore.storage.folders.locations import Location
 from expstore.store import Store, as_store, writable_state
-from expstore.support.arguments import naming_typos
+from expstore.support.arguments import naming_typos, truth
 from expstore.writer.options import WRITER_OPTIONS, WriterKeywords, WriterOptions
 from expstore.writer.pipeline.live import LivePipeline
 from expstore.writer.pipeline.policies import CommitAsYouGo
@@ -85,10 +85,12 @@ def record(
         the store holds steps of other shapes.
 
     Raises:
+        ArgumentError: `env` is no env, or an option has a wrong type or value.
         UnsupportedError: No columns can hold a space, such as a OneOf or a Sequence of Sequences,
             or a pool is asynchronous.
         SchemaError: A codec is named for the reward, or for a space that has no picture's shape.
     """
+    keep_steps = truth("keep_steps", keep_steps)
     options = WriterOptions.checked(**writer_options)
     bridge = as_gymnasium(env)
     check_recordable(bridge, options, keep_steps)

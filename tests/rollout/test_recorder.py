@@ -269,6 +269,17 @@ def test_infos_are_stored_and_what_cannot_be_is_warned_of_once(store, format):
     ]
 
 
+@pytest.mark.parametrize("keep_steps", [0, 1])
+def test_a_number_for_keep_steps_leaves_a_sound_store(store, keep_steps):
+    with expstore.record(Counting(), store, keep_steps=keep_steps) as recorder:
+        play(recorder, 1)
+    expstore.collect(Counting, store, episodes=1, keep_steps=keep_steps)
+    assert store.episodes().collect()["episode_length"].to_list() == [3, 3]
+    assert len(store) == 6 * keep_steps
+    with pytest.raises(ValueError, match="keep_steps must be True or False"):
+        expstore.record(Counting(), store, keep_steps="no")
+
+
 def test_a_monitor_keeps_episodes_of_any_envs_and_no_steps(local_place, store):
     with expstore.record(Counting(info=awkward_info), store, keep_steps=False) as recorder:
         play(recorder, 2)
