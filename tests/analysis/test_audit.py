@@ -93,6 +93,14 @@ def test_values_that_are_not_finite(cartpole):
     ]
 
 
+@pytest.mark.parametrize("without", [[], ["obs", "next_obs"]])
+def test_a_column_that_is_only_named_like_next_obs_is_checked_in_every_row(cartpole, without):
+    values = np.ones_like(cartpole["reward"])
+    values[2] = np.nan
+    store = written(cartpole | {"next_obs_value": values}, without=without)
+    assert places(store, "not_finite") == [place_of(store, 2)]
+
+
 def test_values_outside_the_recorded_spaces(store):
     space = gym.spaces.Dict(a=gym.spaces.Box(-np.inf, 1, (2,)), b=gym.spaces.Discrete(2, start=1))
     inner = Sampling(space)

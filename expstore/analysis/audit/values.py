@@ -12,7 +12,7 @@ from expstore.schema.block import Block
 from expstore.schema.columns import FLAGS
 from expstore.schema.envs import leaves_of
 from expstore.schema.flags import named_like_flags
-from expstore.schema.nesting import name_of
+from expstore.schema.nesting import name_of, root_of
 from expstore.storage.records.documents import Document
 
 _SPACES = {"obs": "observation_space", "next_obs": "observation_space", "action": "action_space"}
@@ -67,7 +67,7 @@ def _bad_rows(block: Block, name: str, is_bad: Callable[[Array], Array]) -> Arra
     """The positions of the rows in which any element of this column is bad."""
     rows = np.flatnonzero(block.mask(name))
     values = block[name]
-    if name.startswith("next_obs"):
+    if root_of(name) == "next_obs":
         # Except at an episode's end, it is the following `obs`, which is checked in its own row.
         is_checked = (np.append(block["t"][1:] == 0, True) & block["has_next"])[rows]
         rows = rows[is_checked]
@@ -110,7 +110,7 @@ class Constants:
 
     def add(self, block: Block) -> None:
         for name, values in block.values.items():
-            if name in ("episode", "t", "has_next", *FLAGS) or name.startswith("next_obs"):
+            if name in ("episode", "t", "has_next", *FLAGS) or root_of(name) == "next_obs":
                 continue
             if name not in self._firsts:
                 row = block.mask(name).argmax()
