@@ -179,6 +179,10 @@ def test_constant_columns(cartpole):
     ]
 
 
+def test_the_same_reward_at_each_step_is_no_finding_whatever_its_shape(cartpole):
+    assert places(written(cartpole | {"reward": cartpole["reward"][:, None]}), "constant") == []
+
+
 def test_replay_finds_the_first_difference(store):
     with expstore.record(gym.make("CartPole-v1"), store) as env:
         for seed in (0, None, 5):

@@ -127,6 +127,7 @@ class Constants:
                 varies |= (values != first).any(axis=0)
 
     def finish(self, steps: int, findings: Findings, *, by_element: bool) -> None:
+        """Report them. Without `by_element`, a column counts only if none of it changes."""
         agents = agents_among(self._firsts)
         # An agent may well act in every step, never be truncated, or leave the scoring to others.
         usual = {f"{root}/{agent}" for agent in agents for root in (ACTIVE, *AGENT_FLAGS)}
@@ -137,8 +138,9 @@ class Constants:
             if name in usual:
                 continue
             episode, t, first = self._firsts[name]
-            # Many a sound env pays the same at each step, or has elements that never change.
-            if not varies.any() and not (name == "reward" and np.any(first[0])):
+            if name == "reward" and not varies.any() and np.any(first[0]):
+                continue  # Many a sound env pays the same at each step.
+            if not varies.any():
                 is_brief = first.size == 1 and first.dtype != CELLS
                 message = f"it is always {first.item()!r}" if is_brief else "it never changes"
             elif by_element and varies.ndim == 1 and not varies.all():
