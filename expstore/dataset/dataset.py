@@ -80,7 +80,7 @@ class Dataset:
         """
         view = self._view
         used = set(view.episodes["_env"].unique().to_pylist())
-        return [env for key, env in view.state.envs.items() if key in used]
+        return [copy.deepcopy(env) for key, env in view.state.envs.items() if key in used]
 
     def info(self) -> dict[str, Any]:
         """Sum up the dataset. On a web server without listings, warn that runs cannot be found.

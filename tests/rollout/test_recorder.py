@@ -159,6 +159,8 @@ def test_times_spec_and_spaces_are_kept(store):
     }
     assert env["observation_space"]["high"][1] == "Infinity"
     json.dumps(env, allow_nan=False)
+    env["spec"].clear()
+    assert store.envs()[0]["spec"]["id"] == "CartPole-v1"
 
 
 def test_actions_of_mixed_dtypes_take_their_spaces(store):
