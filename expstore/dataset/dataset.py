@@ -160,7 +160,8 @@ class Dataset:
 
         Raises:
             QueryError: An expression cannot be evaluated.
-            SchemaError: An expression would replace `obs` or a flag.
+            SchemaError: An expression would replace `obs` or a flag, or a `return_to_go` meets a
+                reward of several numbers.
         """
         from expstore.dataset.queries import derived
 

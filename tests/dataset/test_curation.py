@@ -55,6 +55,27 @@ def test_return_to_go_is_the_discounted_sum(mixed, gamma):
     np.testing.assert_allclose(again["return_to_go"], expected, rtol=1e-9, atol=1e-12)
 
 
+@pytest.mark.parametrize("shape", [(1,), (1, 1)])
+def test_return_to_go_takes_a_reward_of_one_element(store, shape):
+    with store.writer() as writer:
+        rewards = np.float32([1, 2, 4]).reshape(3, *shape)
+        writer.write(steps(3, ends="terminated") | {"reward": rewards})
+    clipped = expstore.return_to_go().clip(0, 6)
+    batch = store.with_columns(expstore.return_to_go(0.5), clipped=clipped).read()
+    np.testing.assert_allclose(batch["return_to_go"], [3, 4, 4])
+    assert batch["clipped"].tolist() == [6, 6, 4]
+    assert batch["reward"].shape == (3, *shape)
+
+
+def test_return_to_go_says_how_to_reduce_a_reward_of_several_elements(store):
+    with store.writer() as writer:
+        writer.write(steps(3, ends="terminated") | {"reward": np.ones((3, 2))})
+    with pytest.raises(SchemaError, match=r"'reward' has the shape \[2\].*arr.sum"):
+        store.with_columns(expstore.return_to_go())
+    summed = store.with_columns(pl.col("reward").arr.sum()).with_columns(expstore.return_to_go())
+    assert summed.read()["return_to_go"].tolist() == [6, 4, 2]
+
+
 def curated(store):
     relabelled = store.where(pl.col("episode_length") > 1).with_columns(
         (pl.col("reward") - pl.col("reward").mean()).cast(pl.Float64),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -41,7 +42,11 @@ def return_to_go(gamma: float = 1.0, *, agent: str | None = None) -> pl.Expr:
 
     Returns:
         An expression for the float64 column `return_to_go`. It suits `Dataset.with_columns`, or
-        any frame with `episode`, `t` and `reward`.
+        any frame with `episode`, `t` and `reward`. A reward must be one number for each step.
+        `Dataset.with_columns` also takes one of shape (1,).
+
+    Raises:
+        ArgumentError: `gamma` is not a number from 0 to 1.
     """
     gamma = fraction("gamma", gamma)
     suffix = "" if agent is None else f"/{agent}"
@@ -71,6 +76,30 @@ def _discount_of(expr: pl.Expr) -> float | None:
         if any(map(expr.meta.undo_aliases().meta.eq, candidates)):
             return gamma
     return None
+
+
+def _rewards_to_flatten(expr: pl.Expr, steps: pl.Schema) -> list[str]:
+    """The rewards with an axis that a `return_to_go` in the expression sums.
+
+    Raises `SchemaError` unless each has only one element.
+    """
+    arrays = {name: dtype for name, dtype in steps.items() if isinstance(dtype, pl.Array)}
+    rewards = {name for name in arrays if root_of(name) == "reward"}
+    summed: set[str] = set()
+    waiting = [expr] if rewards else []
+    while waiting:
+        part = waiting.pop()
+        if _discount_of(part) is None:
+            waiting += part.meta.pop()
+        else:
+            summed |= rewards.intersection(part.meta.root_names())
+    for name in summed:
+        if math.prod(shape := arrays[name].shape) != 1:
+            raise SchemaError(
+                f"return_to_go needs one number for each step, but {name!r} has the shape "
+                f"{list(shape)}; reduce it first, as in with_columns(pl.col({name!r}).arr.sum())"
+            )
+    return list(summed)
 
 
 def for_each_agent(layer: Sequence[pl.Expr], schema: Schema) -> Iterator[pl.Expr]:
@@ -195,7 +224,9 @@ class _Term:
         names = columns_named(expr, episodes.schema, steps)
         # Polars would otherwise join a column's chunks again for every block that gathers from it.
         self._named = [episodes[name].rechunk() for name in names]
+        self._flattened = _rewards_to_flatten(expr, steps)
         seen = steps | {column.name: column.dtype for column in self._named}
+        seen |= dict.fromkeys(self._flattened, pl.Float64())
         self.types = pl.LazyFrame(schema=seen).select(expr.over("episode")).collect_schema()
         self._expr = expr
         operands = operands_across_rows(expr, pl.Schema(seen))
@@ -205,6 +236,8 @@ class _Term:
     def __call__(self, steps: pl.DataFrame, owners: Array) -> pl.DataFrame:
         """Evaluate it. For each step, `owners` has its episode's row in the episodes table."""
         frame = steps.hstack([column.gather(owners) for column in self._named])
+        for name in self._flattened:
+            frame = frame.with_columns(frame[name].reshape((-1,)).cast(pl.Float64))
         if self._needs_window:
             # With the sorted flag Polars would round a sum differently, and change fingerprints.
             return frame.select(self._expr.over("episode"))
