@@ -144,7 +144,7 @@ def test_a_derived_column_may_have_nulls(mixed):
 @pytest.mark.parametrize(
     ("expr", "error", "message"),
     [
-        (pl.col("nothing"), QueryError, "nothing"),
+        (pl.col("nothing"), QueryError, '"nothing"; name one of steps'),
         (pl.col("obs") * 2, SchemaError, "'obs' cannot be replaced"),
         (pl.col("ended_at"), SchemaError, "would be Datetime"),
         (3, ArgumentError, "expected Polars expressions"),

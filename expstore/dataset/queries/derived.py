@@ -18,7 +18,7 @@ from expstore.dataset.queries.tables import episodes_frame, query_errors, to_fra
 from expstore.dataset.reading import scratch
 from expstore.dataset.reading.selection import Selection
 from expstore.dataset.reading.transitions import whole_episodes
-from expstore.errors import ArgumentError, SchemaError
+from expstore.errors import ArgumentError, QueryError, SchemaError
 from expstore.schema.agents import agents_among
 from expstore.schema.arrays import Array
 from expstore.schema.block import Block
@@ -227,7 +227,12 @@ class _Term:
         self._flattened = _rewards_to_flatten(expr, steps)
         seen = steps | {column.name: column.dtype for column in self._named}
         seen |= dict.fromkeys(self._flattened, pl.Float64())
-        self.types = pl.LazyFrame(schema=seen).select(expr.over("episode")).collect_schema()
+        try:
+            self.types = pl.LazyFrame(schema=seen).select(expr.over("episode")).collect_schema()
+        except pl.exceptions.ColumnNotFoundError as error:
+            # Polars would list as valid only the few columns that are read for the expressions.
+            cause = str(error).partition("; valid columns")[0]
+            raise QueryError(f"{cause}; name one of steps() or of episodes()") from error
         self._expr = expr
         operands = operands_across_rows(expr, pl.Schema(seen))
         # A window costs time for each episode, and one inside another costs ten times as much.
