@@ -58,7 +58,9 @@ class Recorder(Recording, gym.Wrapper[Any, Any, Any, Any]):
             UsageError: The recorder is closed.
         """
         self._check_open()
-        facts = self._facts_for(seed if takes_seeds(self.env) else None)
+        # Asking the env goes through all of its wrappers, and most resets have no seed.
+        is_seeded = seed is not None and takes_seeds(self.env)
+        facts = self._facts_for(seed) if is_seeded else self._facts
         if self._is_in_episode:
             self._tape.leave_unfinished([0])
         self._is_running = self._is_in_episode = False
