@@ -140,7 +140,7 @@ class StreamedBatches(data.IterableDataset):  # type: ignore[misc]
     def __iter__(self) -> Iterator[Batch]:
         worker, workers = _worker()
         epoch = self._epoch
-        self._epoch = self._epoch + 1
+        self._epoch += 1
         batches = self._batches(
             epochs=epoch + 1,
             rank=self._rank * workers + worker,

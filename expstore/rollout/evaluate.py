@@ -173,4 +173,6 @@ class _Results:
         if rows:
             self._attempt.add(rows)
         now = time.monotonic()
-        self._due = now + min(max(20 * (now - began), (now - self._started) / 100), _LONGEST_PAUSE)
+        cheap_pause = 20 * (now - began)
+        safe_pause = (now - self._started) / 100
+        self._due = now + min(max(cheap_pause, safe_pause), _LONGEST_PAUSE)

@@ -14,7 +14,9 @@ def absent_rows(block: Block, name: str) -> Array:
     """True for the rows in which the column is that of an agent which did not act."""
     is_absent = np.zeros(block.rows, bool)
     root, _, rest = name.partition("/")
-    for active in block.names_under(ACTIVE) if root in _ROOTS else ():
+    if root not in _ROOTS:
+        return is_absent
+    for active in block.names_under(ACTIVE):
         if is_under(rest, active.removeprefix(f"{ACTIVE}/")) and block[active].ndim == 1:
             is_absent[block.mask(active)] = block[active] == 0
     return is_absent
@@ -23,6 +25,7 @@ def absent_rows(block: Block, name: str) -> Array:
 def without_absent(block: Block) -> Block:
     """The block with nulls in place of those zeros."""
     result = block.select(block.values)
-    for name in block.values if block.names_under(ACTIVE) else ():
-        result.nullify(name, absent_rows(block, name))
+    if block.names_under(ACTIVE):
+        for name in block.values:
+            result.nullify(name, absent_rows(block, name))
     return result

@@ -6,13 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from expstore.analysis.cameras import (
-    Levels,
-    brightness,
-    picture_in,
-    rows_of,
-    thumbnail,
-)
+from expstore.analysis.cameras import Levels, brightness, picture_in, rows_of, thumbnail
 from expstore.schema.arrays import Array
 from expstore.schema.columns import Column, coder_of, has_video, is_lossy
 from expstore.schema.successors import same_bits

@@ -65,7 +65,9 @@ def report(dataset: Dataset | Location) -> str:
     sample = sample_of(dataset, [column for column in columns if not is_large(column)])
     scope = _scope(sample, dataset)
     smaller_sample = sample_of(sample, columns, _AUDITED_BYTES)
+    scope_of_large = None if len(smaller_sample) == len(sample) else _scope(smaller_sample, dataset)
     findings = _findings(sample, smaller_sample)
+    first_findings = findings.group_by("check", maintain_order=True).head(_FINDINGS_PER_CHECK)
     left_out: list[str] = []
     sections = {
         "Returns and lengths": _returns(episodes, info["tags"], left_out),
@@ -84,13 +86,9 @@ def report(dataset: Dataset | Location) -> str:
         sections={title: shown for title, section in sections.items() if (shown := list(section))},
         left_out=left_out,
         scope=scope,
-        scope_of_large=None
-        if len(smaller_sample) == len(sample)
-        else _scope(smaller_sample, dataset),
+        scope_of_large=scope_of_large,
         counts=findings["check"].value_counts().sort("check").rows(),
-        findings=findings.group_by("check", maintain_order=True)
-        .head(_FINDINGS_PER_CHECK)
-        .to_dicts(),
+        findings=first_findings.to_dicts(),
     )
     return page
 

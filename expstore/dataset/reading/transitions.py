@@ -13,11 +13,7 @@ from expstore.schema.arrays import Array
 from expstore.schema.block import Block
 from expstore.schema.columns import EPISODE, Column, Schema, T, select
 from expstore.schema.seams import SEAMS
-from expstore.schema.successors import (
-    has_final,
-    successors,
-    with_next_obs,
-)
+from expstore.schema.successors import has_final, successors, with_next_obs
 
 
 def stored_columns(schema: Schema, columns: Iterable[Column]) -> list[Column]:

@@ -70,8 +70,7 @@ def nothing_to_draw(work: Workspace, condition: str = "") -> UsageError:
         whole = "stream" if work.crosses else "episode"
         return UsageError(
             f"cannot sample: the ring has no {work.span} consecutive steps of one {whole}"
-            f"{condition}; "
-            "use a shorter length, or pad='end'"
+            f"{condition}; use a shorter length, or pad='end'"
         )
     return UsageError(
         f"cannot sample: no step in the ring{condition} has a next_obs yet; "

@@ -50,8 +50,7 @@ def run_on_ray(
                 except deaths as error:
                     if retries == _RETRIES:
                         raise WorkerError(f"a worker died {retries + 1} times: {error}") from error
-                    message = "a Ray worker died, and its episodes are being run again"
-                    warn(message)
+                    warn("a Ray worker died, and its episodes are being run again")
                     job = remainder(job)
                     running[task.remote(pickled(job), mailbox)] = job, retries + 1
     finally:

@@ -1,4 +1,4 @@
-"""What the recorders of an Env and of a VectorEnv have in common."""
+"""What the recorders of an Env, of a VectorEnv and of a game of turns have in common."""
 
 import operator
 from abc import ABC, abstractmethod
@@ -24,7 +24,7 @@ Facts = dict[str, Any]
 
 
 class Recording(ABC):
-    """The base of both recorders, which each have their own `reset` and `step`."""
+    """The base of the recorders, which each have their own way to reset and to step."""
 
     env: Any
 
@@ -170,7 +170,6 @@ class Recording(ABC):
         if seed is None:
             return self._facts
         if not hasattr(seed, "__index__") or not 0 <= seed < 2**64:
-            message = "reset_seed is null where the seed is not an integer from 0 to 2**64 - 1"
-            warn(message)
+            warn("reset_seed is null where the seed is not an integer from 0 to 2**64 - 1")
             return self._facts
         return self._facts | {"reset_seed": int(seed)}

@@ -122,8 +122,7 @@ class StepColumns:
                         self._skipped.add(name)
                         problems.append(str(error))
         if problems:
-            message = f"skipping infos that cannot be stored: {'; '.join(problems)}"
-            warn(message)
+            warn(f"skipping infos that cannot be stored: {'; '.join(problems)}")
         return packed
 
     def raise_refusal(self) -> None:

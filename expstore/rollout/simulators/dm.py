@@ -47,11 +47,12 @@ class DmBridge(gym.Env[Any, Any]):
         step = self.time_step = self.env.step(action)
         if step.first():
             raise UsageError("the env began an episode, though its last one had no LAST step")
+        info = {"discount": step.discount}
         is_last = bool(step.last())
         # A discount of zero says that nothing follows. Any other end cuts the episode short.
-        terminated = is_last and not any(np.any(part) for _, part in leaves({"_": step.discount}))
+        terminated = is_last and not any(np.any(part) for _, part in leaves(info))
         truncated = is_last and not terminated
-        return step.observation, step.reward, terminated, truncated, {"discount": step.discount}
+        return step.observation, step.reward, terminated, truncated, info
 
     def close(self) -> None:
         self.env.close()

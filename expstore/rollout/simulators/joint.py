@@ -35,6 +35,7 @@ class JointBridge(gym.Env[Any, Any]):
     """A parallel env as a Gymnasium Env.
 
     Attributes:
+        names: The name that is stored for each agent's id.
         live: The agents that may act next.
         result: What the env's last `reset` or `step` returned.
     """
@@ -48,6 +49,7 @@ class JointBridge(gym.Env[Any, Any]):
         self.action_space: spaces.Dict = self._joint_space(env.action_space)
         self._no_obs = _zeros(self.observation_space)
         self._no_action = _zeros(self.action_space)
+        # This has `terminated` and `truncated` for each agent, which stay set once it has ended.
         self._flags: dict[Any, tuple[bool, bool]] = {}
         self.live: list[Any] = []
         self.result: tuple[ByAgent, ...] = ()
@@ -79,6 +81,7 @@ class JointBridge(gym.Env[Any, Any]):
         self._flags |= dict.fromkeys(self.live, (False, False))
 
         is_over = not self.live
+        # The episode is terminated only if each agent of its last step is, and else truncated.
         terminated = is_over and all(self._flags[agent][0] for agent in acting or were_live)
         obs = self._joint_obs(observations, [*were_live, *self.live])
         reward = self._joint_reward(rewards, acting)

@@ -36,7 +36,7 @@ class PoolBridge(VectorEnv[Any, Any, Any]):
             raise UnsupportedError(f"cannot record a pool with several players; {_BY_HAND}")
         self.pool = pool
         self.num_envs = len(pool)
-        self.single_observation_space = _mended(pool.spec.observation_space)
+        self.single_observation_space = _with_true_bounds(pool.spec.observation_space)
         self.single_action_space = pool.spec.action_space
         self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
         self.result: Any = None
@@ -151,10 +151,10 @@ def record(bridge: PoolBridge, pipeline: LivePipeline, infos: bool) -> ForeignRe
     return kind(bridge, VectorRecorder(bridge, pipeline, infos=infos))
 
 
-def _mended(space: gym.Space[Any]) -> gym.Space[Any]:
+def _with_true_bounds(space: gym.Space[Any]) -> gym.Space[Any]:
     """EnvPool writes the least positive float where it means that there is no lower bound."""
     if isinstance(space, gym.spaces.Dict):
-        return gym.spaces.Dict([(key, _mended(child)) for key, child in space.items()])
+        return gym.spaces.Dict([(key, _with_true_bounds(child)) for key, child in space.items()])
     if not isinstance(space, gym.spaces.Box) or space.low.dtype.kind != "f":
         return space
     low = np.where(space.low == np.finfo(space.low.dtype).tiny, -np.inf, space.low)

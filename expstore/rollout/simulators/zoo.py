@@ -49,9 +49,12 @@ class Seats(gym.Env[Any, Any]):
         self.action_space = env.action_space(first)
 
     def check_options(self, options: WriterOptions, keep_steps: bool) -> None:
+        """Raise for a tag that the recorder sets, and for agents that cannot share columns."""
         check_tags(options.tags)
+        if not keep_steps:
+            return
         first, *others = self.names
-        for agent in others if keep_steps else ():
+        for agent in others:
             for space_of in (self.env.observation_space, self.env.action_space):
                 if space_of(agent) != space_of(first):
                     raise UnsupportedError(

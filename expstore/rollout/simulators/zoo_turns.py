@@ -54,7 +54,7 @@ class AecRecorder(ZooRecorder, AECEnv):  # type: ignore[misc]
         recorder = self._recorder
         recorder.start_turn()
         if not env.agents:
-            env.step(action)
+            env.step(action)  # The game is over, and the env itself says what that means.
             return
         agent = env.agent_selection
         # Each attribute is slow to reach through PettingZoo's wrappers, so none is read twice.
@@ -107,7 +107,9 @@ class AecRecorder(ZooRecorder, AECEnv):  # type: ignore[misc]
     def _add_known_outcomes(self) -> None:
         """Many a loop stops at the first flag, before the ended agents have had their last turn."""
         env = self._wrapped
-        for agent in list(env.agents) if self._recorder.is_running else ():
+        if not self._recorder.is_running:
+            return
+        for agent in list(env.agents):
             has_moved = self._lanes.get(agent) in self._recorder.moves
             if has_moved and (agent == env.agent_selection or self._has_ended(agent)):
                 by_agent = env._cumulative_rewards, env.terminations, env.truncations, env.infos
