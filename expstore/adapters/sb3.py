@@ -36,15 +36,16 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
 
     Args:
         buffer_size: The most steps that it holds, of all envs together.
-        observation_space: The env's.
-        action_space: The env's.
+        observation_space: The env's observation space.
+        action_space: The env's action space.
         device: Where the sampled tensors go.
         n_envs: How many envs step together.
         optimize_memory_usage: This has no effect, since each observation is held once anyway.
         handle_timeout_termination: Whether a step that hit a time limit is sampled as not done.
         n_steps: Give it in `replay_buffer_kwargs` for n-step returns. Under `VecNormalize` it is
             the rewards' sum that is scaled and clipped.
-        gamma: Their discount. The buffer cannot see the model's, so it warns if this is left out.
+        gamma: The discount for n-step returns. The buffer cannot see the model's, so it warns if
+            this is left out.
     """
 
     def __init__(
@@ -150,7 +151,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         """Draw transitions uniformly.
 
         Args:
-            batch_size: How many.
+            batch_size: How many transitions to draw.
             env: A `VecNormalize` to normalize the observations and rewards with.
 
         Returns:

@@ -102,8 +102,8 @@ class Dataset:
         A slice, or a filter on `episode`, also reads only the row groups that hold those rows.
 
         Args:
-            next_obs: Whether to add `next_obs`. It is null in an unterminated row with no
-                successor.
+            next_obs: Whether to add `next_obs`. It is null where the next observation is unknown
+                and the step is not terminated.
 
         Returns:
             A row per step, with nested columns flat (`obs/pixels`) and images as bytes. Each
@@ -290,8 +290,9 @@ class Dataset:
         """Read every step into memory.
 
         Args:
-            columns: A name, names, or a test of each flat name. The default is the columns without
-                nulls, plus `next_obs` and `has_next`, and it warns of those that it leaves out.
+            columns: A name, a list of names, or a function that tests each flat name. The default
+                is the columns without nulls, plus `next_obs` and `has_next`, and it warns of those
+                that it leaves out.
             fill: For a column's name, the value to put in place of its nulls.
             progress: True for a bar, or a function to call with the number of steps just read.
 
@@ -417,16 +418,16 @@ class Dataset:
             batch_size: The steps in a batch.
             capacity: The most steps to hold in rings at a time. The steps that their windows
                 and goals need come on top.
-            epochs: Each epoch has every step that `ring().sample` can draw, exactly once. With None
-                there is no last one.
+            epochs: How many passes to make, or None for no end. Each has every step that
+                `ring().sample` can draw, exactly once.
             drop_last: Whether to leave out the last batch of an epoch if it is short.
             seed: The seed of the order. Every rank must use the same.
-            rank: Which share this process gets, counted from 0.
+            rank: Which of the `world_size` shares this process gets, counted from 0.
             world_size: How many equal shares the steps are divided into.
             columns: As in `ring`.
             dtypes: As in `ring`.
             fill: As in `read`.
-            n_step: As in `RingBuffer.sample`. Like the three below, it sees whole episodes,
+            n_step: As in `RingBuffer.sample`. Like `offsets` and `goals`, it sees whole episodes,
                 wherever their steps are stored and whichever rank has them.
             gamma: As in `RingBuffer.sample`.
             offsets: As in `RingBuffer.sample`.

@@ -58,7 +58,7 @@ class RingBuffer(Sampler):
     Args:
         capacity: The most steps that it holds. With None it grows.
         dtypes: Dtypes by column name. Declaring one permits rounding to it.
-        path: A local file. The ring starts from the one in it, if any, and `flush` writes it there.
+        path: A local file. If it holds a ring, this one starts with its rows. `flush` writes to it.
         seed: Fixes the batches that are drawn.
 
     Raises:
@@ -120,7 +120,7 @@ class RingBuffer(Sampler):
             self._intake.add(batch, stream)
 
     def add_step(self, step: BatchLike, *, stream: SupportsIndex | str = 0) -> None:
-        """As `add`, for one step.
+        """Append a copy of one step, as `add` does for a batch.
 
         Args:
             step: A batch whose values have no row axis.
@@ -325,7 +325,7 @@ class RingBuffer(Sampler):
         """Read the newest rows.
 
         Args:
-            n: How many. If the ring holds fewer, all are read.
+            n: How many rows to read. If the ring holds fewer, all are read.
             columns: As in `sample`.
 
         Returns:

@@ -59,21 +59,23 @@ def collect(
         env: A Gymnasium id, or a function that makes a Gymnasium Env, a dm_env or a parallel env
             of PettingZoo. A function that needs a `seed` is called anew for each episode, which is
             how to seed a dm_env.
-        store: As in `record`.
-        policy: Maps an observation to an action or an `Act`. None is random. A policy with state
-            may have `reset(mask)`, called when episodes start, and
-            `observe(reward, terminated, truncated)`, called after each step. For a parallel env,
-            all but the mask are dicts by agent, and there can be no `num_envs`.
-        steps: How many steps. The result is the same for the same numbers of workers and envs.
-        episodes: Or how many episodes. The result is the same for any number of workers or envs.
+        store: A writable store, or the location of one, which is created if need be.
+        policy: A function from an observation to an action or an `Act`. With None, actions are
+            random. A policy with state may have the methods `reset(mask)`, called when episodes
+            start, and `observe(reward, terminated, truncated)`, called after each step. For a
+            parallel env, all but the mask are dicts by agent, and there can be no `num_envs`.
+        steps: How many steps to record. One `seed` gives the same steps as long as the numbers of
+            workers and envs stay the same.
+        episodes: How many episodes to record, in place of `steps`. One `seed` gives the same
+            episodes for any number of workers or envs.
         num_envs: If given, each worker runs this many envs, and the policy works on batches.
-        workers: One worker runs in this process, and more in new ones.
+        workers: How many workers share the job. One runs in this process, and more in new ones.
         seed: Each episode is reset with its own seed, derived from this. A policy's own randomness
             is its own to seed.
-        engine: With "ray" each worker is a Ray task, with the same result. One that dies starts
-            over, and nothing is committed before the last has ended.
-        keep_steps: As in `record`.
-        infos: As in `record`.
+        engine: "local", or "ray" to run each worker as a Ray task, with the same result. A task
+            that dies starts over, and nothing is committed before the last has ended.
+        keep_steps: If false, only the episodes table is written.
+        infos: Whether to store each step's info, as `info/<key>` columns.
         resume: Run only the episodes that the store lacks. It needs `episodes` and `seed`. One is
             present if a finished episode has its env id, its reset seed and the given `tags`, and
             has steps if they are kept. Unfinished ones are run again, and stay in the store.

@@ -53,17 +53,17 @@ def evaluate(
     """Run a policy on numbered episodes, and store a row for each in `store.evals()`.
 
     Each episode resets with `seed=index`, so the results are the same for any number of workers or
-    envs. Rows are committed as they come. No steps are kept, nor an `Act`'s columns.
+    envs. Rows are committed as they come. Neither steps nor an `Act`'s columns are kept.
 
     Args:
         policy: As in `collect`.
         env: As in `collect`.
-        store: As in `record`.
+        store: A writable store, or the location of one, which is created if need be.
         name: The evaluation's name.
         episodes: How many episodes to run.
-        start: The index of the first.
+        start: The index of the first episode.
         horizon: If given, an episode is truncated after this many steps.
-        reset_options: Gives the `options` to reset with, for an episode's index.
+        reset_options: A function from an episode's index to the `options` to reset the env with.
         num_envs: As in `collect`.
         workers: As in `collect`.
         overwrite: Replace the rows that `name` has, once the new ones are complete.

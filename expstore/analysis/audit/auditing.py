@@ -51,11 +51,11 @@ def audit(
 
     Args:
         dataset: A store, a selection of one, or a store's URI.
-        against: Episodes that this dataset has too count as duplicates.
+        against: Another dataset, such as a test set. An episode that it has too is a duplicate.
         replay: Whether to play each episode again from its seed and actions, and compare.
         env: A Gymnasium id, or a function that makes the env, for `replay`. By default it is the
-            recorded env, if Gymnasium has it registered just so.
-        skip: The checks to leave out.
+            recorded env, if Gymnasium has it registered with the same arguments and wrappers.
+        skip: The name of a check to leave out, or several.
         progress: True for a bar, or a function to call with the steps just checked.
 
     Returns:

@@ -75,7 +75,7 @@ def performance_profile(
     reference: Reference | None = None,
     confidence: float = 0.95,
 ) -> pl.DataFrame:
-    """Estimate the share of runs that score above each threshold. It raises as `aggregate` does.
+    """Estimate the share of runs that score above each threshold.
 
     Args:
         frame: As in `aggregate`.
@@ -128,7 +128,7 @@ def probability_of_improvement(
     seed: SupportsIndex = 0,
     confidence: float = 0.95,
 ) -> pl.DataFrame:
-    """Estimate how likely each group is to beat each other. It raises as `aggregate` does.
+    """Estimate how likely each group is to beat each of the others.
 
     Args:
         frame: As in `aggregate`.

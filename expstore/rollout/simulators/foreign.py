@@ -51,6 +51,11 @@ class ForeignRecorder(_AnyEnv):  # type: ignore[misc]
             lane: Which env is meant, if there are several. For an AEC env it is an agent, and None
                 means all the players of the game in which the last action was taken.
             **more: More tags.
+
+        Raises:
+            SchemaError: A name is reserved, or a value is not a scalar.
+            ArgumentError: There is no such lane, or there are several envs and none is named.
+            UsageError: No episode has begun, or the recorder is closed.
         """
         self._recorder.tag_episode(tags, lane=lane, **more)
 
