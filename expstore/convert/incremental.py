@@ -25,6 +25,8 @@ from expstore.storage.records.entry import ImportRecord
 from expstore.support.notices import did_you_mean, listed
 from expstore.support.progress import ReportShare
 
+_PLACE_DIGITS = 16
+
 
 class _Plan(NamedTuple):
     """What to read of a series."""
@@ -54,16 +56,14 @@ class IncrementalRead:
         has_any_rows = False
         records_at = defaultdict[str, dict[str, ImportRecord]](dict)
         for key, record in destination.earlier.items():
-            records_at[record.place][key] = record
+            records_at[record.place[:_PLACE_DIGITS]][key] = record
         destination.has_many_sources = len(self._all_series) > 1
         for series in self._all_series:
             start = self._done_bytes
             location = series[0].file.location
-            # The same last names may be the same log, copied from another machine.
-            last_names = location.split("/")[-series[0].format.names_in_place :]
-            place = checksum("/".join(last_names).encode())[:16]
+            place = _place_of(series[0])
             records_before = len(destination.imports)
-            plan = self._plan(series, place, records_at[place], destination)
+            plan = self._plan(series, place, records_at[place[:_PLACE_DIGITS]], destination)
             skipped = destination.notes.skipped
             destination.begin(plan.imported_before)
             for part in plan.parts:
@@ -142,7 +142,7 @@ class IncrementalRead:
             note = "# file(s) had been imported before, and added nothing; see --again"
             notes.add(note, is_new.count(False))
             return _Plan(list(compress(series, is_new)), {})
-        elif records_here and policy is None:
+        elif policy is None and any(place.startswith(r.place) for r in records_here.values()):
             notes.add("# source(s) had changed since an earlier import, and came in whole")
         records[series_key] = ImportRecord(name=series[0].file.base, size=size, place=place)
         return _Plan(series, imported_before, series_key)
@@ -175,6 +175,17 @@ class IncrementalRead:
     def _advance(self, start: int, position: int) -> None:
         self._done_bytes = max(self._done_bytes, min(start + position, self._total_bytes))
         self._report(self._done_bytes, self._total_bytes)
+
+
+def _place_of(part: Part) -> str:
+    """A digest of the last names of the part's path, and then one with any `further_names`.
+
+    The same last names may be the same log, copied from another machine.
+    """
+    names = part.file.location.split("/")
+    fewest = part.format.names_in_place
+    counts = sorted({fewest, fewest + part.format.further_names})
+    return "".join(checksum("/".join(names[-n:]).encode())[:_PLACE_DIGITS] for n in counts)
 
 
 def _content(part: Part) -> Iterator[bytes]:

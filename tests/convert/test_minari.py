@@ -173,3 +173,34 @@ def test_what_minari_says_of_a_dataset_becomes_the_card(root):
     card = imported(root)[0].card
     known = {"authors": ["Ada"], "reference": {"CartPole-v1": [22.5, 500.0]}}
     assert card == about | known | {"num_episodes_average_score": 100}
+
+
+def test_only_the_same_dataset_is_said_to_have_changed(root, store):
+    def import_anew(id, length):
+        source = expstore.open(f"memory://{length}", "x")
+        with source.writer() as writer:
+            writer.write(steps(length, ends="terminated"))
+        expstore.export_data(source, root / id, format="minari", overwrite=True)
+        result = expstore.import_data(root / id, store)
+        return result.steps, says(result, "had changed")
+
+    assert import_anew("door/human-v2", 2) == (2, False)
+    assert import_anew("door/expert-v2", 3) == (3, False)
+    assert import_anew("pen/human-v2", 4) == (4, False)
+    assert import_anew("door/human-v2", 5) == (5, True)
+
+
+def test_a_dataset_that_has_grown_and_moved_adds_only_the_rest(root, store):
+    with warnings.catch_warnings(action="ignore"):
+        collector = minari.DataCollector(gym.make("CartPole-v1"), data_format="arrow")
+        for seed in range(2):
+            collector.reset(seed=seed)
+            while not collector.step(0)[2]:
+                pass
+            if seed == 0:
+                dataset = collector.create_dataset("theirs-v0")
+                expstore.import_data(root / "theirs-v0", store)
+        collector.add_to_dataset(dataset)
+    collector._tmp_dir.cleanup()
+    result = expstore.import_data((root / "theirs-v0").rename(root / "moved-v0"), store)
+    assert (result.episodes, says(result, "had grown")) == (1, True)

@@ -11,4 +11,6 @@ MINARI = Format(
         Reader("hdf5", read, has_episodes),
     ),
     exporter=Exporter(write, folder_files=WRITTEN_FILES, holds_card=True),
+    # Every dataset is known by a file whose path ends in NAMESPACE/NAME/data/metadata.json.
+    further_names=2,
 )
