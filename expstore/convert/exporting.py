@@ -19,6 +19,7 @@ from expstore.dataset.queries.tables import evals_frame, metrics_frame
 from expstore.errors import ArgumentError
 from expstore.schema.codecs.codec import Codec, named_codecs
 from expstore.schema.declarations import usable_codecs
+from expstore.schema.nesting import root_of
 from expstore.storage.folders.locations import Location, folder_at
 from expstore.store import as_dataset
 from expstore.support.arguments import naming_typos
@@ -124,13 +125,20 @@ def _write_staged(exporter: Exporter, table: Table, request: ExportRequest) -> i
             steps = ExportSteps(request)
             exporter.write_steps(steps, path)
             return steps.rows
-        frame = _small_table(request.dataset, table).collect()
+        frame = _small_table(request.dataset, table, request.notes).collect()
         exporter.write_table(frame, path, request.notes)
         return len(frame)
 
 
-def _small_table(dataset: Dataset, table: Table) -> pl.LazyFrame:
+def _small_table(dataset: Dataset, table: Table, notes: Notes) -> pl.LazyFrame:
+    view = view_of(dataset)
     if table == "episodes":
+        if view.derivation and "reward" in map(root_of, view.derivation.columns):
+            notes.add(
+                "the returns are those of the stored rewards, and not of those from with_columns; "
+                "for new returns, export to the format expstore, and then export that store"
+            )
         return dataset.episodes()
-    state = view_of(dataset).state
-    return evals_frame(state) if table == "evals" else metrics_frame(state)
+    if view.filters:
+        notes.add(f"the {table} are the whole store's, since a selection chooses only episodes")
+    return evals_frame(view.state) if table == "evals" else metrics_frame(view.state)

@@ -223,3 +223,20 @@ def test_the_commands(tmp_path):
     assert "imported before" in run(*arguments).stdout
     done = run("export", store, tmp_path / "a.npz", "--where", "episode_return > 4", "--json")
     assert json.loads(done.stdout)["rows"] == 2
+
+
+@pytest.mark.parametrize("format", ["csv", "parquet"])
+def test_a_table_of_episodes_says_that_its_returns_are_not_of_new_rewards(store, tmp_path, format):
+    with store.writer() as writer:
+        writer.write(steps(3, ends="terminated"))
+    for name in ("reward", "bonus"):
+        dataset = store.with_columns(**{name: pl.col("reward") * 2})
+        done = expstore.export_data(dataset, tmp_path / name, format=format, table="episodes")
+        assert says(done, "stored rewards") == (name == "reward")
+
+
+@pytest.mark.parametrize("table", ["evals", "metrics"])
+def test_a_table_that_no_selection_narrows_says_so(store, tmp_path, table):
+    for number, dataset in enumerate([store, store.where("episode_length > 5")]):
+        done = expstore.export_data(dataset, tmp_path / f"{number}.csv", format="csv", table=table)
+        assert says(done, "whole store's") == (dataset is not store)
