@@ -355,3 +355,10 @@ def test_real_files():
     store, result = imported(FIELD / "torch")
     assert (result.steps, result.episodes) == (1000, 1)
     assert store.read()["reward"].sum() == pytest.approx(8892.49, abs=0.01)
+
+
+def test_text_in_numpys_string_dtype_is_a_column(tmp_path):
+    words = ["left", "", "right"]
+    arrays = {"obs": np.eye(3), "action": np.array(words, "T"), "reward": np.ones(3)}
+    (tmp_path / "a.pkl").write_bytes(pickle.dumps(arrays))
+    assert imported(tmp_path / "a.pkl")[0].read()["action"].tolist() == words

@@ -30,6 +30,7 @@ _VALUE_BYTES = 256
 # Frame stacks in `obs` and `next_obs` refer to each frame this often.
 _USUAL_REFERENCES = 8
 _NUMBERS = (int, float, bool, type(None))
+_STRING_DTYPE = "numpy.core._internal._convert_to_stringdtype_kwargs"
 _SEQUENCES = re.compile(r"builtins\.(list|set|frozenset)|collections\.deque")
 
 
@@ -178,6 +179,9 @@ class _Conversion:
 
     def _dtype(self, record: Any) -> DType | None:
         """The dtype, or None if it is none that a column could have."""
+        if record.name == _STRING_DTYPE:
+            # NumPy pickles an array of these as a list, as it does an array of objects.
+            return np.dtype(object)
         code = _text(record.arguments[0])
         if record.name != "numpy.dtype" or code.startswith(("V", "M", "m", "c", "f16")):
             return None
