@@ -48,8 +48,11 @@ def find_parts(files: list[SourceFile], options: ImportOptions, notes: Notes) ->
     """
     readers = [(format, reader) for format in all_formats() for reader in format.readers]
     is_alone = len(files) == 1
-    datasets = (_recognised(Probe(file, is_alone, "folder"), readers) for file in files)
-    parts = [part for part in datasets if part]
+    parts = []
+    for file in files:
+        with reading(file.location):
+            if dataset := _recognised(Probe(file, is_alone, "folder"), readers):
+                parts.append(dataset)
     taken = {file.name for part in parts for file in (part.file, *part.members)}
     ignored: list[str] = []
     for file in files:

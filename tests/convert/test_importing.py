@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import json
 import os
 import pickle
 import threading
@@ -329,3 +330,10 @@ def test_five_times_the_input_takes_the_same_memory(tmp_path, format):
     assert (few, many) == (1600, 8000)
     # Holding on to the second file's observations would take 256 MB more than the first's.
     assert (second_peak - first_peak) * 1024 < 128 * 10**6
+
+
+@pytest.mark.parametrize("name", ["info.json", "metadata.json", "features.json"])
+def test_a_description_over_the_limit_is_refused_by_name(tmp_path, name):
+    (tmp_path / name).write_text(json.dumps({"text": "x" * 2000}))
+    with pytest.raises(SourceError, match=f"{name}: it unpacks to more"):
+        imported(tmp_path, max_unpacked=1000)

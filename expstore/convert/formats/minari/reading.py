@@ -47,12 +47,9 @@ _Spaces = dict[str, tuple[Path, Document]]
 def is_metadata(probe: Probe) -> bool:
     """Whether the file describes a dataset whose episodes are in other files."""
     file = probe.file
-    if file.base != METADATA:
+    if file.base != METADATA or b'"total_episodes"' not in file.read():
         return False
-    with reading(file.location):
-        if b'"total_episodes"' not in file.read():
-            return False
-        document = text.document(file)
+    document = text.document(file)
     return isinstance(document, dict) and {"total_episodes", "total_steps"} <= document.keys()
 
 

@@ -38,8 +38,7 @@ def is_features(probe: Probe) -> bool:
     """Whether the file describes the features of episodes."""
     if probe.file.base != _FEATURES:
         return False
-    with reading(probe.file.location):
-        content = probe.file.read()
+    content = probe.file.read()
     return b'"steps"' in content and b"tensorflow_datasets" in content
 
 
