@@ -34,6 +34,8 @@ from expstore.support.strict_json import to_json
 
 _EXPORT_FORMATS = " or ".join(", ".join(get_args(ExportFormat)).rsplit(", ", 1))
 _NOUNS = {"steps": "step", "episodes": "episode", "evals": "eval row", "metrics": "metric row"}
+# This format takes the files of robomimic, Dreamer and many others too, so its name would mislead.
+_FORMATS_IN_WORDS = {"d4rl": "arrays in HDF5 or npz"}
 
 
 def import_(
@@ -136,7 +138,8 @@ def import_(
     added = ", ".join(counted(summary[key], noun) for key, noun in _NOUNS.items() if summary[key])
     skipped = f"; {imported.skipped:,} skipped" if imported.skipped else ""
     verb = "would import" if dry_run else "imported"
-    say(f"{verb} {added or 'nothing'} ({', '.join(imported.formats)}){skipped}")
+    formats = ", ".join(_FORMATS_IN_WORDS.get(name, name) for name in imported.formats)
+    say(f"{verb} {added or 'nothing'} ({formats}){skipped}")
 
 
 def _store_to_look_at(uri: str, storage_option: list[str] | None) -> expstore.Store | str:

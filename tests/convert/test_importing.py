@@ -24,6 +24,7 @@ from expstore.storage.log import checkpoints
 from expstore.upkeep import vacuuming
 from expstore.writer.pipeline import commit_at_end
 from tests.support.batches import assert_same, run_python
+from tests.support.commands import run
 from tests.support.sources import (
     episode_rows,
     imported,
@@ -337,3 +338,10 @@ def test_a_description_over_the_limit_is_refused_by_name(tmp_path, name):
     (tmp_path / name).write_text(json.dumps({"text": "x" * 2000}))
     with pytest.raises(SourceError, match=f"{name}: it unpacks to more"):
         imported(tmp_path, max_unpacked=1000)
+
+
+def test_the_command_does_not_call_all_arrays_d4rls(tmp_path):
+    np.savez(tmp_path / "a.npz", **ARRAYS)
+    arguments = ("import", tmp_path / "a.npz", tmp_path / "store", "--dry-run")
+    assert run(*arguments).stdout.endswith(" (arrays in HDF5 or npz)\n")
+    assert json.loads(run(*arguments, "--json").stdout)["formats"] == ["d4rl"]
