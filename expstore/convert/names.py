@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import lru_cache
 
 from expstore.convert import curve_names, own_exports
+from expstore.schema.columns import FLAGS
 from expstore.support.notices import listed
 
 # Only an import has these columns. They cannot clash, as no stored name starts with a slash.
@@ -14,6 +15,12 @@ AGENT = "/agent"
 DONE = "/done"
 ENDS = "/ends"
 OVER = "/over"
+
+# A step is made of these, and of its flags.
+CORE = ("obs", "action", "reward")
+# A source may have "done" in place of our two flags, or a flag that is true until the end.
+ALL_FLAGS = (*FLAGS, "done")
+FLAGS_OR_NEGATIONS = (*ALL_FLAGS, "not_done", "not_terminated")
 
 # Each of our names has its aliases here, with the likeliest first.
 _FOR_STEPS = {
@@ -60,7 +67,6 @@ _ALIASES = {
     "evals": _inverted(_FOR_EPISODES),
     "metrics": _inverted(_FOR_METRICS),
 }
-_FLAGS = ("terminated", "truncated", "done", "not_done", "not_terminated")
 # This matches an element of a vector, such as `obs_0`, `obs.0`, `obs[0]` or `obs0`.
 _ELEMENT = re.compile(r"(.*?[^\d_.\[])[_.\[]?(\d+)\]?")
 _NUMBER = re.compile(r"(?i)[-+\d., ]*(e[-+]?\d+|nan|inf|true|false)?")
@@ -127,6 +133,13 @@ def canonical(names: Iterable[str], table: str) -> dict[str, str]:
     return ours
 
 
+def for_steps(headers: Iterable[str], rename: Mapping[str, str]) -> dict[str, str]:
+    """Our name for each column of steps that is kept, once the user's renaming is done."""
+    given = mapped(headers, rename)
+    ours = canonical(set(given.values()), "steps")
+    return {header: ours[name] for header, name in given.items()}
+
+
 def with_dotted_observations(ours: Mapping[str, str]) -> dict[str, str]:
     """If no column is `obs`, those with names like `observation.state` become its parts."""
     if any(name.partition("/")[0] == "obs" for name in ours.values()):
@@ -140,7 +153,7 @@ def with_dotted_observations(ours: Mapping[str, str]) -> dict[str, str]:
 
 def is_core(name: str) -> bool:
     """Whether this is our name for an observation, an action or a reward, or a part of one."""
-    return name.partition("/")[0] in ("obs", "action", "reward")
+    return name.partition("/")[0] in CORE
 
 
 def rivals(chosen: Mapping[str, str], table: str) -> Iterator[tuple[str, list[str]]]:
@@ -183,7 +196,9 @@ def recognised(names: Iterable[str]) -> int:
 def show_steps(names: Collection[str]) -> bool:
     """Whether any of these columns is one that only steps have: an observation, action or flag."""
     roots = {re.split(r"[/.]", tidy(name))[0] for name in (*names, *vectors(names))}
-    return any(_ALIASES["steps"].get(root) in ("obs", "action", *_FLAGS) for root in roots)
+    return any(
+        _ALIASES["steps"].get(root) in ("obs", "action", *FLAGS_OR_NEGATIONS) for root in roots
+    )
 
 
 def table_for(names: Collection[str]) -> str:
@@ -203,7 +218,7 @@ def table_for(names: Collection[str]) -> str:
     if steps & {"obs", "action"}:
         return "steps"
     if "reward" in steps and not is_summary:
-        if steps.intersection(_FLAGS) or {"episode", "t"} <= steps:
+        if steps.intersection(FLAGS_OR_NEGATIONS) or {"episode", "t"} <= steps:
             return "steps"
         if "episode_length" in episodes:
             return "episodes"

@@ -20,7 +20,6 @@ DoneAs = Literal["terminated", "truncated"]
 Align = Literal["taken", "led", "final", "reward-led"]
 Boundaries = Literal["flags", "timeouts", "jumps", "files", "episode-axis", "lane-axis"]
 DecimalMark = Literal[".", ","]
-TABLES: tuple[Table, ...] = get_args(Table)
 _MOST_WARNINGS = 100
 
 
@@ -45,7 +44,7 @@ class ImportOptions:
     replaces: bool = False
 
     def __post_init__(self) -> None:
-        check_choice("table", self.table, TABLES)
+        check_choice("table", self.table, get_args(Table))
         check_choice("done_as", self.done_as, get_args(DoneAs))
         check_choice("align", self.align, get_args(Align))
         check_choice("boundaries", self.boundaries, get_args(Boundaries))

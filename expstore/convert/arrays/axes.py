@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from expstore.convert.arrays.parts import (
-    ALL_FLAGS,
     Arrays,
     Merged,
     Part,
@@ -18,6 +17,7 @@ from expstore.convert.arrays.parts import (
 )
 from expstore.convert.containers.chunks import CHUNK_BYTES
 from expstore.convert.ingest.layouts.alignment import blank_rows
+from expstore.convert.names import ALL_FLAGS, CORE
 from expstore.convert.options import Boundaries
 from expstore.schema.arrays import Array, is_numeric
 from expstore.schema.nesting import root_of
@@ -164,7 +164,7 @@ def _length(part: Part, most_steps: int) -> int:
             return int(length)
     filled = np.zeros(most_steps, bool)
     for name, array in part.arrays.items():
-        if root_of(name) in ("obs", "action", "reward") and is_numeric(array.dtype):
+        if root_of(name) in CORE and is_numeric(array.dtype):
             # The observation after a step counts for that step, as it may be the final one.
             rows = array[1:] if root_of(name) == "obs" else array
             filled[: len(rows)] |= ~blank_rows(rows)

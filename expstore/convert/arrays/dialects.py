@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from expstore.convert.arrays.parts import ALL_FLAGS, Arrays, Part, whole
+from expstore.convert.arrays.parts import Arrays, Part, whole
 from expstore.convert.containers.cells import DescribedCells, child_path
 from expstore.convert.ingest.destination import Destination
 from expstore.convert.ingest.layouts.alignment import blank_rows
 from expstore.convert.ingest.layouts.layout import Layout
 from expstore.convert.ingest.uneven import codec_of_file
-from expstore.convert.names import ENDS, OVER
+from expstore.convert.names import ALL_FLAGS, ENDS, OVER
 from expstore.convert.own_exports import UNFINISHED
 from expstore.schema.arrays import is_numeric
 from expstore.schema.cells.picture_files import declared_by

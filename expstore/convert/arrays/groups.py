@@ -30,8 +30,7 @@ def grouped(arrays: Arrays, rename: Mapping[str, str]) -> tuple[dict[str, dict[s
 
     @cache
     def is_core(name: str) -> bool:
-        given = names.mapped([name], rename).values()
-        return any(names.is_core(ours) for ours in names.canonical(given, "steps").values())
+        return any(map(names.is_core, names.for_steps([name], rename).values()))
 
     if any(match and is_core(match[1]) for match in map(_EPISODE_INSIDE.fullmatch, arrays)):
         arrays = {_with_episode_first(path): array for path, array in arrays.items()}
@@ -56,9 +55,8 @@ def grouped(arrays: Arrays, rename: Mapping[str, str]) -> tuple[dict[str, dict[s
 
 def with_episodes_apart(arrays: Arrays, rename: Mapping[str, str]) -> Arrays:
     """Make a group of each row if the arrays hold objects, with a list of rewards in each."""
-    given = names.mapped(arrays, rename)
-    ours = names.canonical(set(given.values()), "steps")
-    rewards = next((arrays[path] for path in given if ours[given[path]] == "reward"), None)
+    ours = names.for_steps(arrays, rename)
+    rewards = next((arrays[path] for path in ours if ours[path] == "reward"), None)
     if rewards is None or not rewards.dtype.hasobject or len(rewards.shape) != 1:
         return arrays
     if not all(isinstance(cell, list | np.ndarray) for cell in rewards[:]):

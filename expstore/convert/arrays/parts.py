@@ -8,14 +8,12 @@ import numpy as np
 
 from expstore.convert.containers.chunks import CHUNK_BYTES
 from expstore.convert.ingest.fitting import squeezed
-from expstore.convert.names import ENDS, OVER
+from expstore.convert.names import ALL_FLAGS, ENDS, OVER
 from expstore.schema.arrays import Array
-from expstore.schema.columns import FLAGS
 from expstore.schema.nesting import root_of
 
 # Each value has a `shape` and a `dtype`, and gives slices of its rows. Shape () is a scalar.
 Arrays = Mapping[str, Any]
-ALL_FLAGS = (*FLAGS, "done")
 
 
 @dataclass

@@ -11,10 +11,10 @@ from expstore.convert.arrays import dialects
 from expstore.convert.arrays.axes import by_axes
 from expstore.convert.arrays.groups import grouped, is_named_as_episode, is_numbered
 from expstore.convert.arrays.offsets import by_offsets
-from expstore.convert.arrays.parts import ALL_FLAGS, Arrays, Part, Structure, mark_for, step_count
+from expstore.convert.arrays.parts import Arrays, Part, Structure, mark_for, step_count
 from expstore.convert.containers.chunks import CHUNK_BYTES, CHUNK_ROWS
 from expstore.convert.ingest.destination import Destination
-from expstore.convert.names import ENDS, OVER
+from expstore.convert.names import ALL_FLAGS, ENDS, OVER
 from expstore.convert.sources.files import SourceFile
 from expstore.schema.episodes import as_scalar, is_reserved
 from expstore.schema.nesting import root_of, with_root

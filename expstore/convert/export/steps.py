@@ -8,6 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 from expstore.convert.export.request import ExportRequest
+from expstore.convert.names import CORE
 from expstore.dataset.dataset import frozen, view_of
 from expstore.dataset.reading.transitions import whole_episodes
 from expstore.errors import SchemaError
@@ -18,7 +19,6 @@ from expstore.schema.episodes import tags_among
 from expstore.schema.nesting import root_of
 from expstore.support.caching import cached_property
 
-_CORE = {"obs", "action", "reward"}
 _PIECE_BYTES = 256 * 2**20
 
 
@@ -64,7 +64,7 @@ class ExportSteps:
         full = self.full_columns(columns)
         with_nulls = [c.name for c in columns if c.name in self.selection.schema and c not in full]
         for name in with_nulls:
-            if root_of(name) in _CORE:
+            if root_of(name) in CORE:
                 raise SchemaError(
                     f"column {name!r} has nulls, which this format cannot hold; "
                     "select the episodes that have it, or export to Parquet"
@@ -73,7 +73,7 @@ class ExportSteps:
             listed = ", ".join(with_nulls)
             self.notes.add(f"this format has no nulls, so these were left out: {listed}")
         kept = [column for column in columns if column.source not in with_nulls]
-        missing = _CORE - {column.path[0] for column in kept}
+        missing = set(CORE) - {column.path[0] for column in kept}
         if needed_by and missing:
             listed = ", ".join(sorted(missing))
             raise SchemaError(f"{needed_by} needs {listed}, which these steps lack")
@@ -86,7 +86,7 @@ class ExportSteps:
         """
         uneven = list(filter(is_uneven, columns))
         for column in uneven:
-            if column.path[0] in _CORE:
+            if column.path[0] in CORE:
                 raise SchemaError(
                     f"column {column.name!r} is {column}, and {format} cannot hold rows that "
                     "differ in size; export to Parquet or d4rl"

@@ -21,7 +21,7 @@ from expstore.convert.sources.files import SourceFile, reading
 from expstore.schema.columns import FLAGS
 from expstore.schema.episode_rows import Row
 from expstore.schema.episodes import EPISODE_SCHEMA, as_scalar
-from expstore.schema.nesting import flat_dict, root_of
+from expstore.schema.nesting import flat_dict
 from expstore.storage.tables.metric_files import METRICS
 from expstore.support.notices import listed
 from expstore.support.strict_json import to_json
@@ -154,7 +154,7 @@ def _are_returns(columns: Mapping[str, Any]) -> bool:
 
 def _add_steps(columns: dict[str, Any], destination: Destination) -> None:
     columns = destination.steps.with_our_names(with_vectors(columns), "steps")
-    if not {root_of(name) for name in columns} & {"obs", "action", "reward"}:
+    if not any(map(names.is_core, columns)):
         raise ValueError(f"it has no obs, action or reward among {listed(columns)}")
     rewards = columns.get("reward", [])
     blanks = rewards.count(None) if isinstance(rewards, list) else getattr(rewards, "null_count", 0)

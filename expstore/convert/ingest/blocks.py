@@ -10,15 +10,14 @@ from expstore.convert.ingest.fitting import Fitter, StepTarget, squeezed
 from expstore.convert.ingest.layouts.flags import NEGATED, flag_values
 from expstore.convert.ingest.layouts.trajectories import KEY_TAGS
 from expstore.convert.ingest.uneven import UnevenColumns
-from expstore.convert.names import AGENT, DONE, ENDS, OVER, POLICY
+from expstore.convert.names import AGENT, ALL_FLAGS, DONE, ENDS, OVER, POLICY
 from expstore.convert.options import Notes
 from expstore.schema.arrays import Array
 from expstore.schema.block import Block
-from expstore.schema.columns import FLAGS
 from expstore.schema.kinds.kind import STRING
 from expstore.schema.nesting import Path, name_of, with_root
 
-_BOOLEANS = (*FLAGS, "done", "has_next", ENDS, OVER)
+_BOOLEANS = (*ALL_FLAGS, "has_next", ENDS, OVER)
 # In other people's data these say where episodes end and whose they are. A store may have columns
 # of the same names, so they go by other names on their way to `Trajectories`.
 _ROLES = {"done": DONE, "agent": AGENT}

@@ -18,7 +18,6 @@ from expstore.convert.ingest.layouts.alignment import Aligner, put_flags
 from expstore.convert.ingest.layouts.choosing import Layouts, Names
 from expstore.convert.ingest.layouts.evidence import Evidence
 from expstore.convert.ingest.layouts.flags import (
-    NEGATED,
     other_ends,
     settle_flags,
     source_terminals,
@@ -27,17 +26,16 @@ from expstore.convert.ingest.layouts.layout import Layout
 from expstore.convert.ingest.layouts.trajectories import Signs, Trajectories, group
 from expstore.convert.ingest.recoding import decoded_pieces
 from expstore.convert.ingest.uneven import UnevenColumns
-from expstore.convert.names import ENDS, OVER
+from expstore.convert.names import ENDS, FLAGS_OR_NEGATIONS, OVER
 from expstore.convert.options import ImportOptions, Notes
 from expstore.convert.own_exports import Paths
 from expstore.schema.arrays import DType
 from expstore.schema.block import Block
-from expstore.schema.columns import FLAGS
 from expstore.schema.nesting import Path, name_of, root_of
 from expstore.schema.successors import has_final, successors, without_implied_finals
 from expstore.support.notices import listed
 
-_OF_ENDS = (*FLAGS, "done", *NEGATED, "is_first", "episode", ENDS, OVER)
+_OF_ENDS = (*FLAGS_OR_NEGATIONS, "is_first", "episode", ENDS, OVER)
 # These go along with the rows as they are grouped, for the evidence.
 _TERMINALS = "/terminals"
 _OTHER_ENDS = "/other_ends"
@@ -218,7 +216,7 @@ class StepImporter:
             raise ValueError("it has no next_obs, so --boundaries jumps would end no episode")
         if self._layouts and self._earlier_layout not in (None, layout):
             self._layouts.changed_sources.append(self.location)
-        has_flags = is_plain or not self._names.isdisjoint((*FLAGS, "done", *NEGATED))
+        has_flags = is_plain or not self._names.isdisjoint(FLAGS_OR_NEGATIONS)
         heeds_first = not is_plain and layout.heeds_first and "is_first" in self._names
         has_timeouts = is_plain or len(self._names.intersection(_OF_ENDS)) > 1
         self.trajectories.use(layout, Signs(has_flags, has_timeouts, heeds_first, not is_plain))

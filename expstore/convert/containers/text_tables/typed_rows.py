@@ -15,9 +15,10 @@ from expstore.convert.containers.text_tables.column_types import ColumnTypes, is
 from expstore.convert.containers.text_tables.delimited import Delimited, Piece
 from expstore.convert.containers.text_tables.printed import ABRIDGED, unwrapped
 from expstore.convert.containers.text_tables.summary_rows import without_summaries
+from expstore.convert.names import FLAGS_OR_NEGATIONS
 from expstore.convert.options import ImportOptions, Notes
 
-_FLAGS = ("terminated", "truncated", "done", "not_done", "not_terminated", "has_next")
+_FLAGS = (*FLAGS_OR_NEGATIONS, "has_next")
 _VECTORS = ("obs", "next_obs", "action")
 # These may be words, unless most of their cells are numbers.
 _USUALLY_NUMBERS = (*_VECTORS, "metric")

@@ -5,13 +5,13 @@ from __future__ import annotations
 import numpy as np
 
 from expstore.convert.arrays.groups import with_episodes_apart
-from expstore.convert.arrays.parts import ALL_FLAGS, Arrays
+from expstore.convert.arrays.parts import Arrays
 from expstore.convert.arrays.reading import note_left_out, pieces, read_arrays
 from expstore.convert.containers import hdf5, npz
 from expstore.convert.containers.hdf5_uneven import as_written
 from expstore.convert.formats.d4rl.chains import is_outgrown
 from expstore.convert.ingest.destination import Destination
-from expstore.convert.names import ENDS
+from expstore.convert.names import ALL_FLAGS, ENDS
 from expstore.convert.own_exports import UNFINISHED, Paths, d4rl_paths
 from expstore.convert.sources.files import SourceFile
 

@@ -23,10 +23,10 @@ from expstore.convert.formats.lerobot.features import COUNTERS, DONE, TASK, TIME
 from expstore.convert.formats.lerobot.metadata import EpisodeRecord, Metadata
 from expstore.convert.ingest.destination import Destination
 from expstore.convert.ingest.layouts.layout import Layout
+from expstore.convert.names import ALL_FLAGS
 from expstore.convert.sources.files import SourceFile, reading
 from expstore.schema.arrays import Array
 from expstore.schema.card import Card
-from expstore.schema.columns import FLAGS
 from expstore.schema.nesting import Path, name_of
 from expstore.storage.records.documents import Document
 from expstore.support.cores import map_on_all_cores
@@ -232,7 +232,7 @@ class _Reader:
     def _mark_end(self, columns: dict[str, Any], rows: int, *, is_last: bool) -> None:
         """LeRobot's own boundaries decide, as they do when it reads the dataset."""
         is_end = (np.arange(rows) == rows - 1) & is_last
-        for flag in filter(columns.__contains__, (*FLAGS, "done")):
+        for flag in filter(columns.__contains__, ALL_FLAGS):
             given = tables.numbers(flag, columns[flag]) != 0
             if early := np.count_nonzero(given & ~is_end):
                 self._notes.add(

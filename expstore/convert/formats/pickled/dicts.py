@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from expstore.convert import names
-from expstore.convert.arrays.parts import ALL_FLAGS
 from expstore.convert.containers.chunks import CHUNK_BYTES
 from expstore.convert.containers.inert.values import Attributes
 from expstore.convert.formats.pickled.columns import (
@@ -19,9 +18,10 @@ from expstore.convert.formats.pickled.columns import (
     rows_in,
     shape_of,
 )
+from expstore.convert.names import ALL_FLAGS, CORE
 from expstore.schema.arrays import is_numeric
+from expstore.schema.nesting import root_of
 
-CORE = ("obs", "action", "reward")
 # This many dicts are compared.
 _SAMPLE = 50
 
@@ -29,9 +29,7 @@ _SAMPLE = 50
 def roles_of(keys: Iterable[Any], rename: Mapping[str, str]) -> dict[str, Any]:
     """The key that has each of our names."""
     by_text = {str(key): key for key in keys}
-    given = names.mapped(by_text, rename)
-    ours = names.canonical(set(given.values()), "steps")
-    return {ours[name].partition("/")[0]: by_text[text] for text, name in given.items()}
+    return {root_of(name): by_text[text] for text, name in names.for_steps(by_text, rename).items()}
 
 
 def are_steps(items: list[dict[Any, Any]], rename: Mapping[str, str], *, has_lanes: bool) -> bool:

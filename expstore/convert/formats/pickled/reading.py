@@ -11,9 +11,9 @@ from expstore.convert.arrays.reading import read_arrays
 from expstore.convert.containers.inert import files
 from expstore.convert.containers.inert.unpickler import UnreadablePickleError
 from expstore.convert.containers.inert.values import Attributes, Unread
-from expstore.convert.formats.pickled.dicts import CORE
 from expstore.convert.formats.pickled.search import Search
 from expstore.convert.ingest.destination import Destination
+from expstore.convert.names import CORE
 from expstore.convert.options import Notes
 from expstore.convert.sources.files import SourceFile
 from expstore.schema.nesting import root_of
@@ -49,9 +49,8 @@ def _has_steps(arrays: Mapping[str, Any], rename: Mapping[str, str]) -> bool:
     keeps spaces or statistics under `obs` and `action`.
     """
     for group in grouped(arrays, rename)[0].values():
-        given = names.mapped((name for name in group if group[name].shape), rename)
-        ours = names.canonical(set(given.values()), "steps")
-        rows = {ours[name]: group[theirs].shape[0] for theirs, name in given.items()}
+        ours = names.for_steps((name for name in group if group[name].shape), rename)
+        rows = {name: group[theirs].shape[0] for theirs, name in ours.items()}
         seen, taken, paid = ({rows[n] for n in rows if root_of(n) == root} for root in CORE)
         if len(taken | paid) != 1 or len(seen) > 1 or not (seen or (taken and paid)):
             continue

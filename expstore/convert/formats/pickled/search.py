@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from expstore.convert.arrays.parts import ALL_FLAGS
 from expstore.convert.containers.inert.values import Attributes, Unread, loaded
 from expstore.convert.containers.lazy import LazyArray
 from expstore.convert.formats.pickled import buffers, tuples
@@ -20,7 +19,8 @@ from expstore.convert.formats.pickled.columns import (
     rows_in,
     shape_of,
 )
-from expstore.convert.formats.pickled.dicts import CORE, are_steps, roles_of
+from expstore.convert.formats.pickled.dicts import are_steps, roles_of
+from expstore.convert.names import ALL_FLAGS, CORE
 from expstore.convert.options import Notes
 from expstore.schema.limits import MAX_COLUMNS, MAX_NESTING
 

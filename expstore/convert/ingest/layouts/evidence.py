@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from expstore.convert.ingest.layouts.edges import RLDS_MARKS, EdgeEvidence
-from expstore.convert.ingest.layouts.flags import NEGATED
 from expstore.convert.ingest.layouts.lanes import LaneEvidence
 from expstore.convert.ingest.layouts.layout import OF_ROWS, Layout
 from expstore.convert.ingest.layouts.trajectories import (
@@ -15,10 +14,9 @@ from expstore.convert.ingest.layouts.trajectories import (
     jumps_in,
     marked_first,
 )
-from expstore.convert.names import DONE, ENDS, OVER
+from expstore.convert.names import DONE, ENDS, FLAGS_OR_NEGATIONS, OVER
 from expstore.convert.options import Align, Boundaries, ImportOptions
 from expstore.schema.arrays import Array
-from expstore.schema.columns import FLAGS
 
 _SHORTEST_DOUBTFUL_RUN = 3
 # In runs, a terminal is at least so much likelier after a terminal than after another row.
@@ -40,7 +38,7 @@ class Evidence:
         self._names = names
         self._options = options
         self._counts: Counter[str] = Counter()
-        self._has_flags = not names.isdisjoint((*FLAGS, "done", *NEGATED))
+        self._has_flags = not names.isdisjoint(FLAGS_OR_NEGATIONS)
         self._has_marks = not names.isdisjoint((OVER, ENDS))
         self._has_ids = not names.isdisjoint(("episode", "t"))
         self._has_next_obs = any(name.startswith("next_obs") for name in names)
