@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from expstore import Codec, Dataset, Store
 
 StoreUri = Annotated[
-    str, typer.Argument(metavar="STORE", help="A local path, or a URI as in s3://.")
+    str, typer.Argument(metavar="STORE", help="A local path, or a URI such as s3://bucket/name.")
 ]
 EnvId = Annotated[
     str,
@@ -25,7 +25,9 @@ EnvId = Annotated[
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 AtVersion = Annotated[
     str | None,
-    typer.Option("--version", metavar="NUMBER|SNAPSHOT", help="Read the store as it was."),
+    typer.Option(
+        "--version", metavar="NUMBER|SNAPSHOT", help="Read the store as it was at that version."
+    ),
 ]
 StorageOptions = Annotated[
     list[str] | None,
@@ -42,16 +44,22 @@ Where = Annotated[
 PolicyName = Annotated[
     str | None,
     typer.Option(
-        "--policy", metavar="MODULE:ATTRIBUTE", help="The policy; by default a random one."
+        "--policy", metavar="MODULE:ATTRIBUTE", help="The policy to load. By default it is random."
     ),
 ]
 Workers = Annotated[int, typer.Option("--workers", help="How many processes to run.")]
 Engine = Annotated[
-    str, typer.Option("--engine", metavar="local|ray", help="What runs the workers.")
+    str,
+    typer.Option(
+        "--engine", metavar="local|ray", help="Run the workers on this machine, or on Ray."
+    ),
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the file if it exists.")]
 NumEnvs = Annotated[
-    int | None, typer.Option("--num-envs", help="Envs per worker; the policy gets batches.")
+    int | None,
+    typer.Option(
+        "--num-envs", help="Run this many envs in each worker. The policy then gets batches."
+    ),
 ]
 Tags = Annotated[
     list[str] | None,
@@ -62,7 +70,8 @@ Dtypes = Annotated[
     typer.Option(
         "--dtype",
         metavar="COLUMN=DTYPE",
-        help="Convert, with rounding; or declare 'int32[*]' or bytes. Repeatable.",
+        help="Store a column in this dtype, even if that rounds. 'int32[*]' declares rows that "
+        "vary in length, and 'bytes' a column of bytes. Repeatable.",
     ),
 ]
 Codecs = Annotated[

@@ -16,7 +16,7 @@ def collect(
     env: arguments.EnvId,
     store: arguments.StoreUri,
     steps: Annotated[int | None, typer.Option(help="Collect exactly this many steps.")] = None,
-    episodes: Annotated[int | None, typer.Option(help="Or this many whole episodes.")] = None,
+    episodes: Annotated[int | None, typer.Option(help="Collect this many whole episodes.")] = None,
     policy: arguments.PolicyName = None,
     workers: arguments.Workers = 1,
     engine: arguments.Engine = "local",
@@ -31,18 +31,31 @@ def collect(
     codec: arguments.Codecs = None,
     infos: Annotated[bool, typer.Option("--infos", help="Store each step's info too.")] = False,
     keep_steps: Annotated[
-        bool, typer.Option("--keep-steps/--stats-only", help="Store steps, or episode rows alone.")
+        bool,
+        typer.Option(
+            "--keep-steps/--stats-only", help="Store the steps, or only a row for each episode."
+        ),
     ] = True,
     format: Annotated[
         str, typer.Option(metavar="parquet|jsonl", help="The shards' file format.")
     ] = "parquet",
-    max_rows: Annotated[int | None, typer.Option(help="Rotate shards at this many rows.")] = None,
-    max_bytes: Annotated[int | None, typer.Option(help="Or at about this many bytes.")] = None,
-    max_seconds: Annotated[float | None, typer.Option(help="Or after this long.")] = None,
+    max_rows: Annotated[
+        int | None, typer.Option(help="Start a new shard after this many rows.")
+    ] = None,
+    max_bytes: Annotated[
+        int | None, typer.Option(help="Start a new shard after about this many bytes.")
+    ] = None,
+    max_seconds: Annotated[
+        float | None, typer.Option(help="Start a new shard after this many seconds.")
+    ] = None,
     storage_option: arguments.StorageOptions = None,
     as_json: arguments.AsJson = False,
 ) -> None:
-    """Record an env's episodes. The store is created if needed."""
+    """Record an env's episodes.
+
+    Give either --steps or --episodes. The store is created if needed, and otherwise appended to.
+    Ctrl-C keeps what was collected, and --resume finishes a job that had --episodes and --seed.
+    """
     if (steps is None) == (episodes is None):
         raise ArgumentError("give either --steps or --episodes, to say how much to collect")
     if resume and (episodes is None or seed is None):

@@ -18,32 +18,47 @@ if TYPE_CHECKING:
 def compare(
     store: arguments.StoreUri,
     by: Annotated[
-        list[str] | None, typer.Option(help="What to compare: by default name. Repeatable.")
+        list[str] | None,
+        typer.Option(help="The column whose values are compared; by default name. Repeatable."),
     ] = None,
-    score: Annotated[str, typer.Option(help="A column of the evals table.")] = "episode_return",
+    score: Annotated[
+        str, typer.Option(help="The column of the evals table that has the score.")
+    ] = "episode_return",
     task: Annotated[
         str | None, typer.Option(help="The task's column; by default env_id, if all rows have one.")
     ] = None,
     run: Annotated[
-        str, typer.Option(help="What is resampled, such as a tag with the training seed.")
+        str,
+        typer.Option(
+            help="The column that tells runs apart, such as a tag with the training seed."
+        ),
     ] = "index",
-    where: Annotated[str | None, typer.Option(metavar="SQL", help="Only these rows.")] = None,
+    where: Annotated[
+        str | None, typer.Option(metavar="SQL", help="Only these rows of the evals table.")
+    ] = None,
     reference: Annotated[
         Path | None,
         typer.Option(
             metavar="CSV",
-            help="With a header, then task, score for 0, score for 1. By default the card's.",
+            help="Normalise by this file. Under a header, each row has a task and the scores that "
+            "count as 0 and as 1. By default the card's reference is used.",
         ),
     ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Ignore the card's reference.")] = False,
     profile: Annotated[bool, typer.Option("--profile", help="Add performance profiles.")] = False,
-    reps: Annotated[int, typer.Option(help="Bootstrap resamplings.")] = 2000,
+    reps: Annotated[
+        int, typer.Option(help="How many times the bootstrap resamples the runs.")
+    ] = 2000,
     seed: Annotated[int, typer.Option(help="The bootstrap's seed.")] = 0,
     version: arguments.AtVersion = None,
     storage_option: arguments.StorageOptions = None,
     as_json: arguments.AsJson = False,
 ) -> None:
-    """Compare evaluations: mean, median, IQM and optimality gap, with 95% intervals."""
+    """Compare evaluations, with 95% intervals.
+
+    It prints each evaluation's mean, median, interquartile mean (IQM) and optimality gap, and how
+    likely one is to improve on another. 'expstore eval' makes the evaluations.
+    """
     from expstore.analysis.stats.reference_file import read_reference
 
     if raw and reference:

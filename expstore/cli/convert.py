@@ -28,10 +28,11 @@ from expstore.cli.arguments import (
     tags_of,
 )
 from expstore.cli.output import counted, print_frame, say, share_bar
-from expstore.convert.formats.registry import ExportFormat, all_formats
+from expstore.convert.formats.registry import ExportFormat, ImportFormat, all_formats
 from expstore.errors import ArgumentError, StoreNotFoundError
 from expstore.support.strict_json import to_json
 
+_IMPORT_FORMATS = ", ".join(get_args(ImportFormat))
 _EXPORT_FORMATS = " or ".join(", ".join(get_args(ExportFormat)).rsplit(", ", 1))
 _NOUNS = {"steps": "step", "episodes": "episode", "evals": "eval row", "metrics": "metric row"}
 # This format takes the files of robomimic, Dreamer and many others too, so its name would mislead.
@@ -43,18 +44,32 @@ def import_(
         str, typer.Argument(metavar="SOURCE", help="A file, folder, glob or zip, at any URI.")
     ],
     store: StoreUri,
-    format: Annotated[str | None, typer.Option(help="Take only files of this format.")] = None,
+    format: Annotated[
+        str | None, typer.Option(help=f"Take only files of this format: {_IMPORT_FORMATS}.")
+    ] = None,
     rename: Annotated[
         list[str] | None,
-        typer.Option("--map", metavar="THEIRS=OURS", help="Rename a column. Repeatable."),
+        typer.Option(
+            "--map",
+            metavar="THEIRS=OURS",
+            help="Rename a column, or leave it out with THEIRS=. Repeatable.",
+        ),
     ] = None,
     table: Annotated[
-        str | None, typer.Option(metavar="steps|episodes|evals|metrics", help="What the rows are.")
+        str | None,
+        typer.Option(
+            metavar="steps|episodes|evals|metrics",
+            help="Which table the rows are for, if their columns do not say.",
+        ),
     ] = None,
     name: Annotated[str | None, typer.Option(help="Name the imported evaluation or run.")] = None,
     policy: Annotated[str | None, typer.Option(help="Take one of RLlib's policies.")] = None,
     done_as: Annotated[
-        str | None, typer.Option(metavar="terminated|truncated", help="What a bare 'done' means.")
+        str | None,
+        typer.Option(
+            metavar="terminated|truncated",
+            help="How an episode ended, if the source says only that it is done.",
+        ),
     ] = None,
     time_limit: Annotated[
         int | None, typer.Option(metavar="STEPS", help="Episodes of this length are truncated.")
@@ -63,8 +78,9 @@ def import_(
         str | None,
         typer.Option(
             metavar="taken|led|final|reward-led",
-            help="Whether a row's action was taken in its observation or led to it; or whether "
-            "last rows are only final observations, maybe with the reward that led there.",
+            help="Whether a row's action was 'taken' in its observation, or 'led' to it. 'final' "
+            "is like 'taken', but an episode's last row is only its final observation. "
+            "'reward-led' is like 'final', with each reward a row later. By default the rows tell.",
         ),
     ] = None,
     boundaries: Annotated[
@@ -77,17 +93,24 @@ def import_(
     dtype: Dtypes = None,
     codec: Codecs = None,
     tag: Tags = None,
-    strict: Annotated[bool, typer.Option("--strict", help="Fail where it would skip.")] = False,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Fail if a line, row or file cannot be read.")
+    ] = False,
     again: Annotated[
         bool, typer.Option("--again", help="Import even what was imported before.")
     ] = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Change nothing, and show the first episode.")
     ] = False,
-    decimal: Annotated[str | None, typer.Option(metavar=".|,", help="The decimal mark.")] = None,
-    encoding: Annotated[str | None, typer.Option(help="The encoding of non-Unicode text.")] = None,
+    decimal: Annotated[
+        str | None,
+        typer.Option(metavar=".|,", help="The decimal mark, for text that does not show it."),
+    ] = None,
+    encoding: Annotated[
+        str | None, typer.Option(help="The encoding of text that is not Unicode, such as cp1252.")
+    ] = None,
     max_unpacked: Annotated[
-        int, typer.Option(metavar="BYTES", help="The most to unpack at once.")
+        int, typer.Option(metavar="BYTES", help="The most bytes that a file may unpack to at once.")
     ] = 2**30,
     storage_option: StorageOptions = None,
     source_option: Annotated[
@@ -96,7 +119,12 @@ def import_(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Add outside data to a store, in one commit. The store is created if needed."""
+    """Add outside data to a store, in one commit.
+
+    Each file's format is told from its content, and the store is created if needed. A file that was
+    imported before adds nothing, and a log that has grown adds only the rest. After an error,
+    nothing has been imported. Try --dry-run first, to see how a source would be read.
+    """
     with share_bar("importing") as report:
         # The choices are plain text here, so that `import_data` words the error for a wrong one.
         imported = expstore.import_data(
@@ -155,7 +183,7 @@ def export(
     target: Annotated[str, typer.Argument(metavar="TARGET", help="A file or folder, at any URI.")],
     format: Annotated[
         str | None,
-        typer.Option(help=f"{_EXPORT_FORMATS}; or by the suffix."),
+        typer.Option(help=f"{_EXPORT_FORMATS}. By default the target's suffix decides."),
     ] = None,
     table: Annotated[
         str | None,
@@ -165,7 +193,9 @@ def export(
     ] = None,
     where: Where = None,
     codec: Codecs = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the target.")] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace an earlier export at the target.")
+    ] = False,
     readme: Annotated[
         bool, typer.Option("--readme", help="Give a store a README.md, made from its card.")
     ] = False,
@@ -177,7 +207,11 @@ def export(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Write a store, or some of its episodes, in another format or to another store."""
+    """Write a store or a selection in another format.
+
+    The format 'expstore' makes another store. A local target appears whole or not at all, and a
+    note names whatever the format could not hold.
+    """
     format = format or _format_by_suffix(target)
     dataset = existing_dataset(store, storage_option, version, where)
     target_options = storage_options_of(target_option or storage_option)

@@ -22,7 +22,10 @@ def describe(
     storage_option: arguments.StorageOptions = None,
     as_json: arguments.AsJson = False,
 ) -> None:
-    """Show or change the card: description, license, authors, fps, names, reference or any key."""
+    """Show or change the card, which says what the data is.
+
+    The card takes description, license, authors, fps, names, reference, and any key of your own.
+    """
     changes = {key: _value(key, text) for key, text in arguments.pairs_of("describe", values)}
     opened = arguments.existing_store(store, storage_option, writable=bool(changes))
     if changes:

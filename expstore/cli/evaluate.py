@@ -14,9 +14,9 @@ def evaluate(
     env: arguments.EnvId,
     store: arguments.StoreUri,
     name: Annotated[str, typer.Option(help="The evaluation's name in the evals table.")],
-    episodes: Annotated[int, typer.Option(help="How many indices to run.")],
+    episodes: Annotated[int, typer.Option(help="How many episodes to run.")],
     policy: arguments.PolicyName = None,
-    start: Annotated[int, typer.Option(help="The first index. Each is its episode's seed.")] = 0,
+    start: Annotated[int, typer.Option(help="The index of the first episode.")] = 0,
     horizon: Annotated[int | None, typer.Option(help="Truncate after this many steps.")] = None,
     reset_options: Annotated[
         str | None,
@@ -27,13 +27,17 @@ def evaluate(
     num_envs: arguments.NumEnvs = None,
     tag: arguments.Tags = None,
     overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace one of this name, once complete.")
+        bool, typer.Option("--overwrite", help="Replace an evaluation of this name, once done.")
     ] = False,
     resume: Annotated[bool, typer.Option("--resume", help="Run only the missing indices.")] = False,
     storage_option: arguments.StorageOptions = None,
     as_json: arguments.AsJson = False,
 ) -> None:
-    """Evaluate a policy, store a row for each episode, and print a summary."""
+    """Evaluate a policy, and print a summary.
+
+    Each episode becomes a row of the store's evals table. The episodes are numbered from --start,
+    and that index is the seed of each, so that every policy meets the same starts.
+    """
     with running_users_code(), progress_bar("episodes", episodes) as advance:
         rows = expstore.evaluate(
             load_attribute("policy", policy),

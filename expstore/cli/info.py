@@ -22,7 +22,8 @@ def info(
         bool, typer.Option("--watch", help="Follow counts, rate and returns until Ctrl-C.")
     ] = False,
     interval: Annotated[
-        float, typer.Option(metavar="SECONDS", max=3600, help="How often --watch looks.")
+        float,
+        typer.Option(metavar="SECONDS", max=3600, help="How often --watch looks at the store."),
     ] = 2.0,
     version: arguments.AtVersion = None,
     storage_option: arguments.StorageOptions = None,

@@ -30,24 +30,30 @@ _REPORT = Path("report.html")
 def audit(
     store: arguments.StoreUri,
     against: Annotated[
-        str | None, typer.Option(metavar="STORE", help="Also find episodes that this one has.")
+        str | None,
+        typer.Option(metavar="STORE", help="Also find episodes that this other store has."),
     ] = None,
     replay: Annotated[
         bool, typer.Option("--replay", help="Play the episodes again, and compare.")
     ] = False,
     env: Annotated[
         str | None,
-        typer.Option(metavar="ID|MODULE:ATTRIBUTE", help="For --replay: an id, or what makes it."),
+        typer.Option(
+            metavar="ID|MODULE:ATTRIBUTE", help="The env for --replay, if not the recorded one."
+        ),
     ] = None,
     skip: Annotated[
-        list[str] | None, typer.Option(metavar="CHECK", help="Leave out a check; repeatable.")
+        list[str] | None, typer.Option(metavar="CHECK", help="Leave out a check. Repeatable.")
     ] = None,
     where: arguments.Where = None,
     version: arguments.AtVersion = None,
     storage_option: arguments.StorageOptions = None,
     as_json: arguments.AsJson = False,
 ) -> None:
-    """Find what spoils offline RL. It exits with 1 if there is anything."""
+    """Find faults in the steps that would spoil offline RL.
+
+    It reads every step, and exits with 1 if it finds anything.
+    """
     dataset = arguments.existing_dataset(store, storage_option, version, where)
     other = None if against is None else arguments.existing_store(against, storage_option)
     guard = running_users_code() if replay else nullcontext()
@@ -102,7 +108,7 @@ def show(
     ] = None,
     camera: Annotated[
         list[str] | None,
-        typer.Option(metavar="COLUMN", help="Play this camera, and not all; repeatable."),
+        typer.Option(metavar="COLUMN", help="Play only this camera. Repeatable."),
     ] = None,
     fps: Annotated[
         float | None, typer.Option(help="Steps a second; by default the card's fps, or else 20.")
@@ -112,7 +118,11 @@ def show(
     version: arguments.AtVersion = None,
     storage_option: arguments.StorageOptions = None,
 ) -> None:
-    """Play an episode's cameras side by side, or plot it if it has none."""
+    """Make a movie or a plot of one episode.
+
+    A movie has the episode's cameras side by side. An episode with no camera is plotted. The file
+    is episode-ID.gif or episode-ID.png, unless --output names another.
+    """
     from expstore.analysis import charts
     from expstore.analysis.show import movies
     from expstore.analysis.show.episode import Episode, best_episode

@@ -54,7 +54,11 @@ def tag(
     storage_option: arguments.StorageOptions = None,
     as_json: arguments.AsJson = False,
 ) -> None:
-    """Set or clear tags of stored episodes, by ids, --where or --csv, in one commit."""
+    """Set or clear tags of stored episodes, in one commit.
+
+    Choose the episodes by their ids or with --where, and pass --tag or --clear. To give each
+    episode its own values, pass a sheet with --csv instead.
+    """
     from expstore.convert.labels.sheet import read_labels
     from expstore.convert.options import Notes
     from expstore.dataset.dataset import view_of

@@ -79,7 +79,11 @@ def delete(
     storage_option: arguments.StorageOptions = None,
     as_json: arguments.AsJson = False,
 ) -> None:
-    """Delete the episodes that match. Earlier versions keep them until vacuum."""
+    """Delete the episodes that match a condition.
+
+    It counts them, and asks before it deletes. Earlier versions of the store keep them, and their
+    room comes free only after 'expstore compact' and 'expstore vacuum'.
+    """
     import polars as pl
 
     from expstore.dataset.queries.tables import sql_condition
@@ -106,7 +110,10 @@ def compact(
     storage_option: arguments.StorageOptions = None,
     as_json: arguments.AsJson = False,
 ) -> None:
-    """Merge small shards into large Parquet ones. Deleted steps are dropped."""
+    """Merge small shards into large Parquet ones.
+
+    The steps of deleted episodes are dropped. The old shards stay until 'expstore vacuum'.
+    """
     opened = arguments.existing_store(store, storage_option, writable=True)
     limits = arguments.given(max_rows=max_rows, max_bytes=max_bytes)
     with progress_bar("compacting") as advance:
@@ -125,13 +132,17 @@ def compact(
 def vacuum(
     store: arguments.StoreUri,
     older_than: Annotated[
-        str, typer.Option(metavar="AGE", help="Spare newer files: 30m, 12h or 7d.")
+        str, typer.Option(metavar="AGE", help="Keep files for this long, as in 30m, 12h or 7d.")
     ] = "7d",
     dry_run: DryRun = False,
     storage_option: arguments.StorageOptions = None,
     as_json: arguments.AsJson = False,
 ) -> None:
-    """Remove unneeded files. Those are the ones replaced, or never committed, over AGE ago."""
+    """Remove the files that the store no longer needs.
+
+    Those are the files that were replaced, or uploaded and never committed, more than AGE ago.
+    Earlier versions that needed them can then no longer be read. A snapshot's files are kept.
+    """
     age = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)([smhd])", "0s" if older_than == "0" else older_than)
     if age is None:
         raise ArgumentError(
@@ -176,7 +187,11 @@ def repair(
     storage_option: arguments.StorageOptions = None,
     as_json: arguments.AsJson = False,
 ) -> None:
-    """Drop damaged files in a new commit. It first shows what goes with them."""
+    """Drop damaged files, in a new commit.
+
+    Every episode that had steps in them goes too. It shows those, and asks before it changes
+    anything.
+    """
     opened = arguments.existing_store(store, storage_option, writable=not dry_run)
     is_agreed = False
 

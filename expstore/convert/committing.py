@@ -24,20 +24,32 @@ from expstore.writer.transaction import Transaction
 
 @dataclass(frozen=True)
 class Imported:
-    """The rows that an import added to each table, and all that it decided or left out."""
+    """The rows that an import added to each table, and all that it decided or left out.
+
+    Attributes:
+        formats: The names of the formats that the source's files had.
+        steps: The number of steps that were added.
+        episodes: The number of episodes that were added, with or without steps.
+        evals: The number of rows that were added to the evals table.
+        metrics: The number of rows that were added to the metrics table.
+        skipped: The number of lines, rows and files that could not be read.
+        notes: A sentence for each thing that the import decided or left out.
+        version: The store's version after the import.
+        layouts: For each way in which steps were read, a sentence that says where episodes end,
+            and which observation an action belongs to.
+        first_episode: After a dry run, the first episode's row of `episodes()`, if there is one.
+        first_steps: After a dry run, the first five and the last five steps of that episode.
+    """
 
     formats: list[str]
     steps: int
     episodes: int
     evals: int
     metrics: int
-    # The number of lines, rows and files that could not be read.
     skipped: int
     notes: list[str]
     version: int
-    # For each way in which steps were read, a sentence on where episodes end and how rows align.
     layouts: list[str] = field(default_factory=list)
-    # A dry run gives the first episode's row of `episodes()`, and its first and last five steps.
     first_episode: pl.DataFrame | None = field(default=None, compare=False, repr=False)
     first_steps: pl.DataFrame | None = field(default=None, compare=False, repr=False)
 

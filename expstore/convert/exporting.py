@@ -28,7 +28,14 @@ from expstore.support.progress import ShareProgress, reporting_share
 
 @dataclass(frozen=True)
 class Exported:
-    """What was written, and all that the format could not hold as it is."""
+    """What an export wrote.
+
+    Attributes:
+        target: The URI of the file or folder.
+        table: The table that was written: "steps", "episodes", "evals" or "metrics".
+        rows: The number of rows that were written.
+        notes: A sentence for each thing that the format could not hold as it is.
+    """
 
     target: str
     table: str
@@ -49,22 +56,27 @@ def export_data(
     storage_options: Mapping[str, Any] | None = None,
     progress: ShareProgress = None,
 ) -> Exported:
-    """Write a store or a selection in another format. A local target appears whole or not at all.
+    """Write a store or a selection in another format.
+
+    A local target is durable on return, and appears whole or not at all.
 
     Args:
         dataset: A store, a selection, or a store's location.
         target: The file or folder to write, at any fsspec URI.
-        format: "minari", "lerobot", "rllib", "parquet" or "tensorboard" (metrics only) for a
-            folder, "d4rl" (HDF5), "npz" or "csv" for a file, or "expstore" for another store.
-        table: For Parquet, any table, and "steps" by default. For CSV, any other, and "episodes"
-            by default.
-        codecs: For "expstore" and "lerobot", as in `Store.writer`, to make a smaller copy.
-            Encoded pictures are copied as they are, unless another codec is named for them.
+        format: The formats "minari", "lerobot", "rllib", "parquet" and "tensorboard" write a
+            folder. "d4rl" (which is HDF5), "npz" and "csv" write one file. "expstore" writes
+            another store.
+        table: The table to write. Parquet takes any, and "steps" by default. CSV takes any but
+            the steps, and "episodes" by default. TensorBoard takes only "metrics", and the other
+            formats only "steps".
+        codecs: The codec for each column of pictures, as in `{"obs": "h264"}`, to make a smaller
+            copy. Only "expstore" and "lerobot" take it. Pictures that are encoded already are
+            copied as they are, unless another codec is named for them.
         overwrite: Replace an earlier export at the target.
         readme: For "expstore", also write a README.md from the card, for a web server or the
             Hugging Face Hub. Its fingerprint takes another pass over the steps.
-        storage_options: The target's.
-        progress: True for a bar, or a function to call with the steps done and all there are.
+        storage_options: Options for the target's file system, as in `expstore.open`.
+        progress: True for a bar, or a function to call with the steps done and their total.
 
     Returns:
         The number of rows written, and notes on what the format could not hold as it is.

@@ -65,45 +65,57 @@ def import_data(
     storage_options: Mapping[str, Any] | None = None,
     progress: ShareProgress = None,
 ) -> Imported:
-    """Add outside data to a store, in one durable commit. No file's code is ever run.
+    """Add outside data to a store, in one durable commit.
 
-    A line or row that cannot be read is skipped with an `ExpstoreWarning`. After an error,
-    nothing has been imported. The store's card gains what it lacks of the card of another store,
-    or of a Minari dataset's metadata. Where they differ it keeps its own, with a note.
+    Each file's format is told from its content, and no file's code is ever run. A line or row
+    that cannot be read is skipped with an `ExpstoreWarning`. After an error, nothing has been
+    imported. A file that was imported before adds nothing, and a log that has grown adds the rest.
+
+    If the source describes its dataset, the store's card gains the values that it lacks. Where
+    the two differ, the store keeps its own, with a note.
 
     Args:
-        source: A file, folder, glob or zip at any URI, or a dataset.
+        source: A file, folder, glob or zip at any URI, or a dataset of another store.
         store: An open store, or its location. It is created if needed.
-        format: Take only files of this format. Each file's format is told from its content.
-        rename: Our name for each of the source's columns, or "" to leave one out.
-        table: Which table a file is for, where the names of its columns do not say.
-        name: The name of the evaluation or run that the source holds.
-        policy: Take only this one of RLlib's policies.
-        done_as: How an episode ends if the source says only that it is "done".
-        time_limit: Such an episode is truncated if it has this many steps.
-        align: Where a step's action and reward are. With "taken" they are in the row of the
-            observation that the action was taken in, and with "final" too, but each episode's last
-            row is only its final observation. With "led" they are in the row of the observation
-            that they led to, and with "reward-led" only the reward is. The default is what the
-            source shows.
-        boundaries: What ends episodes, where the source does not show it: just its "flags" and ids;
-            only its "timeouts", and no terminal before them; also "jumps" of `next_obs`; or also
-            the ends of "files". Arrays of (episode, step, ...) have an "episode-axis", and those of
-            (step, env, ...) a "lane-axis".
-        dtypes: As in `Store.writer`. Columns of bytes, or of lists that vary in length, need it.
-        codecs: As in `Store.writer`. PNG and JPEG files, and another store's packets, are kept as
-            they are unless another codec is named. They are then encoded again, with a note.
-        tags: As in `Store.writer`.
+        format: Take only the files of this format.
+        rename: New names for the source's columns, as in `{"position": "obs"}`. The name ""
+            leaves a column out.
+        table: Which table the rows are for, if the names of their columns do not say.
+        name: The name for the evaluation or the run that the source holds.
+        policy: In RLlib's data of several policies, take only the steps of this one.
+        done_as: How an episode ended, if the source says only that it is "done".
+        time_limit: The env's limit of steps. An episode ends when it has this many, and is
+            truncated unless the source says how it ended.
+        align: Which row has a step's action and reward. By default the source's rows decide.
+
+            - "taken": both are in the row of the observation that the action was taken in.
+            - "final": the same, but each episode's last row is only its final observation.
+            - "led": both are in the row of the observation that they led to.
+            - "reward-led": the action is as in "final", and the reward as in "led".
+        boundaries: What ends an episode. By default the source's rows decide.
+
+            - "flags": only its flags and ids.
+            - "timeouts": its timeouts, and no terminal flag before them.
+            - "jumps": also a `next_obs` that is not the following `obs`.
+            - "files": also the end of each file.
+            - "episode-axis": the arrays have the shape (episode, step, ...).
+            - "lane-axis": the arrays have the shape (step, env, ...).
+        dtypes: The dtype to store each column in, as in `Store.writer`. A column of bytes, or of
+            lists that vary in length, must be declared here.
+        codecs: The codec for each column of pictures, as in `Store.writer`. Pictures that are
+            encoded already are kept as they are. If another codec is named for them, they are
+            encoded again, with a note.
+        tags: Tags for every episode that is imported.
         strict: Raise `SourceError` where a line or row would be skipped.
-        again: Also take files that were imported before, which are otherwise left out.
+        again: Also take the files that were imported before.
         dry_run: Read all of the source, but change nothing, and create no store. The result then
             has `first_episode` and `first_steps`, as they would be stored.
         decimal: The decimal mark, for text that does not show it.
-        encoding: The encoding, for text that does not show it.
+        encoding: The encoding of text that is not Unicode, such as "cp1252".
         max_unpacked: The most bytes that a file may unpack to at once.
-        storage_options: The source's, except `single_writer`, which is the store's. Pass an open
-            store to give it others.
-        progress: True for a bar, or a function to call with the work done and all there is.
+        storage_options: Options for the source's file system. Only `single_writer` applies to the
+            store; to give the store other options, pass it open.
+        progress: True for a bar, or a function to call with the work done and its total.
 
     Returns:
         The number of rows added to each table, the `layouts` that steps were read with, and notes
