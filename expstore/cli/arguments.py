@@ -122,7 +122,7 @@ def storage_options_of(items: list[str] | None) -> dict[str, Any]:
     """Parse `--storage-option`. A credential stays text, even if it looks like a number."""
     pairs = pairs_of("--storage-option", items)
     return {
-        name: text if name in ("key", "secret", "token") else _json_or_text(text)
+        name: text if name in ("key", "secret", "token") else json_or_text(text)
         for name, text in pairs
     }
 
@@ -132,7 +132,7 @@ def tags_of(items: list[str] | None) -> dict[str, Any]:
     from expstore.schema.episodes import as_scalar
 
     values = (
-        (name, text, as_scalar(_json_or_text(text))) for name, text in pairs_of("--tag", items)
+        (name, text, as_scalar(json_or_text(text))) for name, text in pairs_of("--tag", items)
     )
     return {name: text if value is None else value for name, text, value in values}
 
@@ -166,7 +166,8 @@ def pairs_of(flag: str, items: list[str] | None) -> Iterator[tuple[str, str]]:
         yield name, text
 
 
-def _json_or_text(text: str) -> Any:
+def json_or_text(text: str) -> Any:
+    """The JSON value that the text spells, or else the text itself."""
     try:
         value = json.loads(text)
     except ValueError:

@@ -5,32 +5,15 @@ from __future__ import annotations
 import uuid
 from dataclasses import asdict
 from pathlib import PurePosixPath
-from typing import Annotated, Any, cast, get_args
+from typing import Annotated, get_args
 
 import typer
 
 import expstore
-from expstore.cli.arguments import (
-    AsJson,
-    AtVersion,
-    Codecs,
-    Dtypes,
-    StorageOptions,
-    StoreUri,
-    Tags,
-    Where,
-    codecs_of,
-    existing_dataset,
-    existing_store,
-    pairs_of,
-    storage_options_of,
-    store_to_write,
-    tags_of,
-)
-from expstore.cli.output import counted, print_frame, say, share_bar
+from expstore.cli import arguments
+from expstore.cli.output import counted, print_frame, print_json, say, share_bar
 from expstore.convert.formats.registry import ExportFormat, ImportFormat, all_formats
 from expstore.errors import ArgumentError, StoreNotFoundError
-from expstore.support.strict_json import to_json
 
 _IMPORT_FORMATS = ", ".join(get_args(ImportFormat))
 _EXPORT_FORMATS = " or ".join(", ".join(get_args(ExportFormat)).rsplit(", ", 1))
@@ -43,7 +26,7 @@ def import_(
     source: Annotated[
         str, typer.Argument(metavar="SOURCE", help="A file, folder, glob or zip, at any URI.")
     ],
-    store: StoreUri,
+    store: arguments.StoreUri,
     format: Annotated[
         str | None, typer.Option(help=f"Take only files of this format: {_IMPORT_FORMATS}.")
     ] = None,
@@ -90,9 +73,9 @@ def import_(
             help="What ends episodes: flags, timeouts, jumps, files, episode-axis or lane-axis.",
         ),
     ] = None,
-    dtype: Dtypes = None,
-    codec: Codecs = None,
-    tag: Tags = None,
+    dtype: arguments.Dtypes = None,
+    codec: arguments.Codecs = None,
+    tag: arguments.Tags = None,
     strict: Annotated[
         bool, typer.Option("--strict", help="Fail if a line, row or file cannot be read.")
     ] = False,
@@ -112,12 +95,12 @@ def import_(
     max_unpacked: Annotated[
         int, typer.Option(metavar="BYTES", help="The most bytes that a file may unpack to at once.")
     ] = 2**30,
-    storage_option: StorageOptions = None,
+    storage_option: arguments.StorageOptions = None,
     source_option: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME=VALUE", help="As --storage-option, for the source."),
     ] = None,
-    as_json: AsJson = False,
+    as_json: arguments.AsJson = False,
 ) -> None:
     """Add outside data to a store, in one commit.
 
@@ -125,37 +108,33 @@ def import_(
     imported before adds nothing, and a log that has grown adds only the rest. After an error,
     nothing has been imported. Try --dry-run first, to see how a source would be read.
     """
+    open_store = _store_to_look_at if dry_run else arguments.store_to_write
     with share_bar("importing") as report:
-        # The choices are plain text here, so that `import_data` words the error for a wrong one.
         imported = expstore.import_data(
             source,
-            (_store_to_look_at if dry_run else store_to_write)(store, storage_option),
-            format=cast(Any, format),
-            rename=dict(pairs_of("--map", rename)),
-            table=cast(Any, table),
+            open_store(store, storage_option),
+            rename=dict(arguments.pairs_of("--map", rename)),
             name=name,
             policy=policy,
-            done_as=cast(Any, done_as),
             time_limit=time_limit,
-            align=cast(Any, align),
-            boundaries=cast(Any, boundaries),
-            dtypes=dict(pairs_of("--dtype", dtype)),
-            codecs=codecs_of(codec),
-            tags=tags_of(tag),
+            dtypes=dict(arguments.pairs_of("--dtype", dtype)),
+            codecs=arguments.codecs_of(codec),
+            tags=arguments.tags_of(tag),
             strict=strict,
             again=again,
             dry_run=dry_run,
-            decimal=cast(Any, decimal),
             encoding=encoding,
             max_unpacked=max_unpacked,
-            storage_options=storage_options_of(source_option or storage_option),
+            storage_options=arguments.storage_options_of(source_option or storage_option),
             progress=report,
+            **arguments.given(format=format, table=table, decimal=decimal),
+            **arguments.given(done_as=done_as, align=align, boundaries=boundaries),
         )
     summary = dict(vars(imported))
     shown = {name: summary.pop(name) for name in ("first_episode", "first_steps")}
     shown = {name: frame for name, frame in shown.items() if frame is not None}
     if as_json:
-        print(to_json(summary | {name: frame.to_dicts() for name, frame in shown.items()}))
+        print_json(summary | {name: frame.to_dicts() for name, frame in shown.items()})
         return
     for frame in shown.values():
         print_frame(frame.select(column for column in frame if not column.is_null().all()))
@@ -173,13 +152,13 @@ def import_(
 def _store_to_look_at(uri: str, storage_option: list[str] | None) -> expstore.Store | str:
     """The store, opened for reading. Any new store would do in place of one that is not there."""
     try:
-        return existing_store(uri, storage_option)
+        return arguments.existing_store(uri, storage_option)
     except StoreNotFoundError:
         return f"memory://{uuid.uuid4().hex}"
 
 
 def export(
-    store: StoreUri,
+    store: arguments.StoreUri,
     target: Annotated[str, typer.Argument(metavar="TARGET", help="A file or folder, at any URI.")],
     format: Annotated[
         str | None,
@@ -191,21 +170,21 @@ def export(
             metavar="steps|episodes|evals|metrics", help="The table to write as Parquet or CSV."
         ),
     ] = None,
-    where: Where = None,
-    codec: Codecs = None,
+    where: arguments.Where = None,
+    codec: arguments.Codecs = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace an earlier export at the target.")
     ] = False,
     readme: Annotated[
         bool, typer.Option("--readme", help="Give a store a README.md, made from its card.")
     ] = False,
-    version: AtVersion = None,
-    storage_option: StorageOptions = None,
+    version: arguments.AtVersion = None,
+    storage_option: arguments.StorageOptions = None,
     target_option: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME=VALUE", help="As --storage-option, for the target."),
     ] = None,
-    as_json: AsJson = False,
+    as_json: arguments.AsJson = False,
 ) -> None:
     """Write a store or a selection in another format.
 
@@ -213,24 +192,23 @@ def export(
     note names whatever the format could not hold.
     """
     format = format or _format_by_suffix(target)
-    dataset = existing_dataset(store, storage_option, version, where)
-    target_options = storage_options_of(target_option or storage_option)
+    dataset = arguments.existing_dataset(store, storage_option, version, where)
+    target_options = arguments.storage_options_of(target_option or storage_option)
     # This option lets a store be read, and would forbid writing the target.
     target_options.pop("follow_symlinks", None)
     with share_bar("exporting") as report:
         exported = expstore.export_data(
             dataset,
             target,
-            format=cast(Any, format),
-            table=cast(Any, table),
-            codecs=codecs_of(codec),
+            codecs=arguments.codecs_of(codec),
             overwrite=overwrite,
             readme=readme,
             storage_options=target_options,
             progress=report,
+            **arguments.given(format=format, table=table),
         )
     if as_json:
-        print(to_json(asdict(exported)))
+        print_json(asdict(exported))
         return
     _print_notes(exported.notes)
     say(f"exported {counted(exported.rows, _NOUNS[exported.table])} to {exported.target}")

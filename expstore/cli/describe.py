@@ -6,7 +6,6 @@ from typing import Annotated, Any
 import typer
 
 from expstore.cli import arguments
-from expstore.cli.arguments import _json_or_text
 from expstore.cli.output import print_json, printable, say
 from expstore.errors import ArgumentError
 
@@ -44,7 +43,7 @@ def _value(key: str, text: str) -> Any:
     if key in ("description", "license"):
         return text
     if key != "fps" and not text.startswith(("[", "{")):
-        return _json_or_text(text)
+        return arguments.json_or_text(text)
     try:
         return json.loads(text)
     except ValueError as error:
