@@ -122,7 +122,7 @@ class Column:
             rows: How many rows it has.
 
         Returns:
-            An uninitialised array of shape (rows, *shape). If the column's length varies, it has
+            An uninitialised array of shape `(rows, *shape)`. If the column's length varies, it has
             an object for each row.
         """
         return without_codec(self).kind.empty(rows)
