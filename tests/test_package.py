@@ -99,7 +99,7 @@ def test_the_reference_pages_list_everything_public():
     members = [name for kind in kinds for name in dir(getattr(expstore, kind)) if name[0] != "_"]
     errors = [name for name in vars(expstore.errors) if name.endswith("Error")]
     names = [*expstore.__all__, *members, *errors]
-    assert [name for name in names if not re.search(rf"`{name}[`(]", pages["api"])] == []
+    assert [name for name in names if not re.search(rf"[`.]{name}[`(]", pages["api"])] == []
     commands = typer.main.get_command(app).commands
     assert [name for name in commands if f"| `expstore {name} " not in pages["cli"]] == []
 
