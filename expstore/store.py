@@ -17,7 +17,7 @@ from expstore.storage.log.log import Log
 from expstore.storage.log.opening import open_state
 from expstore.storage.log.state import State
 from expstore.storage.records.files import ShardFormat
-from expstore.support.arguments import duration, naming_typos, seconds, whole_number
+from expstore.support.arguments import consent, duration, naming_typos, seconds, whole_number
 from expstore.support.notices import warn
 from expstore.support.progress import Progress, reporting
 from expstore.upkeep import cards, confirmation, history, repairing
@@ -404,6 +404,7 @@ class Store(Dataset):
             DamageError: A log entry is damaged, or the store looks partly copied and
                 `accept_missing` is false.
         """
+        accept_missing = consent("accept_missing", accept_missing)
         if not dry_run:
             self._check_writable()
         self.refresh()

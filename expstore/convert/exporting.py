@@ -22,7 +22,7 @@ from expstore.schema.declarations import usable_codecs
 from expstore.schema.nesting import root_of
 from expstore.storage.folders.locations import Location, folder_at
 from expstore.store import as_dataset
-from expstore.support.arguments import naming_typos
+from expstore.support.arguments import consent, naming_typos
 from expstore.support.progress import ShareProgress, reporting_share
 
 
@@ -115,7 +115,7 @@ def export_data(
             target,
             storage_options,
             checked_codecs,
-            overwrite,
+            consent("overwrite", overwrite),
             readme,
             Notes(),
             report,

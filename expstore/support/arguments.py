@@ -66,6 +66,16 @@ def truth(name: str, value: object) -> bool:
     return bool(value)
 
 
+def consent(name: str, value: object) -> bool:
+    """Whether the caller has allowed something that may lose data.
+
+    Any value serves, by its truth, as released programs expect. Only text that says no is refused.
+    """
+    if isinstance(value, str) and value.strip().lower() in ("false", "no", "off", "0"):
+        raise ArgumentError(f"{name} must be True or False; the text {value!r} would count as true")
+    return bool(value)
+
+
 def fraction(name: str, value: object) -> float:
     """The argument as a float from 0 to 1."""
     if type(value) is float and 0 <= value <= 1:

@@ -15,6 +15,7 @@ from expstore.errors import ArgumentError, MissingExtraError, require
 from expstore.storage.folders.folder import Content, Folder, without_credentials
 from expstore.storage.folders.local import LocalFolder
 from expstore.storage.folders.wrappers import CachedFolder, ZippedFolder
+from expstore.support.arguments import consent
 from expstore.support.interrupts import uninterrupted
 
 Location = str | os.PathLike[str]
@@ -62,7 +63,9 @@ def folder_at(
     if not isinstance(options, Mapping | None):
         raise ArgumentError(f"storage_options must be a dict, got {type(options).__name__}")
     options = dict(options or {})
+    single_writer = consent("single_writer", single_writer)
     single_writer = _pop_switch(options, "single_writer") or single_writer
+    follow_symlinks = consent("follow_symlinks", follow_symlinks)
     follow_symlinks = _pop_switch(options, "follow_symlinks") or follow_symlinks
 
     # Elsewhere "::" is part of a name, an ARN or an IPv6 address.

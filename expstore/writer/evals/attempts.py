@@ -18,6 +18,7 @@ from expstore.storage.records.entry import AttemptRecord, Entry, EvaluationRecor
 from expstore.storage.records.files import File, Upload
 from expstore.storage.tables import episode_files, eval_files
 from expstore.storage.tables.eval_files import EVALS, KEYS
+from expstore.support.arguments import consent
 from expstore.writer.pipeline.episode_ids import EpisodeIds
 
 
@@ -55,6 +56,7 @@ class Attempt:
         self, state: State, name: str, settings: Document, *, overwrite: bool, resume: bool
     ) -> None:
         self._name = checked_eval_name(name)
+        overwrite = consent("overwrite", overwrite)
         self._record = AttemptRecord(id=new_id(), settings=settings, is_complete=False)
         self._committer = Committer(state.log)
         self._state = self._committer.transact(state, partial(self._begin, overwrite, resume))
