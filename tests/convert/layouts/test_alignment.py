@@ -47,6 +47,13 @@ def test_a_blank_first_row_alone_is_a_question(save):
     assert transitions(imported(save(columns), align="led")[0]) == expected()[:1]
 
 
+def test_a_column_whose_name_only_begins_with_next_obs_hides_no_evidence(save):
+    columns = led(*EPISODES[0], next_obs_value=np.ones(LENGTHS[0] + 1))
+    del columns["discount"]
+    with pytest.raises(SourceError, match="--align led"):
+        imported(save(columns))
+
+
 def test_a_robot_that_waits_before_it_moves_is_not_realigned(save):
     columns = led(*EPISODES[2])
     columns["action"][1] = columns["reward"][1] = 0

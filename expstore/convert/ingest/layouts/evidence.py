@@ -17,6 +17,7 @@ from expstore.convert.ingest.layouts.trajectories import (
 from expstore.convert.names import DONE, ENDS, FLAGS_OR_NEGATIONS, OVER
 from expstore.convert.options import Align, Boundaries, ImportOptions
 from expstore.schema.arrays import Array
+from expstore.schema.nesting import is_under
 
 _SHORTEST_DOUBTFUL_RUN = 3
 # In runs, a terminal is at least so much likelier after a terminal than after another row.
@@ -41,7 +42,7 @@ class Evidence:
         self._has_flags = not names.isdisjoint(FLAGS_OR_NEGATIONS)
         self._has_marks = not names.isdisjoint((OVER, ENDS))
         self._has_ids = not names.isdisjoint(("episode", "t"))
-        self._has_next_obs = any(name.startswith("next_obs") for name in names)
+        self._has_next_obs = any(is_under(name, "next_obs") for name in names)
         self.edges = EdgeEvidence(names, has_flags=self._has_flags)
         self.lanes = LaneEvidence(has_next_obs=self._has_next_obs)
 
