@@ -1,6 +1,7 @@
 """Recording and running envs that have the `dm_env` interface."""
 
 import copy
+import sys
 import unittest
 from functools import partial
 
@@ -251,6 +252,8 @@ def cartpole(seed):
 
 @pytest.fixture
 def dm_control(monkeypatch):
+    if sys.version_info >= (3, 13):
+        pytest.skip("dm_control does not install on this Python")
     monkeypatch.setenv("MUJOCO_GL", "disable")
 
 
