@@ -230,8 +230,8 @@ class RingBuffer(Sampler):
                 ends or a jump the nearest row repeats, and `offset_padding[name]` is true. Those of
                 `next_obs` count from the last of the n steps, and those of a goal from the goal.
 
-                `goals` maps new names to `Goal`s. The batch has each under its name, and the steps
-                to it in `goal_distance[name]`. Rows with no successor are then never drawn.
+                `goals` maps each new name to a `Goal`. The batch has it under that name, and the
+                steps to it in `goal_distance[name]`. Rows with no successor are then never drawn.
 
         Returns:
             A batch of arrays of shape (batch_size, ...), or (batch_size, offsets, ...).
