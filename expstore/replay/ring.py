@@ -101,7 +101,7 @@ class RingBuffer(Sampler):
 
     @property
     def nbytes(self) -> int:
-        """Bytes in use: the mapped rows, and about what strings, streams and its index take."""
+        """Bytes in use, by the mapped rows and (roughly) by strings, streams and its index."""
         with self._lock:
             return self._rows.nbytes + self._intake.nbytes + self._contents.reaches.nbytes
 

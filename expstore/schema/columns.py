@@ -101,7 +101,7 @@ class Column:
 
     @property
     def source(self) -> str:
-        """The name of the column whose settings apply here: `obs/x` for `next_obs/x`."""
+        """The name of the column whose settings apply here, such as `obs/x` for `next_obs/x`."""
         return self.under("obs").name if self.path[0] in ("next_obs", "final_obs") else self.name
 
     def under(self, root: str) -> Column:
