@@ -9,7 +9,9 @@ sys.path.append(str(Path(__file__).parent))
 
 project = "expstore"
 release = expstore.__version__
-extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "pages", "public_names"]
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+# These are the modules beside this file.
+extensions += ["corrections", "pages", "public_names"]
 
 root_doc = "README"
 include_patterns = [
@@ -33,19 +35,27 @@ myst_heading_anchors = 6
 # It would turn the two hyphens of an option into a dash.
 smartquotes = False
 
-# A name in backticks in a docstring is code, and a link if the reference has it.
-default_role = "py:obj"
-autodoc_default_options = {"members": True, "undoc-members": True}
+# Backticks in a docstring mark code, as they do in Markdown.
+default_role = "code"
+autodoc_default_options = {
+    "members": True,
+    "undoc-members": True,
+    "special-members": "__bool__, __enter__, __len__",
+}
 autodoc_member_order = "bysource"
 autodoc_mock_imports = ["ray", "stable_baselines3", "torch"]
 autodoc_typehints = "description"
 autodoc_typehints_description_target = "documented_params"
+# These would be spelled out as unions of private types.
+autodoc_type_aliases = {name: name for name in ("ArrayLike", "BatchLike", "DTypeLike")}
 napoleon_use_ivar = True
 python_use_unqualified_type_names = True
 toc_object_entries_show_parents = "hide"
 
 html_theme = "furo"
 html_title = f"expstore {release}"
+html_static_path = ["style.css"]
+html_css_files = ["style.css"]
 html_copy_source = False
 html_show_copyright = False
 html_use_index = False

@@ -9,7 +9,6 @@ GROUP_ROW = re.compile(r"^\| \*\*(.+?)\*\* \|", re.MULTILINE)
 PAGE_ROW = re.compile(r"^\| \[(.+?)\]\((.+?)\) \|", re.MULTILINE)
 # A page lists its reference pages in a comment, since they are of no use on GitHub.
 SUBPAGES = re.compile(r"<!-- On the site:\n(.*?)-->", re.DOTALL)
-PUBLIC_NAME = re.compile(r"`(expstore\.|[A-Z])[^`\n]+`")
 
 
 def navigation(readme: str) -> str:
@@ -37,8 +36,6 @@ def completed(name: str, path: Path, text: str) -> str:
         return listing(path, text)
     if name == "README":
         return text + navigation(text)
-    if name == "docs/api":
-        text = PUBLIC_NAME.sub(r"{py:obj}\g<0>", text)
     return SUBPAGES.sub(r"```{toctree}\n:maxdepth: 1\n\n\1```", text)
 
 
