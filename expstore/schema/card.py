@@ -18,6 +18,10 @@ from expstore.errors import ArgumentError
 from expstore.schema.columns import Column
 from expstore.schema.limits import MAX_NESTING, MAX_TEXT_BYTES
 
+# Python neither writes nor reads an integer with more digits than this.
+_MAX_DIGITS = sys.int_info.default_max_str_digits
+_TOO_LARGE = 10**_MAX_DIGITS
+
 
 def _is_text(value: object) -> bool:
     return isinstance(value, str)
@@ -143,6 +147,10 @@ def as_json(key: str, value: object, depth: int = 0) -> Any:
         raise ArgumentError(f"the card's {key!r} is nested more than {MAX_NESTING} levels deep")
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufUT":
         value = value.tolist()
+    if isinstance(value, int) and abs(value) >= _TOO_LARGE:
+        raise ArgumentError(
+            f"the card's {key!r} has an integer of over {_MAX_DIGITS:,} digits; give it as text"
+        )
     if value is None or isinstance(value, int | str):
         return value
     if isinstance(value, float) and math.isfinite(value):

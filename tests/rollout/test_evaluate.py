@@ -229,6 +229,8 @@ def test_results_from_elsewhere_come_in_any_usual_form(store):
         ([3], "row 0 is not a dict"),
         ({"a": [1], "b": [1, 2]}, "one length"),
         ([{}, {"episode_return": "high"}], "row 1: column 'episode_return'"),
+        ([{"episode_return": 10**400}], "'episode_return': .* too large"),
+        ([{"seed": -(10**5000)}], "'seed': .* too large"),
         ([{"episode_length": 1.5}], "'episode_length'"),
         ([{"outcome": "won"}], "'outcome'"),
         ([{"started_at": datetime.datetime(2020, 1, 1)}], "zone"),

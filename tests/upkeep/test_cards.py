@@ -60,6 +60,7 @@ def looped():
         ([b"bytes"], "'odd' has b'bytes'"),
         ({1: "one"}, "keys are text"),
         (np.datetime64(0, "ns"), "JSON cannot hold"),
+        ([-(10**5000)], "'odd' has an integer of over 4,300 digits"),
         (looped(), "nested more than 16"),
         (["long"] * 2**18, "at most 1,048,576 bytes"),
     ],

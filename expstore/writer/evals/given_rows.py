@@ -1,6 +1,7 @@
 """Results that were computed elsewhere, on their way into the evals table."""
 
 import reprlib
+import sys
 from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Any
@@ -73,6 +74,9 @@ def checked_cell(name: Any, given: Any) -> Any:
     value = given.item() if getattr(given, "ndim", None) == 0 else given
     if value is None:
         return None
+    # Such a number is not in the message, since Python may refuse to print it.
+    if isinstance(value, int) and abs(value) > sys.float_info.max:
+        raise SchemaError(f"column {name!r}: received an integer too large even for a float")
     if name in _RANGES:
         number = int(value) if isinstance(value, float) and value.is_integer() else value
         if type(number) is int and number in _RANGES[name]:
