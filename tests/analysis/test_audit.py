@@ -280,6 +280,8 @@ def test_an_audit_that_would_check_nothing_says_so(store):
         expstore.audit(store)
     with pytest.raises(ArgumentError, match="no check 'dupes'"):
         expstore.audit(store, skip="dupes")
+    with pytest.raises(ArgumentError, match="no check None"):
+        expstore.audit(store, skip=None)
 
 
 @pytest.mark.parametrize("dtype", [bool, np.float32])

@@ -7,6 +7,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import expstore
+from expstore.errors import ArgumentError
 from tests.support.batches import ROOT
 
 SCORES = ROOT.parent / "shared/samples/scores"
@@ -139,6 +140,12 @@ def test_one_run_of_each_task_has_no_interval_and_says_so():
 def test_what_is_missing_or_wrong_is_reported(frame, options, message):
     with pytest.raises(expstore.ExpstoreError, match=message):
         expstore.aggregate(frame, **COLUMNS, **options)
+
+
+@pytest.mark.parametrize("thresholds", [[[0, 1], [2]], [0, [1]], [[0, 1]], [], ["0"], [np.nan]])
+def test_thresholds_must_be_a_list_of_numbers(thresholds):
+    with pytest.raises(ArgumentError, match="thresholds must be a list of numbers"):
+        expstore.performance_profile(table([[1, 2]]), **COLUMNS, thresholds=thresholds)
 
 
 @pytest.mark.skipif(not SCORES.exists(), reason="needs the published scores")

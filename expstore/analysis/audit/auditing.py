@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -68,7 +68,7 @@ def audit(
     check_progress(progress)
     if env is not None and not replay:
         raise ArgumentError("an env is only for replay; pass replay too (--replay)")
-    skipped = [skip] if isinstance(skip, str) else list(skip)
+    skipped = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
     if unknown := [name for name in skipped if name not in CHECKS]:
         hint = did_you_mean(str(unknown[0]), CHECKS)
         raise ArgumentError(f"there is no check {unknown[0]!r}{hint}; they are {', '.join(CHECKS)}")

@@ -102,10 +102,7 @@ def performance_profile(
     pooled = np.concatenate([scores.values for scores in groups])
     if thresholds is None:
         thresholds = np.linspace(pooled.min(), pooled.max(), _DEFAULT_THRESHOLDS)
-    levels = np.asarray(thresholds)
-    is_list_of_numbers = levels.ndim == 1 and levels.size and levels.dtype.kind in "iuf"
-    if not is_list_of_numbers or np.isnan(levels).any():
-        raise ArgumentError(f"thresholds must be a list of numbers, got {thresholds!r}")
+    levels = _checked_thresholds(thresholds)
 
     def shares(scores: Scores, positions: Array) -> Array:
         weights = np.repeat(1 / (scores.counts * len(scores.counts)), scores.counts)
@@ -236,3 +233,15 @@ def _side_by_side(labels: pl.DataFrame, rows: pl.DataFrame, estimates: Array) ->
     if taken := set(labels.columns) & set(results.columns):
         raise ArgumentError(f"the result has its own column {taken.pop()!r}; rename that of by")
     return pl.DataFrame([*labels.get_columns(), *results.get_columns()])
+
+
+def _checked_thresholds(thresholds: ArrayLike) -> Array:
+    refusal = ArgumentError(f"thresholds must be a list of numbers, got {thresholds!r}")
+    try:
+        levels = np.asarray(thresholds)
+    except ValueError as error:
+        raise refusal from error
+    is_list_of_numbers = levels.ndim == 1 and levels.size and levels.dtype.kind in "iuf"
+    if not is_list_of_numbers or np.isnan(levels).any():
+        raise refusal
+    return levels
