@@ -1,4 +1,4 @@
-"""Labels, revised rows, a card, a ring's streams and the states of `batches` stay readable.
+"""Labels, revised rows, a card, rings and the states of `batches` stay readable.
 
 If one of these fails, mend the code and not the frozen files.
 """
@@ -12,7 +12,8 @@ import pytest
 
 import expstore
 from tests.support.batches import ROOT
-from tests.support.format_2 import BATCHES, rewards_by_batch
+from tests.support.format_2 import BATCHES, assert_are_steps, rewards_by_batch, steps_with_cells
+from tests.support.released import FOLDER, copy_store, thaw_pickle
 
 FROZEN = ROOT / "tests/frozen/format-2-extras"
 NAMES = {"obs": ["lane", "episode", "t"]}
@@ -63,6 +64,20 @@ def test_a_rings_file_knows_the_stream_of_each_row(tmp_path):
     sequences = ring.sample_sequences(500, 3, across_episodes=True)["reward"]
     firsts = [*range(3, 11), *range(103, 111)]
     assert np.unique(sequences, axis=0).tolist() == [[n, n + 1, n + 2] for n in firsts]
+
+
+@pytest.mark.slow
+def test_a_datasets_pickled_ring_has_its_pictures_and_goes_on_following_the_store(tmp_path):
+    store = expstore.open(copy_store(ROOT / "tests/frozen/format-2", tmp_path), "a")
+    packed = (ROOT / "tests/frozen/format-2-dataset-ring/ring.pickle.gz").read_bytes()
+    ring = thaw_pickle(gzip.decompress(packed), {FOLDER: str(tmp_path)})
+    assert_are_steps(ring.all(), range(20))
+    assert ring.refresh() == 0
+
+    with store.writer() as writer:
+        writer.write(steps_with_cells(range(20, 25)))
+    assert ring.refresh() == 5
+    assert_are_steps(ring.all(), range(4, 25))
 
 
 @pytest.mark.slow
