@@ -12,8 +12,8 @@ from expstore.storage.log import checkpoints
 from tests.support.batches import ROOT, steps
 from tests.support.sources import says
 
-# Release 29a45cb imported `source` into `merged`. `make.py` there says how.
-BY_THE_RELEASE = ROOT / "tests/convert/merged_by_release"
+# Release 0.1.0 imported `source` into `merged`. `tests/frozen/make_merged_stores.py` says how.
+BY_THE_RELEASE = ROOT / "tests/frozen/release-0.1.0-merged"
 
 
 def write(path, *batches, **options):

@@ -1,4 +1,4 @@
-"""How release 29a45cb made the stores in this folder. They are never made again."""
+"""How release 0.1.0 (29a45cb) made `release-0.1.0-merged/`. It is never made again."""
 
 import shutil
 from pathlib import Path
@@ -8,7 +8,7 @@ import numpy as np
 import expstore
 from tests.support.batches import steps
 
-HERE = Path(__file__).parent
+FROZEN = Path(__file__).parent / "release-0.1.0-merged"
 
 
 def log_losses(store, *losses):
@@ -24,25 +24,25 @@ def write(store, who, *batches):
             writer.write(batch)
 
 
-grown = expstore.open(HERE / "grown", "x")
+grown = expstore.open(FROZEN / "grown", "x")
 grown.add_evals({"episode_return": [1.0]}, name="final")
 log_losses(grown, 0)
 with grown.writer() as live:
     live.write(steps(2, 0, ends="terminated"))
     live.write(steps(2, 10))
     live.flush()
-    shutil.copytree(HERE / "grown", HERE / "fork")
+    shutil.copytree(FROZEN / "grown", FROZEN / "fork")
 
     first = [steps(2, 20, ends="terminated"), steps(2, 30, ends="terminated"), steps(2, 60)]
     write(grown, "first", *first)
     log_losses(grown, 1)
-    shutil.copytree(HERE / "grown", HERE / "source")
-    expstore.import_data(HERE / "source", HERE / "merged")
+    shutil.copytree(FROZEN / "grown", FROZEN / "source")
+    expstore.import_data(FROZEN / "source", FROZEN / "merged")
 
     live.write(steps(2, 12, ends="truncated"))
 log_losses(grown, 2)
 
-fork = expstore.open(HERE / "fork", "a")
+fork = expstore.open(FROZEN / "fork", "a")
 with fork.writer(tags={"who": "first"}) as writer:
     writer.write_episode(steps(2, 20, ends="terminated"), tags={"who": "second"})
     writer.write(steps(2, 40, ends="terminated"))
