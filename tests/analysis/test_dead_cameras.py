@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import expstore
-from tests.support.batches import ROOT
 from tests.support.scenes import filmed
+from tests.support.sources import FIELD
 
-DROID = ROOT.parent / "shared/field/droid"
+DROID = FIELD / "droid"
 STEPS = 60
 
 

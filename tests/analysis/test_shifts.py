@@ -12,7 +12,7 @@ import expstore
 from expstore.analysis.audit import shifts
 from expstore.analysis.audit.alignment import Alignment
 from tests.support.commands import run
-from tests.support.sources import SAMPLES
+from tests.support.sources import FIELD
 
 NUMBERS = itertools.count()
 LATE, EARLY = 1, -1
@@ -206,7 +206,7 @@ def test_importing_as_advised_mends_it(align, lateness, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["lerobot-v21-partial", "lerobot-v3-video"])
 def test_recordings_of_robots_pass(name):
-    files = sorted((SAMPLES.parent / "field" / name).glob("data/*/*.parquet"))
+    files = sorted((FIELD / name).glob("data/*/*.parquet"))
     if not files:
         pytest.skip("the recordings are absent")
     table = pl.read_parquet(files)

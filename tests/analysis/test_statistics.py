@@ -8,9 +8,9 @@ from polars.testing import assert_frame_equal
 
 import expstore
 from expstore.errors import ArgumentError
-from tests.support.batches import ROOT
+from tests.support.sources import SAMPLES
 
-SCORES = ROOT.parent / "shared/samples/scores"
+SCORES = SAMPLES / "scores"
 COLUMNS = {"score": "score", "task": "task", "run": "run"}
 
 

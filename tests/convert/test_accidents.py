@@ -20,6 +20,7 @@ from expstore.convert.containers import hdf5_output
 from expstore.errors import StorageError, TargetExistsError
 from tests.support.batches import ROOT, python_command, steps
 from tests.support.commands import run
+from tests.support.places import contents
 from tests.support.sources import imported, says
 
 
@@ -37,10 +38,6 @@ def source(tmp_path_factory):
 
 def export(source, target, format="parquet", **options):
     return expstore.export_data(source, target, format=format, **options)
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 ON_A_SMALL_DISK = """

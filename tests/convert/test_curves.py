@@ -9,9 +9,9 @@ import pytest
 import expstore
 from expstore.convert.containers.text_tables import delimited
 from expstore.errors import SourceError
-from tests.support.sources import SAMPLES, imported, says, write_lines
+from tests.support.sources import FIELD, imported, says, write_lines
 
-FIELD = SAMPLES.parent / "field" / "tables"
+TABLES = FIELD / "tables"
 CHART = [
     '"Step","a - b - Loss","a - b - Loss__MIN","a - b - Loss__MAX",'
     '"Group: ppo, v2 - eval/return","Group: ppo, v2 - eval/return__MIN",'
@@ -266,11 +266,11 @@ def test_what_stable_baselines3_logs(tmp_path):
         assert {(name, step): value for name, step, value in found} == pytest.approx(expected)
 
 
-@pytest.mark.skipif(not FIELD.exists(), reason="the real samples are not here")
+@pytest.mark.skipif(not TABLES.exists(), reason="the real samples are not here")
 def test_real_curves():
-    store, result = imported(FIELD / "PPO_CartPole-v1_log_0.csv")
+    store, result = imported(TABLES / "PPO_CartPole-v1_log_0.csv")
     assert (result.evals, result.steps) == (125, 0)
     assert store.evals().collect()["episode_return"].sum() == pytest.approx(40_798.996, abs=1e-3)
-    store, result = imported(FIELD / "run-RecurrentPPO_4-tag-rollout_ep_rew_mean.csv")
+    store, result = imported(TABLES / "run-RecurrentPPO_4-tag-rollout_ep_rew_mean.csv")
     assert metrics(store, "run", "name") == [("RecurrentPPO_4", "rollout_ep_rew_mean")] * 20
     assert store.metrics().collect()["value"].sum() == pytest.approx(46.619, abs=1e-3)

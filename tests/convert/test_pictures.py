@@ -21,7 +21,7 @@ from expstore.errors import ArgumentError, SchemaError, SourceError
 from expstore.schema.cells import pixels
 from tests.support.batches import assert_same
 from tests.support.commands import run
-from tests.support.scenes import filmed
+from tests.support.scenes import as_file, filmed
 from tests.support.sources import imported, pack, says, write_lines
 
 pytest.importorskip("av")
@@ -72,12 +72,6 @@ def assert_is_filmed(store):
             assert errors.mean(axis=(1, 2, 3)).max() < 4
         goes_on = ~steps["terminated"][:-1]
         assert (steps["next_obs"][name][:-1] == steps["obs"][name][1:])[goes_on].all()
-
-
-def as_file(picture, format):
-    file = io.BytesIO()
-    Image.fromarray(picture).save(file, format)
-    return file.getvalue()
 
 
 @pytest.mark.parametrize("format", TARGETS)

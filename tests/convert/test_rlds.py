@@ -1,6 +1,5 @@
 """RLDS datasets, in folders as TensorFlow Datasets writes them."""
 
-import io
 import json
 import shutil
 import warnings
@@ -9,14 +8,14 @@ import zlib
 import numpy as np
 import polars as pl
 import pytest
-from PIL import Image
 
 import expstore
 from expstore.errors import ExpstoreWarning, SchemaError, SourceError
 from tests.support.records import field, mutated, varint, write_records
-from tests.support.sources import SAMPLES, episode_rows, imported, says
+from tests.support.scenes import as_file
+from tests.support.sources import FIELD, episode_rows, imported, says
 
-BRIDGE = SAMPLES.parent / "field" / "rlds-bridge"
+BRIDGE = FIELD / "rlds-bridge"
 TRAIN, VAL = "toy-train.tfrecord-00000-of-00002", "toy-val.tfrecord-00000-of-00001"
 TRIES = 40
 
@@ -87,12 +86,6 @@ def example(lists):
     return field(1, b"".join(field(1, entry) for entry in entries))
 
 
-def picture(pixels, format):
-    file = io.BytesIO()
-    Image.fromarray(pixels).save(file, format)
-    return file.getvalue()
-
-
 def marks(rows, *, is_terminal=True):
     t = np.arange(rows)
     return {
@@ -118,9 +111,9 @@ def episode(seed, rows=3):
         "reward": (t == rows - 1).astype(np.float32),
     }
     steps = {
-        "observation/image": [picture(rng.integers(0, 255, (8, 8, 3), "u1"), "JPEG") for _ in t],
-        "observation/mask": [picture(row[..., 0], "PNG") for row in arrays["obs/mask"]],
-        "observation/depth": [picture(row.view(np.uint8), "PNG") for row in arrays["obs/depth"]],
+        "observation/image": [as_file(rng.integers(0, 255, (8, 8, 3), "u1"), "JPEG") for _ in t],
+        "observation/mask": [as_file(row[..., 0], "PNG") for row in arrays["obs/mask"]],
+        "observation/depth": [as_file(row.view(np.uint8), "PNG") for row in arrays["obs/depth"]],
         "observation/pose": [zlib.compress(row.tobytes()) for row in arrays["obs/pose"]],
         "observation/precise": [row.tobytes() for row in arrays["obs/precise"]],
         "observation/points": [zlib.compress(np.full((n, 2), n, "i2").tobytes()) for n in t],

@@ -18,13 +18,6 @@ def check():
         yield check
 
 
-@pytest.fixture
-def hundred(store):
-    with store.writer(max_rows=40) as writer:
-        writer.write(pictured(100))
-    return store
-
-
 def test_a_pool_comes_back_from_its_path_after_an_exit(tmp_path):
     code = """
         import sys, expstore
@@ -78,9 +71,9 @@ def test_workers_map_one_copy_and_draw_their_own_batches(check, method, workers)
     check("with_processes:share_with_workers", method, workers)
 
 
-def test_forking_while_another_thread_loads(check, hundred):
-    check("with_processes:fork_while_loading", hundred.uri)
+def test_forking_while_another_thread_loads(check, with_pictures):
+    check("with_processes:fork_while_loading", with_pictures.uri)
 
 
-def test_forked_children_draw_their_own_batches_from_rows_that_stay_put(check, hundred):
-    check("with_processes:refresh_under_forked_children", hundred.uri)
+def test_forked_children_draw_their_own_batches_from_rows_that_stay_put(check, with_pictures):
+    check("with_processes:refresh_under_forked_children", with_pictures.uri)

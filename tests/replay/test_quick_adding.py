@@ -14,7 +14,8 @@ from expstore.errors import ArgumentError, SchemaError, StorageError
 from expstore.schema.nesting import map_leaves
 from tests.support import forms
 from tests.support.batches import assert_same, steps
-from tests.support.forms import by_general_path, count_calls, outcome
+from tests.support.calls import count_calls
+from tests.support.forms import by_general_path, outcome
 from tests.support.replay import Model, back_links, slow, stacked
 
 LANES = 4

@@ -9,6 +9,7 @@ import expstore
 from expstore.replay.sampling.plans import table
 from expstore.replay.sampling.plans.sequences import Sequences
 from tests.support.batches import assert_same, steps, warns_once
+from tests.support.reference import samplers
 from tests.support.replay import (
     Model,
     add,
@@ -22,7 +23,6 @@ from tests.support.replay import (
 
 sweep = pytest.mark.parametrize("capacity", [5, *slow(1, 2, 3, 16, 200)])
 both_ways = pytest.mark.parametrize("with_next_obs", [True, False])
-samplers = pytest.mark.parametrize("wrap", [lambda r: r, expstore.Prioritized], ids=["ring", "per"])
 rare_windows = pytest.mark.filterwarnings("ignore:.*can never be drawn:expstore.ExpstoreWarning")
 
 

@@ -19,13 +19,6 @@ from tests.support.replay import pictured
 
 
 @pytest.fixture
-def hundred(store):
-    with store.writer(max_rows=40) as writer:
-        writer.write(pictured(100))
-    return store
-
-
-@pytest.fixture
 def shard_reads(monkeypatch):
     reads = []
     read = File.read
@@ -65,9 +58,11 @@ def test_no_row_is_torn_while_another_thread_adds():
     assert_holds(ring.all(), pictured(16, 1584))
 
 
-def test_a_pickled_ring_goes_on_following_its_selection(hundred):
-    ring = hundred.where(pl.col("episode_length") > 5).ring(columns=lambda name: "obs" in name)
-    with hundred.writer() as writer:
+def test_a_pickled_ring_goes_on_following_its_selection(with_pictures):
+    ring = with_pictures.where(pl.col("episode_length") > 5).ring(
+        columns=lambda name: "obs" in name
+    )
+    with with_pictures.writer() as writer:
         writer.write_episode(pictured(3, 100))
         writer.write_episode(pictured(6, 200))
     copy = pickle.loads(pickle.dumps(ring))
@@ -98,13 +93,14 @@ def test_a_path_is_reopened_without_reading_a_shard(store, tmp_path, shard_reads
 @pytest.mark.parametrize(
     "options", [{"capacity": 5}, {"columns": "reward"}, {"dtypes": {"reward": "float32"}}, {}]
 )
-def test_a_stale_path_is_rebuilt_under_those_who_map_it(hundred, tmp_path, options):
-    old = hundred.ring(path=tmp_path / "ring")
+def test_a_stale_path_is_rebuilt_under_those_who_map_it(with_pictures, tmp_path, options):
+    old = with_pictures.ring(path=tmp_path / "ring")
     if not options:
-        with hundred.writer() as writer:
+        with with_pictures.writer() as writer:
             writer.write(pictured(3))
     assert_same(
-        hundred.ring(path=tmp_path / "ring", **options).all(), hundred.ring(**options).all()
+        with_pictures.ring(path=tmp_path / "ring", **options).all(),
+        with_pictures.ring(**options).all(),
     )
     assert_holds(old.all(), pictured(100))
 
@@ -118,29 +114,29 @@ def test_an_empty_dataset_may_have_a_path(store, tmp_path):
 
 
 @pytest.mark.parametrize("damage", ["cut", "table", "description", "footer"])
-def test_a_damaged_file_never_reaches_a_batch(hundred, tmp_path, damage):
+def test_a_damaged_file_never_reaches_a_batch(with_pictures, tmp_path, damage):
     pool = expstore.RingBuffer(100, path=tmp_path / "pool")
-    pool.load(hundred)
+    pool.load(with_pictures)
     pool.flush()
-    hundred.ring(path=tmp_path / "cache")
+    with_pictures.ring(path=tmp_path / "cache")
     for name in ("pool", "cache"):
         data = bytearray((tmp_path / name).read_bytes())
         data[{"table": 2**16 + 9, "description": -30}.get(damage, -7)] ^= 1
         (tmp_path / name).write_bytes(data[:70_000] if damage == "cut" else data)
-    assert_holds(hundred.ring(path=tmp_path / "cache").all(), pictured(100))
+    assert_holds(with_pictures.ring(path=tmp_path / "cache").all(), pictured(100))
     with pytest.raises(DamageError, match="pool is damaged"):
         expstore.RingBuffer(100, path=tmp_path / "pool")
 
 
-def test_a_path_that_holds_anything_else_is_refused_and_left_alone(hundred, tmp_path):
+def test_a_path_that_holds_anything_else_is_refused_and_left_alone(with_pictures, tmp_path):
     (tmp_path / "notes").write_text("mine")
     expstore.RingBuffer(5, path=tmp_path / "pool").add(steps(2))
-    hundred.ring(path=tmp_path / "cache")
+    with_pictures.ring(path=tmp_path / "cache")
     before = {path: path.read_bytes() for path in tmp_path.iterdir() if path.is_file()}
     for make, name, found in [
-        (hundred.ring, "notes", "not a ring"),
-        (hundred.ring, "", "not a ring"),
-        (hundred.ring, "pool", "a stand-alone ring"),
+        (with_pictures.ring, "notes", "not a ring"),
+        (with_pictures.ring, "", "not a ring"),
+        (with_pictures.ring, "pool", "a stand-alone ring"),
         (expstore.RingBuffer, "notes", "not a ring"),
         (expstore.RingBuffer, "cache", "a dataset's ring"),
         (expstore.RingBuffer, "pool", "a ring of capacity 5"),
@@ -149,7 +145,7 @@ def test_a_path_that_holds_anything_else_is_refused_and_left_alone(hundred, tmp_
             make(9, path=tmp_path / name)
     assert {path: path.read_bytes() for path in before} == before
     with pytest.raises(ValueError, match="local file"):
-        hundred.ring(path="s3://bucket/ring")
+        with_pictures.ring(path="s3://bucket/ring")
 
 
 def test_two_pools_on_one_path_do_not_overwrite_each_other(tmp_path, caplog):

@@ -9,6 +9,7 @@ import pytest
 
 import expstore
 from tests.support.batches import steps, warns_once
+from tests.support.reference import samplers
 
 
 def ring_of(batch, capacity=None):
@@ -41,7 +42,7 @@ def episodes(*lengths):
     return steps(sum(lengths)) | {"terminated": np.isin(np.arange(sum(lengths)), ends)}
 
 
-@pytest.mark.parametrize("wrap", [lambda ring: ring, expstore.Prioritized], ids=["ring", "per"])
+@samplers
 @pytest.mark.parametrize(("copies", "share"), [(1, "75%"), (100, "7[2-8]%")])
 def test_windows_that_miss_most_rows_warn_once(wrap, copies, share):
     sampler = wrap(ring_of(episodes(*[64, 63, 63, 63, 3] * copies)))

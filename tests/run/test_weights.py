@@ -10,12 +10,11 @@ import safetensors.numpy
 
 from expstore.storage.records.files import File
 from tests.support.batches import assert_same, run_python
+from tests.support.calls import count_calls
 
 
 def test_weights_are_downloaded_once_and_two_are_kept(place, monkeypatch):
-    reads = []
-    read = File.read
-    monkeypatch.setattr(File, "read", lambda *arguments: reads.append(1) or read(*arguments))
+    reads = count_calls(monkeypatch, File, "read")
     with place.open("a").run("r") as trainer, place.open().run("r") as actor:
         trainer.put_weights("self-play", {})
         for version in range(4):

@@ -5,7 +5,6 @@ import os
 import pickle
 import signal
 import struct
-import subprocess
 import sys
 import threading
 import warnings
@@ -21,6 +20,7 @@ from expstore.errors import ArgumentError, MissingExtraError, SchemaError
 from expstore.schema.codecs.codec import SETTINGS, Codec, named_codecs
 from expstore.schema.codecs.coder import BadPacketError
 from expstore.schema.codecs.table import CODERS, coder_for
+from tests.support.batches import run_python
 
 UINT8 = np.dtype("uint8")
 UINT16 = np.dtype("uint16")
@@ -71,10 +71,6 @@ def png_file(height, width, depth, colour_type, lines, *, interlaced=False, extr
     body = zlib.compress(b"".join(b"\0" + line.tobytes() for line in lines))
     chunks = [png_chunk(b"IHDR", header), extra, png_chunk(b"IDAT", body), png_chunk(b"IEND", b"")]
     return b"\x89PNG\r\n\x1a\n" + b"".join(chunks)
-
-
-def run_python(script):
-    return subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)
 
 
 def test_a_codec_is_a_value():
@@ -520,4 +516,4 @@ for coder in coders:
     coder.paint(*coder.decode(*coder.encode([[row]])), row)
 """
     finished = run_python(script)
-    assert finished.stdout + finished.stderr == b""
+    assert finished.stdout + finished.stderr == ""

@@ -12,7 +12,6 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from PIL import Image
 
 import expstore
 from expstore import Codec, Goal
@@ -23,6 +22,7 @@ from expstore.writer.pipeline import clip_encoder, live
 from tests.support import forgery
 from tests.support.batches import assert_same, warns_once
 from tests.support.cells import numbers_in, picture
+from tests.support.scenes import as_file
 
 
 def film(count, start=0):
@@ -37,11 +37,6 @@ def filmed(store, codec, count, episodes=1, **options):
             writer.write_episode(film(count, episode * (count + 1)))
     store.refresh()
     return store
-
-
-def as_file(pixels, format):
-    Image.fromarray(pixels).save(file := io.BytesIO(), format)
-    return file.getvalue()
 
 
 @pytest.mark.parametrize("codec", ["png", "jpeg", "h264", "av1"])

@@ -15,6 +15,7 @@ from expstore.storage.records.files import File
 from expstore.storage.tables import episode_files, episode_table
 from expstore.storage.tables.episode_table import EpisodeTable
 from tests.support.batches import steps
+from tests.support.calls import count_calls
 
 
 @pytest.fixture
@@ -82,24 +83,17 @@ def test_a_file_of_many_pieces_is_read_whole(small_pieces, store):
 
 
 def test_a_refreshed_store_reads_only_the_new_commits_files(many_checkpoints, store, monkeypatch):
-    read = []
-    original = File.read
-
-    def noting(file, folder):
-        read.append(file)
-        return original(file, folder)
-
-    monkeypatch.setattr(File, "read", noting)
+    reads = count_calls(monkeypatch, File, "read")
     with store.writer() as writer:
         commit(writer)
         reader = expstore.open(store.uri)
         reader.files()
         for count in range(2, 20):
             commit(writer, number=count if count < 9 else "many")
-            read.clear()
+            reads.clear()
             reader.refresh()
             assert len(reader.files()) == len(reader.episodes().collect()) == count
-            assert [(file.path.split("/")[0], file.rows) for file in read] == [("episodes", 1)]
+            assert [(file.path.split("/")[0], file.rows) for file, _ in reads] == [("episodes", 1)]
     fresh = expstore.open(store.uri)
     assert reader.episodes().collect().equals(fresh.episodes().collect())
     assert reader.files() == fresh.files()

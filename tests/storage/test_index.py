@@ -16,6 +16,7 @@ from expstore.schema.kinds.kind import Kind
 from expstore.schema.kinds.table import DTYPES
 from expstore.storage.shards.parquet import cutting, flat, index, thrift
 from tests.support.batches import ROOT, assert_holds, assert_same, run_python, steps
+from tests.support.calls import count_calls
 from tests.support.forgery import APPEND, edit
 from tests.support.replay import slow
 from tests.support.row_groups import pictures, vectors
@@ -77,9 +78,7 @@ def test_arrays_of_every_dtype_come_back_bit_for_bit(memory_place, monkeypatch, 
     values = np.frombuffer(noise, dtype).reshape(-1, *shape)
     values = values.view(np.uint8) > 127 if dtype == "bool" else values
     store = written(memory_place, {"x": values})
-    calls = []
-    decode_flat = flat.decode_flat
-    monkeypatch.setattr(flat, "decode_flat", lambda *a: calls.append(a) or decode_flat(*a))
+    calls = count_calls(monkeypatch, flat, "decode_flat")
     store.verify()
     assert not calls
     assert_same(store.read("x")["x"], values)

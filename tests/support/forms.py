@@ -59,16 +59,3 @@ def outcome(call, *arguments, **options):
     except ExpstoreError as error:
         return type(error), str(error)
     return None
-
-
-def count_calls(monkeypatch, owner, name):
-    """A list that gets an item for each call of the attribute."""
-    calls = []
-    original = getattr(owner, name)
-
-    def counted(*arguments, **options):
-        calls.append(arguments)
-        return original(*arguments, **options)
-
-    monkeypatch.setattr(owner, name, counted)
-    return calls

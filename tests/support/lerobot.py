@@ -1,17 +1,15 @@
 """Small datasets laid out as LeRobot's, written and read without expstore."""
 
-import io
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 
 import av
 import numpy as np
-import PIL.Image
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tests.support.scenes import filmed
+from tests.support.scenes import as_file, filmed
 
 FPS = 10
 CAMERA = "observation.images.top"
@@ -59,12 +57,7 @@ def played(folder, camera=CAMERA):
 
 def image_files(pictures, format):
     """A column as Hugging Face's `datasets` embeds pictures."""
-    cells = []
-    for picture in pictures:
-        file = io.BytesIO()
-        PIL.Image.fromarray(picture).save(file, format)
-        cells.append({"bytes": file.getvalue(), "path": "frame.png"})
-    return cells
+    return [{"bytes": as_file(picture, format), "path": "frame.png"} for picture in pictures]
 
 
 def frames_of(lengths, extra):

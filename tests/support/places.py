@@ -1,5 +1,6 @@
 import uuid
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import fsspec
 
@@ -40,3 +41,8 @@ class Place:
 
     def remove(self, path):
         self.fs.rm_file(f"{self.uri}/{path}")
+
+
+def contents(folder):
+    """The bytes of each file under a local folder, by its path."""
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}

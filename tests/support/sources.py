@@ -12,6 +12,7 @@ import pytest
 import expstore
 from tests.support.batches import ROOT
 
+# Real files of other tools are not in the repository. Tests use them if they lie beside it.
 SAMPLES = ROOT.parent / "shared" / "samples"
 needs_samples = pytest.mark.skipif(not SAMPLES.exists(), reason="the real samples are not here")
 FIELD = SAMPLES.parent / "field"

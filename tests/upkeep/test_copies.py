@@ -14,6 +14,7 @@ from expstore.storage.log import checkpoints
 from expstore.upkeep import confirmation, vacuuming
 from tests.support.batches import ROOT, assert_holds, steps, warns_once
 from tests.support.commands import run
+from tests.support.places import contents
 from tests.support.web import WebServer
 
 needs_git = pytest.mark.skipif(not shutil.which("git"), reason="needs git")
@@ -36,10 +37,6 @@ def commit(writer, start, shards):
     for number in range(shards):
         writer.write_episode(steps(2, start + 2 * number))
         writer.flush()
-
-
-def contents(root):
-    return {path: path.read_bytes() for path in Path(root).rglob("*") if path.is_file()}
 
 
 @pytest.mark.parametrize(

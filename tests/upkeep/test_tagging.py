@@ -1,6 +1,5 @@
 """`Store.tag`: labels that are given after the steps were stored."""
 
-import os
 import pickle
 import subprocess
 
@@ -22,6 +21,7 @@ from expstore.storage.log import checkpoints
 from expstore.storage.tables import label_files
 from expstore.upkeep import vacuuming
 from tests.support.batches import ROOT, python_command, run_python, steps, warns_once
+from tests.support.calls import before_the_next_commit
 from tests.support.places import Place
 
 
@@ -40,17 +40,6 @@ def column(dataset, name):
 @pytest.fixture
 def four(store):
     return fill(store, *({"policy": name} for name in "aabb"))
-
-
-def before_the_next_commit(monkeypatch, action):
-    link = os.link
-
-    def act_first(source, target):
-        monkeypatch.setattr(os, "link", link)
-        action()
-        link(source, target)
-
-    monkeypatch.setattr(os, "link", act_first)
 
 
 @pytest.mark.parametrize(

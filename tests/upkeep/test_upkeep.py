@@ -16,6 +16,7 @@ from expstore.storage.log import checkpoints
 from expstore.storage.records.files import File
 from expstore.upkeep import compaction
 from tests.support.batches import assert_holds, assert_same, run_python, steps
+from tests.support.calls import before_the_next_commit, count_calls
 
 
 def fill(store):
@@ -93,13 +94,10 @@ def test_a_tailing_ring_skips_what_compaction_rewrites(store, monkeypatch):
         [merged] = store.files()
         writer.write(steps(2, 6))
         writer.flush()
-        read = File.read
-        opened = []
-        monkeypatch.setattr(
-            File, "read", lambda file, folder: opened.append(file.path) or read(file, folder)
-        )
+        reads = count_calls(monkeypatch, File, "read")
         assert ring.refresh() == 2
-        assert not any(merged.endswith(path) for path in opened)
+        assert reads
+        assert not any(merged.endswith(file.path) for file, _ in reads)
         writer.write(steps(2, 8))
     store.compact()
     store.vacuum(0)
@@ -226,15 +224,8 @@ def test_a_version_that_has_just_been_vacuumed_cannot_be_named(local_place):
 def test_a_snapshot_made_during_a_vacuum_is_spared(local_place, monkeypatch):
     old = fill(local_place.open("a"))
     store = local_place.open("a")
-    link = os.link
     store.compact()
-
-    def snapshot_first(source, target):
-        monkeypatch.setattr(os, "link", link)
-        old.snapshot("just in time")
-        link(source, target)
-
-    monkeypatch.setattr(os, "link", snapshot_first)
+    before_the_next_commit(monkeypatch, lambda: old.snapshot("just in time"))
     assert store.vacuum(0).files == []
     local_place.open(version="just in time").verify()
 
@@ -314,20 +305,16 @@ def test_bad_upkeep_is_refused(store, call, message):
 
 
 def test_a_delete_spares_an_episode_that_stops_matching_before_it_commits(local_place, monkeypatch):
-    link = os.link
-
-    def finish_first(source, target):
-        monkeypatch.setattr(os, "link", link)
+    def finish():
         writer.write(steps(1, 2, ends="terminated"))
         writer.flush()
-        link(source, target)
 
     store = local_place.open("a")
     with local_place.open("a").writer() as writer:
         writer.write(steps(2))
         writer.write_episode(steps(1, 50))
         writer.flush()
-        monkeypatch.setattr(os, "link", finish_first)
+        before_the_next_commit(monkeypatch, finish)
         assert store.delete(pl.col("outcome") == "unfinished") == 1
     assert_holds(store.read(), steps(3))
 

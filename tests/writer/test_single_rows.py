@@ -9,7 +9,8 @@ import expstore
 from expstore.errors import UsageError
 from tests.support import forms
 from tests.support.batches import assert_same, steps
-from tests.support.forms import by_general_path, count_calls, outcome
+from tests.support.calls import count_calls
+from tests.support.forms import by_general_path, outcome
 from tests.support.replay import stacked, traffic
 
 
