@@ -16,7 +16,7 @@ from expstore.replay.persistence import contents
 from tests.support import released
 from tests.support.batches import run_python
 from tests.support.released import RELEASE, answers
-from tests.support.replay import slow
+from tests.support.tiers import slow
 
 # Today's readers may say what they leave out, where that release was silent.
 pytestmark = pytest.mark.filterwarnings("ignore::expstore.ExpstoreWarning")

@@ -12,7 +12,8 @@ import pytest
 import expstore
 from expstore.storage.records.files import File
 from tests.support.batches import assert_same, eventually, run_python, steps
-from tests.support.replay import slow, stacked, traffic
+from tests.support.replay import stacked, traffic
+from tests.support.tiers import slow
 
 
 def write_traffic(store, count=120, max_rows=7, with_next_obs=True, format="parquet"):

@@ -14,7 +14,7 @@ from expstore.errors import ArgumentError, SchemaError, UnreachableError, UsageE
 from expstore.storage.records.files import File
 from tests.support.batches import assert_same, flat, steps, warns_once
 from tests.support.reference import GOALS, OFFSETS, Reference
-from tests.support.replay import slow
+from tests.support.tiers import slow
 
 LENGTHS = 7, 12, 3
 

@@ -13,7 +13,8 @@ from expstore.errors import ArgumentError, NotFoundError, SchemaError, TooLargeE
 from expstore.replay.shuffled import Shuffled
 from tests.support.batches import assert_same, flat, steps
 from tests.support.reference import GOALS, OFFSETS, Reference, as_batch, nested_traffic, write
-from tests.support.replay import assert_frequencies, slow, traffic
+from tests.support.replay import assert_frequencies, traffic
+from tests.support.tiers import slow
 
 EVERYTHING = {"n_step": 3, "gamma": 0.5, "offsets": OFFSETS, "goals": GOALS}
 # Each of these needs other rows around those that are drawn, so none can hide another's lack.

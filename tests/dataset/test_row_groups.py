@@ -18,7 +18,8 @@ from expstore.dataset.rings import portions
 from expstore.storage.shards import reader
 from expstore.storage.shards.parquet import assembly, footer
 from tests.support.batches import assert_same, steps
-from tests.support.replay import Model, slow, stacked, traffic
+from tests.support.replay import Model, stacked, traffic
+from tests.support.tiers import slow
 
 pytestmark = pytest.mark.usefixtures("tiny_row_groups")
 either_way = pytest.mark.parametrize("with_next_obs", [True, False])

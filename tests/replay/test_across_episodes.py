@@ -9,7 +9,8 @@ import expstore
 from expstore.errors import ArgumentError, SchemaError, TooLargeError, UsageError
 from tests.support.batches import flat, steps
 from tests.support.reference import Fed, check_across, fed, nested_traffic, samplers, turns
-from tests.support.replay import assert_frequencies, slow, traffic
+from tests.support.replay import assert_frequencies, traffic
+from tests.support.tiers import slow
 
 every_pad = pytest.mark.parametrize("pad", [None, "start", "end"])
 

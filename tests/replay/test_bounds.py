@@ -9,7 +9,7 @@ import expstore
 from expstore.replay.ingest import stream_table
 from expstore.replay.memory import vocabulary
 from tests.support.batches import assert_holds, steps, warns_once
-from tests.support.replay import slow
+from tests.support.tiers import slow
 
 
 def texts(numbers, size=1000):

@@ -10,7 +10,8 @@ from expstore import Goal
 from expstore.errors import ArgumentError, NotFoundError, SchemaError
 from tests.support.batches import flat, steps
 from tests.support.reference import Fed, check_sample, fed, nested_traffic, samplers, turns
-from tests.support.replay import assert_frequencies, slow, traffic
+from tests.support.replay import assert_frequencies, traffic
+from tests.support.tiers import slow
 
 
 def episode(count, **options):

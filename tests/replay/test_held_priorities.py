@@ -9,7 +9,8 @@ import expstore
 from expstore.errors import ArgumentError, NotHeldError
 from tests.support import released
 from tests.support.batches import assert_same, steps
-from tests.support.replay import assert_frequencies, slow
+from tests.support.replay import assert_frequencies
+from tests.support.tiers import slow
 
 
 def prioritized(count, capacity=None, **options):

@@ -15,7 +15,8 @@ from tests.support.reference import (
     samplers,
     turns,
 )
-from tests.support.replay import assert_frequencies, slow, traffic
+from tests.support.replay import assert_frequencies, traffic
+from tests.support.tiers import slow
 
 
 def numbered(count, **more):

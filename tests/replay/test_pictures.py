@@ -7,7 +7,8 @@ import pytest
 
 import expstore
 from tests.support.batches import assert_holds, assert_same
-from tests.support.replay import Model, add, slow, stacked
+from tests.support.replay import Model, add, stacked
+from tests.support.tiers import slow
 
 
 def film(rng, count, shape, dtype="u1"):

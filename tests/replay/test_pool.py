@@ -9,7 +9,8 @@ import expstore
 from expstore.errors import SchemaError, StorageError
 from expstore.schema.nesting import map_leaves
 from tests.support.batches import assert_holds, assert_same, flat, steps
-from tests.support.replay import filled, slow, stacked, traffic
+from tests.support.replay import filled, stacked, traffic
+from tests.support.tiers import slow
 
 
 def row(batch, number):

@@ -16,7 +16,8 @@ from tests.support import forms
 from tests.support.batches import assert_same, steps
 from tests.support.calls import count_calls
 from tests.support.forms import by_general_path, outcome
-from tests.support.replay import Model, back_links, slow, stacked
+from tests.support.replay import Model, back_links, stacked
+from tests.support.tiers import slow
 
 LANES = 4
 

@@ -23,7 +23,8 @@ from tests.support.reference import (
     turns,
     write,
 )
-from tests.support.replay import slow, traffic
+from tests.support.replay import traffic
+from tests.support.tiers import slow
 
 both_ways = pytest.mark.parametrize("with_next_obs", [True, False])
 

@@ -10,7 +10,7 @@ import pytest
 import expstore
 from expstore.storage.records.files import File
 from tests.support.batches import assert_holds, assert_same, run_python, steps, warns_once
-from tests.support.replay import slow
+from tests.support.tiers import slow
 
 
 def rows_of(batch, rows):

@@ -15,11 +15,11 @@ from tests.support.replay import (
     add,
     assert_frequencies,
     filled,
-    slow,
     stacked,
     traffic,
     windows_in,
 )
+from tests.support.tiers import slow
 
 sweep = pytest.mark.parametrize("capacity", [5, *slow(1, 2, 3, 16, 200)])
 both_ways = pytest.mark.parametrize("with_next_obs", [True, False])

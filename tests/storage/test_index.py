@@ -18,8 +18,8 @@ from expstore.storage.shards.parquet import cutting, flat, index, thrift
 from tests.support.batches import ROOT, assert_holds, assert_same, run_python, steps
 from tests.support.calls import count_calls
 from tests.support.forgery import APPEND, edit
-from tests.support.replay import slow
 from tests.support.row_groups import pictures, vectors
+from tests.support.tiers import slow
 
 
 def recurring(values, count):

@@ -1,7 +1,6 @@
 """A ring in a few lines of plain Python, and random traffic to hold the real one against it."""
 
 import numpy as np
-import pytest
 
 import expstore
 from expstore.replay.kernels.links import BACK
@@ -82,12 +81,6 @@ def pictured(count, start=0):
         "obs": {"x": given["obs"], "picture": pictures[:-1]},
         "next_obs": {"x": given["next_obs"], "picture": pictures[1:]},
     }
-
-
-def slow(*cases):
-    """Cases of a sweep that the quick tier leaves out. A tuple has a value for each parameter."""
-    spread = [case if isinstance(case, tuple) else (case,) for case in cases]
-    return [pytest.param(*values, marks=pytest.mark.slow) for values in spread]
 
 
 def stacked(rows):

@@ -14,6 +14,12 @@ _SERVER_FIXTURES = {
 _WHOLE_MODULE_IS_SLOW = re.compile(r"^pytestmark = .*\bpytest\.mark\.slow\b", re.MULTILINE)
 
 
+def slow(*cases):
+    """Cases of a sweep that the quick tier leaves out. A tuple has a value for each parameter."""
+    spread = [case if isinstance(case, tuple) else (case,) for case in cases]
+    return [pytest.param(*values, marks=pytest.mark.slow) for values in spread]
+
+
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="leave out the tests marked slow")
 
