@@ -127,7 +127,9 @@ def test_a_store_of_format_1_is_read_whole(format_1, use_checkpoint):
 def test_a_store_of_format_1_can_be_added_to_and_compacted(format_1):
     store = format_1.open("a")
     before = store.read(fill={"late": 0})
-    store.compact(), store.vacuum(0), store.verify()
+    store.compact()
+    store.vacuum(0)
+    store.verify()
     assert_same(store.read(fill={"late": 0}), before)
     with store.writer() as writer:
         episode = writer.write_episode(frozen_steps(50))

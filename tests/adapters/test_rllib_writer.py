@@ -5,7 +5,6 @@ import pickle
 from types import FunctionType, SimpleNamespace
 
 import numpy as np
-import pytest
 
 import expstore
 from expstore.adapters.rllib import output_writer
@@ -28,7 +27,6 @@ def test_batches_are_saved_when_the_worker_stops(tmp_path):
 
 
 def test_it_takes_codecs_and_variable_lengths(tmp_path):
-    pytest.importorskip("av")
     config = {"path": tmp_path, "codecs": {"obs": "png"}, "dtypes": {"info/hits": "int8[*]"}}
     writer = output_writer(SimpleNamespace(output_config=config))
     frames = filmed(5)

@@ -9,8 +9,6 @@ import expstore
 from tests.support.commands import run
 from tests.support.scenes import filmed
 
-pytest.importorskip("av")
-
 
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):

@@ -172,10 +172,13 @@ def test_a_copy_has_everything_and_a_later_one_only_what_is_new(store, s3_place,
     expstore.evaluate(None, "CartPole-v1", store, name="random", episodes=2)
     writer, logged, copy = store.writer(), store.run("r"), s3_place.open("a")
     for start in (0, 2):
-        writer.write(steps(2, start)), writer.flush()
-        logged.log({"loss": start}), logged.put_weights("w", {"w": np.full(2, start)})
+        writer.write(steps(2, start))
+        writer.flush()
+        logged.log({"loss": start})
+        logged.put_weights("w", {"w": np.full(2, start)})
         assert expstore.import_data(store, copy).episodes == (1 if start else 3)
-    writer.close(), logged.close()
+    writer.close()
+    logged.close()
     expstore.import_data(shutil.make_archive(tmp_path / "zipped", "zip", store.uri), copy)
     version = copy.version
     assert expstore.import_data(store.uri, copy).version == version

@@ -66,7 +66,8 @@ def test_the_same_content_is_imported_once_even_after_checkpoints(store, tmp_pat
     monkeypatch.setattr(checkpoints, "LENGTHS", (4,))
     source = write_lines(tmp_path / "a.json", *EPISODES)
     assert expstore.import_data(source, store).steps == 12
-    store.snapshot("one"), store.snapshot("two")
+    store.snapshot("one")
+    store.snapshot("two")
     version = store.version
     source = source.rename(tmp_path / "moved.json")
     result = expstore.import_data(source, store.uri)
@@ -105,7 +106,8 @@ def test_imports_that_race_add_it_once(store, tmp_path):
         expstore.import_data(source, store.uri, progress=lambda *_: waits and waits.pop()(60))
 
     threads = [threading.Thread(target=work) for _ in range(2)]
-    [thread.start() for thread in threads], [thread.join() for thread in threads]
+    [thread.start() for thread in threads]
+    [thread.join() for thread in threads]
     store.refresh()
     assert len(store) == 12
     assert len(os.listdir(f"{store.uri}/steps")) == 1
@@ -135,7 +137,9 @@ def test_a_long_import_beside_a_vacuum_loses_nothing(store, tmp_path, monkeypatc
 
     def vacuum_and_commit(*arguments):
         orphan = tmp_path / "run [1] é" / "steps" / f"{'0' * 32}.parquet"
-        orphan.touch(), os.utime(orphan, (0, 0)), time.sleep(0.02)
+        orphan.touch()
+        os.utime(orphan, (0, 0))
+        time.sleep(0.02)
         expstore.open(store.uri, "a").vacuum(grace)
         commit(*arguments)
 

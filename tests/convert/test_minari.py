@@ -28,7 +28,8 @@ def test_minari_loads_an_export(store, tmp_path, monkeypatch, env):
     described = loaded.storage.get_episode_metadata(range(3))
     for episode, row, about in zip(loaded, table.to_dicts(), described, strict=True):
         ours = store.episode(row["episode"])
-        assert_same(episode.actions, ours["action"]), assert_same(episode.rewards, ours["reward"])
+        assert_same(episode.actions, ours["action"])
+        assert_same(episode.rewards, ours["reward"])
         theirs = episode.observations
         obs = ours["next_obs"]
         assert_same(

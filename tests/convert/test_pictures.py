@@ -24,9 +24,6 @@ from tests.support.commands import run
 from tests.support.scenes import as_file, filmed
 from tests.support.sources import imported, pack, says, write_lines
 
-pytest.importorskip("av")
-pytest.importorskip("simplejpeg")
-
 STEPS = 12
 FRAMES = {"front": filmed(STEPS + 1), "wrist": filmed(STEPS + 1, speed=2, seed=1)}
 FRONT = FRAMES["front"]

@@ -194,7 +194,7 @@ def test_of_two_overwrites_at_once_the_one_that_lost_says_so(store):
     ],
 )
 def test_bad_arguments_are_named(store, bad):
-    with pytest.raises(expstore.ExpstoreError, match=next(iter(bad))[:3]):
+    with pytest.raises(expstore.ExpstoreError, match=next(iter(bad)).removesuffix("s")):
         expstore.evaluate(None, Scenarios, store, **{"name": "a", "episodes": 1} | bad)
     assert store.version == 0
 
@@ -258,7 +258,9 @@ def test_checkpoints_and_upkeep_change_no_result(store, monkeypatch):
     assert "own0" not in expected.columns
     for path in Path(store.uri).rglob("*.parquet"):
         os.utime(path, (0, 0))
-    store.compact(), store.vacuum(0), store.verify()
+    store.compact()
+    store.vacuum(0)
+    store.verify()
     assert_frame_equal(expstore.open(store.uri).evals().collect(), expected)
     shutil.rmtree(f"{store.uri}/_checkpoints")
     assert_frame_equal(expstore.open(store.uri).evals().collect(), expected)

@@ -187,10 +187,12 @@ def test_misuse_is_a_clear_error_and_loses_nothing(store):
     for action in (0.5, [1, 2], 2**70):
         with pytest.raises(ValueError, match="'action'"):
             recorder.step(action)
-    recorder.step(0), recorder.step(1)
+    recorder.step(0)
+    recorder.step(1)
     with pytest.raises(RuntimeError, match="has ended"):
         recorder.step(0)
-    recorder.close(), recorder.close()
+    recorder.close()
+    recorder.close()
     for call in (recorder.reset, lambda: recorder.step(0), recorder.annotate, recorder.flush):
         with pytest.raises(expstore.ExpstoreError, match="closed"):
             call()
@@ -203,12 +205,14 @@ def test_a_step_that_fails_ends_the_episode_where_it_was(store):
         Counting(), lambda obs: obs[:2] if obs[2] == 2 else obs, None
     )
     with expstore.record(env, store) as recorder:
-        recorder.reset(), recorder.step(0)
+        recorder.reset()
+        recorder.step(0)
         with pytest.raises(ValueError, match=r"expected float32\[3\], received float32\[2\]"):
             recorder.step(0)
         with pytest.raises(RuntimeError, match="call reset"):
             recorder.step(0)
-        recorder.reset(), recorder.step(0)
+        recorder.reset()
+        recorder.step(0)
     assert store.read()["t"].tolist() == [0, 0]
 
 
@@ -233,7 +237,8 @@ def test_annotations_and_tags(store):
         recorder.annotate(model={"value": np.float32([1, 2])})
         with pytest.raises(ValueError, match="reserved"):
             recorder.annotate(reward=1.0)
-        recorder.step(0), recorder.step(0)
+        recorder.step(0)
+        recorder.step(0)
         play(recorder, 1)
     table = store.steps().collect()
     assert table["logp"].to_list() == [-1, None, None, None]
@@ -302,7 +307,8 @@ def test_a_monitor_keeps_episodes_of_any_envs_and_no_steps(local_place, store):
 
 def test_an_idle_recorder_commits_on_time(store):
     with expstore.record(Counting(), store, max_seconds=0.05) as recorder:
-        recorder.reset(), recorder.step(0)
+        recorder.reset()
+        recorder.step(0)
         eventually(lambda: len(store) == 1)
 
 

@@ -126,7 +126,8 @@ def test_misuse_is_a_clear_error(store):
     recorder = expstore.record(counting(AutoresetMode.DISABLED), store)
     with pytest.raises(RuntimeError, match="call reset"):
         recorder.step([0, 0, 0])
-    recorder.reset(), recorder.step([0, 0, 0])
+    recorder.reset()
+    recorder.step([0, 0, 0])
     with pytest.raises(RuntimeError, match=r"envs \[0\] have ended"):
         recorder.step([0, 0, 0])
     recorder.close()

@@ -105,12 +105,14 @@ def test_bulk_input_runs_no_python_per_row_or_episode(memory_place, format, stre
             return trace
 
         store = memory_place.open("a")
-        threading.settrace(trace), sys.settrace(trace)
+        threading.settrace(trace)
+        sys.settrace(trace)
         try:
             with store.writer(format=format, tags={"a": 1}) as writer:
                 writer.write(batch, stream=streams and np.arange(rows) // 3)
         finally:
-            threading.settrace(None), sys.settrace(None)
+            threading.settrace(None)
+            sys.settrace(None)
         return count
 
     # Both shards are large enough to get an index. Each piece of rows takes some lines, but 20,000
