@@ -106,8 +106,10 @@ def test_imports_that_race_add_it_once(store, tmp_path):
         expstore.import_data(source, store.uri, progress=lambda *_: waits and waits.pop()(60))
 
     threads = [threading.Thread(target=work) for _ in range(2)]
-    [thread.start() for thread in threads]
-    [thread.join() for thread in threads]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
     store.refresh()
     assert len(store) == 12
     assert len(os.listdir(f"{store.uri}/steps")) == 1
