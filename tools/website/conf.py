@@ -32,6 +32,8 @@ source_suffix = {
     ".rst": "restructuredtext",
 }
 myst_heading_anchors = 6
+# A fence that names no language is plain, as on GitHub.
+highlight_language = "text"
 # It would turn the two hyphens of an option into a dash.
 smartquotes = False
 
