@@ -151,7 +151,9 @@ def test_the_readme_says_what_the_store_is_and_its_code_runs(source, tmp_path, c
     with WebServer(tmp_path / "www") as server:
         address = f"{server.endpoint}/mine"
         capsys.readouterr()
-        exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], {"ADDRESS": address})
+        variables = {"ADDRESS": address}
+        exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], variables)
+        assert sum(len(batch["t"]) for batch in variables["batches"]) == len(source)
         assert f"| fingerprint | {capsys.readouterr().out.split()[-1]} |" in text
         expstore.open(address).verify()
         expstore.export_data(address, tmp_path / "again/mine", format="expstore", readme=True)

@@ -35,10 +35,11 @@ import expstore
 store = expstore.open(ADDRESS)
 print(store.episodes().collect())
 print(store.fingerprint())
+
+batches = store.batches(256, capacity=100_000)  # Iterate over these to train.
 ```
 
-`store.batches(256)` gives batches to train on. The fingerprint depends only on the content, so it
-tells whether a copy is the same."""
+The fingerprint depends only on the content, so it tells whether a copy is the same."""
 
 
 def was_exported(folder: Folder) -> bool | None:
