@@ -148,9 +148,10 @@ def vacuum(
         raise ArgumentError(
             f"--older-than takes a number and a unit, as in 12h or 7d; got {older_than!r}"
         )
+    seconds = float(age[1]) * _SECONDS_PER_UNIT[age[2]]
     opened = arguments.existing_store(store, storage_option, writable=not dry_run)
     with progress_bar("vacuuming"):
-        done = opened.vacuum(float(age[1]) * _SECONDS_PER_UNIT[age[2]], dry_run=dry_run)
+        done = opened.vacuum(seconds, dry_run=dry_run)
     if as_json:
         print_json(asdict(done) | {"dry_run": dry_run})
         return
@@ -159,6 +160,11 @@ def vacuum(
             say(file)
     verb = "would remove" if dry_run else "removed"
     say(f"{verb} {counted(len(done.files), 'file')} ({size_text(done.bytes)})")
+    if not done.files:
+        if seconds:
+            say(f"a replaced file is kept for {older_than}; see --older-than")
+        if names := list(opened.snapshots()):
+            say(f"snapshots keep the files that they need: {first_few(names, most=5)}")
 
 
 def verify(

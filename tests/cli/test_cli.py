@@ -119,6 +119,7 @@ def test_progress_is_shown_on_a_terminal_only():
     [
         (["info", "absent"], "no store at"),
         (["info", "."], "not an expstore"),
+        (["audit", "."], "must be imported first"),
         (["query", "STORE", "SELECT nope FROM steps"], "nope"),
         (["query", "STORE", "SELECT * FROM read_csv('absent.csv')"], "absent.csv"),
         (["collect", "a:b:c", "new", "--steps", "1"], "cannot make 'a:b:c'"),
@@ -239,7 +240,11 @@ def test_upkeep_from_start_to_end():
     assert "matching: 3 episodes" in run("delete", "s", "episode < 3", "--dry-run").stdout
     assert json.loads(run("delete", "s", "episode < 3", "--yes", "--json").stdout)["deleted"] == 3
     assert json.loads(run("compact", "s", "--json").stdout)["shards_added"] == 1
-    assert "removed 0 files" in run("vacuum", "s", "--older-than", "0").stdout
+    assert "is kept for 7d; see --older-than" in run("vacuum", "s").stdout
+    assert run("vacuum", "s", "--older-than", "0").stdout.splitlines() == [
+        "removed 0 files (0 B)",
+        "snapshots keep the files that they need: paper",
+    ]
     assert (
         json.loads(run("info", "s", "--version", "paper", "--json").stdout)["steps"] == steps_before
     )

@@ -77,6 +77,7 @@ def _holds_a_log(log: Log) -> bool:
     if others := [name for name in names if name != LOG]:
         raise NotAStoreError(
             f"{log.folder.uri} is not an expstore: there is {others[0]!r}, and no commit log; "
-            "give a store's location, or a new or empty folder to write to"
+            "give a store's location, or a new or empty folder to write to; "
+            "another tool's data must be imported first"
         )
     return False
