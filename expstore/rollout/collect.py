@@ -164,8 +164,10 @@ def collect(
             _run(jobs, engine, state, advance, total - len(present.ids))
         except BaseException as cause:
             if can_resume:
+                # After an error, the same call would most likely fail in the same way.
+                when = "once that is fixed" if isinstance(cause, Exception) else "to finish"
                 advice = Advice(
-                    f"to finish, run it again with --seed {job_seed} --resume, "
+                    f"{when}, run it again with --seed {job_seed} --resume, "
                     f"or in Python with seed={job_seed}, resume=True"
                 )
                 cause.add_note(advice)

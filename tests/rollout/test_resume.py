@@ -19,7 +19,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import expstore
-from expstore.errors import ArgumentError
+from expstore.errors import ArgumentError, SchemaError
 from expstore.rollout.jobs.job import SEED_RANGE
 from expstore.rollout.resuming import Present
 from tests.support.batches import assert_same, eventually, warns_once
@@ -94,6 +94,12 @@ def test_a_job_without_a_seed_names_the_one_to_resume_with(store):
     with pytest.raises(KeyboardInterrupt) as raised:
         cartpole(store, steps=6, progress=interrupting_after(2))
     assert not hasattr(raised.value, "__notes__")
+
+
+def test_an_error_is_to_be_fixed_before_resuming(store):
+    with pytest.raises(SchemaError) as raised:
+        expstore.collect("Pendulum-v1", store, policy=lambda obs: np.zeros(2), episodes=1, seed=3)
+    assert raised.value.__notes__[-1].startswith("once that is fixed, run it again with --seed 3")
 
 
 def test_a_complete_job_commits_nothing_and_a_smaller_one_is_its_start(store):
