@@ -131,7 +131,8 @@ class Dataset:
                 "checkpoint > 3". One that draws at random is drawn only once.
 
         Returns:
-            The episodes for which it is true.
+            The episodes for which it is true. A condition on a tag that an episode lacks is
+            null, and so is its negation. To keep such episodes, write "bad IS NOT TRUE".
 
         Raises:
             QueryError: The expression cannot be evaluated, or is not Boolean.
@@ -189,6 +190,7 @@ class Dataset:
 
         Returns:
             A dataset for each fraction. Their sizes are close to the fractions, but not exact.
+            With few episodes or few values of `by`, one may be empty.
 
         Raises:
             ArgumentError: The fractions do not add up to 1.
