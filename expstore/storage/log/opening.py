@@ -28,8 +28,8 @@ def open_state(log: Log, mode: str, version: int | str | None) -> State:
     if first_entry is None and not _holds_a_log(log):
         if mode == "r":
             raise StoreNotFoundError(
-                f"there is no store at {folder.uri}; check the location, "
-                "or create one by writing to it (mode 'a')"
+                f"there is no store at {folder.uri}; check the location. "
+                "On a disk or in a bucket, writing to it (mode 'a') creates one"
             )
         was_created = Committer(log).try_slot(0, Entry(operation="create"))
     if mode == "x" and not was_created:
