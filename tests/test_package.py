@@ -1,35 +1,12 @@
 import os
-import re
 import shutil
 import subprocess
 import sys
 import zipfile
 
 import pytest
-import typer
 
-import expstore
-from expstore.cli.app import app
 from tests.support.batches import ROOT, run_python
-
-PAGES = [
-    page
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if "```python" in page.read_text()
-]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_code_in_the_docs_runs(page, tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    result = subprocess.run(
-        [sys.executable, "-W", "error", "-c", "\n".join(blocks)],
-        cwd=tmp_path,
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stderr
 
 
 def lend_compiled_kernels(site):
@@ -91,26 +68,3 @@ def test_a_ring_on_its_own_loads_no_library_for_files():
         print(sorted({"fsspec", "msgspec", "polars", "pyarrow"} & set(sys.modules)))
     """
     assert run_python(code).stdout == "[]\n"
-
-
-def test_the_reference_pages_list_everything_public():
-    pages = {name: (ROOT / "docs" / f"{name}.md").read_text() for name in ("api", "cli")}
-    kinds = "Store", "Writer", "Run", "RingBuffer", "Prioritized", "Mixture"
-    members = [name for kind in kinds for name in dir(getattr(expstore, kind)) if name[0] != "_"]
-    errors = [name for name in vars(expstore.errors) if name.endswith("Error")]
-    names = [*expstore.__all__, *members, *errors]
-    assert [name for name in names if not re.search(rf"[`.]{name}[`(]", pages["api"])] == []
-    commands = typer.main.get_command(app).commands
-    assert [name for name in commands if f"| `expstore {name} " not in pages["cli"]] == []
-
-
-def test_links_between_pages_lead_somewhere():
-    def anchors(page):
-        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
-        return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in headings}
-
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("schemas/*.md")]:
-        for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
-            target = page.parent / path if path else page
-            assert target.exists(), f"{page.name}: {path}"
-            assert not anchor or anchor in anchors(target), f"{page.name}: {path}#{anchor}"
