@@ -13,11 +13,23 @@ import numpy as np
 
 import expstore
 
-ENV, WARM_UP, STEPS_PER_UPDATE = "CartPole-v1", 1000, 4
+ENV = "CartPole-v1"
+WARM_UP = 1000  # The learner starts once it has this many steps.
+STEPS_PER_UPDATE = 4  # The actors take about this many steps for each update at most.
+
+
+def choose_action(weights, obs, epsilon, random):
+    """Run the learner's network in NumPy, so that an actor needs no PyTorch."""
+    if random.random() < epsilon:
+        return random.integers(2)
+    hidden = np.maximum(weights["0.weight"] @ obs + weights["0.bias"], 0)
+    values = weights["2.weight"] @ hidden + weights["2.bias"]
+    return values.argmax()
 
 
 def act(uri, seed):
-    store, random = expstore.open(uri, "a"), np.random.default_rng(seed)
+    store = expstore.open(uri, "a")
+    random = np.random.default_rng(seed)
     env = expstore.record(gym.make(ENV), store, tags={"actor": seed}, max_seconds=0.5)
     with store.run("dqn") as run, env:
         run.signal(f"actor {seed} is up")
@@ -25,22 +37,23 @@ def act(uri, seed):
         while not run.wait("stop", timeout=0):
             updates = run.counter("updates")
             if run.counter("steps") > WARM_UP + STEPS_PER_UPDATE * updates:
-                time.sleep(0.05)
+                time.sleep(0.05)  # The learner is behind.
                 continue
-            weights, epsilon = run.get_weights("latest"), max(0.02, 1 - updates / 2000)
+            weights = run.get_weights("latest")
+            epsilon = max(0.02, 1 - updates / 2000)
             env.set_tags(updates=updates)
-            (obs, _), is_over = env.reset(seed=int(random.integers(2**31))), False
+            obs, _ = env.reset(seed=int(random.integers(2**31)))
+            is_over = False
             while not is_over:
-                hidden = np.maximum(weights["0.weight"] @ obs + weights["0.bias"], 0)
-                values = weights["2.weight"] @ hidden + weights["2.bias"]
-                action = random.integers(2) if random.random() < epsilon else values.argmax()
+                action = choose_action(weights, obs, epsilon, random)
                 obs, _, terminated, truncated, _ = env.step(action)
                 is_over = terminated or truncated
                 run.increment("steps")
 
 
 def start_actor(uri, run, seed):
-    actor = multiprocessing.get_context("spawn").Process(target=act, args=(uri, seed), daemon=True)
+    context = multiprocessing.get_context("spawn")
+    actor = context.Process(target=act, args=(uri, seed), daemon=True)
     actor.start()
     if not run.wait(f"actor {seed} is up", timeout=120):
         sys.exit(f"actor {seed} did not start")
@@ -69,7 +82,7 @@ def learn(uri, updates):
             ring.refresh()
         for update in range(updates):
             while run.counter("steps") < STEPS_PER_UPDATE * update // 2:
-                time.sleep(0.05)  # The actors are behind. They wait for us in the same way.
+                time.sleep(0.05)  # The actors are behind.
             if update % 100 == 0:
                 target = copy.deepcopy(network)
                 run.put_weights("latest", network.state_dict())
@@ -78,11 +91,13 @@ def learn(uri, updates):
                 actors[0].kill()
                 actors[0] = start_actor(uri, run, 2)
 
-            batch = {name: torch.from_numpy(a) for name, a in ring.sample(128, n_step=5).items()}
+            arrays = ring.sample(128, n_step=5)
+            batch = {name: torch.from_numpy(array) for name, array in arrays.items()}
             with torch.no_grad():
-                following = target(batch["next_obs"]).amax(1) * ~batch["terminated"]
-                wanted = batch["reward"] + batch["n_step_discount"] * following
-            taken = network(batch["obs"]).gather(1, batch["action"][:, None])[:, 0]
+                next_value = target(batch["next_obs"]).amax(1) * ~batch["terminated"]
+                wanted = batch["reward"] + batch["n_step_discount"] * next_value
+            values = network(batch["obs"])
+            taken = values.gather(1, batch["action"][:, None])[:, 0]
             loss = nn.functional.smooth_l1_loss(taken, wanted)
             optimizer.zero_grad()
             loss.backward()
@@ -104,4 +119,5 @@ def learn(uri, updates):
 
 
 if __name__ == "__main__":
-    learn(sys.argv[1], int(sys.argv[2]) if len(sys.argv) > 2 else 20_000)
+    updates = int(sys.argv[2]) if len(sys.argv) > 2 else 20_000
+    learn(sys.argv[1], updates)
