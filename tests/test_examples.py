@@ -12,15 +12,21 @@ from tests.support.batches import ROOT
 pytestmark = pytest.mark.slow
 
 
-def run_example(name, path, size):
-    command = [sys.executable, ROOT / "docs" / "examples" / name, path, size]
+def run_example(name, *arguments):
+    command = [sys.executable, ROOT / "docs" / "examples" / name, *arguments]
     result = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stderr
-    return expstore.open(path), result.stdout
+    return result.stdout
+
+
+def mean_returns(store):
+    table = store.evals().group_by("method").agg(pl.col("episode_return").mean())
+    return dict(table.collect().iter_rows())
 
 
 def test_offline(tmp_path):
-    store, printed = run_example("offline.py", tmp_path / "store", "0.05")
+    printed = run_example("offline.py", tmp_path / "store", "0.05")
+    store = expstore.open(tmp_path / "store")
     assert store.episodes().collect()["checkpoint"].to_list() == sorted([*range(8)] * 2)
     assert (store.read()["log_prob"] < 0).all()
     evaluated = store.evals().group_by("method").agg(pl.col("seed").n_unique()).collect()
@@ -29,10 +35,43 @@ def test_offline(tmp_path):
 
 
 def test_online(tmp_path):
-    store, _ = run_example("online.py", tmp_path / "store", "5000")
+    run_example("online.py", tmp_path / "store", "5000")
+    store = expstore.open(tmp_path / "store")
     store.verify()
     episodes = store.episodes().collect()
     assert {1, 2} <= set(episodes["actor"])
     assert store.metrics().filter(name="loss").collect().height == 5000
     # A random policy gets 22.
     assert episodes.filter(pl.col("updates") > 2000)["episode_return"].mean() > 44
+
+
+def test_imitation(tmp_path):
+    options = ["--demonstrations=100", "--updates=600", "--seeds=1", "--trials=50"]
+    run_example("imitation.py", tmp_path, *options)
+
+    lossless = expstore.open(tmp_path / "lossless")
+    video = expstore.open(tmp_path / "h264")
+    for store in (lossless, video):
+        episodes = store.episodes().collect()
+        assert episodes["success"].to_list() == (episodes["episode_return"] == 1).to_list()
+        assert 0.6 < episodes["success"].mean() < 0.95
+    exact = lossless.read(["obs/camera", "action"])
+    decoded = video.read(["obs/camera", "action"])
+    assert (decoded["action"] == exact["action"]).all()
+    assert abs(decoded["obs"]["camera"].astype("int16") - exact["obs"]["camera"]).mean() < 6
+    assert video.info()["bytes"] < lossless.info()["bytes"] / 10
+
+    scores = mean_returns(expstore.open(tmp_path / "results"))
+    assert scores["random"] < 0.05
+    assert scores["expert"] > 0.6
+    # So short a training scores about 0.13, where moving blindly scores under 0.01.
+    assert (scores["lossless"] + scores["h264"] + scores["h264-crf12"]) / 3 > 0.05
+
+
+def test_maze(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))  # Each maze leaves its model's file there.
+    options = ["--steps=20000", "--updates=1500", "--seeds=1", "--trials=100"]
+    run_example("maze.py", tmp_path / "store", *options)
+
+    scores = mean_returns(expstore.open(tmp_path / "store"))
+    assert scores["GCIVL"] > scores["the data's policy"] + 0.25
