@@ -207,6 +207,7 @@ def test_charts_with_nothing_to_draw_are_left_out(store, figures):
     with words.writer() as writer:
         writer.write({"obs": ["only", "words"]})
     assert "<img" not in expstore.report(words)
+    assert not figures
 
 
 @pytest.mark.slow

@@ -304,6 +304,7 @@ def test_softlearning_episodes_continue_across_checkpoints(tmp_path):
     store, _ = imported(tmp_path)
     assert episode_rows(store) == [(2, "terminated"), (3, "truncated")]
     assert store.read()["obs"]["pixels"].ravel().tolist() == [0, 1, 2, 3, 4]
+    assert not (tmp_path / "ran").exists()
 
 
 def write_batches(path, format, batches):

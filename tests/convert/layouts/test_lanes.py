@@ -26,7 +26,8 @@ def test_a_column_that_changes_within_episodes_tells_envs_apart(save, name):
         (1, "done", 0, 1),
     ]
     assert says(result, f"--map {name}=source_{name}")
-    assert len(episode_rows(imported(save(lanes(name), "a.parquet"), rename={name: "x"})[0])) == 3
+    renamed, _ = imported(save(lanes(name), "a.parquet"), rename={name: "x"})
+    assert episode_rows(renamed) == [(3, "done"), (2, "done"), (1, "done")]
 
 
 def test_a_column_that_may_name_the_player_is_a_question_unless_the_rows_answer_it(save):
