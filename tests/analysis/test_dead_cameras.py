@@ -141,14 +141,17 @@ def maze(wrapper):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "make",
-    [breakout, lambda: maze("RGBImgPartialObsWrapper"), lambda: maze("FullyObsWrapper")],
-    ids=["Atari", "drawn grid", "symbolic grid"],
+    ("make", "codec"),
+    [
+        pytest.param(breakout, None, id="Atari"),
+        pytest.param(breakout, "h264", id="Atari in h264"),
+        pytest.param(lambda: maze("RGBImgPartialObsWrapper"), None, id="drawn grid"),
+        pytest.param(lambda: maze("RGBImgPartialObsWrapper"), "h264", id="drawn grid in h264"),
+        pytest.param(lambda: maze("FullyObsWrapper"), None, id="symbolic grid"),
+    ],
 )
-@pytest.mark.parametrize("codec", [None, "h264"])
 def test_games_that_rest_raise_no_alarm(store, codec, make):
-    is_symbolic = make().observation_space.shape[0] < 32
-    options = {"codecs": {"obs": codec}} if codec and not is_symbolic else {}
+    options = {"codecs": {"obs": codec}} if codec else {}
     for policy in (None, lambda obs: 2, lambda obs: 0):
         expstore.collect(make, store, policy=policy, episodes=1, seed=0, **options)
     assert expstore.audit(store, skip=["constant"]).rows() == []

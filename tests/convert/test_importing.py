@@ -343,7 +343,7 @@ def test_five_times_the_input_takes_the_same_memory(tmp_path, format):
 @pytest.mark.parametrize("name", ["info.json", "metadata.json", "features.json"])
 def test_a_description_over_the_limit_is_refused_by_name(tmp_path, name):
     (tmp_path / name).write_text(json.dumps({"text": "x" * 2000}))
-    with pytest.raises(SourceError, match=f"{name}: it unpacks to more"):
+    with pytest.raises(SourceError, match=f"{name}: it unpacks to more than"):
         imported(tmp_path, max_unpacked=1000)
 
 

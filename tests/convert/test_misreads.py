@@ -1,6 +1,5 @@
 """Text tables that are easy to misread give the right values, or a message that names the cause."""
 
-import json
 import warnings
 
 import numpy as np
@@ -270,12 +269,6 @@ def test_a_mangled_table_is_imported_or_refused_in_our_words(tmp_path, sound):
     assert len(refusals) < 60
     accidents = (TypeError, KeyError, IndexError, AttributeError)
     assert not [error for error in refusals if type(error.__cause__) in accidents]
-
-
-def test_metadata_over_the_limit_is_refused_by_name(tmp_path):
-    (tmp_path / "metadata.json").write_text(json.dumps({"total_episodes": 1, "total_steps": 1}))
-    with pytest.raises(SourceError, match=r"metadata\.json: it unpacks to more than"):
-        imported(tmp_path, max_unpacked=10)
 
 
 @pytest.mark.parametrize(("dtype", "name"), [(pl.Int16, "int16"), (pl.Float32, "float32")])

@@ -80,6 +80,8 @@ def test_d3rlpy_2_numbers_its_arrays(save):
 
 @needs_field
 @pytest.mark.slow
+# This stands in for the fixture, so that each file is read once, in chunks of the usual size.
+@pytest.mark.parametrize("_rows_in_a_chunk", ["usual"])
 @pytest.mark.parametrize(
     ("source", "episodes", "finished", "steps", "reward"),
     [
@@ -91,8 +93,7 @@ def test_d3rlpy_2_numbers_its_arrays(save):
         ("tables/cartpole_data.csv", 100, 99, 2427, 2427),
     ],
 )
-def test_real_files(monkeypatch, source, episodes, finished, steps, reward):
-    monkeypatch.undo()
+def test_real_files(source, episodes, finished, steps, reward):
     store, result = imported(FIELD / source)
     table = store.episodes().collect()
     assert (result.episodes, (table["outcome"] != "unfinished").sum(), len(store)) == (
