@@ -14,6 +14,7 @@ from expstore.errors import ArgumentError
 from tests.support.batches import warns_once
 from tests.support.commands import run
 from tests.support.envs import Sampling
+from tests.support.tiers import slow
 
 
 def fresh():
@@ -37,13 +38,6 @@ ENVS = {
     "Ant": ("Ant-v5", 700),
     "Atari": (atari, 400),
 }
-
-
-def named(*names):
-    """The envs as parameters. All but CartPole need an emulator, and so are slow."""
-    return [
-        pytest.param(name, marks=[] if name == "CartPole" else pytest.mark.slow) for name in names
-    ]
 
 
 @functools.cache
@@ -76,7 +70,7 @@ def cartpole():
     return {name: values.copy() for name, values in rollouts("CartPole")[0].items()}
 
 
-@pytest.mark.parametrize("name", named(*ENVS))
+@pytest.mark.parametrize("name", ["CartPole", *slow("Hopper", "HalfCheetah", "Ant", "Atari")])
 def test_clean_data_raises_no_alarm(name):
     batch, findings = rollouts(name)
     assert findings.rows() == []
@@ -115,7 +109,7 @@ def test_values_outside_the_recorded_spaces(store):
 
 @pytest.mark.parametrize("shift", [1, -1])
 @pytest.mark.parametrize("without", [[], ["next_obs"]])
-@pytest.mark.parametrize("name", named("CartPole", "Hopper", "HalfCheetah", "Atari"))
+@pytest.mark.parametrize("name", ["CartPole", *slow("Hopper", "HalfCheetah", "Atari")])
 def test_flags_that_are_shifted_by_a_row(name, without, shift):
     batch = {column: values[:-5] for column, values in rollouts(name)[0].items()}
     ends = np.flatnonzero(batch["terminated"] | batch["truncated"])

@@ -19,6 +19,7 @@ from expstore.errors import SchemaError
 from expstore.schema.nesting import flat_dict
 from tests.support.batches import ROOT
 from tests.support.lerobot import played, videos_of, write_dataset
+from tests.support.plain_lists import mean_errors
 from tests.support.scenes import filmed
 from tests.support.sources import episode_rows, imported, says
 
@@ -135,8 +136,8 @@ def test_a_dataset_keeps_its_features_and_pixels_through_a_store(tmp_path):
 def test_a_named_codec_makes_video_of_raw_pictures(tmp_path):
     store = recorded(tmp_path / "store", lambda steps, seed: filmed(steps, seed=seed))
     expstore.export_data(store, tmp_path / "set", format="lerobot", codecs={"obs": "h264"})
-    errors = played(tmp_path / "set", "observation.image").astype(int) - store.read()["obs"]
-    assert 0 < np.abs(errors).mean(axis=(1, 2, 3)).max() < 5
+    errors = mean_errors(played(tmp_path / "set", "observation.image"), store.read()["obs"])
+    assert 0 < errors.max() < 5
 
 
 def test_what_has_no_place_is_named_and_what_is_needed_is_asked_for(tmp_path):

@@ -24,6 +24,7 @@ from tests.support.lerobot import (
     write_dataset,
     write_video,
 )
+from tests.support.plain_lists import mean_errors
 from tests.support.scenes import filmed
 from tests.support.sources import FIELD, episode_rows, imported, needs_field, says
 
@@ -94,7 +95,7 @@ def test_a_named_codec_encodes_only_the_episodes_whose_packets_do_not_fit(tmp_pa
     source = write_dataset(tmp_path / "set", "v2.1")
     write_video(videos_of(source)[1], filmed(7, 64, 80), REORDERED)
     store, result = imported(source, codecs={"obs": "h264"})
-    errors = np.abs(pictures(store).astype(int) - played(source)).mean(axis=(1, 2, 3))
+    errors = mean_errors(pictures(store), played(source))
     assert (errors > 0).tolist() == [False] * 5 + [True] * 7 + [False] * 4
     assert errors.max() < 5
     assert says(result, f"1 episode of {TOP!r} was decoded and encoded as h264")

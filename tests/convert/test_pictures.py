@@ -21,6 +21,7 @@ from expstore.errors import ArgumentError, SchemaError, SourceError
 from expstore.schema.cells import pixels
 from tests.support.batches import assert_same
 from tests.support.commands import run
+from tests.support.plain_lists import mean_errors
 from tests.support.scenes import as_file, filmed
 from tests.support.sources import imported, pack, says, write_lines
 
@@ -65,8 +66,7 @@ def assert_is_filmed(store):
     steps = store.read()
     for name, frames in FRAMES.items():
         for root, shift in (("obs", 0), ("next_obs", 1)):
-            errors = np.abs(steps[root][name].astype(int) - frames[steps["t"] + shift])
-            assert errors.mean(axis=(1, 2, 3)).max() < 4
+            assert mean_errors(steps[root][name], frames[steps["t"] + shift]).max() < 4
         goes_on = ~steps["terminated"][:-1]
         assert (steps["next_obs"][name][:-1] == steps["obs"][name][1:])[goes_on].all()
 

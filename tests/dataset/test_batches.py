@@ -12,14 +12,14 @@ import pytest
 import expstore
 from expstore.storage.records.files import File
 from tests.support.batches import assert_same, eventually, run_python, steps
-from tests.support.replay import stacked, traffic
+from tests.support.reference import write
+from tests.support.replay import traffic
 from tests.support.tiers import slow
 
 
 def write_traffic(store, count=120, max_rows=7, with_next_obs=True, format="parquet"):
-    rows, streams = zip(*traffic(0, count, with_next_obs=with_next_obs), strict=True)
     with store.writer(max_rows=max_rows, format=format) as writer:
-        writer.write(stacked(rows), stream=list(streams))
+        write(writer, traffic(0, count, with_next_obs=with_next_obs))
     return store
 
 

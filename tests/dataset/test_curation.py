@@ -12,6 +12,7 @@ from expstore.dataset.reading import scratch
 from expstore.errors import ArgumentError, NotFoundError, QueryError, SchemaError
 from expstore.storage.records.files import File
 from tests.support.batches import assert_same, steps, warns_once
+from tests.support.calls import count_calls
 from tests.support.sources import imported
 
 # The episodes of `write_mixed` include unfinished ones. `test_left_out.py` tests this warning.
@@ -156,16 +157,14 @@ def test_a_bad_expression_is_refused_at_once(mixed, expr, error, message):
 
 
 def test_a_selective_where_reads_only_its_shards(mixed, monkeypatch):
-    read = File.read_range
-    paths = set()
     dataset = mixed.where(pl.col("episode") == 0).with_columns(expstore.return_to_go())
-    monkeypatch.setattr(File, "read_range", lambda f, *a: paths.add(f.path) or read(f, *a))
+    reads = count_calls(monkeypatch, File, "read_range")
     dataset.read()
     dataset.stats()
     dataset.ring()
     dataset.fingerprint()
     holding = [path for path in mixed.files() if 0 in pl.read_parquet(path, glob=False)["episode"]]
-    assert {f"{mixed.uri}/{path}" for path in paths} == set(holding)
+    assert {f"{mixed.uri}/{file.path}" for file, *_ in reads} == set(holding)
     assert len(holding) < len(mixed.files()) / 2
 
 

@@ -18,7 +18,9 @@ from expstore.dataset.rings import portions
 from expstore.storage.shards import reader
 from expstore.storage.shards.parquet import assembly, footer
 from tests.support.batches import assert_same, steps
-from tests.support.replay import Model, stacked, traffic
+from tests.support.calls import count_calls
+from tests.support.reference import as_batch
+from tests.support.replay import Model, traffic
 from tests.support.tiers import slow
 
 pytestmark = pytest.mark.usefixtures("tiny_row_groups")
@@ -35,11 +37,10 @@ def write(store, pairs, format="parquet"):
 
 
 def append(writer, pairs):
-    rows, streams = zip(*pairs, strict=True)
-    batch = stacked(rows)
+    batch, streams = as_batch(pairs)
     for name in batch.keys() & {"obs", "next_obs"}:
-        batch[name] = {"moving": batch[name], "still": np.zeros(len(rows))}
-    writer.write(batch, stream=list(streams))
+        batch[name] = {"moving": batch[name], "still": np.zeros(len(streams))}
+    writer.write(batch, stream=streams)
     writer.flush()
 
 
@@ -251,9 +252,7 @@ def test_an_epoch_of_more_footers_than_are_kept_fetches_few_twice(memory_place, 
     room = 20 * max(shard.footer.size for shard in store._state.shards)
     monkeypatch.setattr(footer, "_KEPT_BYTES", 2 * room)
     monkeypatch.setattr(portions, "_FOOTER_BYTES", room)
-    fetched = []
-    fetch_tail = footer._fetch_tail
-    monkeypatch.setattr(footer, "_fetch_tail", lambda *a: fetched.append(a) or fetch_tail(*a))
+    fetched = count_calls(monkeypatch, footer, "_fetch_tail")
     rewards = [r for batch in store.batches(99, capacity=200) for r in batch["reward"].tolist()]
     assert sorted(rewards) == list(range(60 * 60))
     assert 60 <= len(fetched) <= 60 * 3

@@ -21,6 +21,7 @@ from expstore.schema.codecs.codec import SETTINGS, Codec, named_codecs
 from expstore.schema.codecs.coder import BadPacketError
 from expstore.schema.codecs.table import CODERS, coder_for
 from tests.support.batches import run_python
+from tests.support.lerobot import write_video
 
 UINT8 = np.dtype("uint8")
 UINT16 = np.dtype("uint16")
@@ -253,21 +254,10 @@ def test_av1_leaves_its_thread_no_real_time_priority():
         assert thread.submit(policy_after_encoding).result() == os.SCHED_OTHER
 
 
-def write_as_lerobot(file):
-    with av.open(file, "w", format="mp4") as container:
-        stream = container.add_stream("libsvtav1", 30, options={"g": "2", "crf": "30"})
-        stream.height, stream.width, _ = COLOUR
-        for frame in footage(7):
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame)))
-        container.mux(stream.encode())
-
-
-def test_packets_of_a_lerobot_video_decode_as_its_file_does():
-    file = io.BytesIO()
-    # Under root, SVT-AV1 would leave this thread with real-time priority.
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(write_as_lerobot, file).result()
-    with av.open(io.BytesIO(file.getvalue())) as container:
+def test_packets_of_a_lerobot_video_decode_as_its_file_does(tmp_path):
+    path = tmp_path / "episode.mp4"
+    write_video(path, footage(7), ("libsvtav1", {"g": "2", "crf": "30"}), fps=30)
+    with av.open(path) as container:
         demuxed = list(container.demux())
         played = [frame for packet in demuxed for frame in packet.decode()]
     coder = new_coder("av1")
