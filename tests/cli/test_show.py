@@ -17,8 +17,8 @@ from tests.support.scenes import filmed
 LABEL, GAP = 22, 4
 
 
-def write(store, obs, **options):
-    with store.writer(**options) as writer:
+def write(store, obs):
+    with store.writer() as writer:
         writer.write_episode({"obs": obs})
 
 

@@ -16,8 +16,8 @@ from tests.support.sources import says
 BY_THE_RELEASE = ROOT / "tests/frozen/release-0.1.0-merged"
 
 
-def write(path, *batches, **options):
-    with expstore.open(path, "a").writer(**options) as writer:
+def write(path, *batches):
+    with expstore.open(path, "a").writer() as writer:
         for batch in batches:
             writer.write(batch)
 

@@ -67,10 +67,10 @@ def png_chunk(name, body):
     return struct.pack(">I", len(body)) + name + body + struct.pack(">I", zlib.crc32(name + body))
 
 
-def png_file(height, width, depth, colour_type, lines, *, interlaced=False, extra=b""):
+def png_file(height, width, depth, colour_type, lines, *, interlaced=False):
     header = struct.pack(">IIBBBBB", width, height, depth, colour_type, 0, 0, interlaced)
     body = zlib.compress(b"".join(b"\0" + line.tobytes() for line in lines))
-    chunks = [png_chunk(b"IHDR", header), extra, png_chunk(b"IDAT", body), png_chunk(b"IEND", b"")]
+    chunks = [png_chunk(b"IHDR", header), png_chunk(b"IDAT", body), png_chunk(b"IEND", b"")]
     return b"\x89PNG\r\n\x1a\n" + b"".join(chunks)
 
 
