@@ -55,8 +55,10 @@ def test_an_export_comes_back_the_same(tmp_path, small_pieces, format):
     assert cells(store, "blob") == BLOBS
 
 
+@pytest.mark.slow
 def test_other_programs_read_the_exports(tmp_path):
-    duckdb = pytest.importorskip("duckdb")
+    import duckdb
+
     source = uneven(tmp_path / "a")
     expstore.export_data(source, tmp_path / "x", format="parquet")
     expected = list(zip(TOKENS, BLOBS, (each.tolist() for each in ENTITIES[1:]), strict=True))
