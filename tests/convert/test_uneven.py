@@ -42,6 +42,8 @@ def cells(store, name):
 def small_pieces(monkeypatch):
     """The first chunk then has lists of one length, and bytes that are text."""
     monkeypatch.setattr(chunks, "CHUNK_ROWS", 2)
+    # JSON lines are cut by their bytes, and two of these are the first to reach this many.
+    monkeypatch.setattr(chunks, "_TEXT_BYTES", 60)
     monkeypatch.setattr(export_steps, "_PIECE_BYTES", 200)
 
 
