@@ -4,6 +4,7 @@ import collections
 import dataclasses
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 import expstore
@@ -59,10 +60,12 @@ def test_episodes_and_their_tags_go_on_from_one_rollout_to_the_next(store, lanes
 
 
 def test_many_lanes_fill_several_row_groups(store):
-    rollouts = simulated(0, [40, 20], 2500)
+    rollouts = simulated(0, [80, 40], 2500)
     with store.writer() as writer:
         for rollout in rollouts:
             writer.write_rollout(rollout)
+    [shard] = store.files()
+    assert pq.read_metadata(shard).num_row_groups > 1
     with expstore.open(f"{store.uri} by write", "x").writer() as writer:
         for rollout in rollouts:
             for row in range(len(rollout["obs"])):
