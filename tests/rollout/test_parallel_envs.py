@@ -149,7 +149,8 @@ def test_pettingzoos_wrappers_take_the_recorder(tmp_path):
             None if terminated or truncated else legal_action(env.action_space(agent), obs, rng)
         )
     env.close()
-    assert "unfinished" not in expstore.open(tmp_path).info()["outcomes"]
+    [outcome] = expstore.open(tmp_path).episodes().collect()["outcome"]
+    assert outcome != "unfinished"
 
 
 def test_returns_are_the_same_without_steps_and_in_an_evaluation(tmp_path):
