@@ -1,7 +1,6 @@
 """What releases have promised. If one of these fails, mend the code and not the frozen files."""
 
 import datetime
-import json
 import shutil
 
 import numpy as np
@@ -11,6 +10,7 @@ import expstore
 from expstore.storage.log import checkpoints
 from tests.support.api import assert_only_grows, surface
 from tests.support.batches import ROOT, assert_holds, assert_same, steps, warns_once
+from tests.support.forgery import APPEND, edit
 from tests.support.places import Place
 
 FROZEN = ROOT / "tests/frozen"
@@ -143,9 +143,8 @@ def test_the_public_surface_only_grows():
 def from_the_future(place, **members):
     with place.open("a").writer() as writer:
         writer.write(steps(3))
-    entry = json.loads(place.read("_log/000000000002.json"))
-    entry["steps"][0]["novel"] = "kept"
-    place.write("_log/000000000002.json", json.dumps(entry | members).encode())
+    edit(place, APPEND, lambda entry: entry["steps"][0].update(novel="kept"))
+    edit(place, APPEND, lambda entry: entry.update(members))
 
 
 def test_a_store_that_needs_a_newer_reader_is_refused(place):

@@ -1,7 +1,6 @@
 """Damaged files are named by `verify` and given up by `repair`."""
 
 import itertools
-import json
 import re
 from contextlib import suppress
 
@@ -13,6 +12,7 @@ from expstore.errors import DamageError
 from expstore.storage.log import checkpoints
 from expstore.upkeep import vacuuming
 from tests.support.batches import assert_holds, assert_same, steps
+from tests.support.forgery import APPEND, edit
 
 
 def flip(place, path, at=0.5):
@@ -199,9 +199,7 @@ def test_vacuum_removes_nothing_when_the_log_and_a_checkpoint_disagree(local_pla
     monkeypatch.setattr(checkpoints, "LENGTHS", (4,))
     monkeypatch.setattr(vacuuming, "ORPHAN_SECONDS", 0)
     fill(local_place)
-    entry = json.loads(local_place.read("_log/000000000002.json"))
-    entry["steps"][0]["path"] = "steps/other.parquet"
-    local_place.write("_log/000000000002.json", json.dumps(entry).encode())
+    edit(local_place, APPEND, lambda entry: entry["steps"][0].update(path="steps/other.parquet"))
     with pytest.raises(DamageError, match="disagree"):
         local_place.open("a").vacuum(0)
     assert_holds(local_place.open().read(), steps(12))
@@ -251,8 +249,6 @@ def test_verify_checks_what_only_a_snapshot_needs(local_place):
 
 def test_a_ring_with_a_capacity_notices_a_shard_that_the_log_hides(local_place):
     fill(local_place)
-    entry = json.loads(local_place.read("_log/000000000004.json"))
-    entry["steps"][0]["episodes"] = []
-    local_place.write("_log/000000000004.json", json.dumps(entry).encode())
+    edit(local_place, "_log/000000000004.json", lambda entry: entry["steps"][0].update(episodes=[]))
     with pytest.raises(DamageError, match="its shards hold 8"):
         local_place.open().ring(3)

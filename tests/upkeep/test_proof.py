@@ -27,6 +27,7 @@ from expstore.storage.tables import episode_files
 from expstore.upkeep import vacuuming
 from tests.support.batches import assert_holds, run_python, steps
 from tests.support.faults import Fault, memory_files, restore_memory
+from tests.support.forgery import edit
 
 ERRORS = {
     "memory": MemoryError,
@@ -240,8 +241,7 @@ def test_compaction_drops_no_step_without_a_tombstone(memory_place):
         for start in (0, 2):
             writer.write_episode(steps(2, start))
             writer.flush()
-    entry = json.loads(memory_place.read("_log/000000000003.json"))
-    memory_place.write("_log/000000000003.json", json.dumps(entry | {"episodes": []}).encode())
+    edit(memory_place, "_log/000000000003.json", lambda entry: entry.update(episodes=[]))
     store = memory_place.open("a")
     with pytest.raises(DamageError, match="steps of episode 1 that its episodes table lacks"):
         store.compact()
