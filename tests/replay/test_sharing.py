@@ -15,21 +15,8 @@ from expstore.errors import DamageError
 from expstore.schema.nesting import map_leaves
 from expstore.storage.records.files import File
 from tests.support.batches import assert_holds, assert_same, steps
+from tests.support.calls import count_calls
 from tests.support.replay import pictured
-
-
-@pytest.fixture
-def shard_reads(monkeypatch):
-    reads = []
-    read = File.read
-
-    def counted(file, folder):
-        if file.path.startswith("steps"):
-            reads.append(file.path)
-        return read(file, folder)
-
-    monkeypatch.setattr(File, "read", counted)
-    return reads
 
 
 @pytest.mark.slow
@@ -70,16 +57,16 @@ def test_a_pickled_ring_goes_on_following_its_selection(with_pictures):
     assert_same(copy.all(), ring.all())
 
 
-def test_a_path_is_reopened_without_reading_a_shard(store, tmp_path, shard_reads):
+def test_a_path_is_reopened_without_reading_a_shard(store, tmp_path, monkeypatch):
     path = tmp_path / "rings" / "a ring"
     with store.writer(max_rows=40) as writer:
         writer.write(pictured(100))
         writer.flush()
         built = store.ring(70, path=path, seed=0)
-        shard_reads.clear()
+        reads = count_calls(monkeypatch, File, "read")
         reopened = store.ring(70, path=str(path), seed=0)
         written = path.read_bytes()
-        assert not shard_reads
+        assert not any(file.path.startswith("steps") for file, _ in reads)
         assert_same(reopened.sample(50, n_step=2), built.sample(50, n_step=2))
         writer.write(pictured(20, 100))
     assert reopened.refresh() == 20
