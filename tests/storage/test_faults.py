@@ -22,13 +22,11 @@ from tests.support import format_2
 from tests.support.batches import assert_holds, assert_same, steps
 from tests.support.faults import Clock, Fault, FaultyFileSystem, memory_files, restore_memory
 from tests.support.places import Place
+from tests.support.tiers import slow
 
 FAULTS = [
     ("after", 0),
-    *(
-        pytest.param(*fault, marks=pytest.mark.slow)
-        for fault in [("before", 0), ("outage", 0), ("late", 0), ("late", 2), ("late", 10**6)]
-    ),
+    *slow(("before", 0), ("outage", 0), ("late", 0), ("late", 2), ("late", 10**6)),
 ]
 every_fault = pytest.mark.parametrize(("when", "delay"), FAULTS)
 
