@@ -92,7 +92,7 @@ class _GoalEnv(gym.Env[Any, Any]):
         return (achieved[:, 0] == desired[:, 0]) - 1.0
 
 
-def her_buffer(data: Transitions, vector_steps: np.ndarray, **options: Any) -> HerReplayBuffer:
+def her_buffer(data: Transitions, vector_steps: np.ndarray) -> HerReplayBuffer:
     """A buffer as long as the data, given these rows, which have shape (vector steps, envs)."""
     env = DummyVecEnv([lambda: _GoalEnv(data)])
     buffer = HerReplayBuffer(
@@ -102,7 +102,6 @@ def her_buffer(data: Transitions, vector_steps: np.ndarray, **options: Any) -> H
         env,
         device="cpu",
         n_envs=vector_steps.shape[1],
-        **options,
     )
     for rows in vector_steps:
         buffer.add(*her_arguments(take(data, rows)))

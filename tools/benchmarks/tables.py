@@ -18,11 +18,10 @@ def write_store(data: Transitions, path: str, copies: int, **options: Any) -> ex
     return store
 
 
-def write_lance(store: expstore.Store, path: str, *, next_obs: bool = False) -> Any:
+def write_lance(store: expstore.Store, path: str, *, next_obs: bool = False) -> None:
     """With an index on `episode`, which is how Lance finds an episode quickly."""
     frames = store.steps(next_obs=next_obs).collect_batches()
     batches = (batch for frame in frames for batch in frame.to_arrow().to_batches())
     schema = store.steps(next_obs=next_obs).head(0).collect().to_arrow().schema
     dataset = lance.write_dataset(pa.RecordBatchReader.from_batches(schema, batches), path)
     dataset.create_scalar_index("episode", "BTREE")
-    return dataset
