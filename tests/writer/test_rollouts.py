@@ -59,6 +59,7 @@ def test_episodes_and_their_tags_go_on_from_one_rollout_to_the_next(store, lanes
     ]
 
 
+@pytest.mark.slow
 def test_many_lanes_fill_several_row_groups(store):
     rollouts = simulated(0, [80, 40], 2500)
     with store.writer() as writer:
