@@ -3,7 +3,9 @@
 import pytest
 
 import expstore
-from expstore.errors import ArgumentError
+from expstore.errors import ExpstoreError
+from expstore.support.arguments import consent
+from tests.support.batches import warns_once
 
 ROWS = [{"episode_return": 1.0}]
 CALLS = {
@@ -17,15 +19,29 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("switch", CALLS)
-def test_text_that_says_no_is_refused_and_other_values_count_as_before(store, switch):
+@pytest.fixture
+def written(store):
     with store.writer() as writer:
         writer.write({"obs": [0.0], "terminated": [True]})
-    store.add_evals(ROWS, name="a")
-    version = store.version
-    for word in ("false", "No", "0"):
-        with pytest.raises(ArgumentError, match=f"{switch.split()[0]} must be True or False"):
-            CALLS[switch](store, word)
-    assert store.version == version
+    return store
+
+
+@pytest.mark.parametrize("word", ["false", "F", " No", "n", "None", "off", "0"])
+def test_text_that_says_no_is_a_no(word):
+    with warns_once("taken as False"):
+        assert consent("overwrite", word) is False
+
+
+@pytest.mark.parametrize("switch", CALLS)
+def test_a_call_that_needs_no_consent_runs_with_such_text(written, switch):
+    with warns_once(f"{switch.split()[0]} should be True or False"):
+        CALLS[switch](written, "false")
+
+
+@pytest.mark.parametrize("switch", ["overwrite an evaluation", "overwrite an export"])
+def test_such_text_overwrites_nothing_and_other_values_count_by_their_truth(written, switch):
+    CALLS[switch](written, False)
+    with warns_once("taken as False"), pytest.raises(ExpstoreError, match="overwrite"):
+        CALLS[switch](written, "false")
     for word in (1, "true"):
-        CALLS[switch](store, word)
+        CALLS[switch](written, word)

@@ -9,10 +9,11 @@ from numbers import Integral, Real
 from typing import ParamSpec, TypeVar
 
 from expstore.errors import ArgumentError
-from expstore.support.notices import did_you_mean
+from expstore.support.notices import did_you_mean, warn
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
+_WORDS_FOR_NO = ("false", "f", "no", "n", "none", "off", "0")
 
 
 def check_options(taker: str, given: Iterable[str], known: Sequence[str]) -> None:
@@ -69,10 +70,11 @@ def truth(name: str, value: object) -> bool:
 def consent(name: str, value: object) -> bool:
     """Whether the caller has allowed something that may lose data.
 
-    Any value serves, by its truth, as released programs expect. Only text that says no is refused.
+    Any value serves, by its truth, as released programs expect. But text that says no is a no.
     """
-    if isinstance(value, str) and value.strip().lower() in ("false", "no", "off", "0"):
-        raise ArgumentError(f"{name} must be True or False; the text {value!r} would count as true")
+    if isinstance(value, str) and value.strip().lower() in _WORDS_FOR_NO:
+        warn(f"{name} should be True or False; the text {value!r} is taken as False")
+        return False
     return bool(value)
 
 
