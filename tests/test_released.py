@@ -11,6 +11,7 @@ import pkgutil
 import pytest
 
 import expstore
+from expstore.convert.committing import Imported
 from expstore.former_names import PRESENT_NAMES
 from expstore.replay.persistence import contents
 from tests.support import released
@@ -53,6 +54,16 @@ def test_a_datasets_ring_file_is_mapped_and_not_decoded_again(frozen_store, tmp_
 def test_a_pickle_opens_whole(tmp_path, name):
     released.copy_store(RELEASE, tmp_path)
     released.assert_pickle_is_whole(name, {released.FOLDER: str(tmp_path)}, tmp_path)
+
+
+def test_a_pickle_of_an_imports_result_opens_whole():
+    by_the_release = (
+        b"\x80\x04\x95\x97\x00\x00\x00\x00\x00\x00\x00\x8c\x1aexpstore.convert.importing\x94"
+        b"\x8c\x08Imported\x94\x93\x94)\x81\x94}\x94(\x8c\x07formats\x94]\x94\x8c\x05table\x94a"
+        b"\x8c\x05steps\x94K\x02\x8c\x08episodes\x94K\x01\x8c\x05evals\x94K\x00\x8c\x07metrics\x94"
+        b"K\x00\x8c\x07skipped\x94K\x00\x8c\x05notes\x94]\x94\x8c\x07version\x94K\x02ub."
+    )
+    assert pickle.loads(by_the_release) == Imported(["table"], 2, 1, 0, 0, 0, [], 2)
 
 
 @pytest.mark.parametrize("name", pickles_in("memory"))

@@ -53,6 +53,10 @@ class Imported:
     first_episode: pl.DataFrame | None = field(default=None, compare=False, repr=False)
     first_steps: pl.DataFrame | None = field(default=None, compare=False, repr=False)
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        # The pickles of release 0.1.0 have no layouts.
+        vars(self).update({"layouts": []} | state)
+
 
 class _Overtaken(Exception):  # noqa: N818 (it is no error, but a reason to start again)
     """Another process has imported something, perhaps the same."""
