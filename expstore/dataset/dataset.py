@@ -160,9 +160,9 @@ class Dataset:
             The finished episodes, with those columns. Its `episodes()` keeps the stored returns.
 
         Raises:
-            QueryError: An expression cannot be evaluated.
-            SchemaError: An expression would replace `obs` or a flag, or a `return_to_go` meets a
-                reward of several numbers.
+            QueryError: An expression cannot be evaluated, as when a `return_to_go` meets a reward
+                of several numbers.
+            SchemaError: An expression would replace `obs` or a flag.
         """
         from expstore.dataset.queries import derived
 

@@ -71,7 +71,7 @@ def test_return_to_go_takes_a_reward_of_one_element(store, shape):
 def test_return_to_go_says_how_to_reduce_a_reward_of_several_elements(store):
     with store.writer() as writer:
         writer.write(steps(3, ends="terminated") | {"reward": np.ones((3, 2))})
-    with pytest.raises(SchemaError, match=r"'reward' has the shape \[2\].*arr.sum"):
+    with pytest.raises(QueryError, match=r"'reward' has the shape \[2\].*arr.sum"):
         store.with_columns(expstore.return_to_go())
     summed = store.with_columns(pl.col("reward").arr.sum()).with_columns(expstore.return_to_go())
     assert summed.read()["return_to_go"].tolist() == [6, 4, 2]

@@ -81,7 +81,7 @@ def _discount_of(expr: pl.Expr) -> float | None:
 def _rewards_to_flatten(expr: pl.Expr, steps: pl.Schema) -> list[str]:
     """The rewards with an axis that a `return_to_go` in the expression sums.
 
-    Raises `SchemaError` unless each has only one element.
+    Raises `QueryError` unless each has only one element.
     """
     arrays = {name: dtype for name, dtype in steps.items() if isinstance(dtype, pl.Array)}
     rewards = {name for name in arrays if root_of(name) == "reward"}
@@ -95,7 +95,7 @@ def _rewards_to_flatten(expr: pl.Expr, steps: pl.Schema) -> list[str]:
             summed |= rewards.intersection(part.meta.root_names())
     for name in summed:
         if math.prod(shape := arrays[name].shape) != 1:
-            raise SchemaError(
+            raise QueryError(
                 f"return_to_go needs one number for each step, but {name!r} has the shape "
                 f"{list(shape)}; reduce it first, as in with_columns(pl.col({name!r}).arr.sum())"
             )
