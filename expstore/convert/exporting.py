@@ -15,6 +15,7 @@ from expstore.convert.formats.declaration import Exporter
 from expstore.convert.formats.registry import ExportFormat, OtherExportName, export_format
 from expstore.convert.options import Notes, Table, check_choice
 from expstore.dataset.dataset import Dataset, view_of
+from expstore.dataset.filters import finished
 from expstore.dataset.queries.tables import evals_frame, metrics_frame
 from expstore.errors import ArgumentError
 from expstore.schema.codecs.codec import Codec, named_codecs
@@ -151,6 +152,7 @@ def _small_table(dataset: Dataset, table: Table, notes: Notes) -> pl.LazyFrame:
                 "for new returns, export to the format expstore, and then export that store"
             )
         return dataset.episodes()
-    if view.filters:
+    # `with_columns` adds the filter `finished`, which is no selection of the user's.
+    if any(keep is not finished for keep in view.filters):
         notes.add(f"the {table} are the whole store's, since a selection chooses only episodes")
     return evals_frame(view.state) if table == "evals" else metrics_frame(view.state)

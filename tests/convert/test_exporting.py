@@ -240,6 +240,7 @@ def test_a_table_of_episodes_says_that_its_returns_are_not_of_new_rewards(store,
 
 @pytest.mark.parametrize("table", ["evals", "metrics"])
 def test_a_table_that_no_selection_narrows_says_so(store, tmp_path, table):
-    for number, dataset in enumerate([store, store.where("episode_length > 5")]):
+    selected = store.where("episode_length > 5")
+    for number, dataset in enumerate([store, selected, store.with_columns(z=pl.lit(1))]):
         done = expstore.export_data(dataset, tmp_path / f"{number}.csv", format="csv", table=table)
-        assert says(done, "whole store's") == (dataset is not store)
+        assert says(done, "whole store's") == (dataset is selected)
