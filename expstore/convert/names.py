@@ -18,9 +18,11 @@ OVER = "/over"
 
 # A step is made of these, and of its flags.
 CORE = ("obs", "action", "reward")
-# A source may have "done" in place of our two flags, or a flag that is true until the end.
+# A source may have "done" in place of our two flags.
 ALL_FLAGS = (*FLAGS, "done")
-FLAGS_OR_NEGATIONS = (*ALL_FLAGS, "not_done", "not_terminated")
+# These columns are true until the flag that they stand for is.
+NEGATED = {"not_done": DONE, "not_terminated": "terminated"}
+FLAGS_OR_NEGATIONS = (*ALL_FLAGS, *NEGATED)
 
 # Each of our names has its aliases here, with the likeliest first.
 _FOR_STEPS = {

@@ -27,7 +27,7 @@ from expstore.support.notices import listed
 from expstore.support.strict_json import to_json
 
 _SUMMARIES = ("total", "sum", "mean", "median", "average")
-_STEP_FLAGS = ("done", "not_done", "not_terminated", "has_next")
+_STEP_FLAGS = ("done", *names.NEGATED, "has_next")
 _TIMES = ("started_at", "ended_at")
 
 

@@ -7,10 +7,10 @@ import numpy as np
 
 from expstore.convert.containers.cells import Leaf, child_path, leaves
 from expstore.convert.ingest.fitting import Fitter, StepTarget, squeezed
-from expstore.convert.ingest.layouts.flags import NEGATED, flag_values
+from expstore.convert.ingest.layouts.flags import flag_values
 from expstore.convert.ingest.layouts.trajectories import KEY_TAGS
 from expstore.convert.ingest.uneven import UnevenColumns
-from expstore.convert.names import AGENT, ALL_FLAGS, DONE, ENDS, OVER, POLICY
+from expstore.convert.names import AGENT, ALL_FLAGS, DONE, ENDS, NEGATED, OVER, POLICY
 from expstore.convert.options import Notes
 from expstore.schema.arrays import Array
 from expstore.schema.block import Block

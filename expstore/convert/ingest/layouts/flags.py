@@ -12,8 +12,6 @@ from expstore.schema.block import Block
 from expstore.schema.columns import FLAGS, Column
 from expstore.schema.kinds.table import DTYPES
 
-# These columns are true until the flag that they stand for is.
-NEGATED = {"not_done": DONE, "not_terminated": "terminated"}
 _FLAGS_AND_MARKS = (*FLAGS, DONE, ENDS, OVER)
 _TIME_LIMIT = "info/TimeLimit.truncated"
 

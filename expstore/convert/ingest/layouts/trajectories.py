@@ -18,7 +18,7 @@ import numpy as np
 from expstore.convert.ingest.layouts.alignment import BY_DISCOUNT
 from expstore.convert.ingest.layouts.layout import Layout
 from expstore.convert.ingest.layouts.repeats import Repeats, row_hashes
-from expstore.convert.names import AGENT, DONE, ENDS, OVER, POLICY
+from expstore.convert.names import AGENT, CORE, DONE, ENDS, OVER, POLICY
 from expstore.convert.options import ImportOptions, Notes
 from expstore.schema.arrays import Array
 from expstore.schema.block import Block
@@ -430,7 +430,7 @@ def _stretches(
 
 
 def _step_hashes(block: Block) -> Array:
-    names = (n for n in sorted(block.values) if root_of(n) in ("obs", "action", "reward", "t"))
+    names = (n for n in sorted(block.values) if root_of(n) in (*CORE, "t"))
     return row_hashes((block[name] for name in names if block.is_full(name)), block.rows)
 
 
