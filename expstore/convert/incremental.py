@@ -178,9 +178,11 @@ class IncrementalRead:
 
 
 def _place_of(part: Part) -> str:
-    """A digest of the last names of the part's path, and then one with any `further_names`.
+    """A digest of the last names of the part's path.
 
-    The same last names may be the same log, copied from another machine.
+    The same last names may be the same log, copied from another machine. If the format has
+    `further_names`, a second digest that covers those too is appended. Older records have only the
+    first, and so are compared as prefixes.
     """
     names = part.file.location.split("/")
     fewest = part.format.names_in_place

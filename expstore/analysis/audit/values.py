@@ -127,7 +127,7 @@ class Constants:
                 varies |= (values != first).any(axis=0)
 
     def finish(self, steps: int, findings: Findings, *, by_element: bool) -> None:
-        """Report them. Without `by_element`, a column counts only if none of it changes."""
+        """Report what never changed. Without `by_element`, only whole columns are reported."""
         agents = agents_among(self._firsts)
         # An agent may well act in every step, never be truncated, or leave the scoring to others.
         usual = {f"{root}/{agent}" for agent in agents for root in (ACTIVE, *AGENT_FLAGS)}

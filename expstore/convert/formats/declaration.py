@@ -79,8 +79,9 @@ class Format:
     series_of: Callable[[SourceFile], tuple[str, int] | None] = lambda file: None
     # A source may be an earlier one, grown or changed, if so many last names of their paths agree.
     names_in_place: int = 2
-    # If different sources often share those names, this many more tell them apart. Only a source
-    # that has these too is said to have changed, whereas its content proves that one has grown.
+    # If different sources often share those names, this many more tell them apart. They must agree
+    # too before a note says that a source has changed. A source that has grown needs no such
+    # check, since it starts with the same bytes as before.
     further_names: int = 0
     # The name of a wider format. Asking for that one takes this one's files too.
     counts_as: str | None = None
