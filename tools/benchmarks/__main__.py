@@ -49,6 +49,7 @@ PACKAGES = (
     "jax",
     "minari",
     "ray",
+    "rliable",
     "av",
 )
 

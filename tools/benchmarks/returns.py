@@ -19,6 +19,7 @@ def run(scale: float) -> None:
         # Its collector keeps this too, and reading it is quicker than reading the episodes.
         sums = ({"rewards_sum": total} for total in _ours(folder))
         MinariStorage.read(f"{folder}/minari").update_episode_metadata(sums)
+        np.testing.assert_allclose(_from_episodes(folder), _ours(folder), atol=1e-3)
         contenders = {
             "expstore": lambda: _ours(folder),
             "Minari, from its metadata": lambda: _from_metadata(folder),
@@ -38,7 +39,6 @@ def _from_metadata(folder: str) -> list[float]:
     return [m["rewards_sum"] for m in storage.get_episode_metadata(range(storage.total_episodes))]
 
 
-def _from_episodes(folder: str) -> None:
+def _from_episodes(folder: str) -> list[float]:
     storage = MinariStorage.read(f"{folder}/minari")
-    returns = [e["rewards"].sum() for e in storage.get_episodes(range(storage.total_episodes))]
-    np.testing.assert_allclose(returns, _ours(folder), atol=1e-3)
+    return [e["rewards"].sum() for e in storage.get_episodes(range(storage.total_episodes))]
