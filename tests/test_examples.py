@@ -51,14 +51,18 @@ def test_imitation(tmp_path):
 
     lossless = expstore.open(tmp_path / "lossless")
     video = expstore.open(tmp_path / "h264")
-    for store in (lossless, video):
+    finer_video = expstore.open(tmp_path / "h264-crf12")
+    for store in (lossless, video, finer_video):
         episodes = store.episodes().collect()
         assert episodes["success"].to_list() == (episodes["episode_return"] == 1).to_list()
         assert 0.6 < episodes["success"].mean() < 0.95
     exact = lossless.read(["obs/camera", "action"])
-    decoded = video.read(["obs/camera", "action"])
-    assert (decoded["action"] == exact["action"]).all()
-    assert abs(decoded["obs"]["camera"].astype("int16") - exact["obs"]["camera"]).mean() < 6
+    errors = []
+    for store in (video, finer_video):
+        decoded = store.read(["obs/camera", "action"])
+        assert (decoded["action"] == exact["action"]).all()
+        errors.append(abs(decoded["obs"]["camera"].astype("int16") - exact["obs"]["camera"]).mean())
+    assert 0 < errors[1] < errors[0] < 6
     assert video.info()["bytes"] < lossless.info()["bytes"] / 10
 
     scores = mean_returns(expstore.open(tmp_path / "results"))
