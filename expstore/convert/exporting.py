@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import polars as pl
 
@@ -49,7 +49,7 @@ def export_data(
     dataset: Dataset | Location,
     target: Location,
     *,
-    format: ExportFormat | OtherExportName,
+    format: Literal[ExportFormat, OtherExportName],
     table: Table | None = None,
     codecs: Mapping[str, str | Codec] | None = None,
     overwrite: bool = False,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, SupportsIndex
+from typing import Any, Literal, SupportsIndex
 
 from expstore.convert.committing import Imported, commit_import
 from expstore.convert.detection import Part, find_parts
@@ -44,7 +44,7 @@ def import_data(
     source: Location | Dataset,
     store: Store | Location,
     *,
-    format: ImportFormat | OtherImportName | None = None,
+    format: Literal[ImportFormat, OtherImportName] | None = None,
     rename: Mapping[str, str] | None = None,
     table: Table | None = None,
     name: str | None = None,
