@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import os
-import threading
 import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -39,6 +38,7 @@ from expstore.schema.streams import checked_streams
 from expstore.support.arguments import whole_number
 from expstore.support.caching import cached_property
 from expstore.support.interrupts import uninterrupted
+from expstore.support.locks import reentrant_lock
 
 # This is above every id that a store gives out.
 _FIRST_EPISODE_BESIDE_A_STORE = 2**62
@@ -84,7 +84,7 @@ class RingBuffer(Sampler):
         self._source: Source | None = None
         self._uniform = Uniform()
         # This is held through whole transfers to and from stores, and is taken before `_lock`.
-        self._transferring = threading.RLock()
+        self._transferring = reentrant_lock()
         if self._file:
             self._file.open_pool(self._contents)
             weakref.finalize(self, self._file.save_at_end, self._contents)

@@ -22,6 +22,7 @@ from expstore.storage.runs.run_state import RunMetricFile, RunState
 from expstore.storage.tables import metric_files
 from expstore.support import lifetime
 from expstore.support.interrupts import uninterrupted
+from expstore.support.locks import reentrant_lock
 
 _PAUSE = 1.0
 _LONGEST_QUEUE = 10_000
@@ -51,7 +52,7 @@ class Publisher:
     def _start_afresh(self) -> None:
         self._lock = threading.Lock()
         # This is held for a whole publication, so that turns land in order.
-        self.publishing = threading.RLock()
+        self.publishing = reentrant_lock()
         self._queue: deque[tuple[Any, ...]] = deque()
         self._buffer = Changes()
         self._id = ""

@@ -1,6 +1,5 @@
 """Everything that a ring holds, in a form that can be written to a file or sent to a process."""
 
-import threading
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -13,6 +12,7 @@ from expstore.replay.memory.rows import Rows, Tails
 from expstore.replay.persistence.action_bounds import ActionBounds
 from expstore.replay.persistence.unsaved import Unsaved
 from expstore.schema.arrays import Array
+from expstore.support.locks import reentrant_lock
 
 # This is the version of the tables' bytes and of their descriptions. Users keep ring files and
 # pickles, so a release that raises it must convert every earlier layout in `Contents.restore`.
@@ -30,7 +30,7 @@ class Contents:
         self, capacity: int | None, dtypes: Mapping[str, Any] | None, directory: str | None
     ) -> None:
         self.capacity = capacity
-        self.lock = threading.RLock()
+        self.lock = reentrant_lock()
         self.rows = Rows(capacity, directory)
         self.reaches = Reaches(self.rows)
         self.intake = Intake(self.rows, dtypes)

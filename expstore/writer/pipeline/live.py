@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from expstore.errors import UsageError
 from expstore.support import lifetime
+from expstore.support.locks import reentrant_lock
 from expstore.support.notices import warn
 from expstore.writer.options import WriterOptions
 from expstore.writer.pipeline.pipeline import Pipeline
@@ -79,7 +80,7 @@ class LivePipeline(Pipeline):
 
     def disown(self) -> None:
         """Give the rows up in a forked child, since they are the parent's to write."""
-        self.lock = threading.RLock()
+        self.lock = reentrant_lock()
         self._closed = threading.Event()
         self._is_inherited = True
         self.background.disown()

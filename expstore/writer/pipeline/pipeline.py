@@ -1,6 +1,5 @@
 """The pipeline that every step passes through on its way into a store."""
 
-import threading
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TypeVar
@@ -12,6 +11,7 @@ from expstore.schema.block import Block
 from expstore.schema.columns import Schema
 from expstore.schema.declarations import check_codec
 from expstore.support.interrupts import uninterrupted
+from expstore.support.locks import reentrant_lock
 from expstore.writer.options import WriterOptions
 from expstore.writer.pipeline.background import Background, Chunk
 from expstore.writer.pipeline.policies import CommitPolicy, Envs, NeededColumns
@@ -51,7 +51,7 @@ class Pipeline:
         self.options = options
         self.keep_steps = keep_steps
         self.chunk_bytes = chunk_bytes
-        self.lock = threading.RLock()
+        self.lock = reentrant_lock()
         self.has_had_rows = False
         # Each recorder keeps an array here, with the episode of each of its lanes' last steps.
         self.latest_episodes: list[Array] = []
