@@ -67,6 +67,15 @@ def test_a_dataset_comes_in_whole_with_its_packets(tmp_path, monkeypatch, versio
     np.testing.assert_array_equal(batch["obs"]["images"]["top"], played(source)[rows])
 
 
+def test_a_video_whose_tags_are_not_utf8_is_read(tmp_path):
+    source = write_dataset(tmp_path / "set", "v2.1")
+    expected = played(source)
+    video = videos_of(source)[0]
+    assert b"VideoHandler" in video.read_bytes()
+    video.write_bytes(video.read_bytes().replace(b"VideoHandler", "VidéoHandler".encode("latin-1")))
+    np.testing.assert_array_equal(pictures(imported(source)[0]), expected)
+
+
 def test_a_zip_of_a_dataset_is_the_dataset(tmp_path):
     source = write_dataset(tmp_path / "set", "v3.0")
     store, _ = imported(shutil.make_archive(tmp_path / "packed", "zip", tmp_path, "set"))

@@ -26,8 +26,8 @@ def write_video(path, pictures, encoder=H264, *, fps=FPS, keys=(), format="yuv42
     def write():
         with av.open(str(path), "w") as file:
             stream = file.add_stream(encoder[0], fps, options=encoder[1] | {"forced-idr": "1"})
-            stream.pix_fmt = format
-            stream.height, stream.width = pictures[0].shape[:2]
+            stream.codec_context.pix_fmt = format
+            stream.codec_context.height, stream.codec_context.width = pictures[0].shape[:2]
             for number, picture in enumerate(pictures):
                 frame = av.VideoFrame.from_ndarray(picture)
                 if number in keys:

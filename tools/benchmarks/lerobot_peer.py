@@ -74,8 +74,8 @@ def written(episodes: Sequence[np.ndarray], folder: Path) -> Reader:
 def _encode(frames: np.ndarray, file: Path) -> None:
     with av.open(file, "w") as video:
         stream = video.add_stream("libsvtav1", FRAME_RATE, options=OPTIONS)
-        stream.pix_fmt = "yuv420p"
-        stream.height, stream.width = frames.shape[1:3]
+        stream.codec_context.pix_fmt = "yuv420p"
+        stream.codec_context.height, stream.codec_context.width = frames.shape[1:3]
         for frame in frames:
             video.mux(stream.encode(av.VideoFrame.from_ndarray(frame)))
         video.mux(stream.encode())

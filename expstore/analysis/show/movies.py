@@ -47,11 +47,12 @@ def write_mp4(
     # Given a name, FFmpeg would take one with a colon for an address.
     with path.open("wb") as file, av.open(file, "w", format="mp4") as movie:
         stream = movie.add_stream("libx264", rate, {"crf": "18", "preset": "veryfast"})
-        stream.pix_fmt = "yuv420p"
-        stream.codec_context.colorspace = ffmpeg.BT601
+        encoder = stream.codec_context
+        encoder.pix_fmt = "yuv420p"
+        encoder.colorspace = ffmpeg.BT601
         for t, image in enumerate(frames):
             if t == 0:
-                stream.width, stream.height = image.size
+                encoder.width, encoder.height = image.size
             frame = av.VideoFrame.from_ndarray(np.asarray(image), "rgb24")
             frame.pts = t
             movie.mux(stream.encode(frame))

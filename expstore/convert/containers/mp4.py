@@ -79,8 +79,9 @@ def scanned(file: SourceFile) -> Video:
                 yield packet
 
         packets = noted()
-        misfit = f"it is {name} in {stream.format.name}"
-        if name in _FILTERS and stream.format.name in ("yuv420p", "yuvj420p"):
+        pixel_format = stream.codec_context.format.name
+        misfit = f"it is {name} in {pixel_format}"
+        if name in _FILTERS and pixel_format in ("yuv420p", "yuvj420p"):
             coder = coder_for(Codec(name), dtype, shape)
             if isinstance(coder, VideoCoder):
                 misfit = _misfit(coder, _in_our_form(stream, packets), is_key)
@@ -115,8 +116,9 @@ def _misfit(coder: VideoCoder, packets: Iterator[bytes], is_key: list[bool]) -> 
 
 def _picture_of(stream: Any) -> tuple[DType, tuple[int, ...]]:
     """Pictures are RGB, unless they are grey with more than 8 bits, as depth is."""
-    size = (stream.height, stream.width)
-    components = stream.format.components
+    decoder = stream.codec_context
+    size = (decoder.height, decoder.width)
+    components = decoder.format.components
     if components[0].bits <= 8:
         return DTYPES["uint8"], (*size, 3)
     return DTYPES["uint16"], (size if len(components) == 1 else (*size, 3))
@@ -141,12 +143,14 @@ def _in_our_form(stream: Any, packets: Iterator[Any]) -> Iterator[bytes]:
 def _opened(file: SourceFile) -> Iterator[Any]:
     """The file's first video stream. Any error names the file."""
     av = pyav()
+    # PyAV 18 would refuse a file whose title is not UTF-8. Later ones do not, and lack the option.
+    lenient = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
     with reading(file.location), file.seekable() as source:
         try:
             # If FFmpeg chose the format, it could take a playlist and open what that names.
-            with av.open(source, "r", format="mp4", metadata_errors="replace") as container:
+            with av.open(source, "r", format="mp4", **lenient) as container:
                 streams = container.streams.video
-                if not (streams and streams[0].codec_context and streams[0].format):
+                if not (streams and streams[0].codec_context and streams[0].codec_context.format):
                     raise ValueError("it has no video that can be decoded")
                 yield streams[0]
         except av.FFmpegError as error:
