@@ -53,8 +53,9 @@ def test_a_new_kind_of_column_goes_through_shards_polars_and_rings(site, tmp_pat
     code = """
         import numpy as np, pytest, expstore
 
-        times = np.datetime64("2026-01-01T00:00:00.000001") + np.arange(6).reshape(3, 2)
-        batch = {"obs": times, "next_obs": times + 2, "at": times[:, 0], "reward": np.zeros(3)}
+        tick = np.timedelta64(1, "us")
+        times = np.datetime64("2026-01-01T00:00:00.000001") + np.arange(6).reshape(3, 2) * tick
+        batch = {"obs": times, "next_obs": times + tick, "at": times[:, 0], "reward": np.zeros(3)}
         for format in ("parquet", "jsonl"):
             with expstore.open(format, "a").writer(format=format) as writer:
                 writer.write(batch)

@@ -25,7 +25,8 @@ def write_video(path, pictures, encoder=H264, *, fps=FPS, keys=(), format="yuv42
 
     def write():
         with av.open(str(path), "w") as file:
-            stream = file.add_stream(encoder[0], fps, options=encoder[1] | {"forced-idr": "1"})
+            forced = {"forced-idr": "1"} if encoder[0] == "libx264" else {}
+            stream = file.add_stream(encoder[0], fps, options=encoder[1] | forced)
             stream.codec_context.pix_fmt = format
             stream.codec_context.height, stream.codec_context.width = pictures[0].shape[:2]
             for number, picture in enumerate(pictures):
