@@ -300,7 +300,10 @@ BOMBS = {
     "row": (add_columns((["a"], [2**20, 2**20])), "134,217,728 bytes"),
     "rows of all columns": (add_columns((["a"], [2**27]), (["b"], [2**27])), "134,217,728 bytes"),
     "entry": (lambda place: os.truncate(f"{place.uri}/{APPEND}", 2**33), "larger than 67,108,864"),
-    "json nesting": (lambda place: place.write(APPEND, b"[" * 10**6), "while decoding a JSON array"),
+    "json nesting": (
+        lambda place: place.write(APPEND, b"[" * 10**6),
+        "while decoding a JSON array",
+    ),
     "file": (
         lambda place: edit(place, APPEND, lambda entry: entry["steps"][0].update(bytes=2**40)),
         "larger than",

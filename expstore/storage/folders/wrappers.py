@@ -117,6 +117,13 @@ class ZippedFolder(Folder):
     def _full(self, path: str) -> str:
         return super()._full(path).lstrip("/")
 
+    def _read(self, full: str, start: int, end: int) -> bytes:
+        try:
+            return super()._read(full, start, end)
+        except KeyError as error:
+            # This is how fsspec before 2026.9 says that the archive has no such member.
+            raise FileNotFoundError(full) from error
+
     def _classify(self, error: Exception) -> tuple[type[StorageError], str]:
         # fsspec's own advice, to stream the file, cannot work: a zip file's index is at its end.
         if "range requests" in str(error):
