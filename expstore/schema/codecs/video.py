@@ -149,7 +149,10 @@ class VideoCoder(Coder):
         except IndexError:
             reformatter = ffmpeg.pyav().video.reformatter.VideoReformatter()
         format = "gray" if self._is_grey else "rgb24"
-        converted = reformatter.reformat(frame, format=format, threads=1)
+        try:
+            converted = reformatter.reformat(frame, format=format, threads=1)
+        except OSError as error:
+            raise BadPacketError(f"the picture's colours cannot be converted ({error})") from error
         self._idle_reformatters.append(reformatter)
         height, width, channels, _ = self.layout
         pixels = ffmpeg.pixels_of(converted.planes[0], self.dtype, channels)
