@@ -29,7 +29,8 @@ SPACES = {
     "graph of nodes": spaces.Graph(spaces.Discrete(3), None),
     "nested": spaces.Dict(
         own=POINT,
-        name=spaces.Text(4),
+        # Gymnasium 1.2 orders its default characters differently in each process.
+        name=spaces.Text(4, charset="abcdef"),
         both=spaces.Tuple([spaces.Sequence(UNIT), spaces.Graph(POINT, POINT)]),
     ),
 }
