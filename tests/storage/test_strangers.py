@@ -302,7 +302,7 @@ BOMBS = {
     "entry": (lambda place: os.truncate(f"{place.uri}/{APPEND}", 2**33), "larger than 67,108,864"),
     "json nesting": (
         lambda place: place.write(APPEND, b"[" * 10**6),
-        "while decoding a JSON array",
+        "decoding a JSON array",
     ),
     "file": (
         lambda place: edit(place, APPEND, lambda entry: entry["steps"][0].update(bytes=2**40)),
