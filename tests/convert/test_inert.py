@@ -174,7 +174,9 @@ def test_tensors_are_what_torch_gives(form, rows):
     tensors = [base, base[2:, 1], base.permute(2, 0, 1), base[::2, :, 1:], base[3, 2, 1], base[:0]]
     tensors += [base[:1].expand(rows, 4, 3), base.reshape(12, rows).T, torch.nn.Parameter(base)]
     tensors += [base > 0, base.bfloat16()[1:], base.bfloat16()[0, 0, 0], base.half(), base.long()]
-    tensors += [base.abs().to(torch.uint16)] * (form in ("zip", "deflated"))
+    # The older forms cannot hold this dtype, and PyTorch 2.5 cannot save it at all.
+    if form in ("zip", "deflated") and torch.__version__ >= "2.6":
+        tensors.append(base.abs().to(torch.uint16))
     data = saved(tensors, _use_new_zipfile_serialization=form != "legacy")
     if form == "pickle":
         data = pickle.dumps(tensors)
