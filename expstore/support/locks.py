@@ -17,7 +17,7 @@ class _UndoingLock(_thread.RLock):  # type: ignore[misc]
     statement guards its body. It runs none after one that is written in Python.
     """
 
-    def __enter__(self) -> bool:
+    def __enter__(self) -> bool:  # type: ignore[override]
         depth = self._recursion_count()  # type: ignore[attr-defined]
         try:
             return self.acquire()
