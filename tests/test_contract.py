@@ -139,6 +139,7 @@ def test_stores_and_datasets_pickle_by_reference(place):
     assert (len(copy), len(selection)) == (5003, 2)
 
 
+@pytest.mark.slow
 def test_threads_create_and_write_one_store_at_once(place):
     def write(number):
         with place.open("a").writer() as writer:

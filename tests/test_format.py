@@ -79,6 +79,7 @@ def root(tmp_path_factory):
     return Path(root)
 
 
+@pytest.mark.slow
 def test_entries_and_checkpoints_match_their_schemas_and_their_files(root):
     entries = [validate(path.read_text(), "entry") for path in sorted(root.glob("_log/*"))]
     [checkpoint_path] = root.glob("_checkpoints/*-*.json")
@@ -220,6 +221,7 @@ def write_cells(root, format, **options):
     return store
 
 
+@pytest.mark.slow
 def test_entries_footers_and_lines_with_cells_match_their_schemas(tmp_path):
     store = expstore.open(tmp_path, "a")
     with store.writer() as writer:
@@ -316,6 +318,7 @@ def assert_follows_the_rules_of_key_frames(root):
     return seamless
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("tiny_row_groups")
 def test_key_frames_are_where_the_spec_says_also_after_compaction(tmp_path, format):
     def packets():
@@ -331,6 +334,7 @@ def test_key_frames_are_where_the_spec_says_also_after_compaction(tmp_path, form
     assert len(list(by_the_spec.groups_of_rows(tmp_path))) > 2 * len(store.files())
 
 
+@pytest.mark.slow
 def test_a_reader_that_follows_the_spec_gets_what_was_written(tmp_path, format):
     ours = write_cells(tmp_path, format).read()
     row_of = {reward: row for row, reward in enumerate(ours["reward"])}

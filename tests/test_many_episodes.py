@@ -84,6 +84,7 @@ PASSES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PASSES)
 def test_python_does_no_more_for_ten_times_the_episodes(name, tmp_path, monkeypatch):
     monkeypatch.setattr(confirmation, "PAUSE_SECONDS", 0)
@@ -93,6 +94,7 @@ def test_python_does_no_more_for_ten_times_the_episodes(name, tmp_path, monkeypa
     assert many - few < MANY - FEW
 
 
+@pytest.mark.slow
 def test_looking_for_shifts_takes_no_more_for_ten_times_the_episodes(tmp_path):
     def late_actions(name, episodes):
         moves = np.random.default_rng(0).normal(size=8 * episodes)

@@ -58,6 +58,7 @@ def test_a_missing_extra_says_what_to_install():
     assert run_python(code).stdout == "True '.[gym]'\nTrue '.[s3]'\n"
 
 
+@pytest.mark.slow
 def test_a_ring_on_its_own_loads_no_library_for_files():
     code = """
         import sys

@@ -63,6 +63,7 @@ def painted(monkeypatch):
     return counts
 
 
+@pytest.mark.slow
 def test_sound_data_has_no_finding_and_few_pictures_are_decoded(store, codec, format, painted):
     write(store, map(episode, range(3)), codec, format=format, max_rows=40)
     assert findings(store, skip=["time_limit", "camera"]) == []
@@ -125,6 +126,7 @@ class Panning(gym.Env):
         return frame, 1.0, self.t == STEPS, False, {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "codec",
     [*CODERS, expstore.Codec("jpeg", quality=1), expstore.Codec("h264", crf=51, gop=30)],

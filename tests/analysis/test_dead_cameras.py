@@ -54,6 +54,7 @@ FAULTS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "shaped",
     [lambda f: f, lambda f: f[..., 0], lambda f: f.transpose(0, 3, 1, 2)],
@@ -108,6 +109,7 @@ def drawn(places):
     return frames
 
 
+@pytest.mark.slow
 def test_a_drawing_is_frozen_only_if_the_world_moves_on_for_a_whole_episode(store, codec):
     moving, resting, stuck = (drawn(np.arange(STEPS).clip(0, most)) for most in (STEPS, 9, 0))
     episodes = [{"camera": frames, "map": stuck} for frames in (moving, resting, stuck)]

@@ -191,6 +191,7 @@ def test_the_command_reports_a_shift_unless_it_is_skipped(store):
     run("audit", store.uri, "--skip", "shift")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("align", "lateness"),
     [("led", {"action": LATE, "reward": LATE}), ("reward-led", {"reward": LATE})],

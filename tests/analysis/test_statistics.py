@@ -47,6 +47,7 @@ def assert_matches_a_plain_bootstrap(result, statistic, *groups):
         assert ((samples <= result[end].to_numpy() + 1e-9).mean(0) > share - 0.012).all()
 
 
+@pytest.mark.slow
 def test_aggregates_match_plain_numpy_with_uneven_runs():
     tasks = random_tasks(0)
     result = expstore.aggregate(table(tasks), **COLUMNS, reps=20_000)

@@ -47,6 +47,7 @@ def output(request, tmp_path):
     return tmp_path / f"a:b.{request.param}"
 
 
+@pytest.mark.slow
 def test_cameras_play_side_by_side_or_as_chosen(store, output):
     colour, other = filmed(4, 256, 171, speed=9), filmed(4, 256, 200, speed=9, seed=1)
     write(store, {"first": colour.transpose(0, 3, 1, 2), "<b>$" + "long" * 99: other[..., 0]})

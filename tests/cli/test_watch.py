@@ -74,6 +74,7 @@ def test_a_condition_is_applied_to_each_version(watched, store):
     ]
 
 
+@pytest.mark.slow
 def test_watching_reads_no_shard_and_next_to_nothing_while_idle(watched, tmp_path):
     store = expstore.open(tmp_path / "store", "a")
     write(store, 3)

@@ -142,6 +142,7 @@ def test_a_published_folder_is_a_store_like_any_other(source, place):
     assert (back.card, back.fingerprint(), result.notes) == (CARD, source.fingerprint(), [])
 
 
+@pytest.mark.slow
 def test_the_readme_says_what_the_store_is_and_its_code_runs(source, tmp_path, capsys):
     run("export", source.uri, tmp_path / "www/mine", "--format", "expstore", "--readme")
     text = (tmp_path / "www/mine/README.md").read_text("utf-8")
@@ -210,6 +211,7 @@ def test_users_text_is_no_markup_in_the_readme(store, tmp_path):
     assert unescape(page).count("<script>x</script> ![a](b) | `c`") == 3
 
 
+@pytest.mark.slow
 @given(st.lists(st.text("a1 \t.)\\`*_[]()<>&;|~#$!-+=:", min_size=1).filter(str.strip), min_size=1))
 def test_any_lines_are_one_paragraph_of_the_same_text(lines):
     page = MARKDOWN.render("\n".join(map(readme._line, lines)))

@@ -140,6 +140,7 @@ HOSTILE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HOSTILE)
 def test_what_would_exhaust_memory_is_refused(tmp_path, name):
     (tmp_path / "a.pkl").write_bytes(pickle.dumps({"obs": HOSTILE[name], "reward": [1.0, 2.0]}))

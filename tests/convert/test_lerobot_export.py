@@ -82,6 +82,7 @@ def robot_store(tmp_path_factory):
     return recorded(tmp_path_factory.mktemp("robot") / "store", robot, CODECS, fps=12.5, **others)
 
 
+@pytest.mark.slow
 def test_an_export_comes_back_as_the_store_was(robot_store, tmp_path, monkeypatch):
     monkeypatch.setattr(outputs, "DATA_FILE_MB", 1e-6)
     monkeypatch.setattr(outputs, "FILES_IN_CHUNK", 2)
@@ -98,6 +99,7 @@ def test_an_export_comes_back_as_the_store_was(robot_store, tmp_path, monkeypatc
     assert says(result, "ours is 'source_index'")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("codec", "observe"),
     [

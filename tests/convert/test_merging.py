@@ -157,6 +157,7 @@ def test_each_copy_keeps_its_own_run(tmp_path, order):
     expstore.open(tmp_path / "merged").verify()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [("source", "grown", "fork"), ("fork", "grown", "source")])
 def test_what_the_release_copied_is_recognised(tmp_path, order):
     merged = shutil.copytree(BY_THE_RELEASE / "merged", tmp_path / "merged")

@@ -71,6 +71,7 @@ def assert_is_filmed(store):
         assert (steps["next_obs"][name][:-1] == steps["obs"][name][1:])[goes_on].all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", TARGETS)
 def test_every_importer_encodes_the_pictures_under_a_name(tmp_path, format):
     expstore.export_data(cameras(tmp_path / "a"), tmp_path / TARGETS[format], format=format)
@@ -82,6 +83,7 @@ def test_every_importer_encodes_the_pictures_under_a_name(tmp_path, format):
     assert_is_filmed(store)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", TARGETS)
 def test_every_export_gives_the_pictures_that_a_reader_gets(tmp_path, format, monkeypatch):
     monkeypatch.setattr(pixels, "_SLICE_BYTES", 5 * FRONT[0].nbytes)
@@ -139,6 +141,7 @@ def test_an_export_with_codecs_shrinks_a_store(tmp_path):
     assert_is_filmed(store)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("codec", ["jpeg", Codec("h264", crf=20)])
 def test_one_camera_is_encoded_again_and_the_other_moved(tmp_path, monkeypatch, codec):
     monkeypatch.setattr(recoding, "_PIECE_BYTES", 2 * FRONT[0].nbytes)
@@ -150,6 +153,7 @@ def test_one_camera_is_encoded_again_and_the_other_moved(tmp_path, monkeypatch, 
     assert_is_filmed(store)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("theirs", "ours", "note"),
     [

@@ -52,6 +52,7 @@ def assert_whole(store):
         np.testing.assert_array_equal(got[ours], DATA[theirs], strict=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_folder_and_a_zip(tmp_path, kind):
     folder = write(tmp_path / "in" / "a.zarr", kind)

@@ -44,6 +44,7 @@ def mixed(store):
     return write_mixed(store)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gamma", [0, 0.5, 0.999, 1])
 def test_return_to_go_is_the_discounted_sum(mixed, gamma):
     dataset = mixed.with_columns(expstore.return_to_go(gamma))

@@ -163,6 +163,7 @@ def test_bad_parts_are_named(datasets):
         pickle.dumps(MixedBatches([(first, 1)]))
 
 
+@pytest.mark.slow
 def test_a_spent_part_with_no_share_of_a_batch_does_not_end_a_resumed_mixture(datasets):
     def fresh():
         return mix(datasets[1:], [3, 1], size=1, epochs=1)

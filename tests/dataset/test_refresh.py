@@ -128,6 +128,7 @@ def test_refreshes_add_what_a_newly_opened_store_selects(store, monkeypatch, nam
             assert set(after) <= expected if is_cut_short else set(after) == expected
 
 
+@pytest.mark.slow
 def test_a_refresh_goes_on_after_a_repair(local_place):
     store = local_place.open("a")
     with store.writer() as writer:
@@ -169,6 +170,7 @@ def test_an_unknown_filter_is_applied_to_all_rows():
     assert not is_row_by_row(lambda episodes: np.arange(len(episodes)), SCHEMA)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["all", "once ended", "split", "derived"])
 def test_a_refresh_allocates_nothing_for_each_earlier_episode(store, monkeypatch, name):
     monkeypatch.setattr(episode_table, "PIECE_ROWS", 2**10)

@@ -61,6 +61,7 @@ def expected_windows(model):
     return {tuple(map(rewards.get, window)) for window in model.windows(3, "end")}
 
 
+@pytest.mark.slow
 @either_way
 def test_each_step_has_its_own_next_obs(memory_place, with_next_obs):
     pairs = list(traffic(0, 150, with_next_obs=with_next_obs))
@@ -82,6 +83,7 @@ def test_each_step_has_its_own_next_obs(memory_place, with_next_obs):
         assert_same(store.episode(id)["next_obs"]["moving"], whole["next_obs"]["moving"][rows])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("max_rows", [1000, 7])
 def test_a_part_of_obs_that_stops_is_null_in_next_obs_wherever_the_cuts_are(
     memory_place, monkeypatch, max_rows
@@ -105,6 +107,7 @@ def test_a_part_of_obs_that_stops_is_null_in_next_obs_wherever_the_cuts_are(
     assert found == dict(enumerate(expected))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("with_next_obs", "columns"),
     [(True, ["reward"]), (True, WITH_STILL), (False, WITH_STILL)],
@@ -193,6 +196,7 @@ def test_a_python_function_filters_each_row_only_once(memory_place):
     assert len(store.steps().filter(passes).collect()) == len(seen) == 30
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capacity", [1, 17, 50, 200])
 def test_a_ring_with_a_capacity_has_the_newest_steps(memory_place, capacity):
     store = write(memory_place.open("a"), list(traffic(3, 90)))

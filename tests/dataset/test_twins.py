@@ -12,6 +12,8 @@ from expstore.storage.shards.jsonl import reading
 from tests.support.batches import assert_same, flat
 from tests.support.cells import DTYPES, assert_stands_for, traffic, with_cells
 
+pytestmark = pytest.mark.slow
+
 PLANS = [
     {},
     {"n_step": 3},

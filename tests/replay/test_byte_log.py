@@ -4,6 +4,7 @@ import pytest
 from expstore.replay.memory.byte_log import ByteLog
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_a_log_keeps_what_held_rows_need_as_it_wraps_grows_and_is_restored(seed):
     random = np.random.default_rng(seed)

@@ -30,6 +30,7 @@ def test_priorities_are_read_as_they_were_given_in_any_shape(alpha):
     assert_same(sampler.priorities(range(6)), given)
 
 
+@pytest.mark.slow
 def test_a_row_that_cannot_be_drawn_yet_has_its_priority():
     ring = expstore.RingBuffer(3, seed=0)
     ring.add({"obs": [0, 1, 2]})

@@ -171,6 +171,7 @@ class Filmed(Counting):
         return *result, {"camera": np.full((16, 16, 3), self.t, np.uint8)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
 @pytest.mark.parametrize(
     "options",

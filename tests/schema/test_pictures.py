@@ -204,6 +204,7 @@ def test_an_epoch_decodes_each_clip_about_once_and_resumes(store, decoded_packet
     assert_same(numbers_in(np.concatenate([batch["obs"] for batch in resumed])), epoch[32:])
 
 
+@pytest.mark.slow
 def test_many_streams_of_large_pictures_still_make_whole_clips(store, monkeypatch):
     """A chunk has only one row of each stream here, and memory must not grow with the rows."""
     monkeypatch.setattr(live, "_CHUNK_BYTES", 2**18)
@@ -246,6 +247,7 @@ def noise(count):
     return np.random.default_rng(0).integers(100, 140, (count, 240, 320, 3), np.uint8)
 
 
+@pytest.mark.slow
 def test_a_lossless_camera_that_barely_shrinks_is_told_once_what_would(store):
     advice = r"'obs/wrist' barely shrink.* about 6\d%.*codecs=\{'obs/wrist': 'h264'\}"
     with warns_once(advice), store.writer() as writer:
@@ -270,6 +272,7 @@ def test_large_rows_that_waited_for_their_clips_can_be_read(store, monkeypatch, 
     assert numbers_in(store.read()["camera"]).tolist() == list(range(100))
 
 
+@pytest.mark.slow
 def test_rows_that_wait_for_their_clips_are_held_at_most_twice(store, monkeypatch):
     monkeypatch.setattr(live, "_CHUNK_BYTES", 2**19)
     masks = np.zeros((4, 256, 256), np.uint8)

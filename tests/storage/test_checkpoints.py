@@ -63,6 +63,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_log(long_log, part):
         assert_same_answers(answers(long_log.open()), expected)
 
 
+@pytest.mark.slow
 def test_a_reader_far_behind_catches_up(long_log):
     store = long_log.open(version=1)
     store.refresh()

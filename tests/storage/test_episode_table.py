@@ -112,6 +112,7 @@ def test_a_checkpoint_stands_in_for_a_new_commits_lost_file(many_checkpoints, lo
     assert len(reader) == 4
 
 
+@pytest.mark.slow
 def test_a_state_does_not_keep_earlier_ones_or_their_tables_alive(store):
     with store.writer() as writer:
         commit(writer)
@@ -125,6 +126,7 @@ def test_a_state_does_not_keep_earlier_ones_or_their_tables_alive(store):
     assert [reference() for reference in references] == [None, None, None]
 
 
+@pytest.mark.slow
 def test_a_table_takes_no_memory_for_empty_columns_or_superseded_rows(small_pieces):
     def rows(length):
         return tables_of([{"episode_length": length}] * 400, iter(range(400)))

@@ -138,6 +138,7 @@ def test_the_timeout_ends_a_call_that_hangs_on_s3(s3, s3_place, released, impati
     assert_holds(s3_place.open().read(), steps(3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", ["before the headers", "in the body"])
 def test_the_timeout_ends_a_call_that_hangs_on_the_web(local_place, released, impatient, stage):
     def hang(handler):
@@ -194,6 +195,7 @@ def test_one_dead_connection_does_not_use_up_the_timeout(local_place, released, 
         released.set()
 
 
+@pytest.mark.slow
 def test_the_timeout_ends_a_download_that_stalls_on_its_way_into_a_cache(
     local_place, released, impatient
 ):

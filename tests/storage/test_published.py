@@ -106,6 +106,7 @@ def append(root):
         writer.write(steps(3, ROWS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_the_whole_store_is_read(root, publish, way, monkeypatch):
     # This makes lazy scans ask for ranges, as they do of large shards.
@@ -135,6 +136,7 @@ def test_runs_are_found_or_else_said_to_be_out_of_sight(publish, way):
                 call()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS[:-2])
 def test_a_refresh_sees_new_commits(root, publish, way):
     store = publish(way).open()
@@ -209,6 +211,7 @@ def answering_for_what_is_missing(body, kind):
     return intercept
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", [b"\n", b"\xef\xbb\xbf"])
 def test_a_home_page_need_not_start_with_its_first_tag(serve, start):
     server, place = serve(listings=False)
@@ -265,6 +268,7 @@ def test_a_scan_downloads_a_shard_once_from_a_server_without_ranges(tmp_path):
     assert sum("/steps/" in path for path in server.requests) == 1
 
 
+@pytest.mark.slow
 def test_a_cache_downloads_each_file_once_and_drops_a_bad_copy(serve, tmp_path):
     server, place = serve()
     place = Place(f"simplecache::{place.uri}", {"cache_storage": str(tmp_path / "cache")})

@@ -109,6 +109,7 @@ def each_fault(*, quick):
     return pytest.mark.parametrize(("calls", "error"), faults)
 
 
+@pytest.mark.slow
 @each_fault(quick=("parser", "memory"))
 @pytest.mark.parametrize("call", ["repair", "verify"])
 def test_no_failure_is_taken_for_damage(with_every_kind_of_file, call, calls, error):

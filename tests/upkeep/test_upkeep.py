@@ -46,6 +46,7 @@ def answers(store):
     }
 
 
+@pytest.mark.slow
 def test_upkeep_changes_no_answer_and_no_seeded_batch(place):
     store = fill(place.open("a"))
     expected = answers(store)
@@ -187,6 +188,7 @@ def test_a_deleted_episode_stays_deleted_while_its_writer_goes_on(store):
     assert_holds(store.read(), steps(3))
 
 
+@pytest.mark.slow
 def test_vacuum_spares_snapshots_and_a_vacuumed_version_says_so(local_place):
     store = fill(local_place.open("a"))
     kept = store.snapshot("paper")

@@ -102,6 +102,7 @@ def test_a_copy_sums_the_rewards_that_it_gets(tmp_path):
     assert copy.fingerprint() == relabelled.fingerprint()
 
 
+@pytest.mark.slow
 def test_repair_rebuilds_each_agents_return(tmp_path):
     filled(tmp_path, max_rows=5)
     shutil.rmtree(tmp_path / "episodes")

@@ -42,6 +42,7 @@ def without(rollouts, *names):
     return [{n: v for n, v in rollout.items() if n not in names} for rollout in rollouts]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lanes", [1, 7])
 @pytest.mark.parametrize("options", [{}, {"max_rows": 23}, {"max_bytes": 200}, {"format": "jsonl"}])
 def test_episodes_and_their_tags_go_on_from_one_rollout_to_the_next(store, lanes, options):

@@ -121,6 +121,7 @@ def test_bulk_input_runs_no_python_per_row_or_episode(memory_place, format, stre
     assert lines_run(50_000) < lines_run(30_000) + 6000
 
 
+@pytest.mark.slow
 def test_writes_wait_when_the_background_is_behind(store, monkeypatch):
     gate = threading.Event()
     write = LocalFolder._write

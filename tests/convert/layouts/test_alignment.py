@@ -22,6 +22,7 @@ from tests.support.episodes_in_rows import (
 from tests.support.sources import episode_rows, imported, says
 
 
+@pytest.mark.slow
 def test_files_of_actions_that_led_to_their_observations_are_realigned(save, tmp_path):
     for number, arrays in enumerate(EPISODES):
         columns = led(*arrays, physics=arrays[0] * 2)

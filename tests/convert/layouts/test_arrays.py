@@ -68,6 +68,7 @@ def test_one_more_observation_for_each_episode_is_its_final_one(save, boundaries
     assert episode_rows(store)[1] == (2, "truncated" if "indices" in boundaries else "terminated")
 
 
+@pytest.mark.slow
 def test_arrays_with_one_more_row_are_the_observation_whatever_their_names(save):
     obs, actions, rewards = EPISODES[0]
     store, _ = imported(
