@@ -31,7 +31,6 @@ def test_no_two_formats_claim_a_suffix_or_the_general_reader_of_a_container():
     assert set(claims.values()) == {1}
 
 
-@pytest.mark.slow
 def test_the_command_line_starts_without_the_formats():
     script = "import sys, expstore.cli.app; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
