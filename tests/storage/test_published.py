@@ -1,5 +1,6 @@
 """What every way of reading a published store does: web servers, the Hub, caches, zips, links."""
 
+import gc
 import os
 import pickle
 import shutil
@@ -295,6 +296,7 @@ def test_filling_a_cache_never_lists_it(serve, tmp_path, monkeypatch):
     assert str(cache) not in listed
 
 
+@pytest.mark.filterwarnings("ignore:unclosed file:ResourceWarning")
 def test_a_zip_is_read_from_a_web_server(root, serve):
     shutil.make_archive(root.parent / "data", "zip", root)
     server, _ = serve(ranges=True)
@@ -305,6 +307,9 @@ def test_a_zip_is_read_from_a_web_server(root, serve):
         expstore.open(f"zip://::{server.endpoint}/data.zip")
     store = expstore.open(f"zip://::simplecache::{server.endpoint}/data.zip")
     assert_holds(store.read(), steps(ROWS))
+    # Older versions of fsspec leave their copy open, which would be blamed on a later test.
+    del store
+    gc.collect()
 
 
 def test_a_broken_zip_on_a_web_server_is_not_an_outage(root, serve):
