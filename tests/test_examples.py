@@ -8,6 +8,7 @@ import pytest
 
 import expstore
 from tests.support.batches import ROOT
+from tests.support.plain_lists import mean_errors
 
 pytestmark = pytest.mark.slow
 
@@ -61,7 +62,7 @@ def test_imitation(tmp_path):
     for store in (video, finer_video):
         decoded = store.read(["obs/camera", "action"])
         assert (decoded["action"] == exact["action"]).all()
-        errors.append(abs(decoded["obs"]["camera"].astype("int16") - exact["obs"]["camera"]).mean())
+        errors.append(mean_errors(decoded["obs"]["camera"], exact["obs"]["camera"]).mean())
     assert 0 < errors[1] < errors[0] < 6
     assert video.info()["bytes"] < lossless.info()["bytes"] / 10
 
