@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import uuid
@@ -49,6 +50,17 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # Libraries and tests stay to the end, so no search for garbage need look at them again.
+    gc.freeze()
+
+
+@pytest.fixture
+def usual_exit(monkeypatch):
+    """The processes that this test starts collect their garbage as they exit, as a user's do."""
+    monkeypatch.setenv("TESTS_USUAL_EXIT", "1")
 
 
 @pytest.fixture(scope="session", autouse=True)

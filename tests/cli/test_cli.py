@@ -162,6 +162,7 @@ def test_wrong_usage_is_one_line_and_exit_code_2(arguments, message):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("usual_exit")
 def test_a_failed_process_and_its_workers_add_nothing_to_that_line_as_they_exit():
     arguments = ["collect", "CartPole-v1", "own", "--steps=9", "--policy=math:sqrt", "--workers=2"]
     assert_is_refusal(run_as_process(*arguments, code=1), "TypeError")

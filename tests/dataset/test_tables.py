@@ -177,6 +177,7 @@ def test_writing_imports_neither_polars_nor_numba(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("usual_exit")
 def test_a_process_ends_cleanly_right_after_a_query_with_a_limit(store):
     """Polars' threads are then still winding the scan down, which often made Python abort."""
     with store.writer(max_rows=2000) as writer:

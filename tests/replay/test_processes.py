@@ -18,6 +18,7 @@ def check():
         yield check
 
 
+@pytest.mark.usefixtures("usual_exit")
 def test_a_pool_comes_back_from_its_path_after_an_exit(tmp_path):
     code = """
         import sys, expstore

@@ -190,6 +190,7 @@ def test_ales_own_vector_env_keeps_its_final_frames(store, mode):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("usual_exit")
 def test_an_async_env_may_be_recorded_from_outside_or_inside_and_exit_flushes(tmp_path):
     code = """
         import sys, gymnasium as gym, expstore

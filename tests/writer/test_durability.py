@@ -94,6 +94,7 @@ def test_rows_are_there_however_else_it_ends_or_their_loss_is_reported(local_pla
     )
 
 
+@pytest.mark.usefixtures("usual_exit")
 def test_rows_reach_s3_at_exit_when_its_name_must_be_resolved(s3, s3_place):
     by_name = {"endpoint_url": s3.endpoint.replace("127.0.0.1", "localhost")}
     connecting = {"connector_args": {"use_dns_cache": False}}

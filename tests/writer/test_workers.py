@@ -100,6 +100,7 @@ def test_a_terminated_worker_stores_its_rows_and_ends_as_it_would_have(tmp_path)
         assert_holds(expstore.open(tmp_path / name).read(), steps(7))
 
 
+@pytest.mark.usefixtures("usual_exit")
 def test_vector_envs_and_a_pool_that_are_never_closed_lose_nothing(tmp_path):
     code = """
         import functools, multiprocessing, sys, gymnasium as gym, expstore

@@ -1,10 +1,15 @@
 """Every Python that a test starts runs this first, since conftest.py puts it on PYTHONPATH."""
 
+import atexit
 import gc
+import os
 import sys
 
-# At the default of 700, a tenth of the time that imports take is spent looking for garbage.
-gc.set_threshold(10_000)
+# A short process otherwise spends a third of its time looking for garbage among the objects of
+# libraries, both while it imports them and as it exits. The `usual_exit` fixture sets this name.
+gc.set_threshold(100_000)
+if "TESTS_USUAL_EXIT" not in os.environ:
+    atexit.register(gc.freeze)
 
 
 class NoPandasForExpstore:
