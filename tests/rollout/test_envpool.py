@@ -1,7 +1,6 @@
 """Recording EnvPool's pools."""
 
 import dm_env
-import envpool
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -19,9 +18,16 @@ ACTIONS = np.random.default_rng(0).integers(2, size=(80, 3))
 RESETS = (0, 30)
 
 
+def make_pool(*arguments, **options):
+    # This import takes seconds, which the processes that only collect these tests are spared.
+    import envpool
+
+    return envpool.make(*arguments, **options)
+
+
 def cartpoles(interface="gymnasium", **options):
     """Some of these fall, and others reach the time limit."""
-    return envpool.make("CartPole-v1", interface, num_envs=3, max_episode_steps=15, **options)
+    return make_pool("CartPole-v1", interface, num_envs=3, max_episode_steps=15, **options)
 
 
 def play(pool, actions=ACTIONS):
@@ -67,7 +73,7 @@ def test_the_store_holds_what_a_plain_loop_sees(store, tmp_path, interface):
 @either_interface
 def test_dict_observations_hold_no_infos(store, tmp_path, interface):
     def make(interface):
-        return envpool.make("CheetahRun-v1", interface, num_envs=1, max_episode_steps=3)
+        return make_pool("CheetahRun-v1", interface, num_envs=1, max_episode_steps=3)
 
     actions = np.random.default_rng(0).uniform(-1, 1, (5, 1, 6))
     with expstore.record(make(interface), store) as pool:
@@ -142,7 +148,7 @@ def test_a_refused_call_moves_no_env(store, interface):
 )
 def test_a_pool_whose_rows_are_not_its_envs_is_refused(tmp_path, task, options, message):
     with pytest.raises(UnsupportedError, match=message):
-        expstore.record(envpool.make(task, "dm", num_envs=4, **options), tmp_path / "store")
+        expstore.record(make_pool(task, "dm", num_envs=4, **options), tmp_path / "store")
     assert not (tmp_path / "store").exists()
 
 

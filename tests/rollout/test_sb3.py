@@ -1,6 +1,7 @@
 """Recording Stable-Baselines3's VecEnvs."""
 
 import copy
+import multiprocessing
 from functools import partial
 
 import gymnasium as gym
@@ -18,6 +19,12 @@ pytestmark = pytest.mark.slow
 
 LENGTHS = [(1,), (2, 5), (4, 1, 1)]
 MAKERS = [partial(Counting, lane, lengths) for lane, lengths in enumerate(LENGTHS)]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def workers_share_their_imports():
+    """Each worker of a SubprocVecEnv would otherwise take seconds to import PyTorch."""
+    multiprocessing.set_forkserver_preload(["stable_baselines3"])
 
 
 def make_vec_env(env_id):
