@@ -22,6 +22,7 @@ from expstore.schema.codecs.coder import BadPacketError
 from expstore.schema.codecs.table import CODERS, coder_for
 from tests.support.batches import run_python
 from tests.support.lerobot import write_video
+from tests.support.processes import checking_process
 
 UINT8 = np.dtype("uint8")
 UINT16 = np.dtype("uint16")
@@ -454,8 +455,14 @@ def test_threads_share_a_coder(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", CODERS)
-def test_a_child_that_is_forked_during_the_work_can_do_the_same(name):
+def test_a_child_that_is_forked_during_the_work_can_do_the_same():
+    # A new process is far quicker to fork than this one, which holds every test's libraries.
+    with checking_process("tests.schema") as check:
+        for name in CODERS:
+            check("test_codecs:fork_during_the_work", name)
+
+
+def fork_during_the_work(name):
     coder = new_coder(name)
     clips = [footage(1)]
     encoded = coder.encode(clips)
@@ -473,7 +480,7 @@ def test_a_child_that_is_forked_during_the_work_can_do_the_same(name):
     thread.start()
     try:
         for _ in range(30):
-            # Python and JAX both warn of a fork beside threads, which is what this tests.
+            # Python warns of a fork beside threads, which is what this tests.
             with warnings.catch_warnings(action="ignore"):
                 child = os.fork()
             if child == 0:
@@ -483,7 +490,7 @@ def test_a_child_that_is_forked_during_the_work_can_do_the_same(name):
                     os._exit(0 if works() else 1)
                 finally:
                     os._exit(2)
-            assert os.waitpid(child, 0)[1] == 0
+            assert os.waitpid(child, 0)[1] == 0, name
     finally:
         is_done.set()
         thread.join()
