@@ -29,6 +29,18 @@ FAULTS = [
     *slow(("before", 0), ("outage", 0), ("late", 0), ("late", 2), ("late", 10**6)),
 ]
 every_fault = pytest.mark.parametrize(("when", "delay"), FAULTS)
+# What a shard holds makes no difference to how a call is retried or settled, so the costly sweeps
+# of video take one fault for each thing that a caller can be left with.
+main_faults = pytest.mark.parametrize(
+    ("severity", "when", "delay"),
+    [
+        ("permanent", "before", 0),
+        ("permanent", "after", 0),
+        ("permanent", "late", 10**6),
+        ("passing", "outage", 0),
+    ],
+    indirect=["severity"],
+)
 
 
 @pytest.fixture(params=["permanent", "passing"])
@@ -227,8 +239,12 @@ def test_a_tag(when, delay, which):
     def rounds(place):
         return place.open().episodes().collect()["round"].to_list()
 
-    for place, matched, fault in sweep(when, delay, work, start=start):
-        assert rounds(place) in ([[1, 1]] if matched else [[0, 0], [1, 1]])
+    def checked(turns):
+        for place, matched, fault in turns:
+            assert rounds(place) in ([[1, 1]] if matched else [[0, 0], [1, 1]])
+            yield place, matched, fault
+
+    for place, _, fault in each_outcome_once(checked(sweep(when, delay, work, start=start))):
         place.open("a").tag(1, round=2)
         settled = rounds(place)
         fault.land()
@@ -257,7 +273,7 @@ def assert_cells_are_whole(place, least, most):
     return format_2.packet_digests(store)
 
 
-@every_fault
+@main_faults
 @pytest.mark.usefixtures("severity")
 @pytest.mark.slow
 def test_a_write_of_video_and_cells(when, delay):
@@ -287,7 +303,7 @@ def test_a_write_of_video_and_cells(when, delay):
         assert_cells_are_whole(place, accepted, accepted)
 
 
-@every_fault
+@main_faults
 @pytest.mark.usefixtures("severity")
 @pytest.mark.slow
 def test_a_delete_compaction_and_vacuum_of_video_and_cells(when, delay):
