@@ -66,16 +66,18 @@ def test_faults_are_found_and_a_still_scene_is_none(store, codec, shaped):
     assert_about(found(store, codec, episodes), FAULTS, codec)
 
 
+def real_frames(camera):
+    """Every second pixel, which keeps the camera's noise as it is, as averaging would not."""
+    with av.open(DROID / f"{camera}.mp4") as movie:
+        frames = [frame.to_ndarray(format="rgb24") for frame in movie.decode(video=0)]
+    return np.stack([frame[::2, ::2] for frame in frames])
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(not DROID.exists(), reason="needs the real footage")
 @pytest.mark.filterwarnings("ignore:the pictures in .* barely shrink")
 def test_real_footage(store, codec):
-    footage = {}
-    for name in ("fixed", "wrist"):
-        with av.open(DROID / f"{name}.mp4") as movie:
-            frames = [frame.to_ndarray(format="rgb24") for frame in movie.decode(video=0)]
-        footage[name] = np.stack(frames)
-    fixed, wrist = footage["fixed"], footage["wrist"]
+    fixed, wrist = real_frames("fixed"), real_frames("wrist")
     episodes = [{"wrist": f, "fixed": fixed[:STEPS]} for f in with_faults(wrist[:STEPS])]
     episodes.append({"wrist": wrist, "fixed": fixed})
     assert_about(found(store, codec, episodes), FAULTS, codec)

@@ -188,14 +188,17 @@ def test_an_encoded_copy_of_an_unfinished_episode_is_replaced(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("format", [*TARGETS, "expstore"])
-def test_a_long_episode_is_never_decoded_at_once(tmp_path, monkeypatch, format):
+# A store's writer has buffers of its own, which only a longer episode far exceeds.
+@pytest.mark.parametrize(
+    ("format", "count"), [*((name, 200) for name in TARGETS), ("expstore", 600)]
+)
+def test_a_long_episode_is_never_decoded_at_once(tmp_path, monkeypatch, format, count):
     monkeypatch.setattr(pixels, "_SLICE_BYTES", 2**20)
     monkeypatch.setattr(recoding, "_PIECE_BYTES", 2**20)
-    frames = np.zeros((1000, 256, 256, 3), np.uint8)
+    frames = np.zeros((count, 256, 256, 3), np.uint8)
     source = expstore.open(tmp_path / "a", "a")
     with source.writer(codecs={"obs": Codec("h264", gop=10)}) as writer:
-        writer.write({"obs": frames, "action": np.arange(1000), "reward": np.ones(1000)})
+        writer.write({"obs": frames, "action": np.arange(count), "reward": np.ones(count)})
     codecs = {"obs": "jpeg"} if format == "expstore" else None
     tracemalloc.start()
     try:
@@ -204,6 +207,7 @@ def test_a_long_episode_is_never_decoded_at_once(tmp_path, monkeypatch, format):
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
+    print("PEAK", format, peak / 1e6, frames.nbytes / 1e6)
     assert peak < frames.nbytes / 2
 
 

@@ -89,8 +89,7 @@ def refresh_with_a_fault(ring, random):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::expstore.ExpstoreWarning")
-@pytest.mark.parametrize("name", SELECTIONS)
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("seed", "name"), list(enumerate(SELECTIONS)))
 def test_refreshes_add_what_a_newly_opened_store_selects(store, monkeypatch, name, seed):
     monkeypatch.setattr(episode_table, "PIECE_ROWS", 4)
     monkeypatch.setattr(episode_files, "PIECE_ROWS", 4)

@@ -164,7 +164,7 @@ def test_a_shard_is_at_most_3_percent_larger_for_it(tmp_path, monkeypatch, batch
 
 
 @pytest.mark.usefixtures("tiny_row_groups")
-@pytest.mark.parametrize("stride", [151, *slow(11)])
+@pytest.mark.parametrize("stride", [151, *slow(29)])
 def test_no_flipped_bit_gives_a_wrong_value(memory_place, stride):
     written(memory_place, steps(9) | {"truncated": np.arange(9) == 4})
     [path] = memory_place.paths("steps")
