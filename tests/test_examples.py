@@ -1,23 +1,36 @@
 """The examples under docs/, in a short form. Their results at full size are in the docs."""
 
-import subprocess
-import sys
-
 import polars as pl
 import pytest
 
 import expstore
 from tests.support.batches import ROOT
 from tests.support.plain_lists import mean_errors
+from tests.support.preloaded import python_with
 
 pytestmark = pytest.mark.slow
 
 
-def run_example(name, *arguments):
-    command = [sys.executable, ROOT / "docs" / "examples" / name, *arguments]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=600)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
+@pytest.fixture(scope="module")
+def run_example(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("examples")
+    examples = ROOT / "docs" / "examples"
+    # PyTorch's optimizers import its compiler.
+    libraries = ["gymnasium", "numba", "polars", "torch", "torch._dynamo"]
+
+    def run_example(name, *arguments):
+        command = [str(word) for word in (examples / name, *arguments)]
+        lines = [
+            "import runpy, sys",
+            f"sys.argv = {command!r}",
+            f"sys.path[0] = {str(examples)!r}",
+            "runpy.run_path(sys.argv[0], run_name='__main__')",
+        ]
+        return run("\n".join(lines), folder)
+
+    # Each maze leaves its model's file in the temporary folder.
+    with python_with(libraries, TMPDIR=str(folder)) as run:
+        yield run_example
 
 
 def mean_returns(store):
@@ -25,7 +38,7 @@ def mean_returns(store):
     return dict(table.collect().iter_rows())
 
 
-def test_offline(tmp_path):
+def test_offline(run_example, tmp_path):
     printed = run_example("offline.py", tmp_path / "store", "0.05")
     store = expstore.open(tmp_path / "store")
     assert store.episodes().collect()["checkpoint"].to_list() == sorted([*range(8)] * 2)
@@ -35,7 +48,7 @@ def test_offline(tmp_path):
     assert all(method in printed for method in evaluated["method"])
 
 
-def test_online(tmp_path):
+def test_online(run_example, tmp_path):
     run_example("online.py", tmp_path / "store", "5000")
     store = expstore.open(tmp_path / "store")
     store.verify()
@@ -46,7 +59,7 @@ def test_online(tmp_path):
     assert episodes.filter(pl.col("updates") > 2000)["episode_return"].mean() > 44
 
 
-def test_imitation(tmp_path):
+def test_imitation(run_example, tmp_path):
     options = ["--demonstrations=100", "--updates=600", "--seeds=1", "--trials=50"]
     run_example("imitation.py", tmp_path, *options)
 
@@ -73,8 +86,7 @@ def test_imitation(tmp_path):
     assert (scores["lossless"] + scores["h264"] + scores["h264-crf12"]) / 3 > 0.05
 
 
-def test_maze(tmp_path, monkeypatch):
-    monkeypatch.setenv("TMPDIR", str(tmp_path))  # Each maze leaves its model's file there.
+def test_maze(run_example, tmp_path):
     options = ["--steps=20000", "--updates=1500", "--seeds=1", "--trials=100"]
     run_example("maze.py", tmp_path / "store", *options)
 

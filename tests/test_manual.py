@@ -1,7 +1,6 @@
 """The manual's code runs, its links lead somewhere, and its indexes lack nothing."""
 
 import re
-import subprocess
 import sys
 
 import pytest
@@ -10,6 +9,7 @@ import typer
 import expstore
 from expstore.cli.app import app
 from tests.support.batches import ROOT
+from tests.support.preloaded import python_with
 
 PAGES = [
     page
@@ -18,20 +18,21 @@ PAGES = [
 ]
 
 
+@pytest.fixture(scope="module")
+def run_strictly():
+    libraries = ["fsspec", "gymnasium", "numba", "polars", "pyarrow.compute", "pyarrow.parquet"]
+    with python_with(libraries, "-W", "error") as run:
+        yield run
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_code_in_the_docs_runs(page, tmp_path):
+def test_the_code_in_the_docs_runs(run_strictly, page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     if sys.version_info >= (3, 13):
         # dm_control does not install there.
         blocks = [block for block in blocks if "dm_control" not in block]
-    result = subprocess.run(
-        [sys.executable, "-W", "error", "-c", "\n".join(blocks)],
-        cwd=tmp_path,
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stderr
+    run_strictly("\n".join(blocks), tmp_path)
 
 
 def test_the_reference_pages_list_everything_public():
