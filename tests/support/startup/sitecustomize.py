@@ -12,21 +12,25 @@ if "TESTS_USUAL_EXIT" not in os.environ:
     atexit.register(gc.freeze)
 
 
-class NoPandasForExpstore:
-    """Hides pandas from expstore's calls to pyarrow, as in a plain install.
+# Each of these libraries is hidden from the package beside it.
+UNNEEDED_BY = {"pandas": "expstore", "scipy": "numba"}
 
-    pyarrow imports pandas if it is there, which doubles the cost of a process that writes a row.
-    Other libraries still get it, and so does pyarrow once one of them has imported it.
+
+class AsInAPlainInstall:
+    """Hides libraries that only the tests install from the code that would import them in passing.
+
+    pyarrow imports pandas during expstore's calls, which doubles the cost of a process that writes
+    a row, and Numba imports SciPy. Other libraries still get them, and after that everyone does.
     """
 
     def find_spec(self, name, path=None, target=None):
-        if name != "pandas":
+        if name not in UNNEEDED_BY:
             return
         importer = sys._getframe(1)
         while importer.f_code.co_filename.startswith("<frozen importlib"):
             importer = importer.f_back
-        if importer.f_globals.get("__name__", "").startswith("expstore."):
-            raise ModuleNotFoundError("a plain install has no pandas", name=name)
+        if importer.f_globals.get("__name__", "").partition(".")[0] == UNNEEDED_BY[name]:
+            raise ModuleNotFoundError(f"a plain install has no {name}", name=name)
 
 
-sys.meta_path.insert(0, NoPandasForExpstore())
+sys.meta_path.insert(0, AsInAPlainInstall())
