@@ -3,6 +3,8 @@
 import io
 import subprocess
 import tarfile
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -10,13 +12,20 @@ from tests.support.batches import ROOT
 
 
 @pytest.fixture(scope="session")
-def release(tmp_path_factory):
-    """A folder with the code of the first release."""
+def release(pytestconfig):
+    """A folder with the code of the first release. It is kept, with what Numba compiles there."""
     command = ["git", "archive", "29a45cb", "expstore"]
     archive = subprocess.run(command, cwd=ROOT, capture_output=True, check=False)
     if archive.returncode:
         pytest.skip("needs the repository's history")
-    folder = tmp_path_factory.mktemp("release")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
-        tar.extractall(folder, filter="data")
+    folder = pytestconfig.cache.mkdir("releases") / "29a45cb"
+    with tempfile.TemporaryDirectory(dir=folder.parent) as unpacked:
+        with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
+            tar.extractall(Path(unpacked, "code"), filter="data")
+        try:
+            Path(unpacked, "code").rename(folder)
+        except OSError:
+            # An earlier run has put it there, or another process of this one.
+            if not folder.exists():
+                raise
     return folder
