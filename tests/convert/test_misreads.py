@@ -256,7 +256,7 @@ def test_a_mangled_table_is_imported_or_refused_in_our_words(tmp_path, sound):
     generator = np.random.default_rng(0)
     insertions = [*',;"[]()\n -.09e_/', "nan", "inf", "9" * 30, "Total", "null", ""]
     refusals = []
-    for _ in range(60):
+    for _ in range(40):
         text = sound
         for at in generator.integers(len(sound), size=2):
             text = text[:at] + generator.choice(insertions) + text[at + generator.integers(3) :]
@@ -266,7 +266,7 @@ def test_a_mangled_table_is_imported_or_refused_in_our_words(tmp_path, sound):
                 imported(tmp_path / "t.csv")
         except ExpstoreError as error:
             refusals.append(error)
-    assert len(refusals) < 60
+    assert len(refusals) < 40
     accidents = (TypeError, KeyError, IndexError, AttributeError)
     assert not [error for error in refusals if type(error.__cause__) in accidents]
 

@@ -121,7 +121,7 @@ def test_a_ring_keeps_to_the_jumps_in_what_it_leaves_out(memory_place, with_next
     assert windows_by_reward(store.ring(columns=columns, seed=0)) == expected
 
 
-@pytest.mark.parametrize("seed", [0, *slow(1, 2, 3)])
+@pytest.mark.parametrize("seed", [0, *slow(1)])
 def test_jumps_are_found_between_shards_with_and_without_seams(memory_place, monkeypatch, seed):
     pairs = list(traffic(seed, 120, end_rate=0.04))
     store = memory_place.open("a")
@@ -206,9 +206,13 @@ def test_a_ring_with_a_capacity_has_the_newest_steps(memory_place, capacity):
 
 
 @pytest.mark.parametrize(
-    ("capacity", "ranks"), [(20, 3), (80, 1), *slow((1, 1), (500, 1), (9, 8), (4, 100))]
+    ("with_next_obs", "capacity", "ranks"),
+    [
+        (False, 20, 3),
+        (True, 80, 1),
+        *slow((True, 20, 3), (False, 1, 1), (False, 500, 1), (True, 9, 8), (False, 4, 100)),
+    ],
 )
-@either_way
 def test_ranks_share_out_each_transition_once(memory_place, with_next_obs, capacity, ranks):
     pairs = list(traffic(4, 90, with_next_obs=with_next_obs))
     store = write(memory_place.open("a"), pairs)

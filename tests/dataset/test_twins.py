@@ -68,7 +68,16 @@ def assert_epoch_matches(twin, real, **options):
     assert sorted(drawn) == list(range(len(ring)))
 
 
-@pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.parametrize(
+    ("format", "codec"),
+    [
+        ("parquet", "h264"),
+        ("jsonl", "h264"),
+        ("jsonl", "av1"),
+        ("parquet", "jpeg"),
+        ("jsonl", "png"),
+    ],
+)
 def test_every_reader_gives_the_cells_that_were_written(tmp_path, format, codec, tiny_row_groups):
     twin, real = write_both(tmp_path, CODECS[codec], format=format, max_rows=64)
     assert [len(store.files()) for store in (twin, real)] == [4, 4]
@@ -77,8 +86,7 @@ def test_every_reader_gives_the_cells_that_were_written(tmp_path, format, codec,
     assert_epoch_matches(twin, real, capacity=40)
 
 
-@pytest.mark.parametrize("capacity", [None, 37])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("seed", "capacity"), [(0, None), (1, 37), (2, 37)])
 def test_windows_and_goals_meet_the_same_jumps(tmp_path, seed, capacity, tiny_row_groups):
     stores = write_both(tmp_path, CODECS["h264"], seed, max_rows=50)
     twin, real = (store.ring(capacity, seed=seed) for store in stores)

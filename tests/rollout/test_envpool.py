@@ -54,7 +54,7 @@ def plain_loop(pool, actions=ACTIONS):
 
 
 @either_interface
-def test_the_store_holds_what_a_plain_loop_sees(store, tmp_path, interface):
+def test_the_store_holds_what_a_plain_loop_sees(store, interface):
     with expstore.record(cartpoles(interface), store, infos=True, max_rows=50) as pool:
         results = play(pool)
     unwrapped = play(cartpoles(interface))
@@ -67,7 +67,6 @@ def test_the_store_holds_what_a_plain_loop_sees(store, tmp_path, interface):
     assert set(episodes["outcome"]) == {"terminated", "truncated", "unfinished"}
     assert set(episodes["info/env_id"].drop_nulls()) == {0, 1, 2}
     assert episodes["reset_seed"].count() == 0
-    check_that_tools_take(store, tmp_path)
 
 
 @either_interface

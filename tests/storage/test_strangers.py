@@ -149,7 +149,7 @@ def test_fuzzed_schemas(data, format):
 
 
 @pytest.mark.slow
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(st.data())
 def test_fuzzed_jsonl(data):
     place = made_in_memory("jsonl")

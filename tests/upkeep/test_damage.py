@@ -28,6 +28,12 @@ HARM = {
     "grown": lambda place, path: place.write(path, place.read(path) + b"\n"),
     "missing": lambda place, path: place.remove(path),
 }
+# Requests to S3 are slow, and are the same for either format.
+anywhere_in_either_format = pytest.mark.parametrize(
+    ("place", "format"),
+    [("local", "parquet"), ("local", "jsonl"), ("memory", "jsonl"), ("s3", "parquet")],
+    indirect=["place"],
+)
 
 
 def fill(place, **options):
@@ -45,6 +51,7 @@ def files_of(place, version, folder):
     return re.findall(rf'"({folder}/[^"]+)"', place.read(f"_log/{version:012}.json").decode())
 
 
+@anywhere_in_either_format
 def test_a_damaged_shard_is_named_and_never_reaches_a_batch(place, format):
     fill(place, format=format)
     following = place.open(version=2).ring()
@@ -94,6 +101,7 @@ def test_verify_names_every_damaged_file(local_place, monkeypatch):
     assert all(path in str(raised.value) for path in [*paths, "000000000001.json"])
 
 
+@anywhere_in_either_format
 def test_repair_drops_the_episodes_of_a_damaged_shard_in_a_new_commit(place, format):
     store = fill(place, format=format)
     [path] = files_of(place, 3, "steps")

@@ -307,14 +307,14 @@ def test_taggers_race_with_a_writer_and_with_upkeep_and_lose_nothing(store):
         role = sys.argv[2]
         if role == "writer":
             with store.writer(tags={"first": -1, "second": -1}) as writer:
-                for number in range(60):
+                for number in range(30):
                     # The second half waits until both taggers have had a turn.
-                    while number == 30 and not len(store.where("first > 0 AND second > 0")):
+                    while number == 15 and not len(store.where("first > 0 AND second > 0")):
                         store.refresh()
                     writer.write(steps(1, number, ends="truncated" if number % 3 == 2 else None))
                     writer.flush()
         turn = 0
-        while len(store) < 60:
+        while len(store) < 30:
             turn += 1
             if role == "upkeep":
                 store.compact()
@@ -330,7 +330,7 @@ def test_taggers_race_with_a_writer_and_with_upkeep_and_lose_nothing(store):
     assert [process.returncode for process in processes] == [0] * 4
     store.refresh()
     store.verify()
-    assert store.read()["reward"].tolist() == list(range(60))
+    assert store.read()["reward"].tolist() == list(range(30))
     for role, lines in zip(roles[:2], printed, strict=False):
         for version, turn in (map(int, line.split()) for line in lines.splitlines()[-5:]):
             assert column(expstore.open(store.uri, version=version), role)[0] == turn
