@@ -1,12 +1,14 @@
 """Running many short scripts, without importing the same libraries again for each.
 
 One process imports the libraries and forks for each script. The child imports expstore itself, and
-ends through Python's usual exit.
+goes through all of Python's exit.
 """
 
+import gc
 import importlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import types
@@ -16,6 +18,8 @@ from pathlib import Path
 
 _ROOT = Path(__file__).parents[2]
 _PRINTED = "printed.txt"
+# This is under pytest's own limit, so that a script that hangs is ended and shows what it printed.
+_LIMIT_SECONDS = 500
 
 
 @contextmanager
@@ -24,11 +28,14 @@ def python_with(libraries, *flags, **environment):
 
     It checks the exit code, and returns what was printed on either stream.
     """
+    if sys.platform == "darwin":
+        # There, a child may abort if it was forked after PyTorch had loaded the system's libraries.
+        libraries = []
     serve = f"from tests.support.preloaded import serve; serve({libraries!r})"
     with subprocess.Popen(
         [sys.executable, *flags, "-c", serve],
         cwd=_ROOT,
-        env=os.environ | environment,
+        env=os.environ | {"TESTS_USUAL_EXIT": "1"} | environment,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
@@ -36,9 +43,10 @@ def python_with(libraries, *flags, **environment):
 
         def run(code, folder):
             print(json.dumps([code, str(folder)]), file=server.stdin, flush=True)
-            exit_code = int(server.stdout.readline())
+            exit_code = server.stdout.readline()
+            assert exit_code, f"the process that imports {libraries} has failed"
             printed = (folder / _PRINTED).read_text()
-            assert exit_code == 0, printed
+            assert int(exit_code) == 0, printed
             return printed
 
         yield run
@@ -47,6 +55,8 @@ def python_with(libraries, *flags, **environment):
 def serve(libraries):
     for name in libraries:
         importlib.import_module(name)
+    # The collector then leaves these alone, also as each child exits.
+    gc.freeze()
     for request in sys.stdin:
         # Python warns of a fork beside threads, and the allocators of some libraries have one.
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
@@ -60,7 +70,9 @@ def serve(libraries):
 
 def _run_as_main(code, folder):
     os.chdir(folder)
-    with open(_PRINTED, "w") as printed:
+    signal.alarm(_LIMIT_SECONDS)
+    with open(os.devnull) as nothing, open(_PRINTED, "w") as printed:
+        os.dup2(nothing.fileno(), sys.stdin.fileno())
         os.dup2(printed.fileno(), sys.stdout.fileno())
         os.dup2(printed.fileno(), sys.stderr.fileno())
     main = sys.modules["__main__"] = types.ModuleType("__main__")
