@@ -55,7 +55,7 @@ settings.load_profile("seeded")
 def pytest_collection_finish():
     # Libraries and tests stay to the end, so no search for garbage need look at them again.
     gc.freeze()
-    # Tests measure the memory of the processes that they start, so tools/test must not tune those.
+    # Tests measure the memory of the processes that they start, so those get the usual allocators.
     for name in [name for name in os.environ if name.startswith(("MALLOC_", "MIMALLOC_"))]:
         del os.environ[name]
 

@@ -28,7 +28,7 @@ HARM = {
     "grown": lambda place, path: place.write(path, place.read(path) + b"\n"),
     "missing": lambda place, path: place.remove(path),
 }
-# Requests to S3 are slow, and are the same for either format.
+# Each place and each format occurs. Shards this small are fetched whole, in either format.
 anywhere_in_either_format = pytest.mark.parametrize(
     ("place", "format"),
     [("local", "parquet"), ("local", "jsonl"), ("memory", "jsonl"), ("s3", "parquet")],

@@ -1,4 +1,4 @@
-"""Every Python that a test starts runs this first, since conftest.py puts it on PYTHONPATH."""
+"""A Python that a test starts runs this first, if it inherits the PYTHONPATH of conftest.py."""
 
 import atexit
 import gc
@@ -6,8 +6,9 @@ import os
 import sys
 
 # A short process otherwise spends a third of its time looking for garbage among the objects of
-# libraries, both while it imports them and as it exits. The `usual_exit` fixture sets this name.
+# libraries, both while it imports them and as it exits.
 gc.set_threshold(100_000)
+# The `usual_exit` fixture sets this variable.
 if "TESTS_USUAL_EXIT" not in os.environ:
     atexit.register(gc.freeze)
 
