@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 
 
 def test_a_short_soak():
-    command = [sys.executable, "-m", "soaking", "--kills=20", "--writers=4", "--fair-seconds=10"]
+    command = [sys.executable, "-m", "soaking", "--kills=20", "--writers=8", "--fair-seconds=15"]
     environment = os.environ | {"PYTHONPATH": str(ROOT / "tools")}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
     assert result.returncode == 0, result.stderr

@@ -188,11 +188,10 @@ def test_an_encoded_copy_of_an_unfinished_episode_is_replaced(tmp_path):
 
 
 @pytest.mark.slow
-# A store's writer has buffers of its own, which only a longer episode far exceeds.
-@pytest.mark.parametrize(
-    ("format", "count"), [*((name, 200) for name in TARGETS), ("expstore", 600)]
-)
-def test_a_long_episode_is_never_decoded_at_once(tmp_path, monkeypatch, format, count):
+@pytest.mark.parametrize("format", [*TARGETS, "expstore"])
+def test_a_long_episode_is_never_decoded_at_once(tmp_path, monkeypatch, format):
+    # A store's writer and Minari's spaces take some 20 MB, however short the episode is.
+    count = 500 if format in ("expstore", "minari") else 100
     monkeypatch.setattr(pixels, "_SLICE_BYTES", 2**20)
     monkeypatch.setattr(recoding, "_PIECE_BYTES", 2**20)
     frames = np.zeros((count, 256, 256, 3), np.uint8)
@@ -207,7 +206,6 @@ def test_a_long_episode_is_never_decoded_at_once(tmp_path, monkeypatch, format, 
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    print("PEAK", format, peak / 1e6, frames.nbytes / 1e6)
     assert peak < frames.nbytes / 2
 
 

@@ -107,14 +107,14 @@ def test_refreshes_add_what_a_newly_opened_store_selects(store, monkeypatch, nam
         for turn in range(36):
             write_some(writers[random.integers(2)], random, later_tags.get(turn))
             chance = random.random()
-            if chance < 0.1:
+            if turn % 18 == 9:
+                ring = copy.deepcopy(ring)
+            elif chance < 0.1:
                 store.delete(pl.col("episode") % 7 == int(random.integers(7)))
             elif chance < 0.2:
                 store.compact()
                 store.vacuum(older_than=0)
-            elif chance < 0.25:
-                ring = copy.deepcopy(ring)
-            elif chance < 0.45:
+            elif chance < 0.4:
                 continue
 
             before = held_by(ring)
