@@ -24,10 +24,8 @@ from tests.support.faults import Clock, Fault, FaultyFileSystem, memory_files, r
 from tests.support.places import Place
 from tests.support.tiers import slow
 
-FAULTS = [
-    ("after", 0),
-    *slow(("before", 0), ("outage", 0), ("late", 0), ("late", 2), ("late", 10**6)),
-]
+# A write that is late by no calls would land before the next one, which "after" covers.
+FAULTS = [("after", 0), *slow(("before", 0), ("outage", 0), ("late", 2), ("late", 10**6))]
 every_fault = pytest.mark.parametrize(("when", "delay"), FAULTS)
 # What a shard holds makes no difference to how a call is retried or settled, so the costly sweeps
 # of video take one fault for each thing that a caller can be left with.
