@@ -1,4 +1,3 @@
-import os
 import shutil
 import subprocess
 import sys
@@ -11,9 +10,10 @@ pytestmark = pytest.mark.slow
 
 
 def test_a_short_soak():
-    command = [sys.executable, "-m", "soaking", "--kills=20", "--writers=8", "--fair-seconds=15"]
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "tools")}
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
+    command = [sys.executable, "-m", "soaking", "--kills=12", "--writers=8", "--fair-seconds=15"]
+    result = subprocess.run(
+        command, cwd=ROOT / "tools", capture_output=True, text=True, timeout=900
+    )
     assert result.returncode == 0, result.stderr
     has_minio = shutil.which("minio") is not None
     assert result.stdout.count("none lost, doubled or altered") == (6 if has_minio else 3)

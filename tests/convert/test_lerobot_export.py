@@ -176,7 +176,8 @@ def loaded_by_lerobot(folder, deltas, scratch):
     for library in (Path(av.__file__).parent.parent / "av.libs").iterdir():
         if match := re.match(r"(lib(?:av|sw)\w+)-\w+(\.so\.[0-9]+)", library.name):
             (scratch / (match[1] + match[2])).symlink_to(library)
-    variables = {"PYTHONPATH": LEROBOT, "LD_LIBRARY_PATH": scratch, "HF_HOME": scratch}
+    search_path = f"{LEROBOT}{os.pathsep}{os.environ['PYTHONPATH']}"
+    variables = {"PYTHONPATH": search_path, "LD_LIBRARY_PATH": scratch, "HF_HOME": scratch}
     variables |= {"HF_HUB_OFFLINE": "1", "PYTHONSAFEPATH": "1"}
     script = ROOT / "tests/support/lerobot_loader.py"
     command = [sys.executable, script, folder, json.dumps(deltas), scratch / "loaded"]
