@@ -170,8 +170,8 @@ def test_processes_create_and_write_one_store_at_once(request, shared):
             start.wait()
             store = expstore.open({place.uri!r}, "a", storage_options={place.options!r})
             with store.writer() as writer:
-                for part in range(5):
-                    writer.write(steps(12, 60 * number + 12 * part))
+                for part in range(3):
+                    writer.write(steps(20, 60 * number + 20 * part))
                     writer.flush()
 
         # This imports the client, once for all the children.

@@ -47,8 +47,10 @@ def load_cells(folder, method):
     row_of = {key: row for row, key in enumerate(zip(whole["episode"], whole["t"], strict=True))}
     sampled = SampledBatches(dataset.ring(seed=0), 6, batches=14)
     streamed = StreamedBatches(dataset, 4, capacity=12)
+    # Each spawned worker takes seconds to start.
+    workers = {"num_workers": 1 if method == "spawn" else 2, "multiprocessing_context": method}
     # Every batch is kept before any is looked at, so memory that was used again would show.
-    for options in ({"num_workers": 2, "multiprocessing_context": method}, {}):
+    for options in (workers, {}):
         drawn = []
         for batch in list(DataLoader(streamed + sampled, batch_size=None, **options)):
             assert batch["obs"]["camera"].dtype == torch.uint8

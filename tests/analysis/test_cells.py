@@ -140,10 +140,10 @@ def test_replay_sees_through_lossy_coding(store, codec):
 
 
 @pytest.mark.slow
-def test_the_report_and_a_movie(store, codec, format, tmp_path, monkeypatch, painted):
+def test_the_report_and_a_movie(store, codec, tmp_path, monkeypatch, painted):
     figures = []
     monkeypatch.setattr(charts, "encoded", lambda figure, _: figures.append(figure) or b"")
-    write(store, map(episode, range(3)), codec, format=format)
+    write(store, map(episode, range(3)), codec)
     page = expstore.report(store.where(pl.col("episode") > 0))
     assert page.count("data:image/png") == 2
     titles = {axes.get_title("left") for figure in figures for axes in figure.axes}

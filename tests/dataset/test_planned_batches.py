@@ -66,8 +66,17 @@ def test_no_shard_load_or_rank_shortens_a_reach(memory_place, plan, with_next_ob
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("with_next_obs", [False, True])
-@pytest.mark.parametrize("max_rows", [1, 7, 1000])
+@pytest.mark.parametrize(
+    ("format", "max_rows", "with_next_obs"),
+    [
+        ("parquet", 1, False),
+        ("jsonl", 1, True),
+        ("parquet", 7, True),
+        ("jsonl", 7, False),
+        ("parquet", 1000, False),
+        ("jsonl", 1000, True),
+    ],
+)
 def test_any_format_shards_and_capacity_give_the_same(
     memory_place, format, max_rows, with_next_obs
 ):

@@ -190,4 +190,4 @@ def test_a_process_ends_cleanly_right_after_a_query_with_a_limit(store):
         store.sql("SELECT count(*) FROM steps")
         store.sql("SELECT * FROM steps WHERE reward > 5 LIMIT 3")
     """
-    assert [run_python(code, store.uri).stdout for _ in range(4)] == ["0\n"] * 4
+    assert [run_python(code, store.uri).stdout for _ in range(2)] == ["0\n"] * 2

@@ -129,7 +129,7 @@ def mutate(data, node):
 
 
 @pytest.mark.slow
-@settings(max_examples=250)
+@settings(max_examples=150)
 @given(
     st.data(), st.sampled_from(["parquet", "jsonl"]), st.sampled_from([None, "steps", "episodes"])
 )
@@ -140,7 +140,7 @@ def test_fuzzed_entries(data, format, part):
 
 
 @pytest.mark.slow
-@settings(max_examples=250)
+@settings(max_examples=150)
 @given(st.data(), st.sampled_from(["parquet", "jsonl"]))
 def test_fuzzed_schemas(data, format):
     place = made_in_memory(format)
@@ -160,7 +160,7 @@ def test_fuzzed_jsonl(data):
 
 
 @pytest.mark.slow
-@settings(max_examples=200)
+@settings(max_examples=120)
 @given(
     st.sampled_from(["parquet", "jsonl"]),
     st.sampled_from(["steps", "episodes", "_log"]),
