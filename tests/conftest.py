@@ -20,6 +20,16 @@ os.environ.update(
 # The tests keep every core busy, and the idle threads of these libraries spin as they wait.
 os.environ.update(OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
 
+# Arrow's allocator would have each short process clear huge pages that it hardly uses.
+os.environ.update(MIMALLOC_ALLOW_THP="0")
+# tools/test sets these for pytest's own processes.
+KEEPING_MEMORY = [
+    "MALLOC_MMAP_THRESHOLD_",
+    "MALLOC_TOP_PAD_",
+    "MALLOC_TRIM_THRESHOLD_",
+    "MIMALLOC_PURGE_DELAY",
+]
+
 # xdist's workers are among the processes that this speeds up.
 STARTUP = os.path.join(os.path.dirname(__file__), "support", "startup")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [STARTUP, os.environ.get("PYTHONPATH")]))
@@ -55,9 +65,11 @@ settings.load_profile("seeded")
 def pytest_collection_finish():
     # Libraries and tests stay to the end, so no search for garbage need look at them again.
     gc.freeze()
-    # Tests measure the memory of the processes that they start, so those get the usual allocators.
-    for name in [name for name in os.environ if name.startswith(("MALLOC_", "MIMALLOC_"))]:
-        del os.environ[name]
+    # This process lasts longer than those that sitecustomize.py chose its threshold for.
+    gc.set_threshold(100_000)
+    # Tests measure the memory of the processes that they start, so those give back what they free.
+    for name in KEEPING_MEMORY:
+        os.environ.pop(name, None)
 
 
 @pytest.fixture

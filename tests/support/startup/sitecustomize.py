@@ -7,7 +7,7 @@ import sys
 
 # A short process otherwise spends a third of its time looking for garbage among the objects of
 # libraries, both while it imports them and as it exits.
-gc.set_threshold(100_000)
+gc.set_threshold(1_000_000)
 # The `usual_exit` fixture sets this variable.
 if "TESTS_USUAL_EXIT" not in os.environ:
     atexit.register(gc.freeze)
