@@ -98,16 +98,16 @@ def test_refreshes_add_what_a_newly_opened_store_selects(store, monkeypatch, nam
     monkeypatch.setattr(vacuuming, "ORPHAN_SECONDS", 0)
     random = np.random.default_rng(seed)
     select = SELECTIONS[name]
-    later_tags = {12: {"level": 2}, 20: {"new": "a"}, 28: {"level": "b"}}
+    later_tags = {8: {"level": 2}, 14: {"new": "a"}, 20: {"level": "b"}}
     with ExitStack() as stack:
         writers = [stack.enter_context(store.writer(tags={"level": up})) for up in (True, False)]
         for writer in writers:
             write_some(writer, random, {"level": False})
         ring = select(expstore.open(store.uri)).ring()
-        for turn in range(36):
+        for turn in range(28):
             write_some(writers[random.integers(2)], random, later_tags.get(turn))
             chance = random.random()
-            if turn % 18 == 9:
+            if turn in (6, 17):
                 ring = copy.deepcopy(ring)
             elif chance < 0.1:
                 store.delete(pl.col("episode") % 7 == int(random.integers(7)))

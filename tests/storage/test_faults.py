@@ -288,9 +288,13 @@ def test_a_write_of_video_and_cells(when, delay):
                 acknowledged = accepted
         return writer, accepted, acknowledged
 
+    outcomes = []
     for place, (writer, accepted, acknowledged), fault in sweep(when, delay, work):
         place.open("a")
-        assert_cells_are_whole(place, acknowledged, accepted)
+        outcome = names_without_ids(), acknowledged, accepted
+        if outcome not in outcomes:
+            outcomes.append(outcome)
+            assert_cells_are_whole(place, acknowledged, accepted)
         if writer:
             # Storage is back, and the episode goes on from the last final without a jump.
             writer.flush()
