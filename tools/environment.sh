@@ -23,10 +23,11 @@ use_environment() {
 
 # Installs what LeRobot needs to load a dataset into .venvs/lerobot, where the tests look for it.
 # It pins another PyTorch and PyAV than the tests have, so it cannot be part of their environment.
+# The PyAV here brings a version of FFmpeg that torchcodec can use.
 use_lerobot() {
     local packages="lerobot==0.4.4 torchcodec==0.11.1 datasets==4.8.5 huggingface_hub==1.33.0
-        accelerate==1.16.0 dill==0.4.1 httpcore==1.0.9 httpx==0.29.0 multiprocess==0.70.19
-        psutil==7.2.2 xxhash==4.1.0"
+        accelerate==1.16.0 av==18.1.1 dill==0.4.1 httpcore==1.0.9 httpx==0.29.0
+        multiprocess==0.70.19 psutil==7.2.2 xxhash==4.1.0"
     local folder="$root/.venvs/lerobot"
     if [[ "$(cat "$folder/installed" 2>/dev/null)" != "$packages" ]]; then
         echo "Installing LeRobot into .venvs/lerobot ..." >&2

@@ -6,9 +6,7 @@ import pickle
 import re
 import subprocess
 import sys
-from pathlib import Path
 
-import av
 import numpy as np
 import polars as pl
 import pytest
@@ -173,7 +171,7 @@ def test_statistics_of_more_rows_than_are_sampled(monkeypatch):
 def loaded_by_lerobot(folder, deltas, scratch):
     """It runs in a process of its own, with other versions of some packages than the tests have."""
     # torchcodec finds FFmpeg's libraries by their usual names, and PyAV has them under others.
-    for library in (Path(av.__file__).parent.parent / "av.libs").iterdir():
+    for library in (LEROBOT / "av.libs").iterdir():
         if match := re.match(r"(lib(?:av|sw)\w+)-\w+(\.so\.[0-9]+)", library.name):
             (scratch / (match[1] + match[2])).symlink_to(library)
     search_path = f"{LEROBOT}{os.pathsep}{os.environ['PYTHONPATH']}"
