@@ -1,5 +1,6 @@
 """Passes over a whole store do no work in Python for each episode."""
 
+import gc
 import sys
 
 import numpy as np
@@ -40,6 +41,8 @@ def lines_and_calls(work, store):
         count += 1
         return note
 
+    # The finalizers of other tests' garbage would be counted, if they ran during the work.
+    gc.collect()
     tracer, profiler = sys.gettrace(), sys.getprofile()
     sys.settrace(note)
     sys.setprofile(note)
