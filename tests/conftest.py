@@ -66,9 +66,7 @@ def pytest_collection_finish(session):
     # Libraries and tests stay to the end, so no search for garbage need look at them again.
     gc.freeze()
     # Hypothesis asks the collector who holds its generator, and a frozen holder is not named.
-    false_alarm = (
-        "ignore:It looks like `register_random` was passed an object that could be garbage"
-    )
+    false_alarm = "ignore:It looks like `register_random` was passed an object"
     session.config.addinivalue_line("filterwarnings", false_alarm)
     # This process lasts longer than those that sitecustomize.py chose its threshold for.
     gc.set_threshold(100_000)
