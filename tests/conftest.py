@@ -20,8 +20,6 @@ os.environ.update(
 # The tests keep every core busy, and the idle threads of these libraries spin as they wait.
 os.environ.update(OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
 
-# Arrow's allocator would have each short process clear huge pages that it hardly uses.
-os.environ.update(MIMALLOC_ALLOW_THP="0")
 # tools/test sets these for pytest's own processes.
 KEEPING_MEMORY = [
     "MALLOC_MMAP_THRESHOLD_",
