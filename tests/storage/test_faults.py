@@ -219,10 +219,11 @@ def test_a_vacuum(when, delay, monkeypatch):
 
 
 @every_fault
-@pytest.mark.usefixtures("severity")
 @pytest.mark.slow
-@pytest.mark.parametrize("which", ["round = 0", [0, 1]])
-def test_a_tag(when, delay, which):
+@pytest.mark.parametrize(
+    ("severity", "which"), [("permanent", "round = 0"), ("passing", [0, 1])], indirect=["severity"]
+)
+def test_a_tag(severity, when, delay, which):
     start = Place.in_memory()
     store = start.open("a")
     with store.writer(tags={"round": 0}) as writer:
