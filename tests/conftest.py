@@ -20,7 +20,7 @@ os.environ.update(
 # The tests keep every core busy, and the idle threads of these libraries spin as they wait.
 os.environ.update(OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
 
-# tools/test sets these for pytest's own processes.
+# tools/test sets these variables so that pytest's own processes keep the memory that they free.
 KEEPING_MEMORY = [
     "MALLOC_MMAP_THRESHOLD_",
     "MALLOC_TOP_PAD_",
@@ -63,7 +63,8 @@ settings.load_profile("seeded")
 def pytest_collection_finish(session):
     # Libraries and tests stay to the end, so no search for garbage need look at them again.
     gc.freeze()
-    # Hypothesis asks the collector who holds its generator, and a frozen holder is not named.
+    # Hypothesis warns if the garbage collector finds nothing that refers to its random generator,
+    # and the collector does not look among frozen objects.
     false_alarm = "ignore:It looks like `register_random` was passed an object"
     session.config.addinivalue_line("filterwarnings", false_alarm)
     # This process lasts longer than those that sitecustomize.py chose its threshold for.

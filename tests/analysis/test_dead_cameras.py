@@ -67,7 +67,7 @@ def test_faults_are_found_and_a_still_scene_is_none(store, codec, shaped):
 
 
 def real_frames(camera):
-    """Every second pixel, which keeps the camera's noise as it is, as averaging would not."""
+    """Takes every second pixel, since averaging would smooth the camera's noise away."""
     with av.open(DROID / f"{camera}.mp4") as movie:
         frames = [frame.to_ndarray(format="rgb24") for frame in movie.decode(video=0)]
     return np.stack([frame[::2, ::2] for frame in frames])

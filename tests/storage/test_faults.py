@@ -24,7 +24,7 @@ from tests.support.faults import Clock, Fault, FaultyFileSystem, memory_files, r
 from tests.support.places import Place
 from tests.support.tiers import slow
 
-# A write that is late by no calls would land before the next one, which "after" covers.
+# There is no ("late", 0): that write would land before the next call, as it does with "after".
 FAULTS = [("after", 0), *slow(("before", 0), ("outage", 0), ("late", 2), ("late", 10**6))]
 every_fault = pytest.mark.parametrize(("when", "delay"), FAULTS)
 # What a shard holds makes no difference to how a call is retried or settled, so the costly sweeps

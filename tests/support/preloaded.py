@@ -16,6 +16,7 @@ import warnings
 from contextlib import contextmanager
 from pathlib import Path
 
+# Taking ROOT from `batches` would import expstore before the fork.
 _ROOT = Path(__file__).parents[2]
 _PRINTED = "printed.txt"
 # This is under pytest's own limit, so that a script that hangs is ended and shows what it printed.
@@ -55,7 +56,7 @@ def python_with(libraries, *flags, **environment):
 def serve(libraries):
     for name in libraries:
         importlib.import_module(name)
-    # The collector then leaves these alone, also as each child exits.
+    # The garbage collector then skips the libraries' objects, also as each child exits.
     gc.freeze()
     for request in sys.stdin:
         # Python warns of a fork beside threads, and the allocators of some libraries have one.
